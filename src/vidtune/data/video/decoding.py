@@ -16,6 +16,9 @@ from vidtune.data.video.timeline import Timeline
 
 Numbered = Iterator[tuple[int, av.VideoFrame]]
 
+# These heed `skip_frame` packet by packet. The AV1 decoder reads it once, and would go on to drop wanted frames.
+_CAN_SKIP = ("h264", "hevc")
+
 
 def decode_frames(path: Path, timeline: Timeline, numbers: Sequence[int]) -> Numbered:
     """Yields every frame of the strictly ascending `numbers`, or raises."""
@@ -52,7 +55,10 @@ def _by_seeking(source: Source, timeline: Timeline, numbers: list[int]) -> Numbe
     first = min(wanted)
     keyframes = [entry for entry in timeline.keyframes if entry.pts is not None and entry.pts <= first]
     with suppress(av.FFmpegError):  # The slow route meets the error again if it is the file's fault.
-        yield from _identify(_decode(source, _skipping(source, _seek(source, keyframes), wanted)), wanted)
+        packets = _seek(source, keyframes)
+        if source.decoder.name in _CAN_SKIP:
+            packets = _skipping(source, packets, wanted)
+        yield from _identify(_decode(source, packets), wanted)
 
 
 def _from_start(source: Source, timeline: Timeline, numbers: list[int]) -> Numbered:

@@ -7,7 +7,7 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from vidtune.data.video import hdr
 from vidtune.data.video.geometry import Geometry, centre_crop
 
-# The kernel widens with the reduction, so it antialiases. Without the two flags, colours come out a little dark.
+# The kernel widens with the reduction, so it antialiases. Without full chroma, even widths come out 1.5 levels dark.
 _FILTER = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _UNTAGGED = 2
 
