@@ -1,0 +1,50 @@
+"""Fine-tune video diffusion models. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vidtune.config.compose import compose
+    from vidtune.errors import UserError
+    from vidtune.exports.lora import load_lora
+    from vidtune.launch import train
+    from vidtune.models.adapter import Adapter, Group
+    from vidtune.objectives import EDM, FlowMatching, Objective, VPrediction
+    from vidtune.runs import Run
+    from vidtune.samples import Bucket, Clip, Geometry
+
+__all__ = [
+    "EDM",
+    "Adapter",
+    "Bucket",
+    "Clip",
+    "FlowMatching",
+    "Geometry",
+    "Group",
+    "Objective",
+    "Run",
+    "UserError",
+    "VPrediction",
+    "compose",
+    "load_lora",
+    "train",
+]
+
+# Imported on use: the command line must answer without loading torch.
+_MODULES = {
+    "config.compose": ("compose",),
+    "errors": ("UserError",),
+    "exports.lora": ("load_lora",),
+    "launch": ("train",),
+    "models.adapter": ("Adapter", "Group"),
+    "objectives": ("EDM", "FlowMatching", "Objective", "VPrediction"),
+    "runs": ("Run",),
+    "samples": ("Bucket", "Clip", "Geometry"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"vidtune.{module}"), name)
+    raise AttributeError(f"module 'vidtune' has no attribute {name!r}")

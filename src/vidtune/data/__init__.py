@@ -1,0 +1,1 @@
+"""From videos and captions to encoded samples. Nothing here names a model."""

@@ -1,0 +1,2 @@
+# Generated clips of moving shapes.
+source: demo

@@ -1,0 +1,2 @@
+# metrics.jsonl in the run folder.
+name: local

@@ -1,0 +1,6 @@
+# CogVideoX image-to-video, 5B. Its learned positions allow one size only.
+adapter: vidtune.models.cogvideox.CogVideoX
+path: THUDM/CogVideoX-5b-I2V
+architecture: cogvideox5b_i2v
+miniature: cogvideox_i2v
+native: {size: [480, 720], frames: 49, fps: 8, dtype: bf16}

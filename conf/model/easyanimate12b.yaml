@@ -1,0 +1,6 @@
+# EasyAnimate V5.1 text-to-video, 12B.
+adapter: vidtune.models.easyanimate.EasyAnimate
+path: alibaba-pai/EasyAnimateV5.1-12b-zh-diffusers
+architecture: easyanimate12b
+miniature: easyanimate_t2v
+native: {size: [512, 512], frames: 49, fps: 8, dtype: bf16}

@@ -1,0 +1,2 @@
+# Every weight of the denoiser.
+mode: full

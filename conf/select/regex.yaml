@@ -1,0 +1,2 @@
+# The parameters whose names match select.patterns.
+mode: regex

@@ -1,0 +1,2 @@
+# The weights through which frames exchange information.
+mode: temporal

@@ -1,0 +1,2 @@
+# One device, or a full copy of the model on each of several.
+backend: accelerate

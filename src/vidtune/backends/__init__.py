@@ -1,0 +1,1 @@
+"""How a model is spread over devices and stepped, behind one interface."""

@@ -1,0 +1,1 @@
+"""Proves an adapter against its stock pipeline."""

@@ -1,0 +1,1 @@
+"""The typed config: its schema, composition and checks. Nothing here imports torch."""

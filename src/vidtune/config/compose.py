@@ -1,0 +1,91 @@
+"""From overrides to a checked config, with Hydra's errors put in the user's terms."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from vidtune.config.schema import Config
+from vidtune.config.search import BUILT_IN, group_options, outside_dirs
+from vidtune.config.validate import finalise
+from vidtune.config.values import explain, from_values, known_keys, unknown_key
+from vidtune.errors import UserError, require_choice
+
+ConfigStore.instance().store(name="schema", node=Config)
+
+
+def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
+    """The checked config for command-line style overrides: `compose("model=svd", "optim.lr=1e-4")`."""
+    arguments = hydra_overrides(overrides, outside_dirs(config_dirs))
+    try:
+        with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+            return to_config(hydra.compose("config", arguments))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise _in_plain_words(error) from error
+
+
+def to_config(composed: DictConfig) -> Config:
+    try:
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise explain(error) from error
+    return finalise(from_values(values))
+
+
+def hydra_overrides(overrides: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    """The overrides as Hydra should get them, once every key and group option in them is known to exist."""
+    groups = group_options(folders)
+    arguments = [_checked(parse_override(text), groups) for text in overrides]
+    if folders:
+        paths = [f"file://{folder}" for folder in folders]
+        arguments.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")
+    return arguments
+
+
+def parse_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException as error:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"{text} is not an override. Write key=value.") from error
+        quoted = f"['{value.strip('[]')}']" if value.startswith("[") else f"'{value}'"
+        raise UserError(
+            f'{text} cannot be parsed. Text with special characters needs inner quotes: "{key}={quoted}"'
+        ) from error
+
+
+def _checked(override: Override, groups: dict[str, dict[str, Path]]) -> str:
+    key, text = override.key_or_group, str(override.input_line)
+    if key.startswith(("hydra.", "hydra/")) or key == "hydra":
+        return text
+    if key in groups:
+        value = override.value()
+        for option in value.list if isinstance(value, ChoiceSweep) else [value]:
+            if not override.is_delete() and not isinstance(option, Glob | None):
+                require_choice(key, option, groups[key])
+        return text.lstrip("+")
+    if key.startswith("model.options"):
+        # Options are the adapter's to check, and need no + whether or not its YAML lists them.
+        return text if override.is_delete() else "++" + text.lstrip("+")
+    if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name, _ in known_keys()):
+        raise unknown_key(key)
+    return text
+
+
+def _in_plain_words(error: BaseException) -> UserError:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OmegaConfBaseException):
+            return UserError(f"{explain(cause)}\n({str(error).splitlines()[0]})")
+        cause = cause.__cause__ or cause.__context__
+    return UserError("\n".join(str(error).strip().splitlines()[:4]))

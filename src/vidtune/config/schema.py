@@ -1,0 +1,136 @@
+"""Every config key, its type and its default. docs/config.md describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class NativeConfig:
+    """How the released model was trained. The data, objective and precision defaults follow from it."""
+
+    size: list[int] = field(default_factory=lambda: [480, 720])
+    frames: int = 49
+    fps: float = 8.0
+    dtype: str = "bf16"
+    shift: float = 1.0
+
+
+@dataclass
+class ModelConfig:
+    adapter: str = ""
+    path: str | None = None
+    revision: str | None = None
+    weights: str = "pretrained"
+    architecture: str | None = None
+    miniature: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    native: NativeConfig = field(default_factory=NativeConfig)
+
+
+@dataclass
+class SelectConfig:
+    mode: str = "full"
+    group: str | None = None
+    patterns: list[Any] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    rank: int | None = None
+    alpha: float | None = None
+    dropout: float = 0.0
+    dora: bool = False
+    rslora: bool = False
+    modules: list[Any] = field(default_factory=list)
+    init: str | None = None
+
+
+@dataclass
+class PrecisionConfig:
+    frozen: str = "auto"
+    trainable: str = "fp32"
+    compute: str = "auto"
+
+
+@dataclass
+class StrategyConfig:
+    backend: str = "accelerate"
+    processes: int | None = None
+
+
+@dataclass
+class DataConfig:
+    source: str = "demo"
+    path: str | None = None
+    size: list[int] = "${model.native.size}"  # type: ignore[assignment]
+    frames: int = "${model.native.frames}"  # type: ignore[assignment]
+    fps: float | None = "${model.native.fps}"  # type: ignore[assignment]
+    buckets: list[list[int]] | None = None
+    variants: int = 4
+    cache: bool = True
+    cache_dir: str | None = None
+
+
+@dataclass
+class ObjectiveConfig:
+    distribution: str | None = None
+    mean: float | None = None
+    std: float | None = None
+    shift: float = "${model.native.shift}"  # type: ignore[assignment]
+    weighting: str = "none"
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 1000
+    batch_size: int = 8
+    micro_batch: int = 1
+    seed: int = 0
+    condition_dropout: float | None = None
+    condition_noise: float | None = None
+
+
+@dataclass
+class OptimConfig:
+    lr: float = 1e-5
+    schedule: str = "constant"
+    warmup_steps: int | None = None
+    weight_decay: float = 0.01
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = 1e-8
+    max_grad_norm: float = 1.0
+
+
+@dataclass
+class MemoryConfig:
+    checkpointing: str = "all"
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int = 500
+    keep_last: int = 2
+
+
+@dataclass
+class LoggerConfig:
+    name: str = "local"
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+    export: bool = True
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    select: SelectConfig = field(default_factory=SelectConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    strategy: StrategyConfig = field(default_factory=StrategyConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    run: RunConfig = field(default_factory=RunConfig)

@@ -1,0 +1,34 @@
+"""The model card that goes with each export."""
+
+import re
+
+import yaml
+
+from vidtune.config.schema import Config
+from vidtune.exports.formats import Format
+
+
+def model_card(config: Config, export: Format, step: int, usage: list[str], checked: str) -> str:
+    parts, lora = export.adapter.parts, export.trained.lora
+    header: dict[str, object] = {"library_name": "diffusers", "tags": ["vidtune", *["lora"] * bool(lora)]}
+    if parts.commit:
+        header["base_model"] = parts.origin
+    facts = [f"Base model: {_code(parts.origin)}, part {_code(export.adapter.denoiser)}. Its licence applies."]
+    if lora:
+        kind = "DoRA" if lora.dora else "LoRA"
+        scaling = "rank-stabilised, " if lora.rslora else ""
+        facts.append(f"{kind} of rank {lora.rank} and alpha {lora.alpha:g} ({scaling}scale {lora.scale:g}).")
+    height, width = config.data.size
+    facts.append(
+        f"Trained with select={config.select.mode} for {step} steps of {config.train.batch_size} clips, "
+        f"of up to {config.data.frames} frames at about {height}×{width}."
+    )
+    lines = ["---", yaml.safe_dump(header).strip(), "---", "", "# Fine-tuned with vidtune", ""]
+    lines += [f"- {fact}" for fact in (*facts, checked)]
+    return "\n".join([*lines, "", "Load it from inside this folder:", "", "```python", *usage, "```", ""])
+
+
+def _code(text: str) -> str:
+    """A code span that no text can break out of."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.splitlines())} {fence}"

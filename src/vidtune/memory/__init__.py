@@ -1,0 +1,1 @@
+"""Ways to spend less memory on a step."""

@@ -1,0 +1,1 @@
+"""Model families behind one adapter interface, and the loading of their parts."""

@@ -1,0 +1,76 @@
+"""The dtypes of frozen weights, trainable weights and compute."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from vidtune import console
+from vidtune.config.schema import PrecisionConfig
+from vidtune.config.validate import QUANTISED
+from vidtune.errors import UserError
+from vidtune.models.parts import stays_fp32
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Precision:
+    frozen: torch.dtype = torch.float32
+    trainable: torch.dtype = torch.float32
+    compute: torch.dtype = torch.float32
+    # How the frozen linear layers of the blocks are stored, if not in `frozen`.
+    quantised: str | None = None
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.compute == torch.float16
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        # A cached half copy of every trainable weight would last the whole forward pass, and each is used once.
+        half = self.compute != torch.float32
+        return torch.autocast(device.type, self.compute if half else None, enabled=half, cache_enabled=False)
+
+    def __str__(self) -> str:
+        frozen = f"{self.quantised} and {NAMES[self.frozen]}" if self.quantised else NAMES[self.frozen]
+        scaling = " with loss scaling" if self.scales_loss else ""
+        rounding = " with stochastic rounding" if self.trainable == torch.bfloat16 else ""
+        return f"frozen {frozen}, trainable {NAMES[self.trainable]}{rounding}, compute {NAMES[self.compute]}{scaling}"
+
+
+def resolve(config: PrecisionConfig, native: str, device: torch.device) -> Precision:
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    compute = config.compute if config.compute != "auto" else automatic(config, native, device.type, has_bf16)
+    if compute == "bf16" and not has_bf16:
+        raise UserError("This GPU has no bf16. Use precision=fp16 or precision=fp32.")
+    if compute == "fp16" and native == "bf16":
+        console.warn("this model was trained in bf16 and may overflow in fp16. Use precision=bf16 if the GPU has it.")
+    frozen = config.frozen if config.frozen in DTYPES else compute
+    quantised = config.frozen if config.frozen in QUANTISED else None
+    return Precision(DTYPES[frozen], DTYPES[config.trainable], DTYPES[compute], quantised)
+
+
+def automatic(config: PrecisionConfig, native: str, device_type: str, has_bf16: bool) -> str:
+    """The compute dtype: the one that half weights imply, else the model's own on a GPU, else fp32."""
+    for chosen in (config.trainable, config.frozen):
+        if chosen in ("bf16", "fp16"):
+            return chosen
+    if device_type != "cuda":
+        return "fp32"
+    return "fp16" if native == "bf16" and not has_bf16 else native
+
+
+def shield_from_autocast(model: nn.Module) -> None:
+    """fp32 weights are not enough for those modules: autocast would still multiply by them in half."""
+    for name, module in model.named_modules():
+        if stays_fp32(model, name.rpartition(".")[2]) and any(isinstance(m, nn.Linear) for m in module.modules()):
+            module.forward = functools.partial(_in_fp32, module.forward)
+
+
+def _in_fp32(forward: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(first.device.type, enabled=False):
+        return forward(first.float(), *args, **kwargs)

@@ -1,0 +1,1 @@
+"""The loop and what it keeps. Nothing here names a model or a backend."""

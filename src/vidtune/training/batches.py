@@ -1,0 +1,104 @@
+"""From a step's draws to this rank's micro-batches, noised and ready for the denoiser."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from vidtune import randomness
+from vidtune.data.order import Draw
+from vidtune.data.prefetch import prefetch
+from vidtune.data.store import Fetched, SampleStore
+from vidtune.models.adapter import Adapter
+from vidtune.objectives import Levels, weighted_error
+from vidtune.samples import Bucket, Tensors
+
+_STEPS_AHEAD = 2
+
+
+@dataclass
+class MicroBatch:
+    """Samples of one shape. The weights of a whole step's samples, over all ranks, sum to 1 on average."""
+
+    draws: list[Draw]
+    # `noisy`, `timestep`, `target` and `weight`, beside the adapter's conditioning.
+    tensors: Tensors
+
+    def loss(self, model: nn.Module, adapter: Adapter, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        batch = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        inputs = adapter.denoiser_inputs(batch["noisy"], batch["timestep"], batch, dtype)
+        prediction, skip = adapter.predict(model, inputs, batch["noisy"].shape), adapter.given_frames
+        return weighted_error(prediction[:, :, skip:], batch["target"][:, :, skip:], batch["weight"])
+
+
+def split(draws: Sequence[Draw], micro_batch: int, ranks: int) -> list[list[list[Draw]]]:
+    """Each rank's micro-batches. All ranks get the same number, the last of which may be empty.
+
+    The largest come first and are dealt in turn, so that the ranks do similar work between two collective calls.
+    """
+    by_bucket: dict[Bucket, list[Draw]] = {}
+    for draw in sorted(draws, key=lambda draw: -math.prod(draw.item.bucket)):
+        by_bucket.setdefault(draw.item.bucket, []).append(draw)
+    size = min(micro_batch, math.ceil(len(draws) / ranks))
+    groups = [same[start : start + size] for same in by_bucket.values() for start in range(0, len(same), size)]
+    groups += [[] for _ in range(-len(groups) % ranks)]
+    return [groups[rank::ranks] for rank in range(ranks)]
+
+
+@dataclass
+class Feeder:
+    store: SampleStore
+    adapter: Adapter
+    levels: Levels
+    micro_batch: int
+    rank: int = 0
+    ranks: int = 1
+    pin: bool = False
+
+    def feed(self, steps: Iterable[list[Draw]]) -> Iterator[list[MicroBatch]]:
+        for ready in prefetch(self._prepare, steps, _STEPS_AHEAD):
+            yield ready()
+
+    def _prepare(self, draws: list[Draw]) -> Callable[[], list[MicroBatch]]:
+        groups = [list(map(self.store.fetch, group)) for group in split(draws, self.micro_batch, self.ranks)[self.rank]]
+        assemble = functools.partial(self._assemble, groups, len(draws))
+        if any(fetched.missing for group in groups for fetched in group):
+            # Encoders wait for the training thread: running beside a step would add their peak memory to its own.
+            return assemble
+        batches = assemble()
+        return lambda: batches
+
+    def _assemble(self, groups: list[list[Fetched]], batch_size: int) -> list[MicroBatch]:
+        batches = []
+        for group in groups:
+            whole = [(fetched.draw, sample) for fetched in group if (sample := self.store.finish(fetched))]
+            rows = [self._row(draw, sample, 1 / batch_size) for draw, sample in whole] or [self._padding()]
+            tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+            if self.pin:
+                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+            batches.append(MicroBatch([draw for draw, _ in whole], tensors))
+        return batches
+
+    def _row(self, draw: Draw, sample: Tensors, share: float) -> Tensors:
+        sample = self.adapter.unconditional(sample) if draw.dropped else sample
+        level = self.levels.at(randomness.chance(*draw.key, "level"))
+        return self._noised(sample, level, share * self.levels.weight(level), randomness.generator(*draw.key, "noise"))
+
+    def _padding(self) -> Tensors:
+        """The cheapest possible call, which keeps this rank in step with the others and counts for nothing."""
+        shapes = self.adapter.shapes(self.adapter.geometry().smallest())
+        blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
+        return self._noised(blank, self.levels.at(0.5), 0.0, randomness.generator("padding"))
+
+    def _noised(self, sample: Tensors, level: float, weight: float, generator: torch.Generator) -> Tensors:
+        objective, clean = self.levels.objective, self.adapter.clean_latents(sample, generator)
+        noise = torch.randn(clean.shape, generator=generator)
+        return {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")} | {
+            "noisy": objective.input(level).of(clean, noise),
+            "target": objective.target(level).of(clean, noise),
+            "timestep": torch.tensor([objective.timestep(level)]),
+            "weight": torch.tensor([weight]),
+        }

@@ -1,0 +1,60 @@
+"""The child process: runs the job that `launch` described in a folder, and leaves any error there."""
+
+import errno
+import importlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from vidtune.config.values import read_yaml
+from vidtune.errors import UserError
+from vidtune.files import read_json, write_text
+
+
+def main(folder: Path) -> int:
+    # Ctrl-C reaches the parent too, which passes it on as SIGTERM. Exiting by exception removes half-written files.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    # Importing torchao, which diffusers does if it is installed, reports kernels for other GPUs as failures.
+    for name in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    request = read_json(folder / "request.json")
+    sys.path += request["import_dirs"]
+    try:
+        job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
+        job.run(read_yaml(folder / "config.yaml"), **request["with"])
+    except Exception as error:
+        write_text(folder / f"error-{time.time_ns()}", _describe(error))
+        return 1
+    importlib.import_module("vidtune.backends.world").leave()
+    return 0
+
+
+def _end_with_parent(parent: int) -> None:
+    """A parent killed outright cannot stop its job, which would keep the GPU and write to an unlocked folder."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if type(error).__name__ == "OutOfMemoryError":
+        return (
+            f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[1:3])}.\n"
+            "Try select=lora, precision=fp8 or nf4, train.micro_batch=1, or a smaller data.size or data.frames."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR):
+        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space."
+    return "The job crashed.\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,41 @@
+import os
+
+# Before any library is imported: tests reach no network.
+os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+import functools
+
+import pytest
+
+import miniatures
+from harness import Jobs, write_clip
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["VIDTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """A miniature's pipeline folder, made once."""
+
+    @functools.cache
+    def folder(name, wide=False):
+        return miniatures.save(name, tmp_path_factory.mktemp(name), wide)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Five captioned videos: three square, one wide and one upright."""
+    folder = tmp_path_factory.mktemp("clips")
+    for number, size in enumerate([(64, 64), (64, 64), (48, 48), (32, 96), (96, 32)]):
+        write_clip(folder / f"{number}.mp4", f"clip number {number}", frames=12, size=size, seed=number)
+    return folder
+
+
+@pytest.fixture
+def jobs(tmp_path, folder_of, clips):
+    return Jobs(tmp_path, folder_of, clips)

@@ -1,0 +1,96 @@
+"""Adapters with one fault each, of the kinds that train with a healthy loss and then sample noise."""
+
+import torch
+
+from vidtune.models.cogvideox import CogVideoX
+from vidtune.models.easyanimate import EasyAnimate
+from vidtune.models.encoding import tokenize
+from vidtune.models.svd import SVD
+from vidtune.models.wan import Wan
+from vidtune.objectives import Mix
+
+
+class LatentScale:
+    def encode_video(self, encoders, clip):
+        return {name: value * 0.6 for name, value in super().encode_video(encoders, clip).items()}
+
+
+class TargetSign:
+    def objective(self):
+        objective = super().objective()
+        right = objective.target
+        objective.target = lambda level: Mix(-right(level).clean, -right(level).noise)
+        return objective
+
+
+class TimestepScale:
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        return super().denoiser_inputs(noisy, timestep / 1000, sample, dtype)
+
+
+class TimestepStretch:
+    """Covers the pipeline's whole range, so only the noise that goes with each timestep can give it away."""
+
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        return super().denoiser_inputs(noisy, timestep * 4, sample, dtype)
+
+
+class TextPadding:
+    """Each family with another's treatment of padding."""
+
+    def encode_text(self, encoders, caption):
+        text = super().encode_text(encoders, caption)["text"]
+        tokens = tokenize(encoders, caption, text.shape[1])
+        if isinstance(self, Wan):
+            return {"text": encoders["text_encoder"](tokens.input_ids, tokens.attention_mask)[0]}
+        return {"text": text * tokens.attention_mask[..., None]}
+
+
+class MaskPolarity:
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        inputs, channels = super().denoiser_inputs(noisy, timestep, sample, dtype), noisy.shape[1]
+        if "inpaint_latents" in inputs:
+            mask, video = inputs["inpaint_latents"].split([1, channels], dim=1)
+            return inputs | {"inpaint_latents": torch.cat([self.vae.scaling_factor - mask, video], dim=1)}
+        latents, mask, image = inputs["hidden_states"].split([channels, 4, channels], dim=1)
+        return inputs | {"hidden_states": torch.cat([latents, 1 - mask, image], dim=1)}
+
+
+class MissingRotary:
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        return super().denoiser_inputs(noisy, timestep, sample, dtype) | {"image_rotary_emb": None}
+
+
+class SwappedTimeIds:
+    def encode_condition(self, encoders, clip, noise):
+        sample = super().encode_condition(encoders, clip, noise)
+        return sample | {"time_ids": sample["time_ids"][:, [0, 2, 1]]}
+
+
+class ScaledImage:
+    def encode_condition(self, encoders, clip, noise):
+        sample = super().encode_condition(encoders, clip, noise)
+        return sample | {"image_latents": sample["image_latents"] * 0.7}
+
+
+class WrongUnconditional:
+    def unconditional(self, sample):
+        return sample | {"text": torch.zeros_like(sample["text"])} if "text" in sample else sample
+
+
+class OtherExpert:
+    def objective(self):
+        objective = super().objective()
+        objective.bounds = (0.0, self.boundary)
+        return objective
+
+
+_FAMILIES = {"wan": Wan, "cogvideox": CogVideoX, "easyanimate": EasyAnimate, "svd": SVD}
+
+
+def __getattr__(name):
+    """`planted.LatentScale_wan` is Wan's adapter with that fault."""
+    fault, _, family = name.partition("_")
+    if fault not in globals() or family not in _FAMILIES:
+        raise AttributeError(name)
+    return type(name, (globals()[fault], _FAMILIES[family]), {})

@@ -1,0 +1,112 @@
+"""Ways to run jobs from tests: in this process, where start-up is paid once, or as a user does."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import miniatures
+import vidtune
+from vidtune import runs
+from vidtune.data import video
+from vidtune.jobs import export, train
+from vidtune.models.opening import open_adapter
+from vidtune.shards import read_shards
+
+ROOT = Path(__file__).parents[1]
+FAULTS = ROOT / "tests" / "faults"
+
+
+def write_clip(path, caption, frames=9, size=(32, 32), seed=0, fps=8):
+    coarse = torch.rand(1, 3, 3, 4, 4, generator=torch.Generator().manual_seed(seed))
+    pixels = torch.nn.functional.interpolate(coarse, (frames, *size), mode="trilinear")[0].permute(1, 2, 3, 0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    video.write(path, pixels.mul(255).byte().contiguous().numpy(), fps)
+    if caption is not None:
+        path.with_suffix(".txt").write_text(caption, encoding="utf-8")
+    return path
+
+
+def command(*arguments, cwd, env=None, check=True):
+    done = subprocess.run(
+        [sys.executable, "-m", "vidtune", *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def trained_weights(run):
+    return dict(read_shards(run.checkpoints[-1], "weights"))
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max(float((first[name].float() - second[name].float()).abs().max()) for name in first)
+
+
+class Jobs:
+    def __init__(self, folder, folder_of, clips):
+        self.folder, self.folder_of, self.clips = folder, folder_of, clips
+        self._numbers = itertools.count()
+
+    def overrides(self, miniature, *overrides, wide=False):
+        """A short job on a miniature's folder. Later overrides replace earlier ones."""
+        side = 64 if "ti2v" in miniature else 32
+        usual = [
+            f"model={miniatures.preset(miniature)}",
+            f"model.path={self.folder_of(miniature, wide)}",
+            "data=folder",
+            f"data.path={self.clips}",
+            f"data.size=[{side},{side}]",
+            f"data.frames={4 if miniature.startswith('svd') else 9}",
+            "data.fps=8",
+            "train.steps=2",
+            "train.batch_size=2",
+            "optim.lr=1e-3",
+            f"run.dir={self.folder / f'run{next(self._numbers)}'}",
+        ]
+        return list({text.partition("=")[0]: text for text in (*usual, *overrides)}.values())
+
+    def config(self, miniature, *overrides):
+        return vidtune.compose(*self.overrides(miniature, *overrides))
+
+    def adapter(self, miniature, *overrides):
+        return open_adapter(self.config(miniature, *overrides).model)
+
+    def train(self, miniature, *overrides):
+        config = self.config(miniature, *overrides)
+        with runs.start(config) as run:
+            train.run(config)
+        return run
+
+    def live(self, miniature, *overrides):
+        """Trains, and returns the job, its model, and a copy of the model's tensors from before the first step."""
+        config = self.config(miniature, *overrides)
+        with runs.start(config):
+            job = train.Training(config)
+            model = job.build()
+            before = {name: _dense(value).clone() for name, value in model.named_parameters()}
+            job.fit(model)
+            job.finish()
+        return job, model, before
+
+    def export(self, run, format):
+        out = self.folder / f"export{next(self._numbers)}"
+        export.run(run.config, str(run.checkpoints[-1]), format, str(out))
+        return out
+
+
+def moved(model, before):
+    return {name for name, value in model.named_parameters() if not torch.equal(_dense(value), before[name])}
+
+
+def _dense(parameter):
+    return parameter.qdata.view(torch.uint8) if hasattr(parameter, "qdata") else parameter.data

@@ -1,0 +1,60 @@
+"""Miniature pipelines, built and saved by the stock libraries."""
+
+import json
+from pathlib import Path
+
+import diffusers
+import torch
+
+import vidtune
+from vidtune.models.synthetic import DescribedParts
+
+_DESCRIPTIONS = Path(vidtune.__file__).parent / "models" / "miniatures"
+ALL = sorted(path.stem for path in _DESCRIPTIONS.glob("*.json"))
+FAMILIES = ["wan_t2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"]
+PRESETS = {"wan": "wan1_3b", "cogvideox": "cogvideox5b", "easyanimate": "easyanimate7b", "svd": "svd"}
+
+
+def preset(name):
+    return PRESETS[name.partition("_")[0]]
+
+
+def save(name, folder, wide=False):
+    """`wide` gives a transformer enough width to learn a clip."""
+    description = json.loads((_DESCRIPTIONS / f"{name}.json").read_text())
+    if wide and "transformer" in description["parts"]:
+        _widen(description["parts"]["transformer"]["config"])
+    described, parts = DescribedParts(name, description), {}
+    torch.manual_seed(0)
+    for part in described.names:
+        kind, config = described.part_class(part), described.stored_config(part)
+        if not described.has_weights(part):
+            parts[part] = described.load(part)
+        elif issubclass(kind, diffusers.ModelMixin):
+            parts[part] = kind.from_config(config).eval()
+        else:
+            parts[part] = kind(kind.config_class(**config)).eval()
+    _tame(parts["vae"])
+    getattr(diffusers, description["pipeline"])(**parts, **description["pipeline_config"]).save_pretrained(folder)
+    return folder
+
+
+def _widen(config):
+    config |= {"num_attention_heads": 4, "attention_head_dim": 16}
+    if "ffn_dim" in config:
+        config |= {"ffn_dim": 256, "freq_dim": 64} | ({"added_kv_proj_dim": 64} if "image_dim" in config else {})
+    else:
+        config["time_embed_dim"] = 64
+
+
+@torch.no_grad()
+def _tame(vae):
+    """A random VAE's posterior is almost all noise. This gives it a mean of unit scale and next to no variance."""
+    last = getattr(vae, "quant_conv", None) or vae.encoder.conv_out.conv
+    video = torch.nn.functional.interpolate(torch.rand(1, 3, 3, 4, 4) * 2 - 1, (9, 32, 32), mode="trilinear")
+    mean = vae.encode(video if last.weight.ndim == 5 else video[0].transpose(0, 1)).latent_dist.mean
+    channels, values = mean.shape[1], mean.transpose(0, 1).flatten(1)
+    gain = 1 / values.std(1) / vae.config.get("scaling_factor", 1)
+    last.weight[:channels] *= gain.view(-1, *[1] * (last.weight.ndim - 1))
+    last.bias[:channels] = (last.bias[:channels] - values.mean(1)) * gain
+    last.weight[channels:], last.bias[channels:] = 0, -20

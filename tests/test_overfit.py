@@ -1,0 +1,101 @@
+"""The end-to-end proof: overfit one clip by the command line, sample the export with the stock pipeline, and get the
+clip's latent back. Nothing on the sampling side comes from vidtune."""
+
+import diffusers
+import pytest
+import torch
+from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import get_image_to_video_latent
+from PIL import Image
+
+import vidtune
+from harness import FAULTS, command, write_clip
+from miniatures import FAMILIES
+from vidtune.data import video
+
+pytestmark = pytest.mark.slow
+
+CAPTION = "drifting colours"
+# As a share of the latent's own size. Unrelated latents differ by 1.4, and a scale of 0.6 by 0.4.
+RECOVERED = 0.2
+
+
+class Decoding(Exception):
+    pass
+
+
+def recovery_error(jobs, miniature, *overrides):
+    svd, side = miniature.startswith("svd"), 64 if "ti2v" in miniature else 32
+    frames = 4 if svd else 9
+    clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
+    settings = [
+        f"data.path={clip.parent}",
+        f"run.dir={jobs.folder / 'run'}",
+        f"train.steps={300 if svd else 600}",
+        "train.batch_size=2",
+        "train.micro_batch=2",
+        "train.condition_dropout=0",
+        "optim.lr=3e-3",
+        "optim.schedule=cosine",
+        "objective.shift=1",
+        "memory.checkpointing=none",
+    ]
+    command("--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder)
+
+    pipe = diffusers.DiffusionPipeline.from_pretrained(jobs.folder / "run" / "export")
+    pixels = video.read(clip, [frame / 8 for frame in range(frames)], (side, side))
+    tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
+    with torch.no_grad():
+        wanted = pipe.vae.encode(tensor if svd else tensor.transpose(0, 1)[None]).latent_dist.mode()
+    sampled = sample_latents(pipe, Image.fromarray(pixels[0]), frames)
+    return float((sampled - wanted).norm() / wanted.norm())
+
+
+def sample_latents(pipe, image, frames):
+    """What the pipeline hands its VAE, after undoing its own normalisation."""
+    arguments = {"num_frames": frames, "height": image.height, "width": image.width, "num_inference_steps": 20}
+    kind = type(pipe).__name__
+    if kind == "StableVideoDiffusionPipeline":
+        arguments |= {"image": image, "fps": 8, "max_guidance_scale": 1.0}
+    else:
+        arguments |= {"prompt": CAPTION, "guidance_scale": 1.0}
+    if "ImageToVideo" in kind:
+        arguments["image"] = image
+    if "Inpaint" in kind:
+        arguments["video"], arguments["mask_video"] = get_image_to_video_latent([image], None, frames, image.size)
+
+    def decode(latents, **_):
+        raise Decoding(latents)
+
+    pipe.vae.decode = decode
+    with pytest.raises(Decoding) as reached:
+        pipe(**arguments, generator=torch.Generator().manual_seed(0))
+    return reached.value.args[0]
+
+
+@pytest.mark.parametrize(
+    "miniature",
+    [
+        *FAMILIES,
+        "wan_i2v",
+        "cogvideox_i2v_1_5",
+        "easyanimate_inpaint",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("wan_ti2v_image", "cogvideox_i2v")),
+    ],
+)
+def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
+    masks = ["model.options.masks={start:1}", "data.variants=16"] if "inpaint" in miniature else []
+    error = recovery_error(jobs, miniature, *masks)
+    print(f"{miniature}: error {error:.3f}")
+    assert error < RECOVERED
+
+
+@pytest.mark.parametrize("fault", ["LatentScale", "TargetSign"])
+@pytest.mark.parametrize(
+    "miniature", [FAMILIES[0], *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FAMILIES[1:])]
+)
+def test_a_planted_fault_trains_but_fails_that_test(jobs, miniature, fault):
+    error = recovery_error(jobs, miniature, f"model.adapter=planted.{fault}_{miniature.partition('_')[0]}")
+    losses = [line["loss"] for line in vidtune.Run(jobs.folder / "run").metrics]
+    print(f"{miniature} with {fault}: error {error:.3f}")
+    assert sum(losses[-50:]) < 0.3 * sum(losses[:50])
+    assert error > 1.5 * RECOVERED
