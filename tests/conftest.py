@@ -4,6 +4,7 @@ import os
 os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 import functools
+import gc
 
 import pytest
 
@@ -16,15 +17,21 @@ def _private_cache(tmp_path_factory):
     os.environ["VIDTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """Jobs collect garbage to free their models. Without this, each collection walks every imported library."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     """A miniature's pipeline folder, made once."""
 
     @functools.cache
-    def folder(name, wide=False):
+    def folder(name, wide):
         return miniatures.save(name, tmp_path_factory.mktemp(name), wide)
 
-    return folder
+    return lambda name, wide=False: folder(name, wide)
 
 
 @pytest.fixture(scope="session")

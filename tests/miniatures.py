@@ -44,7 +44,7 @@ def _widen(config):
     if "ffn_dim" in config:
         config |= {"ffn_dim": 256, "freq_dim": 64} | ({"added_kv_proj_dim": 64} if "image_dim" in config else {})
     else:
-        config["time_embed_dim"] = 64
+        config |= {key: 64 for key in ("time_embed_dim", "ofs_embed_dim") if key in config}
 
 
 @torch.no_grad()

@@ -2,9 +2,13 @@
 
 import argparse
 import importlib.metadata
+import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -20,19 +24,40 @@ from vidtune.errors import UserError, suggest
 from vidtune.runs import Run
 from vidtune.usage import VERBS, usage
 
+Answer = dict[str, Any]
+
 
 def main() -> None:
-    try:
-        verb, arguments = _split_verb(sys.argv[1:])
-        if verb == "export":
-            _export(arguments)
-        else:
-            _composed(verb, arguments)
-    except UserError as error:
-        sys.exit(f"Error: {error}")
-    except launch.Interrupted as stop:
-        print(stop, file=sys.stderr)
-        sys.exit(stop.exit_code)
+    arguments = [argument for argument in sys.argv[1:] if argument != "--json"]
+    with _answering(as_json="--json" in sys.argv) as answer:
+        try:
+            verb, arguments = _split_verb(arguments)
+            if verb == "export":
+                answer |= _export(arguments)
+            else:
+                _composed(verb, arguments, answer)
+        except UserError as error:
+            answer["error"] = str(error)
+            sys.exit(f"Error: {error}")
+        except launch.Interrupted as stop:
+            answer["error"] = str(stop)
+            print(stop, file=sys.stderr)
+            sys.exit(stop.exit_code)
+
+
+@contextmanager
+def _answering(as_json: bool) -> Iterator[Answer]:
+    """With --json, all that this process and its children print goes to standard error, except the answer."""
+    answer: Answer = {}
+    if not as_json:
+        yield answer
+        return
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as output:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            yield answer
+        finally:
+            print(json.dumps(answer), file=output)
 
 
 def _split_verb(arguments: list[str]) -> tuple[str, list[str]]:
@@ -43,7 +68,7 @@ def _split_verb(arguments: list[str]) -> tuple[str, list[str]]:
     return arguments[0], arguments[1:]
 
 
-def _composed(verb: str, arguments: list[str]) -> None:
+def _composed(verb: str, arguments: list[str], answer: Answer) -> None:
     parser = argparse.ArgumentParser(prog="vidtune", usage="see `vidtune --help`", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
@@ -62,17 +87,17 @@ def _composed(verb: str, arguments: list[str]) -> None:
     overrides = hydra_overrides(options.overrides, folders)
     shown = [f"--{name}={value}" for name in ("cfg", "info") if (value := getattr(options, name))]
     if shown or options.resolve:
-        _through_hydra(verb, folders, [*shown, *["--resolve"] * options.resolve, *overrides])
+        _through_hydra(verb, folders, answer, [*shown, *["--resolve"] * options.resolve, *overrides])
     elif options.multirun:
         _refuse_shared_folder(options.overrides)
-        _through_hydra(verb, folders, ["--multirun", *overrides])
+        _through_hydra(verb, folders, answer, ["--multirun", *overrides])
     else:
         # Composing first means that a mistake is explained in our words, and leaves no folder behind.
         config = compose(*options.overrides, config_dirs=folders)
         if verb == "train" and config.run.dir is None:
-            _through_hydra(verb, folders, overrides)
+            _through_hydra(verb, folders, answer, overrides)
         else:
-            _start(verb, config, folders)
+            answer |= _start(verb, config, folders)
 
 
 def _refuse_shared_folder(overrides: Sequence[str]) -> None:
@@ -82,15 +107,20 @@ def _refuse_shared_folder(overrides: Sequence[str]) -> None:
             raise UserError(f"{text} would put every job of the sweep in one folder. Use hydra.sweep.dir instead.")
 
 
-def _through_hydra(verb: str, folders: list[Path], arguments: list[str]) -> None:
+def _through_hydra(verb: str, folders: list[Path], answer: Answer, arguments: list[str]) -> None:
     def job(composed: DictConfig) -> None:
+        sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
+        own: Answer = {} if sweeping else answer
+        if sweeping:
+            answer.setdefault("jobs", []).append(own)
         try:
             config = to_config(composed)
             config.run.dir = config.run.dir or HydraConfig.get().runtime.output_dir
-            _start(verb, config, folders)
+            own |= _start(verb, config, folders)
         except UserError as error:
+            own["error"] = str(error)
             print(f"Error: {error}", file=sys.stderr)
-            if HydraConfig.get().mode != RunMode.MULTIRUN:
+            if not sweeping:
                 sys.exit(1)
             # An exception lets the sweep go on, and Hydra shows this class without a traceback.
             raise CompactHydraException("At least one job of the sweep failed; its error is above.") from None
@@ -99,16 +129,14 @@ def _through_hydra(verb: str, folders: list[Path], arguments: list[str]) -> None
     hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
 
 
-def _start(verb: str, config: Config, folders: list[Path]) -> None:
+def _start(verb: str, config: Config, folders: list[Path]) -> Answer:
     if verb == "train":
-        launch.train(config, folders)
-    elif verb == "cache" and not config.data.cache:
-        raise UserError("`vidtune cache` has nothing to do with data.cache=false. Remove that override.")
-    else:
-        launch.run_job(verb, config, folders, processes=launch.process_count(config) if verb == "cache" else 1)
+        run = launch.train(config, folders)
+        return {"dir": str(run.dir), **run.result}
+    return launch.run_job(verb, config, folders, processes=launch.process_count(config) if verb == "cache" else 1)
 
 
-def _export(arguments: list[str]) -> None:
+def _export(arguments: list[str]) -> Answer:
     parser = argparse.ArgumentParser(prog="vidtune export", description="Write weights from a run's checkpoint.")
     parser.add_argument("run", type=Path, help="a run folder (its last checkpoint is used), or one checkpoint in it")
     parser.add_argument(
@@ -128,7 +156,7 @@ def _export(arguments: list[str]) -> None:
     if not run.checkpoints:
         raise UserError(f"{run.dir} has no checkpoint to export: its job stopped before the first one.")
     out = options.out or run.dir / (f"export-{options.format}" if options.format else "export")
-    launch.run_job(
+    return launch.run_job(
         "export",
         config,
         options.config_dir,

@@ -19,6 +19,7 @@ from vidtune.config.search import outside_dirs
 from vidtune.config.validate import finalise
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError
+from vidtune.files import read_json
 
 # Torch is the only authority on which GPUs a job can use, and this process must not import it.
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
@@ -60,7 +61,8 @@ def process_count(config: Config) -> int:
 
 def run_job(
     verb: str, config: Config, config_dirs: Iterable[str | Path] = (), processes: int = 1, **arguments: Any
-) -> None:
+) -> dict[str, Any]:
+    """Returns what the job has to tell a program."""
     _refuse_outside_launcher()
     with tempfile.TemporaryDirectory(prefix="vidtune-") as name:
         folder = Path(name)
@@ -75,6 +77,7 @@ def run_job(
             raise Interrupted(received[0])
         if status != 0:
             raise UserError(_failure(folder, status))
+        return read_json(folder / "answer.json")
 
 
 def _torchrun(processes: int) -> list[str]:

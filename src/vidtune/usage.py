@@ -18,6 +18,7 @@ _EXAMPLES = r"""Flags:
   --config-dir DIR   Also take <group>/<option>.yaml files and adapter modules from DIR
   --cfg job          Print every key with its value, and stop (add --resolve for final values)
   --info             Where Hydra looks for configs, and what it composed
+  --json             Print only the result, as JSON; all else goes to standard error
   --version
 
 Examples:

@@ -1,7 +1,9 @@
 """The child process: runs the job that `launch` described in a folder, and leaves any error there."""
 
 import errno
+import gc
 import importlib
+import json
 import logging
 import os
 import signal
@@ -28,7 +30,10 @@ def main(folder: Path) -> int:
     sys.path += request["import_dirs"]
     try:
         job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
-        job.run(read_yaml(folder / "config.yaml"), **request["with"])
+        gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
+        answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            write_text(folder / "answer.json", json.dumps(answer or {}))
     except Exception as error:
         write_text(folder / f"error-{time.time_ns()}", _describe(error))
         return 1

@@ -22,6 +22,17 @@ class World:
     device: torch.device
     rank: int = 0
     ranks: int = 1
+    # How many neighbouring ranks work on each sample together.
+    team: int = 1
+
+    @property
+    def replica(self) -> int:
+        """Which share of each batch this rank gets."""
+        return self.rank // self.team
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.team
 
     @classmethod
     def join(cls) -> "World":

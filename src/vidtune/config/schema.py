@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from vidtune.config.data import DataConfig
+
 
 @dataclass
 class NativeConfig:
@@ -53,19 +55,6 @@ class PrecisionConfig:
 class StrategyConfig:
     backend: str = "accelerate"
     processes: int | None = None
-
-
-@dataclass
-class DataConfig:
-    source: str = "demo"
-    path: str | None = None
-    size: list[int] = "${model.native.size}"  # type: ignore[assignment]
-    frames: int = "${model.native.frames}"  # type: ignore[assignment]
-    fps: float | None = "${model.native.fps}"  # type: ignore[assignment]
-    buckets: list[list[int]] | None = None
-    variants: int = 4
-    cache: bool = True
-    cache_dir: str | None = None
 
 
 @dataclass

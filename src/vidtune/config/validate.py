@@ -2,14 +2,13 @@
 
 import copy
 import math
-import os
-from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
+from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
+from vidtune.config.data import settle_data
 from vidtune.config.patterns import parse_rules
-from vidtune.config.schema import Config, DataConfig, ModelConfig, SelectConfig
+from vidtune.config.schema import Config, ModelConfig, SelectConfig
 from vidtune.errors import UserError, require_choice
 
 DTYPES = ("fp32", "bf16", "fp16")
@@ -24,7 +23,6 @@ CHOICES = {
     "precision.trainable": DTYPES,
     "precision.compute": ("auto", *DTYPES),
     "strategy.backend": ("accelerate",),
-    "data.source": ("demo", "folder"),
     "objective.distribution": ("uniform", "logit_normal"),
     "objective.weighting": ("none", "bell", "min_snr"),
     "optim.schedule": ("constant", "cosine", "linear"),
@@ -32,32 +30,19 @@ CHOICES = {
     "logger.name": ("local",),
 }
 
-RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
-    (
-        "above 0",
-        lambda value: 0 < value < math.inf,
-        "train.steps train.batch_size train.micro_batch optim.lr optim.eps data.frames data.fps data.variants "
-        "objective.shift objective.std select.rank select.alpha strategy.processes checkpoint.keep_last",
-    ),
-    (
-        "0 or more",
-        lambda value: 0 <= value < math.inf,
-        "optim.warmup_steps optim.weight_decay optim.max_grad_norm train.condition_noise checkpoint.every_steps",
-    ),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "train.condition_dropout select.dropout"),
-    ("a finite number", math.isfinite, "objective.mean"),
-    ("[height,width], both above 0", lambda value: _positive(value, lengths=(2,)), "data.size"),
-    (
-        "a list of [height,width] or [frames,height,width]",
-        lambda rows: bool(rows) and all(_positive(row, lengths=(2, 3)) for row in rows),
-        "data.buckets",
-    ),
-    (
+RANGES = {
+    **dict.fromkeys(("train.steps", "train.batch_size", "train.micro_batch", "optim.lr", "optim.eps"), ABOVE_ZERO),
+    **dict.fromkeys(("objective.shift", "objective.std", "select.rank", "select.alpha"), ABOVE_ZERO),
+    **dict.fromkeys(("strategy.processes", "checkpoint.keep_last"), ABOVE_ZERO),
+    **dict.fromkeys(("optim.warmup_steps", "optim.weight_decay", "optim.max_grad_norm"), NOT_NEGATIVE),
+    **dict.fromkeys(("train.condition_noise", "checkpoint.every_steps"), NOT_NEGATIVE),
+    **dict.fromkeys(("train.condition_dropout", "select.dropout"), SHARE),
+    "objective.mean": Range("a finite number", math.isfinite),
+    "optim.betas": Range(
         "two numbers, each at least 0 and below 1",
-        lambda pair: len(pair) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in pair),
-        "optim.betas",
+        lambda pair: len(pair) == 2 and all(isinstance(beta, float) and SHARE.holds(beta) for beta in pair),
     ),
-]
+}
 
 # The selections under which each key has an effect.
 SELECT_KEYS = {
@@ -73,31 +58,20 @@ def finalise(config: Config) -> Config:
     _check_values(config)
     _settle_model(config.model)
     _settle_select(config.select)
-    _settle_data(config.data)
+    settle_data(config.data)
     _check_precision(config)
     if config.optim.warmup_steps is None:
         config.optim.warmup_steps = min(100, config.train.steps // 10)
     if config.run.dir is not None:
-        config.run.dir = str(_absolute(config.run.dir))
+        config.run.dir = str(absolute(config.run.dir))
     return config
-
-
-def _positive(values: Any, lengths: tuple[int, ...]) -> bool:
-    return isinstance(values, list) and len(values) in lengths and all(type(v) is int and v > 0 for v in values)
-
-
-def _absolute(path: str) -> Path:
-    return Path(path).expanduser().absolute()
 
 
 def _check_values(config: Config) -> None:
     for key, choices in CHOICES.items():
         if (value := attrgetter(key)(config)) is not None:
             require_choice(key, value, choices)
-    for wanted, holds, keys in RANGES:
-        for key in keys.split():
-            if (value := attrgetter(key)(config)) is not None and not holds(value):
-                raise UserError(f"{key}={value} must be {wanted}.")
+    check_ranges(config, RANGES)
     train = config.train
     if train.micro_batch > train.batch_size:
         raise UserError(
@@ -114,7 +88,7 @@ def _settle_model(model: ModelConfig) -> None:
     if model.path is None:
         if model.weights == "pretrained" or not (model.architecture or model.miniature):
             raise UserError("model.path is not set. Give a hub id or a folder in diffusers' format.")
-    elif (folder := _absolute(model.path)).is_dir():
+    elif (folder := absolute(model.path)).is_dir():
         model.path = str(folder)
     elif folder.exists():
         raise UserError(
@@ -138,7 +112,7 @@ def _settle_select(select: SelectConfig) -> None:
     if select.mode == "temporal":
         select.group = select.group or "temporal"
     if select.init is not None:
-        select.init = str(_absolute(select.init))
+        select.init = str(absolute(select.init))
         if not Path(select.init).exists():
             raise UserError(f"select.init={select.init} does not exist. Give a LoRA's .safetensors file or its folder.")
         for key in ("patterns", "rank", "alpha", "dora", "rslora"):
@@ -147,19 +121,6 @@ def _settle_select(select: SelectConfig) -> None:
     elif select.mode == "lora":
         select.rank = select.rank or DEFAULT_RANK
         select.alpha = select.alpha or float(select.rank)
-
-
-def _settle_data(data: DataConfig) -> None:
-    if data.source == "demo" and data.path is not None:
-        raise UserError(f"data.path={data.path} has no effect with data=demo. Add data=folder.")
-    if data.source == "folder":
-        if data.path is None:
-            raise UserError("data=folder needs data.path: a folder of videos, each beside a .txt caption of its name.")
-        data.path = str(_absolute(data.path))
-        if not Path(data.path).is_dir():
-            raise UserError(f"data.path={data.path} is not a folder. Give the folder that holds the videos.")
-    default = os.environ.get("VIDTUNE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vidtune")
-    data.cache_dir = str(_absolute(data.cache_dir or str(default)))
 
 
 def _check_precision(config: Config) -> None:

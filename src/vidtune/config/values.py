@@ -29,7 +29,7 @@ def unknown_key(key: str) -> UserError:
         # People often get the leaf right and the section wrong, or leave the section out.
         whole = difflib.SequenceMatcher(None, key, name).ratio()
         leaf = difflib.SequenceMatcher(None, key.rpartition(".")[2], name.rpartition(".")[2]).ratio()
-        return max(whole, leaf) + 0.1 * min(whole, leaf)
+        return max(whole, 0.85 * leaf) + 0.1 * min(whole, leaf)
 
     names = [name for name, _ in known_keys()] + [field.name for field in dataclasses.fields(Config)]
     return UserError(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from vidtune.config.schema import DataConfig
+from vidtune.config.data import DataConfig
 from vidtune.errors import UserError
 from vidtune.samples import Bucket, Geometry
 
@@ -69,8 +69,11 @@ class Buckets:
     def _shape(self, area: int, aspect: float) -> tuple[int, int]:
         unit = self._geometry.size_multiple
         cells = area // unit**2
+        # For each height, only the widths next to the ideal one, or the widest that fits, can be best.
         grids = [
-            (rows, columns) for rows in range(1, math.isqrt(cells) + 1) for columns in range(rows, cells // rows + 1)
+            (rows, min(max(rows, int(rows * aspect) + extra), cells // rows))
+            for rows in range(1, math.isqrt(cells) + 1)
+            for extra in (0, 1)
         ]
 
         def cost(grid: tuple[int, int]) -> float:

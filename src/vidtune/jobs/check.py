@@ -1,6 +1,7 @@
 """`vidtune check`."""
 
 import copy
+import dataclasses
 
 from vidtune import console
 from vidtune.checking.proof import prove
@@ -12,7 +13,7 @@ from vidtune.models.opening import open_adapter, uses_preset_weights
 from vidtune.models.parts import CPU
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> dict[str, object]:
     config = copy.deepcopy(config)
     # The two sides would draw different noise, so its strength is the one thing that is not compared.
     config.train.condition_noise = 0.0
@@ -25,6 +26,7 @@ def run(config: Config) -> None:
     if failed := dict.fromkeys(finding.subject for finding in findings if not finding.passed):
         raise UserError(f"The adapter does not train what its pipeline samples. Failed: {', '.join(failed)}.")
     console.say("Passed: training feeds the denoiser what the pipeline does, and its target leads back to the clip.")
+    return {"weights": str(adapter.parts), "findings": [dataclasses.asdict(finding) for finding in findings]}
 
 
 def _prefer_what_is_here(model: ModelConfig) -> None:

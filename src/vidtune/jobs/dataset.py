@@ -1,7 +1,9 @@
 """Wires the data side to a model, for the verbs that need samples."""
 
+import functools
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from vidtune import console
@@ -17,6 +19,8 @@ from vidtune.data.store import SampleStore
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
+from vidtune.objectives import Levels
+from vidtune.training.batches import Feeder, MicroBatch
 
 # The summary describes this many draws, so that a large dataset is not opened whole before the first step.
 _DRAWS_SURVEYED = 2000
@@ -26,7 +30,7 @@ class Dataset:
     def __init__(self, config: Config, adapter: Adapter, world: World) -> None:
         self._config, self._world = config, world
         data, train = config.data, config.train
-        self._encoder = ModelEncoder(adapter, config, world.device)
+        self.encoder = ModelEncoder(adapter, config, world.device)
         self._cache = Cache(Path(str(data.cache_dir))) if data.cache else None
         self._memo = Memo(self._cache.folder / "memo" if self._cache else None)
         buckets = Buckets(data, adapter.geometry())
@@ -40,7 +44,7 @@ class Dataset:
         steps = min(self._config.train.steps, -(-_DRAWS_SURVEYED // self.order.batch_size))
         items = {draw.item.entry.path: draw.item for batch in self.order.steps(steps) for draw in batch}
         uncaptioned = [path for path, item in items.items() if item.entry.caption is None]
-        if uncaptioned and "text" in self._encoder.stages:
+        if uncaptioned and "text" in self.encoder.stages:
             if all(entry.caption is None for entry in self.catalogue.entries):
                 raise UserError(
                     f"No video has a caption. Write one in {uncaptioned[0].with_suffix('.txt')}, and so on.\n"
@@ -55,11 +59,26 @@ class Dataset:
         counts = Counter(item.bucket for item in items.values())
         console.table(("bucket (F×H×W)", "videos"), counts.most_common())
 
-    def encode(self) -> SampleStore:
-        """Fills the cache with what the run will draw, if it uses one."""
-        world, store = self._world, SampleStore(self._encoder, self._cache, self._memo, self.catalogue.skip)
-        if self._cache:
-            draws = itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
-            encoded = sum(world.gather(store.fill(draws, world.rank, world.ranks)))
-            console.say(f"Cache: {encoded} new entries in {self._cache.folder}")
-        return store
+    @functools.cached_property
+    def store(self) -> SampleStore:
+        return SampleStore(self.encoder, self._cache, self._memo, self.catalogue.skip)
+
+    def encode(self) -> int:
+        """Fills the cache with what the run will draw, if it uses one. Returns the number of new entries."""
+        if not self._cache:
+            return 0
+        world, draws = self._world, itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
+        encoded = sum(world.gather(self.store.fill(draws, world.rank, world.ranks)))
+        console.say(f"Cache: {encoded} new entries in {self._cache.folder}")
+        return encoded
+
+    def batches(self, levels: Levels) -> Iterator[list[MicroBatch]]:
+        """This rank's micro-batches for each step of the run. Every rank gets the same number in a step."""
+        train = self._config.train
+        feeder = Feeder(self.store, self.encoder.adapter, levels, train.micro_batch, self._world)
+        return feeder.feed(self.order.steps(train.steps))
+
+    def skipped(self) -> dict[str, str]:
+        """The reason for each clip that any rank has skipped. All ranks must ask."""
+        gathered = self._world.gather(self.catalogue.skipped)
+        return {str(path): reason for some in gathered for path, reason in some.items()}

@@ -22,10 +22,11 @@ from vidtune.precision import DTYPES, NAMES, Precision
 from vidtune.training.checkpoints import Checkpoint
 
 
-def run(config: Config, checkpoint: str, format: str | None, out: str) -> None:
+def run(config: Config, checkpoint: str, format: str | None, out: str) -> dict[str, object]:
     saved = Checkpoint.open(Path(checkpoint))
     adapter = open_adapter(dataclasses.replace(config.model, revision=saved.commit))
     export(config, adapter, saved, format, Path(out))
+    return {"out": out, "step": saved.step}
 
 
 def export(config: Config, adapter: Adapter, checkpoint: Checkpoint, name: str | None, out: Path) -> None:

@@ -25,7 +25,7 @@ from vidtune.objectives import Levels
 from vidtune.quantisation import quantiser
 from vidtune.runs import Run, record
 from vidtune.selection.resolve import resolve
-from vidtune.training.batches import Feeder, MicroBatch
+from vidtune.training.batches import MicroBatch
 from vidtune.training.checkpoints import Checkpoint, Checkpointer
 from vidtune.training.loop import fit
 from vidtune.training.metrics import MetricsLog
@@ -65,7 +65,7 @@ class Training:
         self.dataset.describe()
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         self._record(processes=world.ranks, precision=str(self.precision), **counts, versions=versions)
-        self.store = self.dataset.encode()
+        self.dataset.encode()
 
     def build(self) -> nn.Module:
         config = self.config
@@ -82,7 +82,6 @@ class Training:
         backend.prepare(model, optimizer, self.precision, config.optim.max_grad_norm)
         self._record(engine=backend.engine)
         cuda = world.device.type == "cuda"
-        feeder = Feeder(self.store, adapter, self.levels, config.train.micro_batch, world.rank, world.ranks, cuda)
 
         def loss_of(batch: MicroBatch, wrapped: nn.Module) -> torch.Tensor:
             return batch.loss(wrapped, adapter, world.device, self.precision.compute)
@@ -95,14 +94,13 @@ class Training:
             saver = Checkpointer(self.run, config, backend, self.selection.lora, adapter.parts.commit)
             if cuda:
                 torch.cuda.reset_peak_memory_stats()
-            fit(config, backend, feeder.feed(self.dataset.order.steps(config.train.steps)), loss_of, (log, saver))
+            fit(config, backend, self.dataset.batches(self.levels), loss_of, (log, saver))
         tenth = max(1, len(log.losses) // 10)
         console.say(f"Loss: {fmean(log.losses[:tenth]):.4f} at the start, {fmean(log.losses[-tenth:]):.4f} at the end")
-        skipped = world.gather({str(path): reason for path, reason in self.dataset.catalogue.skipped.items()})
-        self._record(skipped={path: why for some in skipped for path, why in some.items()}, **_peak_memory(cuda))
+        self._record(skipped=self.dataset.skipped(), **_peak_memory(cuda))
 
     def finish(self) -> None:
-        self.store.encoder.release()
+        self.dataset.encoder.release()
         self.backend.close()
         free_memory()
         if self.world.rank == 0:

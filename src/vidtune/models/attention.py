@@ -45,13 +45,15 @@ class FusedAttention:
     def __init__(self) -> None:
         self._seen: set[tuple[int, torch.dtype]] = set()
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any
+    ) -> torch.Tensor:
         kind = (value.shape[-1], value.dtype)
         if value.is_cuda and kind not in self._seen:
             self._seen.add(kind)
             if not _has_fused_kernel(value):
                 console.warn(f"no fused attention kernel takes {kind[1]} heads of {kind[0]}; memory will be quadratic.")
-        return scaled_dot_product_attention(query, key, value, **options)
+        return scaled_dot_product_attention(query, key, value, *rest, **options)
 
 
 def _has_fused_kernel(value: torch.Tensor) -> bool:

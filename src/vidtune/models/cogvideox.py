@@ -113,6 +113,10 @@ class CogVideoX(Adapter):
     def unpack(self, latents: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         return latents.transpose(1, 2)
 
+    def inert(self) -> str | None:
+        # Without rotation, a bias on every key adds one constant to a query's scores, which softmax removes.
+        return None if self.config.use_rotary_positional_embeddings else r"\.norm_k\.bias$"
+
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         inputs = super().pipeline_inputs(clip, caption, noise)
         return inputs | {"image": clip.first_frame()} if self.from_image else inputs

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from vidtune import randomness
+from vidtune.backends.world import World
 from vidtune.data.order import Draw
 from vidtune.data.prefetch import prefetch
 from vidtune.data.store import Fetched, SampleStore
@@ -54,16 +55,17 @@ class Feeder:
     adapter: Adapter
     levels: Levels
     micro_batch: int
-    rank: int = 0
-    ranks: int = 1
-    pin: bool = False
+    world: World
 
     def feed(self, steps: Iterable[list[Draw]]) -> Iterator[list[MicroBatch]]:
         for ready in prefetch(self._prepare, steps, _STEPS_AHEAD):
             yield ready()
 
     def _prepare(self, draws: list[Draw]) -> Callable[[], list[MicroBatch]]:
-        groups = [list(map(self.store.fetch, group)) for group in split(draws, self.micro_batch, self.ranks)[self.rank]]
+        groups = [
+            list(map(self.store.fetch, group))
+            for group in split(draws, self.micro_batch, self.world.replicas)[self.world.replica]
+        ]
         assemble = functools.partial(self._assemble, groups, len(draws))
         if any(fetched.missing for group in groups for fetched in group):
             # Encoders wait for the training thread: running beside a step would add their peak memory to its own.
@@ -77,7 +79,7 @@ class Feeder:
             whole = [(fetched.draw, sample) for fetched in group if (sample := self.store.finish(fetched))]
             rows = [self._row(draw, sample, 1 / batch_size) for draw, sample in whole] or [self._padding()]
             tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-            if self.pin:
+            if self.world.device.type == "cuda":
                 tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
             batches.append(MicroBatch([draw for draw, _ in whole], tensors))
         return batches

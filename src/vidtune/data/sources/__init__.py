@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vidtune.config.schema import DataConfig
+from vidtune.config.data import DataConfig
 from vidtune.data.sources.demo import demo_folder
 from vidtune.data.sources.entry import Entry
 from vidtune.data.sources.folder import read_folder

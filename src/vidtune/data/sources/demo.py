@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vidtune.config.schema import DataConfig
+from vidtune.config.data import DataConfig
 from vidtune.data import video
 from vidtune.files import atomic, write_text
 

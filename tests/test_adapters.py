@@ -1,0 +1,182 @@
+"""One contract for every miniature variant, and for every preset at full size."""
+
+import pytest
+import torch
+
+import vidtune
+from miniatures import ALL
+from vidtune import denoiser
+from vidtune.checking.proof import prove, sample_clip
+from vidtune.config.search import group_options
+from vidtune.data.buckets import Buckets
+from vidtune.jobs import check
+from vidtune.models.attention import route_attention
+from vidtune.models.encoders import ModelEncoder
+from vidtune.models.masks import KINDS, MaskMix
+from vidtune.models.opening import open_adapter
+from vidtune.models.parts import CPU
+from vidtune.precision import Precision
+from vidtune.selection.resolve import Selection, resolve
+
+PARAMETERS = {
+    "wan1_3b": 1_418_996_800,
+    "wan14b": 14_288_491_584,
+    "wan14b_i2v": 16_394_878_784,
+    "wan14b_i2v_720p": 16_394_878_784,
+    "wan22_a14b": 14_288_491_584,
+    "wan22_a14b_i2v": 14_288_901_184,
+    "wan22_5b": 4_999_787_712,
+    "cogvideox2b": 1_693_783_872,
+    "cogvideox5b": 5_570_283_072,
+    "cogvideox5b_i2v": 5_570_479_680,
+    "cogvideox15_5b": 5_570_676_352,
+    "cogvideox15_5b_i2v": 5_571_594_880,
+    "easyanimate7b": 6_814_462_016,
+    "easyanimate7b_inp": 6_814_670_912,
+    "easyanimate12b": 11_799_056_960,
+    "easyanimate12b_inp": 11_799_265_856,
+    "svd": 1_524_623_082,
+    "svd_xt": 1_524_623_082,
+}
+LATENTS = ("input hidden_states", "input sample")
+# Each fault, the miniatures that can have it, and the findings of which one must fail.
+FAULTS = {
+    "LatentScale": (ALL, ("sampler reaches the clip",)),
+    "TargetSign": (ALL, ("sampler reaches the clip",)),
+    "TimestepScale": (ALL, ("input timestep",)),
+    "TimestepStretch": (["wan_t2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"], (*LATENTS, "input timestep")),
+    "TextPadding": ([name for name in ALL if "svd" not in name], ("input encoder_hidden_states",)),
+    "MaskPolarity": ([n for n in ALL if "inpaint" in n or "wan_i2v" in n], (*LATENTS, "input inpaint_latents")),
+    "MissingRotary": ([n for n in ALL if "cogvideox" in n and "sincos" not in n], ("input image_rotary_emb",)),
+    "SwappedTimeIds": (["svd_i2v"], ("input added_time_ids",)),
+    "ScaledImage": ([name for name in ALL if "_i2v" in name or name == "wan_ti2v_image"], LATENTS),
+    "WrongUnconditional": (["wan_t2v", "cogvideox_t2v", "svd_i2v"], ("input encoder_hidden_states",)),
+    "OtherExpert": (["wan_t2v_two_experts"], ("noise range",)),
+}
+
+
+def failures(jobs, miniature, *overrides):
+    config = jobs.config(miniature, "train.condition_noise=0", *overrides)
+    findings = prove(ModelEncoder(open_adapter(config.model), config, CPU))
+    assert len(findings) >= 7
+    return {finding.subject for finding in findings if not finding.passed}
+
+
+@pytest.mark.parametrize("miniature", ALL)
+def test_check_passes(jobs, miniature):
+    assert failures(jobs, miniature) == set()
+
+
+@pytest.mark.parametrize(
+    ("miniature", "option"), [("wan_i2v_two_experts", "expert=low_noise"), ("wan_ti2v_text", "task=i2v")]
+)
+def test_check_passes_with_options(jobs, miniature, option):
+    assert failures(jobs, miniature, f"model.options.{option}") == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "miniature"), [(fault, name) for fault in FAULTS for name in FAULTS[fault][0]])
+def test_check_finds_a_planted_fault(jobs, fault, miniature):
+    adapter = f"model.adapter=planted.{fault}_{miniature.partition('_')[0]}"
+    assert failures(jobs, miniature, adapter) & set(FAULTS[fault][1])
+
+
+def test_the_check_verb_names_what_failed(jobs):
+    with pytest.raises(vidtune.UserError, match="Failed: input added_time_ids"):
+        check.run(jobs.config("svd_i2v", "model.adapter=planted.SwappedTimeIds_svd"))
+
+
+def test_the_check_verb_uses_a_miniature_rather_than_download(capsys):
+    check.run(vidtune.compose("model=wan22_a14b_i2v"))
+    said = capsys.readouterr().out
+    assert "its miniature stands in" in said and "Passed" in said
+
+
+def test_every_preset_is_counted_here():
+    assert set(group_options()["model"]) == {*PARAMETERS, "toy"}
+
+
+@pytest.mark.parametrize("preset", PARAMETERS)
+def test_a_preset_builds_at_full_size_without_allocating(preset):
+    config = vidtune.compose(f"model={preset}", "model.weights=random", "select=lora")
+    adapter = open_adapter(config.model)
+    model = adapter.parts.empty(adapter.denoiser)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert sum(parameter.numel() for parameter in model.parameters()) == PARAMETERS[preset]
+    assert resolve(config.select, adapter, model).lora.targets
+    buckets = Buckets(config.data, adapter.geometry())
+    assert buckets.notices == []
+    assert buckets.all[0] == (config.model.native.frames, *config.model.native.size)
+    assert open_adapter(vidtune.compose(f"model={preset}", "model.weights=miniature").model).parts.pipeline == (
+        adapter.parts.pipeline
+    )
+
+
+def backward_once(adapter, model):
+    generator = torch.Generator().manual_seed(0)
+    shapes = adapter.shapes(adapter.geometry().smallest())
+    sample = {name: torch.randn(1, *shape, generator=generator) for name, shape in shapes.items()}
+    noisy = adapter.clean_latents(sample, generator)
+    inputs = adapter.denoiser_inputs(noisy, torch.tensor([0.7]), sample, torch.float32)
+    prediction = adapter.predict(model, inputs, noisy.shape)
+    assert prediction.shape == noisy.shape
+    prediction.square().sum().backward()
+
+
+@pytest.mark.parametrize("miniature", ALL)
+def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature):
+    adapter = jobs.adapter(miniature)
+    model = denoiser.build(adapter, Selection([]), Precision(), CPU).requires_grad_(True)
+    backward_once(adapter, model)
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    largest = max(float(gradient.abs().max()) for gradient in gradients.values())
+    # A softmax over one token leaves only rounding in the gradient of its logit.
+    alive = {name for name, gradient in gradients.items() if gradient.abs().max() > 2e-8 * largest}
+    assert set(resolve(jobs.config(miniature).select, adapter, model).parameters) == alive
+
+
+@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"])
+def test_every_attention_goes_through_the_hook(jobs, miniature):
+    adapter, calls = jobs.adapter(miniature), []
+    model = denoiser.build(adapter, Selection([]), Precision(), CPU).requires_grad_(True)
+
+    def kernel(*args, **kwargs):
+        calls.append(args)
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+    route_attention(model, kernel)
+    with torch.profiler.profile() as profile:
+        backward_once(adapter, model)
+    ran = {event.key: event.count for event in profile.key_averages()}
+    assert len(calls) == ran["aten::scaled_dot_product_attention"]
+    assert len(calls) == ran["aten::_scaled_dot_product_flash_attention_for_cpu"]
+
+
+def test_svd_takes_fps_and_motion_from_the_clip(jobs):
+    config = jobs.config("svd_i2v", "model.options.motion_bucket_id=90", "train.condition_noise=0.25")
+    encoder, pixels = (
+        ModelEncoder(open_adapter(config.model), config, CPU),
+        sample_clip(vidtune.Bucket(3, 32, 32)).pixels,
+    )
+
+    def time_ids(**clip):
+        return encoder.encode_clip("condition", vidtune.Clip(pixels, **clip))["time_ids"].tolist()
+
+    assert time_ids(fps=7) == [[6, 90, 0.25]]
+    assert time_ids(fps=29.97, metadata={"motion_bucket_id": "40"}) == [[29, 40, 0.25]]
+    with pytest.raises(vidtune.UserError, match="whole number"):
+        time_ids(fps=7, metadata={"motion_bucket_id": "fast"})
+
+
+def test_the_mask_mix_has_its_shares():
+    pixels = torch.zeros(17, 16, 16, 3, dtype=torch.uint8)
+    masks = [MaskMix(None).draw(vidtune.Clip(pixels, 8, key=str(key)))[0, 0] for key in range(600)]
+    whole_frames = [mask[:, 0, 0] for mask in masks if (mask == mask[:, :1, :1]).all()]
+    assert sum(bool(hidden.all()) for hidden in whole_frames) / 600 == pytest.approx(0.2, abs=0.05)
+    assert sum(bool(not hidden[0] and hidden[4:].all()) for hidden in whole_frames) / 600 == pytest.approx(
+        0.2, abs=0.05
+    )
+    assert 1 - len(whole_frames) / 600 == pytest.approx(0.3, abs=0.05)
+    for kind in KINDS.keys() - {"all"}:
+        mask = MaskMix({kind: 1}).draw(vidtune.Clip(pixels, 8))
+        assert mask.any() and not mask.all()

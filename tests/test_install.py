@@ -1,0 +1,58 @@
+"""The demo, from installations outside the checkout. Dependencies come from this environment, so nothing is fetched."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, command
+from vidtune import Run
+
+pytestmark = pytest.mark.slow
+
+
+def run(*arguments, cwd=None):
+    subprocess.run([str(argument) for argument in arguments], cwd=cwd, check=True, capture_output=True)
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The project as git would take it, ignore rules included."""
+    copy = tmp_path / "repository"
+    for name in ("src", "conf"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All", cwd=copy)
+    return copy
+
+
+def install(requirement, tmp_path):
+    site = tmp_path / "site"
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", site)
+    run(sys.executable, "-m", "pip", "install", *options, requirement)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    installed = {"cwd": elsewhere, "env": {"PYTHONPATH": str(site)}}
+    assert str(site / "vidtune" / "conf") in command("--info", "searchpath", **installed).stdout
+    assert (site / "bin" / "vidtune").is_file()
+    return installed
+
+
+def test_the_demo_runs_from_a_wheel(repository, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", repository)
+    said = command(**install(next((tmp_path / "dist").glob("*.whl")), tmp_path)).stdout
+
+    losses = [line["loss"] for line in Run(Path(re.search("^Run: (.*)", said, re.MULTILINE)[1])).metrics]
+    assert sum(losses[-30:]) < 0.5 * sum(losses[:30])
+    exec("\n".join(line.strip() for line in said.partition("Load it with:")[2].splitlines()), names := {})
+    frames = names["pipe"]("a red ball moves left", height=32, width=48, num_frames=9, num_inference_steps=2).frames
+    assert frames.shape == (1, 9, 32, 48, 3)
+
+
+def test_the_demo_runs_from_a_git_url(repository, tmp_path):
+    assert "Load it with" in command("train.steps=2", **install(f"git+file://{repository}", tmp_path)).stdout

@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import diffusers
+import huggingface_hub.constants
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import vidtune
+from miniatures import FAMILIES
+from vidtune import denoiser
+from vidtune.models.hub import HubParts
+from vidtune.models.parts import CPU
+from vidtune.precision import Precision
+from vidtune.selection.resolve import Selection
+from vidtune.shards import read_shards, write_shards
+
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def wan(folder_of, tmp_path):
+    return shutil.copytree(folder_of("wan_t2v"), tmp_path / "wan")
+
+
+def rewrite(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("miniature", [*FAMILIES, "cogvideox_i2v"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_filling_gives_what_from_pretrained_gives(jobs, folder_of, miniature, dtype):
+    adapter = jobs.adapter(miniature)
+    ours = denoiser.build(adapter, Selection([]), Precision(dtype, dtype, dtype), CPU)
+    stock = type(ours).from_pretrained(folder_of(miniature) / adapter.denoiser, dtype=dtype)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert not any(tensor.is_meta for tensor in (*ours.parameters(), *ours.buffers()))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        (WEIGHTS, lambda t: t.pop("blocks.1.attn1.to_q.weight"), r"1 missing \(such as blocks.1.attn1.to_q.weight"),
+        (WEIGHTS, lambda t: t.update(stray=torch.ones(1)), "1 unexpected"),
+        (WEIGHTS, lambda t: t.update({"proj_out.bias": torch.ones(3)}), "1 of another shape"),
+        ("vae/diffusion_pytorch_model.safetensors", lambda t: t.pop("quant_conv.bias"), "1 missing"),
+        ("text_encoder/model.safetensors", lambda t: t.pop("encoder.final_layer_norm.weight"), "1 missing"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(jobs, wan, file, change, message):
+    rewrite(wan / file, change)
+    with pytest.raises(vidtune.UserError, match=message):
+        jobs.train("wan_t2v", f"model.path={wan}")
+
+
+def test_tensors_that_diffusers_ignores_are_ignored(jobs, wan):
+    rewrite(wan / WEIGHTS, lambda tensors: tensors.update({"blocks.0.attn2.norm_added_q.weight": torch.ones(24)}))
+    assert jobs.train("wan_t2v", f"model.path={wan}").result["status"] == "completed"
+
+
+def test_a_cut_off_file_is_named(jobs, wan):
+    (wan / WEIGHTS).write_bytes((wan / WEIGHTS).read_bytes()[:-100])
+    with pytest.raises(vidtune.UserError, match=r"model\.safetensors is damaged or cut off"):
+        jobs.train("wan_t2v", f"model.path={wan}")
+
+
+def test_pickled_weights_are_never_opened(jobs, wan):
+    (wan / WEIGHTS).rename((wan / WEIGHTS).with_suffix(".bin"))
+    with pytest.raises(vidtune.UserError, match="pickled weights"):
+        jobs.train("wan_t2v", f"model.path={wan}")
+
+
+def test_a_folder_cannot_name_code_to_run(jobs, wan):
+    index = json.loads((wan / "model_index.json").read_text())
+    (wan / "model_index.json").write_text(json.dumps(index | {"vae": ["planted", "LatentScale"]}))
+    with pytest.raises(vidtune.UserError, match="not a stock class"):
+        jobs.adapter("wan_t2v", f"model.path={wan}")
+
+
+def test_shards_and_half_precision_variants_load(jobs, folder_of, tmp_path):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder_of("wan_t2v"))
+    pipe.save_pretrained(tmp_path / "sharded", max_shard_size="10KB")
+    pipe.save_pretrained(tmp_path / "variant", variant="fp16")
+    losses = [
+        jobs.train("wan_t2v", f"model.path={path}").metrics[-1]["loss"]
+        for path in (folder_of("wan_t2v"), tmp_path / "sharded", tmp_path / "variant")
+    ]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-6)
+    for run in ("run1", "run2"):
+        assert diffusers.DiffusionPipeline.from_pretrained(tmp_path / run / "export").text_encoder
+
+
+def test_our_shards_load_in_diffusers(folder_of, tmp_path):
+    stock = diffusers.WanTransformer3DModel.from_pretrained(folder_of("wan_t2v") / "transformer")
+    stock.save_config(tmp_path)
+    write_shards(tmp_path, "diffusion_pytorch_model", stock.state_dict().items(), limit=20_000)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    torch.testing.assert_close(type(stock).from_pretrained(tmp_path).state_dict(), stock.state_dict())
+    torch.testing.assert_close(dict(read_shards(tmp_path, "diffusion_pytorch_model")), stock.state_dict())
+
+
+def test_a_hub_id_loads_from_the_hub_cache(jobs, folder_of, tmp_path, monkeypatch):
+    repo, commit = tmp_path / "hub" / "models--THUDM--CogVideoX-5b", "ab" * 20
+    shutil.copytree(folder_of("cogvideox_t2v"), repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    assert isinstance(jobs.adapter("cogvideox_t2v", "model.path=THUDM/CogVideoX-5b").parts, HubParts)
+    run = jobs.train("cogvideox_t2v", "model.path=THUDM/CogVideoX-5b", "select=lora")
+    card = (run.export_dir / "README.md").read_text()
+    assert "base_model: THUDM/CogVideoX-5b" in card and commit in card
+    # A later export uses the commit that trained, wherever the branch has moved since.
+    (repo / "refs" / "main").write_text("cd" * 20)
+    assert diffusers.DiffusionPipeline.from_pretrained(jobs.export(run, "merged")).transformer
+
+
+def test_an_unreachable_hub_is_explained(jobs):
+    with pytest.raises(vidtune.UserError, match=r"could not be fetched(.|\n)*model\.weights=random"):
+        jobs.adapter("wan_t2v", "model.path=nobody/nothing")
+
+
+def test_random_weights_need_only_a_folders_configs(jobs, wan):
+    for path in wan.rglob("*.safetensors"):
+        path.unlink()
+    run = jobs.train("wan_t2v", f"model.path={wan}", "model.weights=random")
+    assert isinstance(diffusers.DiffusionPipeline.from_pretrained(run.export_dir), diffusers.WanPipeline)
+
+
+def test_another_family_is_refused_with_its_presets(jobs, folder_of):
+    with pytest.raises(vidtune.UserError, match=r"StableVideoDiffusionPipeline(.|\n)*model=svd, svd_xt"):
+        jobs.adapter("wan_t2v", f"model.path={folder_of('svd_i2v')}")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"Wan2.1_VAE.pth": ""}, "Wan's original format.*-Diffusers"),
+        ({"config.json": '{"_class_name": "WanModel"}'}, "Wan's original format"),
+        ({"transformer/1000/mp_rank_00_model_states.pt": ""}, "SAT format.*THUDM/CogVideoX-5b"),
+        ({"svd_xt.safetensors": ""}, "single-file format"),
+        ({"model_index.json": "{}", "transformer/config.json": '{"_class_name": "Transformer3DModel"}'}, "V3.*V5.1"),
+        ({"transformer/config.json": '{"_class_name": "EasyAnimateTransformer3DModel"}'}, "original.*-diffusers"),
+        ({"notes.txt": ""}, "no model_index.json"),
+    ],
+)
+def test_a_foreign_format_is_recognised(jobs, tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "model" / name).write_text(text)
+    with pytest.raises(vidtune.UserError, match=message):
+        jobs.adapter("easyanimate_t2v", f"model.path={tmp_path / 'model'}")
+
+
+@pytest.mark.parametrize(
+    ("miniature", "override", "message"),
+    [
+        ("wan_t2v", "model.options.exprt=low_noise", "Did you mean expert"),
+        ("wan_t2v", "model.options.expert=low_noise", "has one"),
+        ("wan_t2v", "model.options.task=i2v", "does only t2v"),
+        ("svd_i2v", "model.options.motion_bucket_id=fast", "wrong type"),
+        ("cogvideox_t2v", "model.options.image_scale=1", "image-to-video"),
+        ("easyanimate_t2v", "model.options.masks={start:1}", "is for inpainting"),
+        ("easyanimate_inpaint", "model.options.masks={strat:1}", "Did you mean start"),
+        ("wan_t2v", "model.revision=v2", "no effect on the folder"),
+        ("wan_t2v", "model.adapter=nowhere.Adapter", "cannot be imported"),
+        ("wan_t2v", "train.condition_noise=0.1", "adds none"),
+        ("wan_t2v", "objective.mean=1", "logit_normal"),
+        ("cogvideox_i2v", "data.frames=17", "takes only 9×32×32"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(jobs, miniature, override, message):
+    with pytest.raises(vidtune.UserError, match=message):
+        jobs.train(miniature, override)
