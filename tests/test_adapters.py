@@ -126,7 +126,7 @@ def backward_once(adapter, model):
 @pytest.mark.parametrize("miniature", ALL)
 def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature):
     adapter = jobs.adapter(miniature)
-    model = denoiser.build(adapter, Selection([]), Precision(), CPU).requires_grad_(True)
+    model = denoiser.Draft(adapter, Selection([]), Precision()).fill(CPU).requires_grad_(True)
     backward_once(adapter, model)
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
@@ -138,13 +138,13 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"])
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []
-    model = denoiser.build(adapter, Selection([]), Precision(), CPU).requires_grad_(True)
+    model = denoiser.Draft(adapter, Selection([]), Precision()).fill(CPU).requires_grad_(True)
 
     def kernel(*args, **kwargs):
         calls.append(args)
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
-    route_attention(model, kernel)
+    route_attention(model, lambda name: kernel)
     with torch.profiler.profile() as profile:
         backward_once(adapter, model)
     ran = {event.key: event.count for event in profile.key_averages()}

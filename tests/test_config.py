@@ -49,6 +49,10 @@ from vidtune.config.values import known_keys, read_yaml, to_yaml
         ("precision=bf16_pure precision.compute=fp16", "needs bf16 compute"),
         ("precision=bf16 precision.compute=fp16", "Make them equal"),
         ("precision=nf4", "Use select=lora"),
+        ("precision=nf4 select=lora strategy=zero3", "needs strategy=ddp"),
+        ("strategy.shards=2", "only with strategy=fsdp"),
+        ("strategy=zero2 strategy.nvme_path=/fast", "only with strategy=zero3_offload"),
+        ("strategy.processes=3 strategy.context_parallel=2", "must divide"),
     ],
 )
 def test_a_mistake_is_refused_in_a_few_lines(overrides, message):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import vidtune
+from harness import largest_difference, trained_weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -36,3 +37,12 @@ def test_each_precision_trains_and_exports(precision, tmp_path):
     )
     print(f"\ntoy: {report(run)}")
     assert (run.export_dir / "pytorch_lora_weights.safetensors").is_file()
+
+
+@pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "fsdp"])
+def test_each_strategy_on_every_gpu_equals_one_device(strategy, tmp_path):
+    def train(name, *overrides):
+        common = ("precision=fp32", "train.steps=3", "optim.eps=1e-4", f"run.dir={tmp_path / name}")
+        return trained_weights(vidtune.train(vidtune.compose(*common, *overrides)))
+
+    assert largest_difference(train("all", f"strategy={strategy}"), train("one", "strategy.processes=1")) < 1e-4

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import vidtune
-from harness import command, largest_difference, trained_weights
+from harness import command
 from vidtune import runs
 
 pytestmark = pytest.mark.slow
@@ -34,24 +34,20 @@ def test_the_python_api_trains_in_a_child(tmp_path):
     assert diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").transformer.config.num_layers == 2
 
 
-def test_two_processes_equal_one(jobs, tmp_path):
-    settings = ("train.steps=3", "train.batch_size=3", "optim.eps=1e-4", "optim.max_grad_norm=0.1")
-    settings += (f"data.cache_dir={tmp_path / 'cold'}",)
-    two = vidtune.train(jobs.config("easyanimate_inpaint_12b", *settings, "strategy.processes=2"))
-    one = jobs.train("easyanimate_inpaint_12b", *settings)
-    assert (two.result["processes"], two.result["engine"]) == (2, "DistributedDataParallel")
-    assert [line["loss"] for line in two.metrics] == pytest.approx([line["loss"] for line in one.metrics], rel=1e-5)
-    assert largest_difference(trained_weights(one), trained_weights(two)) < 5e-6
-
-
 def test_the_cache_verb_makes_no_run_folder(tmp_path):
-    assert json.loads(command("cache", "--json", "data.cache_dir=cache", cwd=tmp_path).stdout)["encoded"] == 17
+    assert (
+        json.loads(command("cache", "--json", "data.cache_dir=cache", "strategy.processes=2", cwd=tmp_path).stdout)[
+            "encoded"
+        ]
+        == 17
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_orphan(tmp_path, number):
-    parent = subprocess.Popen([sys.executable, "-m", "vidtune", "train.steps=2000", "run.dir=run"], cwd=tmp_path)
+    overrides = ("train.steps=2000", "strategy.processes=2", "run.dir=run")
+    parent = subprocess.Popen([sys.executable, "-m", "vidtune", *overrides], cwd=tmp_path)
     run = vidtune.Run(tmp_path / "run")
     while not (run.metrics_file.exists() and run.metrics):
         assert parent.poll() is None
@@ -60,7 +56,7 @@ def test_a_signal_leaves_no_orphan(tmp_path, number):
     os.kill(parent.pid, number)
     assert parent.wait(60) != 0
     _, left = psutil.wait_procs(children, timeout=30)
-    assert children and [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert len(children) == 2 and [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
     assert number == signal.SIGKILL or run.result["status"] == "interrupted"
 
 

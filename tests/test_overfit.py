@@ -30,13 +30,12 @@ def recovery_error(jobs, miniature, *overrides):
     settings = [
         f"data.path={clip.parent}",
         f"run.dir={jobs.folder / 'run'}",
-        f"train.steps={300 if svd else 600}",
-        "train.batch_size=2",
-        "train.micro_batch=2",
+        f"train.steps={400 if svd else 600}",
+        "train.batch_size=4",
+        "train.micro_batch=4",
         "train.condition_dropout=0",
-        "optim.lr=3e-3",
+        f"optim.lr={1e-3 if svd else 3e-3}",
         "optim.schedule=cosine",
-        "objective.shift=1",
         "memory.checkpointing=none",
     ]
     command("--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder)

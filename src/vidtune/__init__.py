@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from vidtune.errors import UserError
     from vidtune.exports.lora import load_lora
     from vidtune.launch import train
-    from vidtune.models.adapter import Adapter, Group
+    from vidtune.models.adapter import Adapter, Group, TokenPlan
     from vidtune.objectives import EDM, FlowMatching, Objective, VPrediction
     from vidtune.runs import Run
     from vidtune.samples import Bucket, Clip, Geometry
@@ -23,6 +23,7 @@ __all__ = [
     "Group",
     "Objective",
     "Run",
+    "TokenPlan",
     "UserError",
     "VPrediction",
     "compose",
@@ -36,7 +37,7 @@ _MODULES = {
     "errors": ("UserError",),
     "exports.lora": ("load_lora",),
     "launch": ("train",),
-    "models.adapter": ("Adapter", "Group"),
+    "models.adapter": ("Adapter", "Group", "TokenPlan"),
     "objectives": ("EDM", "FlowMatching", "Objective", "VPrediction"),
     "runs": ("Run",),
     "samples": ("Bucket", "Clip", "Geometry"),

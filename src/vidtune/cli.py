@@ -16,11 +16,12 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from vidtune import launch
+from vidtune import cluster, launch
 from vidtune.config.compose import compose, hydra_overrides, parse_override, to_config
 from vidtune.config.schema import Config
 from vidtune.config.search import BUILT_IN, outside_dirs, plugin_packages
 from vidtune.errors import UserError, suggest
+from vidtune.processes import Interrupted
 from vidtune.runs import Run
 from vidtune.usage import VERBS, usage
 
@@ -38,8 +39,9 @@ def main() -> None:
                 _composed(verb, arguments, answer)
         except UserError as error:
             answer["error"] = str(error)
-            sys.exit(f"Error: {error}")
-        except launch.Interrupted as stop:
+            cluster.report(str(error))
+            sys.exit(1)
+        except Interrupted as stop:
             answer["error"] = str(stop)
             print(stop, file=sys.stderr)
             sys.exit(stop.exit_code)
@@ -57,7 +59,8 @@ def _answering(as_json: bool) -> Iterator[Answer]:
         try:
             yield answer
         finally:
-            print(json.dumps(answer), file=output)
+            if cluster.rank() == 0:
+                print(json.dumps(answer), file=output)
 
 
 def _split_verb(arguments: list[str]) -> tuple[str, list[str]]:
@@ -89,12 +92,14 @@ def _composed(verb: str, arguments: list[str], answer: Answer) -> None:
     if shown or options.resolve:
         _through_hydra(verb, folders, answer, [*shown, *["--resolve"] * options.resolve, *overrides])
     elif options.multirun:
+        if cluster.under_launcher():
+            raise UserError("A sweep starts its own processes. Run it without torchrun or `accelerate launch`.")
         _refuse_shared_folder(options.overrides)
         _through_hydra(verb, folders, answer, ["--multirun", *overrides])
     else:
         # Composing first means that a mistake is explained in our words, and leaves no folder behind.
         config = compose(*options.overrides, config_dirs=folders)
-        if verb == "train" and config.run.dir is None:
+        if verb == "train" and config.run.dir is None and cluster.rank() == 0:
             _through_hydra(verb, folders, answer, overrides)
         else:
             answer |= _start(verb, config, folders)
@@ -119,7 +124,7 @@ def _through_hydra(verb: str, folders: list[Path], answer: Answer, arguments: li
             own |= _start(verb, config, folders)
         except UserError as error:
             own["error"] = str(error)
-            print(f"Error: {error}", file=sys.stderr)
+            cluster.report(str(error))
             if not sweeping:
                 sys.exit(1)
             # An exception lets the sweep go on, and Hydra shows this class without a traceback.
@@ -132,7 +137,7 @@ def _through_hydra(verb: str, folders: list[Path], answer: Answer, arguments: li
 def _start(verb: str, config: Config, folders: list[Path]) -> Answer:
     if verb == "train":
         run = launch.train(config, folders)
-        return {"dir": str(run.dir), **run.result}
+        return {"dir": str(run.dir), **run.result} if cluster.rank() == 0 else {}
     return launch.run_job(verb, config, folders, processes=launch.process_count(config) if verb == "cache" else 1)
 
 

@@ -1,9 +1,11 @@
 """Builds the denoiser: empty from its config, then filled tensor by tensor.
 
-Casting, quantising and random weights share this one path, and no second copy of the model ever exists.
+Casting, quantising, sharding and random weights share this one path, and no second copy of the model ever exists.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,23 +19,75 @@ from vidtune.selection import lora
 from vidtune.selection.resolve import Selection
 
 
-def build(
-    adapter: Adapter, selection: Selection, precision: Precision, device: torch.device, seed: int = 0
-) -> nn.Module:
-    """The model with exactly the selected parameters trainable."""
-    model = adapter.parts.empty(adapter.denoiser)
-    _fill(model, adapter, set(selection.parameters), precision, device)
-    if selection.lora is not None:
-        lora.inject(model, selection.lora, seed)
-    adapters, trained = lora.adapter_parameters(model), set(selection.parameters)
-    for name, parameter in model.named_parameters():
+@dataclass
+class Draft:
+    """The model on the meta device, with its final dtypes, adapters and trainable set, and a value for each tensor."""
+
+    adapter: Adapter
+    selection: Selection
+    precision: Precision
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.model: Any = self.adapter.parts.empty(self.adapter.denoiser)
+        self._base = self.adapter.parts.weights(self.adapter.denoiser, self.model)
+        if self.selection.lora is not None:
+            lora.inject(self.model, self.selection.lora)
+        selected, self._dtypes = set(self.selection.parameters), {}
+        for name, empty in self.model.state_dict().items():
+            stored = lora.stored_name(name)
+            trains = stored in selected or lora.target_of(stored) is not None
+            wanted = self.precision.trainable if trains else self.precision.frozen
+            self._dtypes[name] = storage_dtype(self.model, name, empty, wanted)
+            assign(self.model, name, empty.to(self._dtypes[name]), trainable=trains)
+        self.blocks = blocks(self.model, self.adapter)
+        # Sharding hides a parameter's shape, so this is noted now.
+        self.matrices = {name for name, value in trainable(self.model).items() if value.ndim > 1}
+
+    def value(self, name: str) -> torch.Tensor:
+        """Read or made now, on the host."""
         stored = lora.stored_name(name)
-        if name in adapters and not stays_fp32(model, name):
-            parameter.data = parameter.data.to(precision.trainable)
-        if stored in selection.initial:
-            parameter.data.copy_(selection.initial[stored])
-        parameter.requires_grad_(name in adapters or stored in trained)
-    return model
+        if stored in self.selection.initial:
+            tensor = self.selection.initial[stored]
+        elif layer := lora.target_of(stored):
+            assert self.selection.lora
+            base = self.model.get_submodule(layer).base_layer
+            tensor = lora.starting_value(stored, self.selection.lora.rank, base, self._base, self.seed)
+        else:
+            tensor = self._base[stored]
+        return tensor.to(self._dtypes[name])
+
+    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self.value(name)) for name in self._dtypes)
+
+    def fill(self, device: torch.device) -> nn.Module:
+        """The whole model on one device."""
+        convert = quantiser(self.precision.quantised) if self.precision.quantised else None
+        waiting = self._quantisable() if convert else {}
+        for name, tensor in self.values():
+            assign(self.model, name, tensor.to(device))
+            path = name.rpartition(".")[0]
+            if convert and path in waiting and not any(value.is_meta for value in waiting[path].parameters()):
+                self.model.set_submodule(path, convert(waiting.pop(path)))
+        move_buffers(self.model, device)
+        return self.model
+
+    def _quantisable(self) -> dict[str, nn.Linear]:
+        """The frozen linear layers of the blocks, except those that modulate a norm, which are few and sensitive."""
+        return {
+            name: layer
+            for prefix, block in self.blocks.items()
+            for name, layer in block.named_modules(prefix=prefix)
+            if isinstance(layer, nn.Linear)
+            and "norm" not in name
+            and not stays_fp32(self.model, name)
+            and not any(value.requires_grad for value in layer.parameters())
+        }
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for name, buffer in model.named_buffers():
+        assign(model, name, buffer.to(device))
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -46,29 +100,3 @@ def blocks(model: nn.Module, adapter: Adapter) -> dict[str, nn.Module]:
     if not found:
         raise UserError(f"{type(adapter).__name__}.blocks names no class in {type(model).__name__}: {adapter.blocks}.")
     return found
-
-
-def _fill(model: nn.Module, adapter: Adapter, trained: set[str], precision: Precision, device: torch.device) -> None:
-    convert = quantiser(precision.quantised) if precision.quantised else None
-    waiting = quantisable(model, adapter, trained) if convert else {}
-    for name, tensor in adapter.parts.weights(adapter.denoiser, model):
-        dtype = precision.trainable if name in trained else precision.frozen
-        assign(model, name, tensor.to(device, storage_dtype(model, name, tensor, dtype)))
-        path = name.rpartition(".")[0]
-        if convert and path in waiting and not any(value.is_meta for value in waiting[path].parameters()):
-            model.set_submodule(path, convert(waiting.pop(path)))
-    for name, buffer in model.named_buffers():
-        assign(model, name, buffer.to(device))
-
-
-def quantisable(model: nn.Module, adapter: Adapter, trained: Collection[str]) -> dict[str, nn.Linear]:
-    """The frozen linear layers of the blocks, except those that modulate a norm, which are few and sensitive."""
-    return {
-        name: layer
-        for prefix, block in blocks(model, adapter).items()
-        for name, layer in block.named_modules(prefix=prefix)
-        if isinstance(layer, nn.Linear)
-        and "norm" not in name
-        and not stays_fp32(model, name)
-        and not any(key in trained for key, _ in layer.named_parameters(prefix=name))
-    }

@@ -30,11 +30,6 @@ class Precision:
     def scales_loss(self) -> bool:
         return self.compute == torch.float16
 
-    def autocast(self, device: torch.device) -> torch.autocast:
-        # A cached half copy of every trainable weight would last the whole forward pass, and each is used once.
-        half = self.compute != torch.float32
-        return torch.autocast(device.type, self.compute if half else None, enabled=half, cache_enabled=False)
-
     def __str__(self) -> str:
         frozen = f"{self.quantised} and {NAMES[self.frozen]}" if self.quantised else NAMES[self.frozen]
         scaling = " with loss scaling" if self.scales_loss else ""
@@ -64,11 +59,21 @@ def automatic(config: PrecisionConfig, native: str, device_type: str, has_bf16: 
     return "fp16" if native == "bf16" and not has_bf16 else native
 
 
-def shield_from_autocast(model: nn.Module) -> None:
-    """fp32 weights are not enough for those modules: autocast would still multiply by them in half."""
+def apply_autocast(model: nn.Module, compute: torch.dtype, device: torch.device) -> None:
+    """Inside the model's own forward, where no backend's wrapper can switch it off."""
+    if compute == torch.float32:
+        return
+    model.forward = functools.partial(_in_half, device.type, compute, model.forward)
     for name, module in model.named_modules():
+        # fp32 weights are not enough for these modules: autocast would still multiply by them in half.
         if stays_fp32(model, name.rpartition(".")[2]) and any(isinstance(m, nn.Linear) for m in module.modules()):
             module.forward = functools.partial(_in_fp32, module.forward)
+
+
+def _in_half(device: str, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # A cached half copy of every trainable weight would last the whole forward pass, and each is used once.
+    with torch.autocast(device, dtype, cache_enabled=False):
+        return forward(*args, **kwargs)
 
 
 def _in_fp32(forward: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

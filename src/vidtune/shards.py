@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from vidtune.errors import UserError
 from vidtune.files import read_json
 
-SHARD_BYTES = 2**31
+# A shard is held in memory until it is written.
+SHARD_BYTES = 2**29
 
 
 class StoredTensors(Mapping[str, torch.Tensor]):
@@ -72,7 +73,7 @@ def write_shards(
         if held and size + tensor.nbytes > limit:
             flush()
             size = 0
-        held[name] = tensor
+        held[name] = tensor.cpu()
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
     places: dict[str, str] = {}

@@ -8,21 +8,22 @@ import logging
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from pathlib import Path
 
+from vidtune import cluster
 from vidtune.config.values import read_yaml
 from vidtune.errors import UserError
 from vidtune.files import read_json, write_text
+from vidtune.processes import end_with_parent
 
 
 def main(folder: Path) -> int:
     # Ctrl-C reaches the parent too, which passes it on as SIGTERM. Exiting by exception removes half-written files.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    end_with_parent()
     # Importing torchao, which diffusers does if it is installed, reports kernels for other GPUs as failures.
     for name in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
@@ -32,20 +33,18 @@ def main(folder: Path) -> int:
         job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
         gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
         answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.environ["RANK"] == "0":
             write_text(folder / "answer.json", json.dumps(answer or {}))
     except Exception as error:
         write_text(folder / f"error-{time.time_ns()}", _describe(error))
-        return 1
+        if "VIDTUNE_RENDEZVOUS" not in os.environ:
+            # Under a launcher, before the other ranks can notice and fail in turn.
+            cluster.report(_describe(error))
+        sys.stdout.flush()
+        # An orderly exit would wait for collective calls that the other ranks will never make.
+        os._exit(1)
     importlib.import_module("vidtune.backends.world").leave()
     return 0
-
-
-def _end_with_parent(parent: int) -> None:
-    """A parent killed outright cannot stop its job, which would keep the GPU and write to an unlocked folder."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _describe(error: Exception) -> str:

@@ -1,7 +1,10 @@
 """Adapters with one fault each, of the kinds that train with a healthy loss and then sample noise."""
 
+import os
+
 import torch
 
+from vidtune import UserError
 from vidtune.models.cogvideox import CogVideoX
 from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.encoding import tokenize
@@ -83,6 +86,13 @@ class OtherExpert:
         objective = super().objective()
         objective.bounds = (0.0, self.boundary)
         return objective
+
+
+class SecondRankFails:
+    def predict(self, model, inputs, shape):
+        if os.environ["RANK"] == "1":
+            raise UserError("the second rank's fault")
+        return super().predict(model, inputs, shape)
 
 
 _FAMILIES = {"wan": Wan, "cogvideox": CogVideoX, "easyanimate": EasyAnimate, "svd": SVD}

@@ -1,42 +1,58 @@
 """What the loop needs from a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
 from vidtune.backends.world import World
-from vidtune.models.parts import Weights
+from vidtune.config.schema import Config
+from vidtune.denoiser import Draft
 from vidtune.precision import Precision
+
+Metrics = dict[str, torch.Tensor | float]
 
 
 class Backend(ABC):
-    def __init__(self, world: World) -> None:
-        self.world = world
+    """Every rank must make the same calls, in the same order."""
+
+    def __init__(self, config: Config, world: World, precision: Precision) -> None:
+        """Refuses what the backend cannot do. No weight has been loaded yet."""
+        self.config, self.world, self.precision = config, world, precision
 
     @abstractmethod
-    def prepare(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, precision: Precision, max_grad_norm: float
-    ) -> None: ...
+    def load(self, draft: Draft) -> nn.Module:
+        """Fills the model, or this rank's shard of it, tensor by tensor."""
+
+    @abstractmethod
+    def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None: ...
 
     @property
     @abstractmethod
     def engine(self) -> str:
         """Read from the live wrapper, since libraries fall back to another without a word."""
 
-    @abstractmethod
-    def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
-        """Forward and backward for one micro-batch. Gradients are *summed* over calls and ranks. Returns the loss."""
+    def files(self) -> dict[str, str]:
+        """Text to keep in the run folder, by file name."""
+        return {}
 
     @abstractmethod
-    def step(self, rate_factor: float) -> dict[str, torch.Tensor | float]:
+    def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
+        """Forward and backward for a micro-batch; returns its loss. Gradients *sum* over calls and replicas."""
+
+    @abstractmethod
+    def step(self, rate_factor: float) -> Metrics:
         """Clips, updates and clears the gradients. Returns `grad_norm` (before clipping) and any other metrics."""
 
     @abstractmethod
-    def trained_weights(self) -> Weights:
-        """The trainable parameters, whole and on the host, by stored name."""
+    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The trainable parameters by stored name, each gathered in its turn. Every rank must read to the end."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Lets go of the model and the optimizer."""
+    def close(self) -> None:  # noqa: B027
+        """Undoes whatever would keep the model alive once the backend is dropped."""
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["base_lr"] * factor

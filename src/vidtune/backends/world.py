@@ -24,6 +24,9 @@ class World:
     ranks: int = 1
     # How many neighbouring ranks work on each sample together.
     team: int = 1
+    # On this node.
+    local_rank: int = 0
+    local_ranks: int = 1
 
     @property
     def replica(self) -> int:
@@ -35,19 +38,23 @@ class World:
         return self.ranks // self.team
 
     @classmethod
-    def join(cls) -> "World":
+    def join(cls, team: int = 1) -> "World":
+        rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        if ranks % team:
+            raise UserError(f"strategy.context_parallel={team} must divide the number of processes, which is {ranks}.")
         device = torch.device("cpu")
         if torch.cuda.is_available():
-            processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-            if processes > gpus:
-                raise UserError(f"strategy.processes={processes} needs a GPU for each, and there are {gpus}. Lower it.")
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+            if local_rank >= (gpus := torch.cuda.device_count()):
+                raise UserError(
+                    f"strategy.processes={local_ranks} needs a GPU for each, and there are {gpus}. Lower it."
+                )
+            device = torch.device("cuda", local_rank)
             torch.cuda.set_device(device)
-        if os.environ.get("WORLD_SIZE", "1") == "1":
-            return cls(device)
-        if not distributed.is_initialized():
-            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-        return cls(device, distributed.get_rank(), distributed.get_world_size())
+        if ranks > 1 and not distributed.is_initialized():
+            rendezvous = os.environ.get("VIDTUNE_RENDEZVOUS", "env://")
+            distributed.init_process_group(_transport(device), rendezvous, _PATIENCE, ranks, rank)
+        return cls(device, rank, ranks, team, local_rank, local_ranks)
 
     def total(self, value: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, in place."""
@@ -61,6 +68,16 @@ class World:
         if self.ranks > 1:
             distributed.all_gather_object(values, value)
         return values
+
+
+def require_process_group(device: torch.device) -> None:
+    """The sharding libraries need one even when there is one process."""
+    if not distributed.is_initialized():
+        distributed.init_process_group(_transport(device), store=distributed.HashStore(), rank=0, world_size=1)
+
+
+def _transport(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
 
 
 def leave() -> None:

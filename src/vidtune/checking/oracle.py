@@ -12,7 +12,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from vidtune import randomness
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import LazyParts
-from vidtune.models.parts import assign
+from vidtune.models.parts import assign, placeholder
 from vidtune.samples import Clip, Tensors
 
 SAMPLING_STEPS = 10
@@ -75,7 +75,7 @@ class Oracle:
         # The real class and config, for the pipeline to read, with no memory behind its weights.
         model = self.adapter.parts.empty(name)
         for key, parameter in model.named_parameters():
-            assign(model, key, torch.zeros(()).expand(parameter.shape))
+            assign(model, key, placeholder(parameter.shape))
         model.forward = functools.partial(self._answer, name, inspect.signature(model.forward))
         return model
 

@@ -74,8 +74,8 @@ def _checked(override: Override, groups: dict[str, dict[str, Path]]) -> str:
             if not override.is_delete() and not isinstance(option, Glob | None):
                 require_choice(key, option, groups[key])
         return text.lstrip("+")
-    if key.startswith("model.options"):
-        # Options are the adapter's to check, and need no + whether or not its YAML lists them.
+    if key.split(".")[:2] in (["model", "options"], ["strategy", "deepspeed"]):
+        # These keys are the adapter's or DeepSpeed's to check, and need no + whether or not a YAML lists them.
         return text if override.is_delete() else "++" + text.lstrip("+")
     if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name, _ in known_keys()):
         raise unknown_key(key)

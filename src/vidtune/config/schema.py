@@ -55,6 +55,12 @@ class PrecisionConfig:
 class StrategyConfig:
     backend: str = "accelerate"
     processes: int | None = None
+    context_parallel: int = 1
+    stage: int | None = None
+    offload: bool = False
+    nvme_path: str | None = None
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    shards: int | None = None
 
 
 @dataclass

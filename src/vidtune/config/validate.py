@@ -22,7 +22,7 @@ CHOICES = {
     "precision.frozen": ("auto", *DTYPES, *QUANTISED),
     "precision.trainable": DTYPES,
     "precision.compute": ("auto", *DTYPES),
-    "strategy.backend": ("accelerate",),
+    "strategy.backend": ("accelerate", "deepspeed", "fsdp"),
     "objective.distribution": ("uniform", "logit_normal"),
     "objective.weighting": ("none", "bell", "min_snr"),
     "optim.schedule": ("constant", "cosine", "linear"),
@@ -33,10 +33,11 @@ CHOICES = {
 RANGES = {
     **dict.fromkeys(("train.steps", "train.batch_size", "train.micro_batch", "optim.lr", "optim.eps"), ABOVE_ZERO),
     **dict.fromkeys(("objective.shift", "objective.std", "select.rank", "select.alpha"), ABOVE_ZERO),
-    **dict.fromkeys(("strategy.processes", "checkpoint.keep_last"), ABOVE_ZERO),
+    **dict.fromkeys(("strategy.processes", "strategy.shards", "checkpoint.keep_last"), ABOVE_ZERO),
     **dict.fromkeys(("optim.warmup_steps", "optim.weight_decay", "optim.max_grad_norm"), NOT_NEGATIVE),
     **dict.fromkeys(("train.condition_noise", "checkpoint.every_steps"), NOT_NEGATIVE),
     **dict.fromkeys(("train.condition_dropout", "select.dropout"), SHARE),
+    "strategy.context_parallel": Range("from 1 to 8", lambda value: 1 <= value <= 8),
     "objective.mean": Range("a finite number", math.isfinite),
     "optim.betas": Range(
         "two numbers, each at least 0 and below 1",
@@ -60,6 +61,7 @@ def finalise(config: Config) -> Config:
     _settle_select(config.select)
     settle_data(config.data)
     _check_precision(config)
+    _settle_strategy(config)
     if config.optim.warmup_steps is None:
         config.optim.warmup_steps = min(100, config.train.steps // 10)
     if config.run.dir is not None:
@@ -139,3 +141,32 @@ def _check_precision(config: Config) -> None:
         )
     if frozen in QUANTISED and config.select.mode == "full":
         raise UserError(f"precision={frozen} quantises frozen weights, and select=full trains them. Use select=lora.")
+
+
+def _settle_strategy(config: Config) -> None:
+    strategy, precision = config.strategy, config.precision
+    zero = strategy.backend == "deepspeed"
+    applies = {
+        "stage": (zero, "zero1, zero2 or zero3"),
+        "deepspeed": (zero, "zero1, zero2 or zero3"),
+        "offload": (zero, "zero2_offload or zero3_offload"),
+        "nvme_path": (strategy.offload and strategy.stage == 3, "zero3_offload"),
+        "shards": (strategy.backend == "fsdp", "fsdp"),
+    }
+    for key, (holds, strategies) in applies.items():
+        if getattr(strategy, key) and not holds:
+            raise UserError(f"strategy.{key}={getattr(strategy, key)} has an effect only with strategy={strategies}.")
+    if zero and strategy.stage not in (1, 2, 3):
+        raise UserError(f"strategy.stage={strategy.stage} must be 1, 2 or 3.")
+    if strategy.nvme_path is not None:
+        strategy.nvme_path = str(absolute(strategy.nvme_path))
+    if strategy.processes and strategy.processes % strategy.context_parallel:
+        raise UserError(
+            f"strategy.context_parallel={strategy.context_parallel} must divide "
+            f"strategy.processes={strategy.processes}."
+        )
+    if strategy.backend != "accelerate" and (precision.frozen in QUANTISED or precision.trainable == "bf16"):
+        raise UserError(
+            f"precision={precision.frozen if precision.frozen in QUANTISED else 'bf16_pure'} needs strategy=ddp: "
+            "quantised weights and bf16 optimizer state are not sharded. Use that, or precision=bf16."
+        )

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from vidtune import denoiser
 from vidtune.errors import UserError
 from vidtune.exports.lora import load_lora, write_lora
 from vidtune.exports.merged import merged_weights, write_pipeline
+from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
+from vidtune.models.parts import Parts
+from vidtune.models.stored import FolderParts
 from vidtune.selection.lora import FILE_NAME
 from vidtune.selection.resolve import Selection
 from vidtune.shards import save_tensors
@@ -29,12 +33,18 @@ class Format(ABC):
     def write(self, folder: Path) -> None: ...
 
     @abstractmethod
-    def reload(self, folder: Path, dtype: torch.dtype) -> nn.Module:
-        """The denoiser, by the same calls as `usage` shows."""
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """The denoiser in fp32, with the export applied by the stock loader where there is one to apply."""
 
     @abstractmethod
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Python that loads the export as `pipe`."""
+
+    def _streamed(self, parts: Parts, device: torch.device) -> nn.Module:
+        model = parts.empty(self.adapter.denoiser)
+        weights = parts.weights(self.adapter.denoiser, model)
+        stream_blocks(model, denoiser.blocks(model, self.adapter), weights.__getitem__, device)
+        return model
 
     def _pipeline_line(self, source: str, dtype: torch.dtype, extra: str = "") -> list[str]:
         kind, commit = self.adapter.pipeline_class().__name__, self.adapter.parts.commit
@@ -47,9 +57,8 @@ class Pipeline(Format):
     def write(self, folder: Path) -> None:
         write_pipeline(folder, self.adapter, self.trained)
 
-    def reload(self, folder: Path, dtype: torch.dtype) -> nn.Module:
-        name = self.adapter.denoiser
-        return self.adapter.parts.part_class(name).from_pretrained(folder / name, dtype=dtype, use_safetensors=True)
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        return self._streamed(FolderParts(folder), device)
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         return self._pipeline_line(folder, dtype)
@@ -68,9 +77,9 @@ class LoraFile(Format):
         prefix = "unet" if self.adapter.denoiser == "unet" else "transformer"
         write_lora(folder, self.trained.lora, self.trained.initial, prefix, self.adapter.parts.origin)
 
-    def reload(self, folder: Path, dtype: torch.dtype) -> nn.Module:
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
         adapter = self.adapter
-        model = adapter.parts.load_model(adapter.denoiser, dtype)
+        model = self._streamed(adapter.parts, device)
         # The stock loader looks at both experts, and needs no other part.
         twins: dict[str, Any] = dict.fromkeys(adapter.denoisers(), model)
         pipeline = adapter.pipeline(dict.fromkeys(adapter.parts.names) | twins)
@@ -108,9 +117,9 @@ class ComfyModel(Format):
         save_tensors({str(self.adapter.original_name(name)): value for name, value in weights}, folder / COMFYUI_MODEL)
         self.adapter.parts.empty(self.adapter.denoiser).save_config(folder)
 
-    def reload(self, folder: Path, dtype: torch.dtype) -> nn.Module:
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
         kind = self.adapter.parts.part_class(self.adapter.denoiser)
-        return kind.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=dtype)
+        return kind.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32).to(device)
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         name = self.adapter.denoiser

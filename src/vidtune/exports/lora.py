@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vidtune.errors import UserError
+from vidtune.models.parts import assign
 from vidtune.selection import lora
 from vidtune.shards import save_tensors
 
@@ -27,6 +28,8 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
         raise UserError("This pipeline already has a LoRA. Load a fresh pipeline first.")
     settings, tensors = lora.read_lora(Path(path))
     lora.require_fit(str(path), settings, tensors, model)
-    lora.inject(model, settings, seed=0)
-    for name, parameter in lora.adapter_parameters(model).items():
-        parameter.requires_grad_(False).copy_(tensors[lora.stored_name(name)])
+    lora.inject(model, settings)
+    for name in lora.adapter_parameters(model):
+        stored = lora.stored_name(name)
+        device = model.get_submodule(str(lora.target_of(stored))).base_layer.weight.device
+        assign(model, name, tensors[stored].to(device, torch.float32), trainable=False)

@@ -1,23 +1,22 @@
 """The base model's tensors with the training applied, and the pipeline folder around them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import diffusers
 import torch
 
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import Weights
 from vidtune.selection.lora import Lora
 from vidtune.selection.resolve import Selection
 from vidtune.shards import write_shards
 
 
-def merged_weights(adapter: Adapter, trained: Selection) -> Weights:
+def merged_weights(adapter: Adapter, trained: Selection) -> Iterator[tuple[str, torch.Tensor]]:
     """Changed tensors are fp32, since half precision would round small changes away. The rest are as stored."""
     adapted = {f"{target}.weight" for target in trained.lora.targets} if trained.lora else set()
-    for name, tensor in adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser)):
+    for name, tensor in adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser)).items():
         if name in trained.initial:
             tensor = trained.initial[name]
         if trained.lora and name in adapted:

@@ -11,14 +11,15 @@ from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.exports import formats
 from vidtune.exports.card import model_card
-from vidtune.exports.verify import TOLERANCE, affordable_dtype, relative_error, respond
+from vidtune.exports.verify import TOLERANCE, relative_error, respond
 from vidtune.files import atomic
+from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import free_memory
 from vidtune.models.opening import open_adapter
 from vidtune.models.parts import CPU
 from vidtune.models.synthetic import RandomParts
-from vidtune.precision import DTYPES, NAMES, Precision
+from vidtune.precision import DTYPES, Precision
 from vidtune.training.checkpoints import Checkpoint
 
 
@@ -50,20 +51,17 @@ def export(config: Config, adapter: Adapter, checkpoint: Checkpoint, name: str |
 
 
 def _verify(chosen: formats.Format, folder: Path) -> str:
-    adapter = chosen.adapter
-    size = adapter.parts.size(adapter.denoiser)
-    # A model that trained quantised may not fit its GPU unquantised.
-    roomy = torch.cuda.is_available() and 3 * size < torch.cuda.mem_get_info()[0]
-    device = torch.device("cuda") if roomy else CPU
-    dtype = affordable_dtype(size, device)
-    trained = denoiser.build(adapter, chosen.trained, Precision(dtype, dtype, dtype), device)
-    expected = respond(trained, adapter, dtype, device)
+    """In fp32, a block at a time, so that the check is as sharp and as light for 14B as for a miniature."""
+    adapter, device = chosen.adapter, torch.device("cuda") if torch.cuda.is_available() else CPU
+    trained = denoiser.Draft(adapter, chosen.trained, Precision())
+    stream_blocks(trained.model, trained.blocks, trained.value, device)
+    expected = respond(trained.model, adapter, device)
     del trained
     free_memory()
-    error = relative_error(respond(chosen.reload(folder, dtype), adapter, dtype, device), expected)
-    if not error <= TOLERANCE[dtype]:
+    error = relative_error(respond(chosen.reload(folder, device), adapter, device), expected)
+    if not error <= TOLERANCE:
         raise UserError(
             f"The export, reloaded, differs from the trained model by {error:.1e}, so it was not kept.\n"
             "The checkpoint is intact. Try `vidtune export` with --format merged."
         )
-    return f"Reloaded, it matches the trained model to a relative error of {error:.0e} in {NAMES[dtype]}."
+    return f"Reloaded, it matches the trained model to a relative error of {error:.0e}."

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import re
 import resource
 import sys
 from pathlib import Path
@@ -12,13 +13,18 @@ from torch import nn
 
 from vidtune import console, denoiser, precision
 from vidtune.backends.accelerate import AccelerateBackend
+from vidtune.backends.base import Backend
+from vidtune.backends.context_parallel import ContextParallel
+from vidtune.backends.deepspeed import DeepSpeedBackend
+from vidtune.backends.fsdp import FSDPBackend
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
+from vidtune.files import write_text
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import export
 from vidtune.jobs.summary import describe_selection
 from vidtune.memory.checkpointing import checkpoint_blocks
-from vidtune.models.attention import FusedAttention, route_attention
+from vidtune.models.attention import FusedAttention, Kernel, route_attention
 from vidtune.models.encoders import free_memory
 from vidtune.models.opening import open_adapter
 from vidtune.objectives import Levels
@@ -31,78 +37,100 @@ from vidtune.training.loop import fit
 from vidtune.training.metrics import MetricsLog
 from vidtune.training.optim import make_optimizer
 
+_BACKENDS: dict[str, type[Backend]] = {
+    "accelerate": AccelerateBackend,
+    "deepspeed": DeepSpeedBackend,
+    "fsdp": FSDPBackend,
+}
 _LIBRARIES = ("vidtune", "torch", "diffusers", "transformers", "accelerate", "peft")
 
 
 def run(config: Config) -> None:
     job = Training(config)
     job.fit(job.build())
+    job.release()
     job.finish()
 
 
 class Training:
     def __init__(self, config: Config) -> None:
-        """Settles everything that can be refused, and says what will happen. No weight is loaded yet."""
+        """Settles everything that can be refused, says what will happen, and fills the cache."""
         self.config, self.run = config, Run(Path(str(config.run.dir)))
-        self.world = world = World.join()
-        self.backend = AccelerateBackend(world)
+        self.world = world = World.join(config.strategy.context_parallel)
         self.adapter = adapter = open_adapter(config.model)
         self.precision = precision.resolve(config.precision, config.model.native.dtype, world.device)
         if self.precision.quantised:
             quantiser(self.precision.quantised)
+        self.backend = _BACKENDS[config.strategy.backend](config, world, self.precision)
+        self.context = ContextParallel(adapter, world) if world.team > 1 else None
         self.levels = Levels(adapter.objective(), config.objective)
         empty = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve(config.select, adapter, empty)
         self.dataset = Dataset(config, adapter, world)
-        adapter.parts.weights(adapter.denoiser, empty)  # Refuses missing keys now, not after hours of caching.
-
-        train = config.train
-        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(empty).__name__})")
-        console.say(f"Device: {world.ranks} × {world.device.type}; {self.precision}")
-        console.say(f"Objective: {type(self.levels.objective).__name__}, {self.levels.describe()}")
-        console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
-        counts = describe_selection(config, empty, self.selection)
-        self.dataset.describe()
-        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        self._record(processes=world.ranks, precision=str(self.precision), **counts, versions=versions)
+        self._describe(empty)
+        # Before the cache, so that missing keys are refused now and not after hours of encoding.
+        self.draft = denoiser.Draft(adapter, self.selection, self.precision, config.train.seed)
         self.dataset.encode()
 
+    def _describe(self, empty: nn.Module) -> None:
+        adapter, world, train = self.adapter, self.world, self.config.train
+        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(empty).__name__})")
+        teams = f" in teams of {world.team}" if world.team > 1 else ""
+        console.say(f"Device: {world.ranks} × {world.device.type}{teams}; {self.precision}")
+        console.say(f"Objective: {type(self.levels.objective).__name__}, {self.levels.describe()}")
+        console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
+        counts = describe_selection(self.config, empty, self.selection)
+        self.dataset.describe()
+        libraries = {*_LIBRARIES, self.config.strategy.backend} - {"fsdp"}
+        versions = {name: importlib.metadata.version(name) for name in sorted(libraries)}
+        self._record(processes=world.ranks, precision=str(self.precision), **counts, versions=versions)
+
     def build(self) -> nn.Module:
-        config = self.config
-        model = denoiser.build(self.adapter, self.selection, self.precision, self.world.device, config.train.seed)
-        precision.shield_from_autocast(model)
-        route_attention(model, FusedAttention())
-        if config.memory.checkpointing == "all":
-            checkpoint_blocks(denoiser.blocks(model, self.adapter).values())
-        return model.train()
+        model, blocks, fused = self.draft.model, list(self.draft.blocks.values()), FusedAttention()
+
+        def kernel_for(name: str) -> Kernel:
+            shared = self.context and re.search(self.context.plan.attention, name)
+            return self.context.attention(fused) if self.context and shared else fused
+
+        precision.apply_autocast(model, self.precision.compute, self.world.device)
+        route_attention(model, kernel_for)
+        if self.config.memory.checkpointing == "all":
+            checkpoint_blocks(blocks)
+        if self.context:
+            self.context.spread(blocks)
+        return self.backend.load(self.draft).train()
 
     def fit(self, model: nn.Module) -> None:
-        config, backend, world, adapter = self.config, self.backend, self.world, self.adapter
-        optimizer = make_optimizer(denoiser.trainable(model), self.selection.rate, config.optim)
-        backend.prepare(model, optimizer, self.precision, config.optim.max_grad_norm)
+        config, backend, world, steps = self.config, self.backend, self.world, self.config.train.steps
+        optimizer = make_optimizer(denoiser.trainable(model), self.draft.matrices, self.selection.rate, config.optim)
+        backend.prepare(model, optimizer)
+        console.say(f"Engine: {backend.engine}")
         self._record(engine=backend.engine)
-        cuda = world.device.type == "cuda"
+        for name, text in backend.files().items() if world.rank == 0 else ():
+            write_text(self.run.dir / name, text)
 
         def loss_of(batch: MicroBatch, wrapped: nn.Module) -> torch.Tensor:
-            return batch.loss(wrapped, adapter, world.device, self.precision.compute)
+            return batch.loss(wrapped, self.adapter, world.device, self.precision.compute)
 
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(self.run.metrics_file.open("a")) if world.rank == 0 else None
-            log = MetricsLog(
-                file, stack.enter_context(console.Progress("Training", config.train.steps)), config.train.steps
-            )
-            saver = Checkpointer(self.run, config, backend, self.selection.lora, adapter.parts.commit)
-            if cuda:
+            log = MetricsLog(file, stack.enter_context(console.Progress("Training", steps)), steps)
+            saver = Checkpointer(self.run, config, backend, self.selection.lora, self.adapter.parts.commit)
+            if cuda := world.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
             fit(config, backend, self.dataset.batches(self.levels), loss_of, (log, saver))
         tenth = max(1, len(log.losses) // 10)
         console.say(f"Loss: {fmean(log.losses[:tenth]):.4f} at the start, {fmean(log.losses[-tenth:]):.4f} at the end")
         self._record(skipped=self.dataset.skipped(), **_peak_memory(cuda))
 
-    def finish(self) -> None:
+    def release(self) -> None:
+        """The export reads the checkpoint, and has the memory to itself."""
         self.dataset.encoder.release()
         self.backend.close()
+        del self.backend, self.draft
         free_memory()
+
+    def finish(self) -> None:
         if self.world.rank == 0:
             console.say(f"Saved {self.run.checkpoints[-1]}")
             if self.config.run.export:

@@ -23,6 +23,18 @@ class Group(NamedTuple):
     description: str
 
 
+class TokenPlan(NamedTuple):
+    """How the blocks' arguments are split along the sequence, for context parallelism."""
+
+    heads: int
+    # The arguments, each [B, tokens, width], that a block returns updated. The video's comes first.
+    streams: tuple[str, ...]
+    # The arguments that have an entry for each video token, with the axis that counts them.
+    tables: Mapping[str, int]
+    # A pattern for the attention modules in which the streams' tokens attend to each other.
+    attention: str = r"\.attn1$"
+
+
 SELF_ATTENTION = Group(
     r"\.attn1\.",
     "self-attention. This model has no layers for time alone: frames exchange information only there, "
@@ -119,6 +131,10 @@ class Adapter(ABC):
 
     def inert(self) -> str | None:
         """A pattern for the modules and parameters that cannot affect the output, and so are never trained."""
+        return None
+
+    def token_plan(self) -> TokenPlan | None:
+        """None if the denoiser is not one stack of blocks over one sequence."""
         return None
 
     def pipeline_class(self) -> Any:

@@ -27,11 +27,11 @@ class _Redirect(TorchFunctionMode):
         return (self.kernel if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
-def route_attention(model: nn.Module, kernel: Kernel) -> None:
-    """Sends every attention of `model`, recomputed ones too, to `kernel`, which has SDPA's signature."""
-    for module in model.modules():
+def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel]) -> None:
+    """Sends each attention module's calls, recomputed ones too, to the kernel for its name, with SDPA's signature."""
+    for name, module in model.named_modules():
         if hasattr(module, "processor"):
-            module.forward = functools.partial(_call_with, kernel, module.forward)
+            module.forward = functools.partial(_call_with, kernel_for(name), module.forward)
 
 
 def _call_with(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

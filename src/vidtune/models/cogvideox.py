@@ -8,7 +8,7 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
 
 from vidtune.errors import UserError
-from vidtune.models.adapter import Adapter, Encoders
+from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.encoding import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
 from vidtune.models.parts import Parts
 from vidtune.objectives import Objective, VPrediction
@@ -116,6 +116,10 @@ class CogVideoX(Adapter):
     def inert(self) -> str | None:
         # Without rotation, a bias on every key adds one constant to a query's scores, which softmax removes.
         return None if self.config.use_rotary_positional_embeddings else r"\.norm_k\.bias$"
+
+    def token_plan(self) -> TokenPlan:
+        streams = ("hidden_states", "encoder_hidden_states")
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         inputs = super().pipeline_inputs(clip, caption, noise)

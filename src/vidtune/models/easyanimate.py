@@ -6,7 +6,7 @@ import torch
 from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import resize_mask
 
 from vidtune.errors import UserError
-from vidtune.models.adapter import Adapter, Encoders
+from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.encoding import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
 from vidtune.models.masks import MaskMix
 from vidtune.models.parts import Parts
@@ -88,6 +88,10 @@ class EasyAnimate(Adapter):
         # Nothing reads the text stream after the last block, so that block's own text weights do nothing.
         last = self.config.num_layers - 1
         return rf"^transformer_blocks\.{last}\.(txt_ff|attn1\.(to_add_out|add_q_proj|norm_added_q))\b"
+
+    def token_plan(self) -> TokenPlan:
+        streams = ("hidden_states", "encoder_hidden_states")
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         inputs = super().pipeline_inputs(clip, caption, noise)

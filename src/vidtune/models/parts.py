@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import nn
 
 from vidtune.errors import UserError
 
-Weights = Iterator[tuple[str, torch.Tensor]]
+Weights = Mapping[str, torch.Tensor]
 CPU = torch.device("cpu")
 
 # Larger encoders run in bf16, as they were released; smaller ones, all VAEs among them, in fp32. The rule ignores
@@ -99,7 +99,7 @@ class Parts(ABC):
 
     def load_model(self, name: str, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         model = self.empty(name)
-        for key, tensor in self.weights(name, model):
+        for key, tensor in self.weights(name, model).items():
             assign(model, key, tensor.to(device, storage_dtype(model, key, tensor, dtype)))
         if hasattr(model, "tie_weights"):
             model.tie_weights()
@@ -110,7 +110,7 @@ class Parts(ABC):
 
     @abstractmethod
     def weights(self, name: str, model: nn.Module) -> Weights:
-        """Every stored tensor of `model`, one at a time. A mismatch is refused before the first."""
+        """Every stored tensor of `model`, each read when it is asked for. A mismatch is refused at once."""
 
     @abstractmethod
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
@@ -124,12 +124,32 @@ class Parts(ABC):
     def _load_processor(self, name: str) -> Any: ...
 
 
-def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Puts `tensor` in the place of a parameter, frozen, or of a buffer."""
+class LazyWeights(Weights):
+    def __init__(self, names: Iterable[str], make: Callable[[str], torch.Tensor]) -> None:
+        self._names, self._make = list(names), make
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def assign(model: nn.Module, name: str, tensor: torch.Tensor, trainable: bool | None = None) -> None:
+    """Puts `tensor` in the place of a parameter or a buffer."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
-    is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
-    setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+    if isinstance(old := getattr(module, leaf), nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=old.requires_grad if trainable is None else trainable)
+    setattr(module, leaf, tensor)
+
+
+def placeholder(shape: torch.Size, device: torch.device = CPU) -> torch.Tensor:
+    """Zeros with no memory behind them, which unlike a meta tensor can be computed with."""
+    return torch.zeros((), device=device).expand(shape)
 
 
 def stays_fp32(model: nn.Module, name: str) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 
 from vidtune.errors import UserError
 from vidtune.files import read_json
-from vidtune.models.parts import CPU, Parts, Weights
+from vidtune.models.parts import CPU, LazyWeights, Parts, Weights
 from vidtune.shards import StoredTensors, shard_files
 
 # Half-precision copies that some repositories keep beside their weights: model.fp16.safetensors.
@@ -51,7 +51,7 @@ class FolderParts(Parts):
         surplus = [key for key in stored if key not in wanted and not any(re.search(p, key) for p in ignored)]
         misshapen = [key for key in wanted if key in stored and stored.shapes[key] != wanted[key]]
         self._require_match(name, wanted.keys() - stored.keys(), surplus, misshapen)
-        return ((key, stored[key]) for key in wanted)
+        return LazyWeights(wanted, stored.__getitem__)
 
     def _require_match(
         self, name: str, missing: Collection[str], surplus: Collection[str], misshapen: Collection[str]

@@ -16,7 +16,7 @@ from torch import nn
 from vidtune import randomness
 from vidtune.errors import require_choice
 from vidtune.files import read_json
-from vidtune.models.parts import Parts, Weights
+from vidtune.models.parts import LazyWeights, Parts, Weights
 from vidtune.models.stored import FolderParts
 
 
@@ -31,9 +31,11 @@ class RandomParts(Parts):
     """Each tensor follows from its name alone, so these weights can be made again instead of stored."""
 
     def weights(self, name: str, model: nn.Module) -> Weights:
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for key, tensor in model.state_dict().items():
-            yield key, _initial(f"{name}.{key}", tensor.shape) if key in parameters else tensor
+        # Buffers keep the values that the constructor computed.
+        state = model.state_dict()
+        return LazyWeights(
+            state, lambda key: _initial(f"{name}.{key}", state[key].shape) if state[key].is_meta else state[key]
+        )
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
         return ["random", name, self.index[name], self.stored_config(name)]

@@ -8,7 +8,7 @@ import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
 from vidtune.errors import UserError, require_choice
-from vidtune.models.adapter import Adapter, Encoders
+from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.encoding import tokenize
 from vidtune.models.parts import Parts
 from vidtune.objectives import FlowMatching, Objective
@@ -138,6 +138,10 @@ class Wan(Adapter):
         if self.config.image_dim:
             inputs["encoder_hidden_states_image"] = sample["image_embedding"].to(dtype)
         return inputs
+
+    def token_plan(self) -> TokenPlan:
+        tables = {"rotary_emb": 1, "temb": 1} if self.given_frames else {"rotary_emb": 1}
+        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
 
     def pipeline_class(self) -> Any:
         return diffusers.WanImageToVideoPipeline if self.task == "i2v" else diffusers.WanPipeline

@@ -2,7 +2,7 @@
 
 import json
 import math
-import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,19 +51,19 @@ class Lora:
         }
 
 
-def inject(model: nn.Module, lora: Lora, seed: int) -> None:
-    """Adds the adapters in fp32. The model's output is unchanged until they train."""
-    with warnings.catch_warnings():
-        # peft cannot merge into a torchao layer, and says so. Exports merge into the unquantised weights.
-        warnings.filterwarnings("ignore", "TorchaoLoraLinear was instantiated without")
-        peft.inject_adapter_in_model(peft.LoraConfig(**lora.peft_settings()), model)
-    for name, parameter in adapter_parameters(model).items():
-        parameter.data = parameter.data.float()
-        if ".lora_A." in name:
-            # peft's own distribution, but keyed, so that every rank and every device starts alike.
-            bound = 1 / math.sqrt(parameter[0].numel())
-            start = torch.empty(parameter.shape).uniform_(-bound, bound, generator=randomness.generator(seed, name))
-            parameter.data.copy_(start)
+def inject(model: nn.Module, lora: Lora) -> None:
+    """Adds the adapters on the meta device, for the caller to fill."""
+    peft.inject_adapter_in_model(peft.LoraConfig(**lora.peft_settings()), model, low_cpu_mem_usage=True)
+
+
+def starting_value(name: str, rank: int, layer: nn.Linear, base: Mapping[str, torch.Tensor], seed: int) -> torch.Tensor:
+    """As peft starts an adapter, which leaves the output unchanged, but keyed, so that all devices start alike."""
+    if name.endswith(".lora_A.weight"):
+        bound = 1 / math.sqrt(layer.in_features)
+        return torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=randomness.generator(seed, name))
+    if name.endswith(".lora_B.weight"):
+        return torch.zeros(layer.out_features, rank)
+    return base[f"{target_of(name)}.weight"].float().norm(dim=1)
 
 
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

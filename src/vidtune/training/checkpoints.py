@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from vidtune.backends.base import Backend
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.files import atomic, read_json
-from vidtune.models.parts import Weights
 from vidtune.runs import Run, record
 from vidtune.selection.lora import Lora, target_of
 from vidtune.selection.resolve import Selection
@@ -52,8 +52,13 @@ class Checkpointer:
 
     def step_done(self, step: int, values: dict[str, torch.Tensor | float]) -> None:
         every = self.config.checkpoint.every_steps
-        if self.backend.world.rank == 0 and (step == self.config.train.steps or (every and step % every == 0)):
+        if step != self.config.train.steps and not (every and step % every == 0):
+            return
+        if self.backend.world.rank == 0:
             self._save(step)
+        else:
+            for _ in self.backend.trained_weights():
+                pass  # This rank only lends its shards.
 
     def _save(self, step: int) -> None:
         lora = self.lora and dataclasses.asdict(self.lora)
@@ -67,7 +72,7 @@ class Checkpointer:
             shutil.rmtree(old)
 
 
-def _finite(weights: Weights, step: int) -> Weights:
+def _finite(weights: Iterator[tuple[str, torch.Tensor]], step: int) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in weights:
         if not tensor.isfinite().all():
             raise UserError(f"{name} is not finite after step {step}, so nothing was saved. Lower optim.lr.")

@@ -34,7 +34,11 @@ def fit(
             loss += backend.accumulate(functools.partial(loss_of, batch), last=batch is batches[-1])
         _reseed(backend.world.device, seed, step)
         factor = rate_factor(config.optim, step, config.train.steps)
-        values = {"loss": backend.world.total(loss), "lr": config.optim.lr * factor, **backend.step(factor)}
+        values = {
+            "loss": backend.world.total(loss) / backend.world.team,
+            "lr": config.optim.lr * factor,
+            **backend.step(factor),
+        }
         for observer in observers:
             observer.step_done(step, values)
 

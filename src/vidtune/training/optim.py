@@ -1,7 +1,7 @@
 """The optimizer and its learning-rate schedule."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -21,12 +21,15 @@ def rate_factor(config: OptimConfig, step: int, steps: int) -> float:
 
 
 def make_optimizer(
-    parameters: Mapping[str, nn.Parameter], rate: Callable[[str], float | None], config: OptimConfig
+    parameters: Mapping[str, nn.Parameter],
+    matrices: Container[str],
+    rate: Callable[[str], float | None],
+    config: OptimConfig,
 ) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
         # Decay would pull gains, biases and mixing factors towards 0, which is not their neutral value.
-        decay = config.weight_decay if parameter.ndim > 1 else 0.0
+        decay = config.weight_decay if name in matrices else 0.0
         groups.setdefault((rate(name) or config.lr, decay), []).append(parameter)
     settings = [{"params": members, "lr": lr, "base_lr": lr, "weight_decay": d} for (lr, d), members in groups.items()]
     half = any(parameter.dtype == torch.bfloat16 for parameter in parameters.values())

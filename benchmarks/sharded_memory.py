@@ -1,0 +1,97 @@
+"""Peak host memory of each rank while a sharded job loads, saves and exports. Linux and CPU only.
+
+    python benchmarks/sharded_memory.py SCRATCH_FOLDER
+
+The model is Wan 1.3B's 30 blocks in fp32 (5.2 GiB) between miniature encoders. It needs 16 GiB of scratch space.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import vidtune
+from vidtune import denoiser, runs
+from vidtune.backends.world import leave
+from vidtune.exports.merged import write_pipeline
+from vidtune.jobs.train import Training
+from vidtune.models.synthetic import DescribedParts, bundled
+from vidtune.models.wan import Wan
+from vidtune.selection.resolve import Selection
+from vidtune.training.checkpoints import Checkpointer
+from vidtune.training.optim import make_optimizer
+
+RANKS = 2
+
+
+def write_model(folder: Path) -> None:
+    description, full = bundled("miniature", "wan_t2v"), bundled("architecture", "wan1_3b")
+    sizes = ("num_attention_heads", "attention_head_dim", "ffn_dim", "num_layers")
+    description["parts"]["transformer"]["config"] |= {key: full["parts"]["transformer"]["config"][key] for key in sizes}
+    folder.mkdir(parents=True)
+    write_pipeline(folder, Wan(DescribedParts("benchmark", description)), Selection([]))
+
+
+def resident(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+@contextlib.contextmanager
+def peak(into: dict[str, float], phase: str, floor: float) -> Iterator[None]:
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    yield
+    into[phase] = resident("VmHWM") - floor
+
+
+def measure(scratch: Path, strategy: str) -> None:
+    config = vidtune.compose(
+        "model=wan1_3b",
+        f"model.path={scratch / 'model'}",
+        f"strategy={strategy}",
+        *("data.size=[32,32]", "data.frames=5", "train.steps=1", "data.cache=false"),
+        f"data.cache_dir={scratch / 'cache'}",
+        f"run.dir={scratch / 'run'}",
+    )
+    with runs.start(config) if os.environ["RANK"] == "0" else contextlib.nullcontext():
+        job, peaks = Training(config), {}
+        size = 4 * job.adapter.parts.size("transformer") / 2**30
+        libraries = resident("VmRSS")
+        with peak(peaks, "loading", libraries):
+            model = job.build()
+        job.backend.prepare(
+            model, make_optimizer(denoiser.trainable(model), job.draft.matrices, job.selection.rate, config.optim)
+        )
+        del model
+        # What the engine keeps for training is not the cost of saving, so the shard stands in for it here.
+        with peak(peaks, "gathering", resident("VmRSS") - size / RANKS):
+            Checkpointer(job.run, config, job.backend, None, None).step_done(1, {})
+        job.release()
+        with peak(peaks, "exporting", libraries):
+            job.finish()
+    figures = ", ".join(f"{phase} {value:.2f}" for phase, value in peaks.items())
+    limit = size / RANKS + size / 4
+    print(
+        f"{strategy}, rank {job.world.rank}: {figures} GiB; shard + 25% of {size:.2f} is {limit:.2f}", file=sys.stderr
+    )
+    leave()
+
+
+def main(scratch: Path) -> None:
+    write_model(scratch / "model")
+    for strategy in ("fsdp", "zero3"):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+        launcher += ["--rdzv-endpoint=127.0.0.1:0", f"--nproc-per-node={RANKS}"]
+        subprocess.run([*launcher, __file__, str(scratch), strategy], stdout=subprocess.DEVNULL, check=True)
+        shutil.rmtree(scratch / "run")
+    shutil.rmtree(scratch / "model")
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        measure(Path(sys.argv[1]), sys.argv[2])
+    else:
+        main(Path(sys.argv[1]).absolute())

@@ -1,0 +1,2 @@
+# FSDP2: everything is sharded within a node, and replicated across nodes.
+backend: fsdp

@@ -1,0 +1,3 @@
+# DeepSpeed: optimizer state is sharded.
+backend: deepspeed
+stage: 1

@@ -1,0 +1,3 @@
+# DeepSpeed: optimizer state and gradients are sharded.
+backend: deepspeed
+stage: 2

@@ -1,0 +1,3 @@
+# DeepSpeed: optimizer state, gradients and weights are sharded.
+backend: deepspeed
+stage: 3

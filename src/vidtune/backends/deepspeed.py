@@ -1,0 +1,105 @@
+"""ZeRO stages 1 to 3. DeepSpeed is called directly: on a CPU, Accelerate silently drops its plugin."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from vidtune import denoiser
+from vidtune.backends.base import Backend, Metrics, set_rates
+from vidtune.backends.deepspeed_config import generate
+from vidtune.backends.world import World, require_process_group
+from vidtune.config.schema import Config
+from vidtune.errors import UserError, import_extra, require_choice
+from vidtune.models.parts import assign
+from vidtune.precision import Precision
+
+
+class DeepSpeedBackend(Backend):
+    def __init__(self, config: Config, world: World, precision: Precision) -> None:
+        super().__init__(config, world, precision)
+        self._json = generate(config, precision, cuda=world.device.type == "cuda")
+        self._deepspeed = deepspeed = import_extra("deepspeed", "deepspeed")
+        # On a CPU this saves a minute of compiling, for a shared-memory shortcut that changes no result.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if config.strategy.nvme_path and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
+            raise UserError("strategy.nvme_path needs libaio's headers and a C++ compiler. Install libaio-dev and g++.")
+        require_process_group(world.device)
+        deepspeed.init_distributed(verbose=False)
+        self._check_overrides()
+
+    def _check_overrides(self) -> None:
+        """DeepSpeed ignores a top-level key that it does not know."""
+        constants = vars(self._deepspeed.runtime.config)
+        known = {value for name, value in constants.items() if name.isupper() and isinstance(value, str)}
+        for key in self.config.strategy.deepspeed:
+            require_choice("strategy.deepspeed", key, known | {"aio", "comms_logger", "flops_profiler"})
+        try:
+            self._deepspeed.DeepSpeedConfig(self._json)
+        except (ValueError, AssertionError, TypeError) as error:
+            reason = " ".join(line.strip() for line in str(error).splitlines()[:3])
+            raise UserError(f"DeepSpeed refuses strategy.deepspeed: {reason}") from error
+
+    def load(self, draft: denoiser.Draft) -> nn.Module:
+        model, device = draft.model, self.world.device
+        if self.config.strategy.stage != 3:
+            return draft.fill(device)
+        # Not entered as a context: that would also cast every parameter to one dtype.
+        partitioner = self._deepspeed.zero.Init(config_dict_or_path=self._json, dtype=torch.float32)
+        parameters = {name for name, _ in model.named_parameters()}
+        for name, tensor in draft.values():
+            assign(model, name, tensor.to(device))
+            if name in parameters:
+                partitioner._convert_to_zero_parameters([model.get_parameter(name)])
+        denoiser.move_buffers(model, device)
+        # Blocks are not made "leaf modules": those reduce too early when a block's inputs need no gradient.
+        return model
+
+    def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._parameters, self._optimizer = denoiser.trainable(model), optimizer
+        self._engine: Any = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._json)[0]
+        if self.precision.scales_loss:
+            # With its autocast scaler DeepSpeed clips gradients that are still scaled, which shrinks them by the
+            # scale. Its own scaler is undone before clipping, and is set here to behave as PyTorch's does.
+            zero = self._engine.optimizer
+            zero.torch_autocast_gradscaler = None
+            zero.loss_scaler = self._deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler(
+                init_scale=2**16, scale_window=2000, min_scale=1, delayed_shift=1, consecutive_hysteresis=False
+            )
+
+    @property
+    def engine(self) -> str:
+        engine = self._engine
+        offloads = {"optimizer": engine.zero_offload_optimizer(), "parameters": engine.zero_offload_param()}
+        notes = [
+            f"{what} on {getattr(where.device, 'value', where.device)}" for what, where in offloads.items() if where
+        ]
+        return ", ".join([f"{type(engine).__name__} ZeRO-{int(engine.zero_optimization_stage())}", *notes])
+
+    def files(self) -> dict[str, str]:
+        return {"deepspeed.json": json.dumps(self._json, indent=2) + "\n"}
+
+    def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss = loss_of(self._engine)
+        # Gradients are averaged over the ranks.
+        self._engine.backward(loss * self.world.replicas)
+        return loss.detach()
+
+    def step(self, rate_factor: float) -> Metrics:
+        set_rates(self._optimizer, rate_factor)
+        zero = self._engine.optimizer
+        values: Metrics = {"loss_scale": zero.loss_scale} if self.precision.scales_loss else {}
+        self._engine.step()
+        return {"grad_norm": math.inf if zero.overflow else self._engine.get_global_grad_norm(), **values}
+
+    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        partitioned = self.config.strategy.stage == 3
+        for name, parameter in self._parameters.items():
+            yield name, self._deepspeed.utils.safe_get_full_fp32_param(parameter) if partitioned else parameter.detach()
+
+    def close(self) -> None:
+        self._engine.destroy()

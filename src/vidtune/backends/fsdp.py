@@ -1,0 +1,66 @@
+"""FSDP2: parameters, gradients and optimizer state sharded within a group of ranks, and replicated across groups."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from vidtune.backends.native import NativeBackend
+from vidtune.backends.world import World, require_process_group
+from vidtune.config.schema import Config
+from vidtune.denoiser import Draft
+from vidtune.errors import UserError
+from vidtune.models.parts import assign
+from vidtune.precision import Precision
+
+
+class FSDPBackend(NativeBackend):
+    _model: Any
+
+    def __init__(self, config: Config, world: World, precision: Precision) -> None:
+        super().__init__(config, world, precision)
+        # By default gathers stay inside a node, where links are fast, and only gradients cross between nodes.
+        self._shards = config.strategy.shards or world.local_ranks
+        if world.ranks % self._shards:
+            raise UserError(f"strategy.shards={self._shards} must divide the job's {world.ranks} processes.")
+
+    def load(self, draft: Draft) -> nn.Module:
+        model, device = draft.model, self.world.device
+        require_process_group(device)
+        mesh = init_device_mesh(
+            device.type, (self.world.ranks // self._shards, self._shards), mesh_dim_names=("copies", "shards")
+        )
+        # Denoisers return views, which matters only to code that changes an output in place. None does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        # By default inputs are cast to the parameters' dtype, which would round timesteps and rotary tables.
+        policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        for module in (*draft.blocks.values(), model):
+            fully_shard(module, mesh=mesh if mesh.size(0) > 1 else mesh["shards"], mp_policy=policy)
+        buffers = dict(model.named_buffers())
+        model.to_empty(device=device)
+        for name, buffer in buffers.items():
+            assign(model, name, buffer.to(device))
+        targets = model.state_dict()
+        for name, tensor in draft.values():
+            if isinstance(target := targets[name], DTensor):
+                # Every rank reads every tensor and keeps its piece, so nothing is sent.
+                tensor = distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+            target.copy_(tensor)
+        return model
+
+    @property
+    def engine(self) -> str:
+        assert isinstance(self._model, FSDPModule)
+        mesh = next(value for value in self._parameters.values() if isinstance(value, DTensor)).device_mesh
+        return f"FSDP2, {mesh.size(-1)} shards" + (f" × {mesh.size(0)} copies" if mesh.ndim > 1 else "")
+
+    def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
+        # Within a group, gradients are scattered after every micro-batch: holding them whole would undo the sharding.
+        if self._shards < self.world.ranks:
+            self._model.set_requires_all_reduce(last)
+        return super().accumulate(loss_of, last)

@@ -1,0 +1,170 @@
+"""Starting ranks: by the plain command, under torchrun on two nodes, and under `accelerate launch`."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import diffusers
+import pytest
+import torch
+
+import vidtune
+from harness import FAULTS, command, largest_difference, trained_weights, write_clip
+from ranks import ONE_NODE, TORCHRUN
+from vidtune.backends.deepspeed_config import generate
+from vidtune.precision import Precision
+
+COMPARABLE = ("train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, cwd):
+    return subprocess.Popen(
+        list(map(str, arguments)),
+        cwd=cwd,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def only_run(folder):
+    (result,) = folder.glob("outputs/*/*/result.json")
+    assert len(list(folder.glob("outputs/*/*"))) == 1
+    return vidtune.Run(result.parent)
+
+
+@pytest.mark.slow
+def test_the_headline_command(folder_of, tmp_path):
+    repo, commit, root = tmp_path / "hub" / "models--THUDM--CogVideoX-5b", "ab" * 20, tmp_path / "data" / "webvid"
+    shutil.copytree(folder_of("cogvideox_t2v"), repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    rows = ["videoid,name,page_idx,page_dir,duration,contentUrl"]
+    for number in range(6):
+        rows.append(f'{number},"Colours, number {number}",1,000001_000050,PT00H00M02S,https://example.com/{number}.mp4')
+        if number != 3:
+            write_clip(root / "videos" / "000001_000050" / f"{number}.mp4", None, frames=16, seed=number)
+    (root / "results_2M_train.csv").write_text("\n".join(rows))
+
+    headline = ("model=cogvideox5b", "strategy=zero3", "data=webvid")
+    small = ("data.size=[32,32]", "data.frames=9", "train.steps=2", "strategy.processes=2")
+    command(*headline, *small, cwd=tmp_path, env={"HF_HUB_CACHE": str(tmp_path / "hub")})
+
+    run = only_run(tmp_path)
+    assert (run.result["engine"], run.result["processes"]) == ("DeepSpeedEngine ZeRO-3", 2)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(run.export_dir)
+    assert largest_difference(trained_weights(run), pipe.transformer.state_dict()) == 0
+    frames = pipe("colours", height=32, width=32, num_frames=9, num_inference_steps=2, output_type="pt").frames
+    assert frames.shape == (1, 9, 3, 32, 32) and frames.isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("each", "engine"),
+    [(1, "FSDP2, 1 shards × 2 copies"), pytest.param(2, "FSDP2, 2 shards × 2 copies", marks=pytest.mark.exhaustive)],
+)
+def test_two_nodes_equal_one_process(jobs, tmp_path, each, engine):
+    overrides = [text for text in jobs.overrides("wan_t2v", *COMPARABLE) if not text.startswith("run.dir")]
+    place = ("--nnodes=2", f"--nproc-per-node={each}", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    # Each node has a cache of its own, as on a cluster with no shared disk.
+    job = [("-m", "vidtune", *overrides, "strategy=fsdp", f"data.cache_dir=cache{node}") for node in (0, 1)]
+    agents = [start(*TORCHRUN, *place, f"--node-rank={node}", *job[node], cwd=tmp_path) for node in (0, 1)]
+    for agent in agents:
+        output = agent.communicate(timeout=600)[0]
+        assert agent.returncode == 0, output
+    run = only_run(tmp_path)
+    assert (run.result["engine"], run.result["processes"], run.result["status"]) == (engine, 2 * each, "completed")
+    assert largest_difference(trained_weights(run), trained_weights(jobs.train("wan_t2v", *COMPARABLE))) < 2e-6
+
+
+@pytest.mark.slow
+def test_accelerate_launch_starts_the_ranks(tmp_path):
+    launcher = (sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2")
+    place = ("--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}")
+    job = start(*launcher, *place, "-m", "vidtune", "train.steps=2", "run.export=false", cwd=tmp_path)
+    output = job.communicate(timeout=600)[0]
+    assert job.returncode == 0, output
+    assert only_run(tmp_path).result["engine"] == "DistributedDataParallel"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [(sys.executable,), (*TORCHRUN, *ONE_NODE, "--nproc-per-node=2")], ids=["own", "torchrun"]
+)
+def test_one_ranks_error_stops_all_and_is_shown_once(tmp_path, launcher):
+    overrides = ("strategy.processes=2", "model.adapter=planted.SecondRankFails_wan", "run.dir=run")
+    job = start(*launcher, "-m", "vidtune", "--config-dir", FAULTS, *overrides, cwd=tmp_path)
+    output = job.communicate(timeout=600)[0]
+    assert job.returncode == 1
+    assert output.count("Error: the second rank's fault") == 1 and "Connection" not in output
+    assert vidtune.Run(tmp_path / "run").result["status"] != "running"
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1"}, "each would train alone"),
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "would overrule"),
+        ({"ACCELERATE_MIXED_PRECISION": "bf16"}, "would overrule"),
+        ({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, "the launcher started 4"),
+    ],
+)
+def test_an_environment_that_would_mislead_is_refused(tmp_path, monkeypatch, environment, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(vidtune.UserError, match=message):
+        vidtune.train(vidtune.compose("strategy.processes=2", f"run.dir={tmp_path / 'run'}"))
+    assert not (tmp_path / "run").exists()
+
+
+def deepspeed_json(*overrides):
+    return generate(vidtune.compose(*overrides), Precision(compute=torch.bfloat16), cuda=True)
+
+
+def test_deepspeeds_json_takes_overrides_and_nvme():
+    bucket = "strategy.deepspeed.zero_optimization.reduce_bucket_size=1000"
+    zero = deepspeed_json("strategy=zero3_offload", "strategy.nvme_path=/fast", bucket)["zero_optimization"]
+    assert (zero["stage"], zero["reduce_bucket_size"]) == (3, 1000)
+    assert zero["offload_param"] == {"device": "nvme", "nvme_path": "/fast", "pin_memory": True}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("gradient_clipping=2", r"conflicts with optim\.max_grad_norm"),
+        ("bf16.enabled=true", "conflicts with precision"),
+        ("zero_optimization.stage=1", "conflicts with strategy"),
+        ("zero_optimization.offload_optimizer.pin_memory=true", "does not apply"),
+    ],
+)
+def test_a_conflicting_deepspeed_override_is_refused(override, message):
+    with pytest.raises(vidtune.UserError, match=message):
+        deepspeed_json("strategy=zero2", f"strategy.deepspeed.{override}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("strategy=zero3_offload strategy.deepspeed.wall_clock_brekdown=true", "Did you mean wall_clock_breakdown"),
+        ("model=svd model.weights=miniature strategy.processes=2 strategy.context_parallel=2", "no single sequence"),
+    ],
+)
+def test_what_a_strategy_cannot_do_is_refused_by_the_job(tmp_path, overrides, message):
+    done = command(*overrides.split(), cwd=tmp_path, check=False)
+    assert done.returncode == 1 and done.stderr.count(message) == 1 and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_offload_works_on_one_device(tmp_path):
+    run = vidtune.train(vidtune.compose("strategy=zero3_offload", "train.steps=2", f"run.dir={tmp_path}"))
+    assert "parameters on cpu" in run.result["engine"] and run.result["processes"] == 1
