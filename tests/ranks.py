@@ -43,10 +43,16 @@ def _local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)
 
 
+def _bytes_in_tensors():
+    tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors if not tensor.is_meta)
+
+
 def _train(config):
     first = os.environ["RANK"] == "0"
     with runs.start(config) if first else contextlib.nullcontext():
         job = Training(config)
+        before = _bytes_in_tensors()
         model = job.build()
         job.fit(model)
         moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if state]
@@ -56,9 +62,11 @@ def _train(config):
             "frozen": sorted({str(value.dtype) for value in model.parameters() if not value.requires_grad}),
             "trainable": sorted({str(value.dtype) for value in model.parameters() if value.requires_grad}),
         }
+        del model, moments
+        job.release()
+        evidence["left"] = _bytes_in_tensors() - before
         if first:
             (job.run.dir / "held.json").write_text(json.dumps(evidence))
-        job.release()
         job.finish()
 
 

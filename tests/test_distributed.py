@@ -114,6 +114,7 @@ def test_two_ranks_equal_one_process(on_two, alone, case):
     held, trainable = ranks.held(run), run.result["trainable_parameters"]
     whole = run.result["denoiser_parameters"] + trainable * ("select=lora" in case)
     assert held["moments"] / trainable == pytest.approx(1 if strategy == "ddp" else 0.5, abs=0.03)
+    assert held["left"] < 1000, "training's tensors are freed before the export"
     if "precision=nf4" not in case:
         assert held["parameters"] / whole == pytest.approx(
             0.5 if strategy.startswith(("zero3", "fsdp")) else 1, abs=0.03

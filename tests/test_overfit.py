@@ -17,6 +17,15 @@ pytestmark = pytest.mark.slow
 CAPTION = "drifting colours"
 # As a share of the latent's own size. Unrelated latents differ by 1.4, and a scale of 0.6 by 0.4.
 RECOVERED = 0.2
+RECIPE = (
+    *("train.steps=600", "train.batch_size=4", "train.micro_batch=4", "train.condition_dropout=0"),
+    *("optim.lr=3e-3", "optim.schedule=cosine", "memory.checkpointing=none"),
+)
+# A random UNet learns more slowly, and least at the middle noise levels that decide the sample.
+UNET_RECIPE = (
+    *("train.steps=1000", "train.batch_size=2", "train.micro_batch=2"),
+    *("optim.lr=2e-3", "optim.betas=[0.9,0.95]", "objective.mean=0"),
+)
 
 
 class Decoding(Exception):
@@ -27,17 +36,7 @@ def recovery_error(jobs, miniature, *overrides):
     svd, side = miniature.startswith("svd"), 64 if "ti2v" in miniature else 32
     frames = 4 if svd else 9
     clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
-    settings = [
-        f"data.path={clip.parent}",
-        f"run.dir={jobs.folder / 'run'}",
-        f"train.steps={400 if svd else 600}",
-        "train.batch_size=4",
-        "train.micro_batch=4",
-        "train.condition_dropout=0",
-        f"optim.lr={1e-3 if svd else 3e-3}",
-        "optim.schedule=cosine",
-        "memory.checkpointing=none",
-    ]
+    settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
     command("--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder)
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(jobs.folder / "run" / "export")

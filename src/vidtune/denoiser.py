@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from vidtune.errors import UserError
+from vidtune.freeing import trim_heap
 from vidtune.models.adapter import Adapter
 from vidtune.models.parts import assign, stays_fp32, storage_dtype
 from vidtune.precision import Precision
 from vidtune.quantisation import quantiser
 from vidtune.selection import lora
 from vidtune.selection.resolve import Selection
+
+_BYTES_BETWEEN_TRIMS = 2**28
 
 
 @dataclass
@@ -58,7 +61,14 @@ class Draft:
         return tensor.to(self._dtypes[name])
 
     def values(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, self.value(name)) for name in self._dtypes)
+        unreleased = 0
+        for name in self._dtypes:
+            tensor = self.value(name)
+            unreleased += tensor.nbytes
+            yield name, tensor
+            if unreleased > _BYTES_BETWEEN_TRIMS:
+                unreleased = 0
+                trim_heap()
 
     def fill(self, device: torch.device) -> nn.Module:
         """The whole model on one device."""

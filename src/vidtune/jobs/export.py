@@ -13,9 +13,9 @@ from vidtune.exports import formats
 from vidtune.exports.card import model_card
 from vidtune.exports.verify import TOLERANCE, relative_error, respond
 from vidtune.files import atomic
+from vidtune.freeing import free_memory
 from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
-from vidtune.models.encoders import free_memory
 from vidtune.models.opening import open_adapter
 from vidtune.models.parts import CPU
 from vidtune.models.synthetic import RandomParts

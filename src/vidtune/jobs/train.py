@@ -20,12 +20,12 @@ from vidtune.backends.fsdp import FSDPBackend
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
 from vidtune.files import write_text
+from vidtune.freeing import free_memory
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import export
 from vidtune.jobs.summary import describe_selection
 from vidtune.memory.checkpointing import checkpoint_blocks
 from vidtune.models.attention import FusedAttention, Kernel, route_attention
-from vidtune.models.encoders import free_memory
 from vidtune.models.opening import open_adapter
 from vidtune.objectives import Levels
 from vidtune.quantisation import quantiser
