@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import vidtune
 from harness import largest_difference, moved, trained_weights
+from miniatures import FAMILIES
 from vidtune.models.opening import open_adapter
 from vidtune.selection.resolve import resolve
 
@@ -102,3 +103,11 @@ def test_an_existing_lora_that_does_not_fit_is_refused(jobs, tmp_path):
     save_file({"weight": torch.ones(1)}, tmp_path / "plain.safetensors")
     with pytest.raises(vidtune.UserError, match="not a LoRA tensor"):
         jobs.train("wan_t2v", "select=lora", f"select.init={tmp_path / 'plain.safetensors'}")
+
+
+@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("pattern", ["bias$", "norm.*weight$"])
+def test_half_of_a_layer_can_train_on_a_half_precision_base(jobs, miniature, pattern):
+    settings = ("select=regex", f"select.patterns=['{pattern}']", "precision=bf16", "run.export=false")
+    job, model, before = jobs.live(miniature, *settings, "train.steps=1")
+    assert moved(model, before) == set(job.selection.parameters)

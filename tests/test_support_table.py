@@ -25,8 +25,9 @@ QUANTISED = {"fp8": "Float8Tensor", "nf4": "Params4bit"}
 
 
 def outcome(jobs, miniature, selection, precision):
-    # Loss scaling may skip its first steps while it finds its scale.
-    settings = (f"precision={precision}", f"train.steps={6 if precision == 'fp16' else 2}", "train.batch_size=1")
+    # A LoRA's first half moves only once its second has, and loss scaling may skip steps while it finds its scale.
+    steps = 6 if precision == "fp16" else 2 if "lora" in selection else 1
+    settings = (f"precision={precision}", f"train.steps={steps}", "train.batch_size=1")
     overrides = (*SELECTIONS[selection], *settings, "optim.lr=1e-2", "run.export=false")
     try:
         jobs.config(miniature, *overrides)

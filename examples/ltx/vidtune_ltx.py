@@ -24,7 +24,7 @@ class LTX(vidtune.Adapter):
         self.time, self.space = vae.temporal_compression_ratio, vae.spatial_compression_ratio
 
     def geometry(self) -> vidtune.Geometry:
-        return vidtune.Geometry(frame_step=self.time, size_multiple=self.space)
+        return vidtune.Geometry(frame_step=self.time, size_multiple=32)
 
     def objective(self) -> vidtune.Objective:
         return vidtune.FlowMatching()

@@ -26,6 +26,8 @@ def refuse_conflicts(processes: int | None) -> None:
             "each would train alone.\n"
             "Use `srun --ntasks=1` on one node, or one torchrun on each node (docs/distributed.md has the script)."
         )
+    if os.environ.get("WORLD_SIZE", "1") != "1" and not under_launcher():
+        raise UserError("WORLD_SIZE is set without RANK, LOCAL_RANK and MASTER_ADDR. Start the ranks with torchrun.")
     if under_launcher() and processes not in (None, int(os.environ["WORLD_SIZE"])):
         raise UserError(
             f"strategy.processes={processes}, but the launcher started {os.environ['WORLD_SIZE']}. Remove it."

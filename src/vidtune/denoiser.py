@@ -37,10 +37,14 @@ class Draft:
         if self.selection.lora is not None:
             lora.inject(self.model, self.selection.lora)
         selected, self._dtypes = set(self.selection.parameters), {}
+        owners = {name.rpartition(".")[0] for name in selected}
+        norms = {owner for owner in owners if "Norm" in type(self.model.get_submodule(owner)).__name__}
         for name, empty in self.model.state_dict().items():
             stored = lora.stored_name(name)
             trains = stored in selected or lora.target_of(stored) is not None
-            wanted = self.precision.trainable if trains else self.precision.frozen
+            # A norm's gain and bias must share a dtype, even if only one of them trains.
+            beside = stored.rpartition(".")[0] in norms
+            wanted = self.precision.trainable if trains or beside else self.precision.frozen
             self._dtypes[name] = storage_dtype(self.model, name, empty, wanted)
             assign(self.model, name, empty.to(self._dtypes[name]), trainable=trains)
         self.blocks = blocks(self.model, self.adapter)

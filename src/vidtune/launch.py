@@ -22,6 +22,8 @@ from vidtune.processes import run_ranks
 
 # Torch is the only authority on which GPUs a job can use, and this process must not import it.
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
+# Left over from another launcher, these would make a lone process wait for partners.
+_PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
@@ -77,9 +79,9 @@ def run_job(
 def _environments(processes: int, folder: Path) -> list[dict[str, str]]:
     # Accelerate would read these as a second config. Those that conflict with ours have been refused.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
-    if cluster.under_launcher():
-        return [inherited]
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))} if processes > 1 else {}
+    if processes == 1:
+        return [inherited if cluster.under_launcher() else {k: v for k, v in inherited.items() if k not in _PLACE}]
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
     shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
     shared["VIDTUNE_RENDEZVOUS"] = f"file://{folder}/rendezvous"
     return [threads | inherited | shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]

@@ -33,12 +33,12 @@ def main(folder: Path) -> int:
         job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
         gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
         answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
-        if os.environ["RANK"] == "0":
+        if os.environ.get("RANK", "0") == "0":
             write_text(folder / "answer.json", json.dumps(answer or {}))
     except Exception as error:
         write_text(folder / f"error-{time.time_ns()}", _describe(error))
-        if "VIDTUNE_RENDEZVOUS" not in os.environ:
-            # Under a launcher, before the other ranks can notice and fail in turn.
+        if "TORCHELASTIC_ERROR_FILE" in os.environ:
+            # Under torchrun, report before the other ranks can notice and fail in turn.
             cluster.report(_describe(error))
         sys.stdout.flush()
         # An orderly exit would wait for collective calls that the other ranks will never make.

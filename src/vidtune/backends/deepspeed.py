@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ class DeepSpeedBackend(Backend):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         if config.strategy.nvme_path and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
             raise UserError("strategy.nvme_path needs libaio's headers and a C++ compiler. Install libaio-dev and g++.")
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even when it is alone.
         require_process_group(world.device)
         deepspeed.init_distributed(verbose=False)
         self._check_overrides()

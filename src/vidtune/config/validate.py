@@ -140,7 +140,7 @@ def _check_precision(config: Config) -> None:
             "Make them equal, or set precision.frozen=fp32."
         )
     if frozen in QUANTISED and config.select.mode == "full":
-        raise UserError(f"precision={frozen} quantises frozen weights, and select=full trains them. Use select=lora.")
+        raise UserError(f"Nothing is frozen to quantise. Use select=lora with precision={frozen}, not select=full.")
 
 
 def _settle_strategy(config: Config) -> None:
