@@ -5,23 +5,16 @@ import shutil
 from collections import Counter
 
 import pytest
+from layouts import dataset
 
 import vidtune
 from harness import ROOT, largest_difference, trained_weights, write_clip
 from vidtune import Bucket, Geometry
-from vidtune.backends.world import World
 from vidtune.config.data import DataConfig
 from vidtune.data.buckets import Buckets
-from vidtune.jobs.dataset import Dataset
-from vidtune.models.opening import open_adapter
 from vidtune.training.batches import split
 
 WAN = Geometry(frame_step=4, size_multiple=16)
-
-
-def dataset(jobs, *overrides, miniature="wan_t2v"):
-    config = jobs.config(miniature, *overrides)
-    return Dataset(config, open_adapter(config.model), World.join())
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
-from vidtune.data.video import VIDEO_SUFFIXES, UnusableVideo, VideoInfo, probe, read, write
+from vidtune.data.video import MEDIA_SUFFIXES, Blob, UnusableVideo, VideoInfo, probe, read, write
 
 CARDS = Path(__file__).parent / "cards"
 EXPECTED = json.loads((CARDS / "expected.json").read_text())
@@ -76,7 +77,7 @@ def card():
 @pytest.mark.parametrize("name", USABLE)
 def test_probe_reports_the_video_as_displayed(name):
     facts, info = USABLE[name], probe(CARDS / name)
-    assert Path(name).suffix in VIDEO_SUFFIXES
+    assert Path(name).suffix in MEDIA_SUFFIXES
     assert [info.width, info.height] == facts["displayed_size"]
     assert info.frames == facts["frames"]
     assert info.duration == pytest.approx(facts.get("duration", 1 / 24))
@@ -96,7 +97,12 @@ def test_every_frame_arrives_upright_and_in_true_colour(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in USABLE if not name.startswith(("bt", "rotate", "sar", "odd", "one"))]
+    "name",
+    [
+        name
+        for name in USABLE
+        if not name.startswith(("bt", "rotate", "sar", "odd", "one")) and USABLE[name]["frames"] > 1
+    ],
 )
 def test_a_window_can_start_at_any_frame(name):
     for start in range(round(USABLE[name]["duration"] * 24) - 2):
@@ -330,6 +336,34 @@ def test_writing_refuses_what_is_not_a_clip(tmp_path, card):
     for frames, fps in ((card / 255, 24), (card[0], 24), (card[:0], 24), (card, 0)):
         with pytest.raises(ValueError, match="must be"):
             write(tmp_path / "a.mp4", frames, fps)
+
+
+@pytest.mark.parametrize("name", ["bframes.ts", "rotate_90.mp4", "animated.webp", "exif_6.jpg"])
+def test_bytes_in_memory_read_as_their_file_does(name):
+    blob, times = Blob("any.mp4", (CARDS / name).read_bytes()), EVERY_FRAME[: USABLE[name]["frames"]][-5:]
+    assert probe(blob) == probe(CARDS / name)
+    assert np.array_equal(read(blob, times, SMALL), read(CARDS / name, times, SMALL))
+
+
+def test_a_folder_of_frames_is_read_in_natural_order(tmp_path, card):
+    for number in range(12):
+        Image.fromarray(card[number]).save(tmp_path / f"{number + 1}.png")
+    (tmp_path / "._1.png").write_text("a resource fork")
+    assert probe(tmp_path) == VideoInfo(192, 96, 12, 12, timed=False)
+    assert numbers(read(tmp_path, range(12), SIZE)) == list(range(12))
+    os.truncate(tmp_path / "10.png", 200)
+    with pytest.raises(UnusableVideo, match=r"frame 10\.png .* damaged"):
+        read(tmp_path, range(12), SIZE)
+
+
+def test_sixteen_bit_grey_keeps_its_level(tmp_path):
+    Image.fromarray(np.full((24, 48), 100 * 257, np.uint16)).save(tmp_path / "grey.png")
+    assert (read(tmp_path / "grey.png", [0], SMALL) == 100).all()
+
+
+def test_an_absurd_still_is_refused(tmp_path):
+    Image.new("1", (20000, 1000)).save(tmp_path / "huge.png")
+    assert_unusable(tmp_path / "huge.png", "over the limit")
 
 
 def test_the_package_does_not_import_torch():

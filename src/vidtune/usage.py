@@ -8,6 +8,7 @@ from vidtune.config.search import group_options
 
 VERBS = {
     "train": "Fine-tune, and export the weights (the default)",
+    "data": "Say what becomes of every clip, and draw a contact sheet; needs no weights",
     "cache": "Encode the clips and captions that a run will draw; train does this by itself",
     "check": "Prove the model's adapter against its stock diffusers pipeline",
     "export": "Write weights from a run folder; see `vidtune export --help`",
@@ -27,6 +28,7 @@ Examples:
   vidtune model=svd select=temporal data=folder data.path=clips 'data.size=[320,512]'
   vidtune select=regex "select.patterns=['blocks\.(0|1)\.attn1']"
   vidtune -m select=lora,temporal optim.lr=1e-4,3e-4
+  vidtune data model=wan14b data=manifest data.path=clips/metadata.csv
   vidtune check model=cogvideox5b_i2v
   vidtune export runs/first --format merged --out merged"""
 

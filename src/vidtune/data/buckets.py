@@ -13,8 +13,18 @@ _ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9, 21 / 9)
 _LENGTHS = (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8)
 
 
+def crop_loss(bucket: Bucket, height: int, width: int) -> float:
+    """The share of the picture that is cut away when it is scaled to cover the bucket."""
+    ratio = bucket.width / bucket.height * height / width
+    return 1 - min(ratio, 1 / ratio)
+
+
+def _nearest(buckets: list[Bucket], height: int, width: int) -> Bucket | None:
+    return min(buckets, key=lambda bucket: (round(crop_loss(bucket, height, width), 6), -bucket.frames), default=None)
+
+
 class Buckets:
-    def __init__(self, config: DataConfig, geometry: Geometry) -> None:
+    def __init__(self, config: DataConfig, geometry: Geometry, stills: bool = True) -> None:
         self._geometry = geometry
         self.notices: list[str] = []
         if config.buckets is None:
@@ -23,14 +33,20 @@ class Buckets:
         else:
             table = [bucket for row in config.buckets for bucket in self._from_row(row, config.frames)]
         self.all = [geometry.only] if geometry.only else list(dict.fromkeys(table))
+        # A table's own one-frame rows are for stills. Without any, stills take the videos' shapes.
+        single = [bucket for bucket in self.all if bucket.frames == 1]
+        self._moving = [bucket for bucket in self.all if bucket.frames > 1] or single
+        derived = list(dict.fromkeys(bucket._replace(frames=1) for bucket in self.all))
+        self.stills = single or (derived if stills and geometry.min_frames == 1 and not geometry.only else [])
+        self.shortest = min(bucket.frames for bucket in self._moving)
 
     def choose(self, frames: int, height: int, width: int) -> Bucket | None:
         """The nearest shape, at the greatest length that the video fills. None if it is too short for any."""
+        return _nearest([bucket for bucket in self._moving if bucket.frames <= frames], height, width)
 
-        def misfit(bucket: Bucket) -> tuple[float, int]:
-            return round(abs(math.log(bucket.width / bucket.height * height / width)), 6), -bucket.frames
-
-        return min((bucket for bucket in self.all if bucket.frames <= frames), key=misfit, default=None)
+    def choose_still(self, height: int, width: int) -> Bucket | None:
+        """None if the model cannot train on one frame."""
+        return _nearest(self.stills, height, width)
 
     def _from_row(self, row: list[int], frames: int) -> list[Bucket]:
         bucket = self._legal(Bucket(*row) if len(row) == 3 else Bucket(frames, *row), f"data.buckets entry {row}")

@@ -24,15 +24,27 @@ class Cache:
     def read(self, stage: str, key: str) -> Tensors | None:
         """None if the entry is absent or damaged."""
         try:
-            tensors = safetensors.torch.load(self.path(stage, key).read_bytes())
-        except (FileNotFoundError, SafetensorError):
+            return unpack(self.path(stage, key).read_bytes())
+        except FileNotFoundError:
             return None
-        stored = tensors.pop(_CHECKSUM, None)
-        return tensors if stored is not None and stored.tolist() == _checksum(tensors) else None
 
     def write(self, stage: str, key: str, tensors: Tensors) -> None:
         with atomic(self.path(stage, key)) as draft:
-            draft.write_bytes(safetensors.torch.save(tensors | {_CHECKSUM: torch.tensor(_checksum(tensors))}))
+            draft.write_bytes(pack(tensors))
+
+
+def pack(tensors: Tensors) -> bytes:
+    return safetensors.torch.save(tensors | {_CHECKSUM: torch.tensor(_checksum(tensors))})
+
+
+def unpack(data: bytes) -> Tensors | None:
+    """None if `data` is damaged."""
+    try:
+        tensors = safetensors.torch.load(data)
+    except SafetensorError:
+        return None
+    stored = tensors.pop(_CHECKSUM, None)
+    return tensors if stored is not None and stored.tolist() == _checksum(tensors) else None
 
 
 def _checksum(tensors: Tensors) -> int:

@@ -1,7 +1,7 @@
 """Work done ahead of its use, on threads."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,9 +9,11 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-def prefetch(work: Callable[[In], Out], inputs: Iterable[In], ahead: int) -> Iterator[Out]:
+def prefetch(
+    work: Callable[[In], Out], inputs: Iterable[In], ahead: int, threads: int | None = None
+) -> Generator[Out, None, None]:
     """`map(work, inputs)`, with up to `ahead` results made while the caller uses the present one."""
-    pool = ThreadPoolExecutor(ahead)
+    pool = ThreadPoolExecutor(threads or ahead)
     waiting: deque[Future[Out]] = deque()
     try:
         for value in inputs:

@@ -1,5 +1,6 @@
 """Gives the encoded sample for a draw: from the cache where it can, and from the encoders where it must."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import torch
 
 from vidtune import console
 from vidtune.data import video
-from vidtune.data.cache import Cache
+from vidtune.data.cache import Cache, pack, unpack
+from vidtune.data.items import Item
 from vidtune.data.memo import Memo, key_of
-from vidtune.data.order import Draw
+from vidtune.data.order import Draw, window_start
 from vidtune.data.prefetch import prefetch
 from vidtune.errors import UserError
 from vidtune.files import require_space
@@ -46,12 +48,18 @@ class Fetched:
 
 
 class SampleStore:
-    def __init__(self, encoder: Encoder, cache: Cache | None, memo: Memo, skip: Callable[[Path, str], None]) -> None:
-        self.encoder, self.cache, self._skip = encoder, cache, skip
-        self._identity = {stage: key_of(encoder.identity(stage, memo.digest)) for stage in encoder.stages if cache}
+    def __init__(self, encoder: Encoder, cache: Cache | None, memo: Memo, skip: Callable[[Draw, str], None]) -> None:
+        self.encoder, self.cache, self._memo, self._skip = encoder, cache, memo, skip
+
+    @functools.cached_property
+    def identity(self) -> dict[str, str]:
+        """Of each stage's encoders. It costs a reading of their files, which encoding on the fly does without."""
+        return {stage: key_of(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
 
     def fetch(self, draw: Draw) -> Fetched:
         """Reads and decodes. Safe on any thread."""
+        if draw.item.encoded is not None:
+            return self._unpack(draw)
         fetched = Fetched(draw)
         for stage in self.encoder.stages:
             if self.cache and (tensors := self.cache.read(stage, self._key(stage, draw))):
@@ -85,6 +93,33 @@ class SampleStore:
             self.encoder.release()
         return sum(len(job.missing) for job in (*captions, *clips))
 
+    def pack_item(self, item: Item, variants: int) -> dict[str, bytes] | None:
+        """Every entry that a draw of `item` can need, but for the empty caption. None if its video proves broken."""
+        packed: dict[str, bytes] = {}
+        captions = [caption for caption in item.entry.captions if caption] or [""]
+        draws = [Draw(item, number, window_start(item, number, variants), captions[0]) for number in range(variants)]
+        for draw in draws + [Draw(item, 0, 0, caption) for caption in captions[1:]]:
+            keys = {stage: self._key(stage, draw) for stage in self.encoder.stages if stage != "text" or draw.caption}
+            fetched = self._decode(Fetched(draw, missing=[stage for stage, key in keys.items() if key not in packed]))
+            if fetched.broken:
+                return None
+            packed |= {keys[stage]: pack(self._run_encoder(stage, fetched)) for stage in fetched.missing}
+        return packed
+
+    def pack_empty_caption(self) -> dict[str, bytes]:
+        if "text" not in self.encoder.stages:
+            return {}
+        return {self._text_key(""): pack(_finite(self.encoder.encode_text(""), "the empty caption"))}
+
+    def _unpack(self, draw: Draw) -> Fetched:
+        fetched, packed = Fetched(draw), draw.item.encoded or {}
+        for stage in self.encoder.stages:
+            if not (tensors := unpack(packed.get(self._key(stage, draw), b""))):
+                self._skip(draw, f"its encoded {stage} is damaged. Delete its shard and encode that again")
+                return Fetched(draw, broken=True)
+            fetched.tensors |= tensors
+        return fetched
+
     def _absent(self, draws: Iterable[Draw], rank: int, ranks: int) -> tuple[list[Fetched], list[Fetched]]:
         assert self.cache
         captions, clips, seen = [], [], set[str]()
@@ -108,10 +143,13 @@ class SampleStore:
 
     def _key(self, stage: str, draw: Draw) -> str:
         if stage == "text":
-            return key_of(self._identity[stage], draw.caption)
+            return self._text_key(draw.caption)
         if stage == "video":
-            return key_of(self._identity[stage], _window(draw))
-        return key_of(self._identity[stage], self._variant(draw), self._metadata(draw))
+            return key_of(self.identity[stage], _window(draw))
+        return key_of(self.identity[stage], self._variant(draw), self._metadata(draw))
+
+    def _text_key(self, caption: str) -> str:
+        return key_of(self.identity["text"], caption)
 
     def _variant(self, draw: Draw) -> str:
         return key_of(_window(draw), draw.variant if self.encoder.random_condition else 0)
@@ -122,11 +160,10 @@ class SampleStore:
     def _decode(self, fetched: Fetched) -> Fetched:
         draw, item = fetched.draw, fetched.draw.item
         if set(fetched.missing) - {"text"}:
-            times = [(draw.start + frame) / item.fps for frame in range(item.bucket.frames)]
             try:
-                pixels = video.read(item.entry.path, times, (item.bucket.height, item.bucket.width))
+                pixels = video.read(item.entry.path, item.times(draw.start), (item.bucket.height, item.bucket.width))
             except video.UnusableVideo as error:
-                self._skip(item.entry.path, str(error))
+                self._skip(draw, str(error))
                 return Fetched(draw, broken=True)
             fetched.clip = Clip(torch.from_numpy(pixels), item.fps, self._metadata(draw), self._variant(draw))
         return fetched
@@ -139,17 +176,23 @@ class SampleStore:
             fetched.tensors |= tensors
 
     def _run_encoder(self, stage: str, fetched: Fetched) -> Tensors:
-        path = fetched.draw.item.entry.path
         if stage == "text":
             tensors = self.encoder.encode_text(fetched.draw.caption)
         else:
             assert fetched.clip
             tensors = self.encoder.encode_clip(stage, fetched.clip)
-        for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
-                raise UserError(f"Encoding {path} gave non-finite values in '{name}'. Check the encoders' weights.")
-        return tensors
+        return _finite(tensors, fetched.draw.item.entry.path)
+
+
+def _finite(tensors: Tensors, origin: object) -> Tensors:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise UserError(f"Encoding {origin} gave non-finite values in '{name}'. Check the encoders' weights.")
+    return tensors
 
 
 def _window(draw: Draw) -> Sequence[object]:
-    return draw.item.digest, draw.start, draw.item.fps, draw.item.bucket
+    item = draw.item
+    # A folder of frames is read at an interval that its fps does not tell.
+    resampling = [] if item.interval == 1 / item.fps else [item.interval]
+    return item.digest, draw.start, item.fps, item.bucket, *resampling

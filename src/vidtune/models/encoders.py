@@ -1,9 +1,10 @@
 """Runs an adapter's encoders, holding each only for as long as it is used."""
 
+import contextlib
 import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,9 +14,20 @@ from vidtune.models.adapter import Adapter
 from vidtune.samples import Bucket, Clip, Shapes, Tensors
 
 
+class Cut(NamedTuple):
+    """A caption has more tokens than the text encoder reads."""
+
+    tokens: int
+    kept: int
+
+
 class LazyParts(dict[str, Any]):
     def __init__(self, adapter: Adapter, device: torch.device) -> None:
         self._adapter, self._device = adapter, device
+        self.cut: Cut | None = None
+
+    def note_cut(self, tokens: int, kept: int) -> None:
+        self.cut = Cut(tokens, kept)
 
     def __missing__(self, name: str) -> Any:
         self[name] = self._adapter.parts.load(name, self._device)
@@ -27,6 +39,8 @@ class ModelEncoder:
 
     def __init__(self, adapter: Adapter, config: Config, device: torch.device) -> None:
         self.adapter, self.loaded = adapter, LazyParts(adapter, device)
+        # How many encoded captions were cut short, and the first of them.
+        self.cuts, self.first_cut = 0, ""
         self._noise, self._options = config.train.condition_noise, config.model.options
         if self._noise and not adapter.noisy_condition:
             raise UserError(f"train.condition_noise={self._noise} has no effect: this model adds none. Remove it.")
@@ -50,7 +64,11 @@ class ModelEncoder:
 
     @torch.no_grad()
     def encode_text(self, caption: str) -> Tensors:
-        return _on_host(self.adapter.encode_text(self.loaded, caption))
+        self.loaded.cut = None
+        tensors = _on_host(self.adapter.encode_text(self.loaded, caption))
+        if self.loaded.cut:
+            self.cuts, self.first_cut = self.cuts + 1, self.first_cut or caption
+        return tensors
 
     @torch.no_grad()
     def encode_clip(self, stage: str, clip: Clip) -> Tensors:
@@ -62,6 +80,29 @@ class ModelEncoder:
         if self.loaded:
             self.loaded.clear()
             free_memory()
+
+
+class TokenCounter(LazyParts):
+    """Runs an adapter's own text encoding as far as the first model, so it needs a tokenizer and no weights."""
+
+    class _Reached(Exception):
+        pass
+
+    class _Absent:
+        device = torch.device("cpu")
+
+        def __call__(self, *arguments: Any, **keywords: Any) -> None:
+            raise TokenCounter._Reached
+
+    def __missing__(self, name: str) -> Any:
+        return self._Absent() if self._adapter.parts.has_weights(name) else super().__missing__(name)
+
+    def measure(self, caption: str) -> Cut | None:
+        self.cut = None
+        # An outside adapter may ask the stand-in for more than a call.
+        with contextlib.suppress(self._Reached, AttributeError):
+            self._adapter.encode_text(self, caption)
+        return self.cut
 
 
 def free_memory() -> None:

@@ -24,6 +24,10 @@ def tokenize(encoders: Any, text: str, length: int) -> Any:
     tokens = encoders["tokenizer"](
         [text], padding="max_length", padding_side="right", max_length=length, truncation=True, return_tensors="pt"
     )
+    if hasattr(encoders, "note_cut") and tokens.attention_mask.all():
+        whole = len(encoders["tokenizer"](text, verbose=False).input_ids)
+        if whole > length:
+            encoders.note_cut(whole, length)
     return tokens.to(encoders["text_encoder"].device)
 
 

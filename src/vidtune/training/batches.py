@@ -40,13 +40,17 @@ def split(draws: Sequence[Draw], micro_batch: int, ranks: int) -> list[list[list
 
     The largest come first and are dealt in turn, so that the ranks do similar work between two collective calls.
     """
+    groups = same_shape(draws, min(micro_batch, math.ceil(len(draws) / ranks)))
+    groups += [[] for _ in range(-len(groups) % ranks)]
+    return [groups[rank::ranks] for rank in range(ranks)]
+
+
+def same_shape(draws: Sequence[Draw], size: int) -> list[list[Draw]]:
+    """Groups of at most `size` from one bucket each, the largest bucket first."""
     by_bucket: dict[Bucket, list[Draw]] = {}
     for draw in sorted(draws, key=lambda draw: -math.prod(draw.item.bucket)):
         by_bucket.setdefault(draw.item.bucket, []).append(draw)
-    size = min(micro_batch, math.ceil(len(draws) / ranks))
-    groups = [same[start : start + size] for same in by_bucket.values() for start in range(0, len(same), size)]
-    groups += [[] for _ in range(-len(groups) % ranks)]
-    return [groups[rank::ranks] for rank in range(ranks)]
+    return [same[start : start + size] for same in by_bucket.values() for start in range(0, len(same), size)]
 
 
 @dataclass
@@ -54,30 +58,31 @@ class Feeder:
     store: SampleStore
     adapter: Adapter
     levels: Levels
-    micro_batch: int
+    batch_size: int
     world: World
 
-    def feed(self, steps: Iterable[list[Draw]]) -> Iterator[list[MicroBatch]]:
+    def feed(self, steps: Iterable[list[list[Draw]]]) -> Iterator[list[MicroBatch]]:
+        """From this rank's groups of draws in each step. An empty group becomes padding."""
         for ready in prefetch(self._prepare, steps, _STEPS_AHEAD):
             yield ready()
 
-    def _prepare(self, draws: list[Draw]) -> Callable[[], list[MicroBatch]]:
-        groups = [
-            list(map(self.store.fetch, group))
-            for group in split(draws, self.micro_batch, self.world.replicas)[self.world.replica]
-        ]
-        assemble = functools.partial(self._assemble, groups, len(draws))
+    def padded(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]:
+        return batches + self._assemble([[] for _ in range(count - len(batches))])
+
+    def _prepare(self, step: list[list[Draw]]) -> Callable[[], list[MicroBatch]]:
+        groups = [list(map(self.store.fetch, group)) for group in step]
+        assemble = functools.partial(self._assemble, groups)
         if any(fetched.missing for group in groups for fetched in group):
             # Encoders wait for the training thread: running beside a step would add their peak memory to its own.
             return assemble
         batches = assemble()
         return lambda: batches
 
-    def _assemble(self, groups: list[list[Fetched]], batch_size: int) -> list[MicroBatch]:
+    def _assemble(self, groups: list[list[Fetched]]) -> list[MicroBatch]:
         batches = []
         for group in groups:
             whole = [(fetched.draw, sample) for fetched in group if (sample := self.store.finish(fetched))]
-            rows = [self._row(draw, sample, 1 / batch_size) for draw, sample in whole] or [self._padding()]
+            rows = [self._row(draw, sample, 1 / self.batch_size) for draw, sample in whole] or [self._padding()]
             tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
             if self.world.device.type == "cuda":
                 tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, dropwhile
-from pathlib import Path
 
 import av
 import numpy as np
 
 from vidtune.data.video.errors import UnusableVideo
+from vidtune.data.video.media import Media
 from vidtune.data.video.scan import Entry
 from vidtune.data.video.source import Source, open_video
 from vidtune.data.video.timeline import Timeline
@@ -20,7 +20,7 @@ Numbered = Iterator[tuple[int, av.VideoFrame]]
 _CAN_SKIP = ("h264", "hevc")
 
 
-def decode_frames(path: Path, timeline: Timeline, numbers: Sequence[int]) -> Numbered:
+def decode_frames(path: Media, timeline: Timeline, numbers: Sequence[int]) -> Numbered:
     """Yields every frame of the strictly ascending `numbers`, or raises."""
     missing = deque(numbers)
     # Some files flag keyframes at which decoding cannot really start; the slow route does not depend on them.

@@ -21,6 +21,12 @@ def check_size(width: int, height: int) -> None:
         raise UnusableVideo(f"its frames are {width}x{height}, over {SIZE_LIMIT}")
 
 
+def check_shape(width: int, height: int) -> None:
+    check_size(width, height)
+    if max(width, height) > MAX_ASPECT * min(width, height):  # Scaling a sliver to cover makes it huge.
+        raise UnusableVideo(f"its frames are {width}x{height}, over the limit of {MAX_ASPECT}:1 in shape")
+
+
 @dataclass(frozen=True)
 class Geometry:
     """The displayed size, and the steps from a stored frame to it: transpose first, then flip."""
@@ -38,9 +44,7 @@ class Geometry:
         transposed = abs(b) > abs(a)
         if transposed:
             width, height, a, d = height, width, c, b
-        check_size(width, height)
-        if max(width, height) > MAX_ASPECT * min(width, height):  # Scaling a sliver to cover makes it huge.
-            raise UnusableVideo(f"its frames are {width}x{height}, over the limit of {MAX_ASPECT}:1 in shape")
+        check_shape(width, height)
         return cls(width, height, transposed, flip_x=a < 0, flip_y=d < 0)
 
     def cover(self, size: tuple[int, int]) -> tuple[int, int]:

@@ -1,10 +1,8 @@
 """Opens an untrusted file and finds the video in it."""
 
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, cast
 
 import av
@@ -13,6 +11,7 @@ from av.stream import Disposition
 
 from vidtune.data.video.errors import UnusableVideo
 from vidtune.data.video.geometry import MAX_PIXELS, check_size
+from vidtune.data.video.media import Media, open_media
 
 # Only self-contained formats: playlists and concat lists name other files.
 _DEMUXERS = {
@@ -51,27 +50,16 @@ class Source:
 
 
 @contextmanager
-def open_video(path: Path) -> Iterator[Source]:
+def open_video(path: Media) -> Iterator[Source]:
     """Opens `path`. Whatever FFmpeg or the file system raises inside the block becomes `UnusableVideo`."""
     try:
-        with _open_file(path) as file, _open_container(file) as container:
+        with open_media(path) as file, _open_container(file) as container:
             stream = _main_stream(container)
             yield Source(container, stream, _decoder(stream))
     except av.FFmpegError as error:
         raise UnusableVideo(f"it is damaged ({error.strerror})") from error
-    except FileNotFoundError as error:
-        raise UnusableVideo("it does not exist") from error
     except OSError as error:
         raise UnusableVideo(f"it cannot be read ({error.strerror})") from error
-
-
-def _open_file(path: Path) -> BinaryIO:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # Opening a named pipe would block for ever.
-        raise UnusableVideo("it is not a regular file")
-    if not status.st_size:
-        raise UnusableVideo("it is empty")
-    return path.open("rb")
 
 
 def _open_container(file: BinaryIO) -> InputContainer:

@@ -9,6 +9,7 @@ import av
 from vidtune.data.video.decoding import decode_from_start
 from vidtune.data.video.errors import UnusableVideo
 from vidtune.data.video.geometry import SIZE_LIMIT, Geometry
+from vidtune.data.video.media import Blob, Media
 from vidtune.data.video.scan import scan
 from vidtune.data.video.source import Source, open_video
 from vidtune.data.video.timeline import Timeline
@@ -20,8 +21,10 @@ class Survey:
     timeline: Timeline
 
 
-def survey(path: Path) -> Survey:
+def survey(path: Media) -> Survey:
     """Surveys `path`. Recent results are kept, so that a long video is not scanned again for each of its clips."""
+    if isinstance(path, Blob):
+        return _survey(path)
     try:
         status = path.stat()
     except OSError:
@@ -34,7 +37,7 @@ def _survey_version(path: Path, version: tuple[int, ...]) -> Survey:
     return _survey(path)
 
 
-def _survey(path: Path) -> Survey:
+def _survey(path: Media) -> Survey:
     # Opened twice, because not every format can seek back to its start.
     with open_video(path) as source:
         entries = scan(source)

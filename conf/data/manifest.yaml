@@ -1,0 +1,2 @@
+# The clips that the CSV, JSON, JSONL, Parquet or videos.txt file at data.path lists.
+source: manifest

@@ -1,0 +1,67 @@
+"""Opens the configured datasets."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vidtune import console
+from vidtune.config.data import DataConfig, datasets
+from vidtune.data.buckets import Buckets
+from vidtune.data.catalogue import Catalogue
+from vidtune.data.items import Inspector
+from vidtune.data.memo import Memo, key_of
+from vidtune.data.sources import Decoder, Listing, open_source
+from vidtune.data.streams.stream import Stream
+from vidtune.errors import UserError
+
+Identity = Callable[[], Mapping[str, str]]
+
+
+class Sources:
+    def __init__(self, data: DataConfig, buckets: Buckets, memo: Memo, identity: Identity) -> None:
+        """`identity` is that of each stage's encoders, and is asked for only if pre-encoded shards are met."""
+        self.buckets = buckets
+        self._memo, self._identity, self._said = memo, identity, set[str]()
+        self._decoders: list[Decoder] = []
+        self.weights = [weight for _, weight in datasets(data)]
+        self.all = [self._open(config) for config, _ in datasets(data)]
+        self.catalogues = [source for source in self.all if isinstance(source, Catalogue)]
+        self.streams = [source for source in self.all if isinstance(source, Stream)]
+        if self.catalogues and self.streams:
+            raise UserError(
+                f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.catalogues[0].layout}).\n"
+                "Turn the files into shards with `vidtune cache data.shards_out=DIR`, and mix those."
+            )
+        if not self.streams:
+            _refuse_stream_keys(data)
+        self.warn()
+
+    def warn(self) -> None:
+        """Gives the notices that have come up since the last call."""
+        notices = [*self.buckets.notices, *(text for one in self.catalogues for text in one.listing.notices)]
+        for notice in (*notices, *(text for decoder in self._decoders for text in decoder.notices())):
+            if notice not in self._said:
+                self._said.add(notice)
+                console.warn(notice)
+
+    def settings(self, data: DataConfig) -> dict[str, Any]:
+        """All that decides what a pre-encoded shard holds."""
+        return {
+            **{f"{stage} encoder": identity for stage, identity in self._identity().items()},
+            "bucket table (data.size, data.frames, data.buckets)": key_of(self.buckets.all, self.buckets.stills),
+            **{f"data.{key}": getattr(data, key) for key in ("fps", "variants", "trigger")},
+        }
+
+    def _open(self, data: DataConfig) -> Catalogue | Stream:
+        self._decoders.append(decoder := Decoder(data.encoding))
+        found = open_source(data, decoder)
+        if isinstance(found, Listing):
+            return Catalogue(found, Inspector(data, self.buckets, self._memo))
+        # A stream's clips pass too seldom for notes about them to pay.
+        return Stream(found, Inspector(data, self.buckets, Memo(None)), decoder, functools.partial(self.settings, data))
+
+
+def _refuse_stream_keys(data: DataConfig) -> None:
+    for key in ("shuffle_buffer", "retries"):
+        if getattr(data, key) != getattr(DataConfig, key):
+            raise UserError(f"data.{key}={getattr(data, key)} has no effect on data that is not in shards. Remove it.")

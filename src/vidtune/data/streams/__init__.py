@@ -1,0 +1,1 @@
+"""Tar shards, read front to back as training goes."""

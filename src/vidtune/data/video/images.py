@@ -1,0 +1,112 @@
+"""Stills, animated WebP and PNG, and folders of frames, all through Pillow."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, ImageSequence
+
+from vidtune.data.video.errors import UnusableVideo
+from vidtune.data.video.geometry import SIZE_LIMIT, check_shape, check_size
+from vidtune.data.video.media import Media, open_media
+
+IMAGE_SUFFIXES = frozenset((".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif"))
+# Pillow has other formats, and one of them runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftypavi[fs]", re.DOTALL)
+# The further frames of a JPEG or TIFF are previews or pages.
+_ANIMATED = ("WEBP", "PNG", "AVIF")
+_STILL_SECONDS = 1 / 24
+_BROWSER_DELAY_MS = 100
+_MILLISECOND = 0.001
+
+
+def is_image(media: Media) -> bool:
+    """By content: downloaders save whatever arrives under the name they expected."""
+    with open_media(media) as file:
+        return bool(_SIGNATURE.match(file.read(12)))
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts 2.jpg before 10.jpg."""
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def frame_files(folder: Path) -> list[Path]:
+    try:
+        names = [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
+    except OSError as error:
+        raise UnusableVideo(f"it cannot be read ({error.strerror})") from error
+    frames = [folder / name for name in sorted(names, key=natural_order) if Path(name).suffix.lower() in IMAGE_SUFFIXES]
+    if not frames:
+        raise UnusableVideo("it is not a regular file, nor a folder of frames")
+    return frames
+
+
+def measure(media: Media) -> tuple[int, int, np.ndarray]:
+    """The displayed width and height, and the second at which each frame ends."""
+    with _opened(media) as image:
+        width, height = ImageOps.exif_transpose(image).size
+        check_shape(width, height)
+        return width, height, _ends(image)
+
+
+def read_image(media: Media, times: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    with _opened(media) as image:
+        ends = _ends(image)
+        if times.size and times[-1] > ends[-1] + _MILLISECOND:
+            raise UnusableVideo(f"it lasts {ends[-1]:.3f} seconds, so it has no frame at {times[-1]:.3f}")
+        numbers = np.searchsorted(ends[:-1], times + _MILLISECOND, side="right")
+        clip = np.empty((len(times), *size, 3), np.uint8)
+        for number in np.unique(numbers).tolist():
+            image.seek(number)
+            clip[numbers == number] = _render(image, size)
+        return clip
+
+
+def read_frames(folder: Path, positions: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    files, numbers = frame_files(folder), np.floor(positions + 1e-6).astype(int)
+    clip = np.empty((len(numbers), *size, 3), np.uint8)
+    for number in np.unique(numbers).tolist():
+        if number >= len(files):
+            raise UnusableVideo(f"it has only {len(files)} frames")
+        try:
+            clip[numbers == number] = read_image(files[number], np.zeros(1), size)
+        except UnusableVideo as error:
+            raise UnusableVideo(f"its frame {files[number].name} is unusable: {error}") from error
+    return clip
+
+
+@contextmanager
+def _opened(media: Media) -> Iterator[Image.Image]:
+    try:
+        with open_media(media) as file, Image.open(file, formats=_FORMATS) as image:
+            check_size(*image.size)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UnusableVideo(f"its size is over {SIZE_LIMIT}") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        raise UnusableVideo("it is a damaged or incomplete image") from error
+
+
+def _ends(image: Image.Image) -> np.ndarray:
+    if image.format not in _ANIMATED or getattr(image, "n_frames", 1) == 1:
+        return np.array([_STILL_SECONDS])
+    delays = []
+    for frame in ImageSequence.Iterator(image):
+        frame.load()  # A WebP frame states its delay only once it is decoded.
+        delays.append(frame.info.get("duration") or _BROWSER_DELAY_MS)
+    return np.cumsum(delays) / 1000
+
+
+def _render(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    picture = ImageOps.exif_transpose(image)
+    if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "black"), picture.convert("RGBA"))
+    return np.asarray(ImageOps.fit(picture.convert("RGB"), size[::-1], Image.Resampling.BICUBIC))
