@@ -114,11 +114,14 @@ def test_a_change_encodes_only_what_changed(jobs, own, tmp_path, folder_of):
     assert encode() == {"text": 1}
     write_clip(clips / "2.mp4", None, seed=99)
     assert encode() == {"video": 1}
+    for seed, name in enumerate("ab", start=50):
+        write_clip(clips / name / "1.mp4", "another caption", seed=seed)
+    assert encode() == {"video": 2}
     other = shutil.copytree(folder_of("wan_t2v"), tmp_path / "other")
     assert encode(f"model.path={other}") == {}
     weights = other / "vae" / "diffusion_pytorch_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\0\0\0")
-    assert encode(f"model.path={other}") == {"video": 5}
+    assert encode(f"model.path={other}") == {"video": 7}
 
 
 def test_a_warm_cache_loads_no_encoder(jobs, own):

@@ -120,6 +120,24 @@ def test_a_bad_manifest_is_explained(tmp_path, name, content, message):
         listed(tmp_path / name)
 
 
+def test_a_column_of_numbers_is_no_caption_and_a_spreadsheets_id_is_an_id(jobs, tmp_path):
+    shutil.copy(jobs.clips / "1.mp4", tmp_path)
+    (tmp_path / "a.csv").write_text("video,fps\n1.mp4,29.97\n")
+    (tmp_path / "b.csv").write_text("videoid,name\n1.0,A kite\n")
+    assert listed(tmp_path / "a.csv") + listed(tmp_path / "b.csv") == [
+        ("1.mp4", (), None),
+        ("1.mp4", ("A kite",), None),
+    ]
+
+
+def test_what_a_folders_manifest_leaves_out_is_said(jobs, tmp_path, capsys):
+    folder = shutil.copytree(jobs.clips, tmp_path / "set")
+    (folder / "metadata.json").write_text('{"licence": "mine"}')
+    assert len(report(jobs, f"data.path={folder}")) == 5 and "metadata.json is not used" in capsys.readouterr().out
+    (folder / "metadata.json").write_text('[{"video": "0.mp4", "prompt": "A kite"}]')
+    assert len(report(jobs, f"data.path={folder}")) == 1 and "4 videos are not in" in capsys.readouterr().out
+
+
 def test_another_code_page_is_read_once_named(tmp_path):
     (tmp_path / "a.csv").write_bytes("video,caption\n1.mp4,Воздушный змей\n".encode("cp1251"))
     assert listed(tmp_path / "a.csv", encoding="cp1251")[0][1] == ("Воздушный змей",)
@@ -182,8 +200,9 @@ def test_truncated_captions_are_reported(jobs, tmp_path, capsys):
 
 def test_a_table_pasted_from_another_trainer_is_snapped(jobs, capsys):
     data = dataset(jobs, "data.buckets={0.57:[720.0,1260.0],1.0:[842,842]}", "data.frames=144")
-    assert {(141, 720, 1264), (141, 848, 848)} <= set(data.sources.buckets.all)
-    assert "144×720×1260 becomes 141×720×1264" in capsys.readouterr().out
+    assert {(141, 592, 1024), (141, 848, 848)} <= set(data.sources.buckets.all)
+    said = capsys.readouterr().out
+    assert "[720, 1260] shrinks to" in said and "144×842×842 becomes 141×848×848" in said
 
 
 def test_any_clip_long_enough_gets_a_legal_bucket_that_it_fills():

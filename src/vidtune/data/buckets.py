@@ -49,7 +49,14 @@ class Buckets:
         return _nearest(self.stills, height, width)
 
     def _from_row(self, row: list[int], frames: int) -> list[Bucket]:
-        bucket = self._legal(Bucket(*row) if len(row) == 3 else Bucket(frames, *row), f"data.buckets entry {row}")
+        asked, key = Bucket(*row) if len(row) == 3 else Bucket(frames, *row), f"data.buckets entry {row}"
+        if limits := self._geometry.max_size:
+            # A pasted table has extreme shapes that nobody chose, and they should not stop the run.
+            scale = min(limit / side for side, limit in zip(asked[1:], limits, strict=True))
+            if scale < 1:
+                asked = Bucket(asked.frames, round(asked.height * scale), round(asked.width * scale))
+                self.notices.append(f"{key} shrinks to {asked}, since this model takes at most {limits} (H, W).")
+        bucket = self._legal(asked, key)
         return [bucket] if len(row) == 3 else [bucket._replace(frames=n) for n in self._lengths(bucket.frames)]
 
     def _legal(self, asked: Bucket, key: str) -> Bucket:

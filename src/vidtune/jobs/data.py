@@ -99,7 +99,7 @@ def _row(verdict: Verdict, variants: int, counter: TokenCounter | None) -> Row:
         "resampled_frames": item and item.frames,
         "windows": item and len({window_start(item, variant, variants) for variant in range(variants)}),
         "crop_loss": round(crop_loss(item.bucket, info.height, info.width), 4) if item and info else None,
-        "truncated": any(map(counter.measure, entry.captions)) if counter and item else None,
+        "truncated": any(map(counter.measure, entry.captions)) if counter is not None and item else None,
     }
 
 

@@ -4,9 +4,10 @@ import dataclasses
 from pathlib import Path
 
 from vidtune.config.data import DataConfig
+from vidtune.data.sources.columns import NotAManifest
 from vidtune.data.sources.demo import demo_folder
 from vidtune.data.sources.entry import Entry, Listing
-from vidtune.data.sources.folder import read_folder
+from vidtune.data.sources.folder import read_folder, unlisted_videos
 from vidtune.data.sources.manifest import find_manifest, read_manifest, refuse_columns
 from vidtune.data.sources.shards import Shards, find_shards, shards_in
 from vidtune.data.sources.text import Decoder
@@ -23,16 +24,35 @@ def open_source(config: DataConfig, decoder: Decoder) -> Listing | Shards:
         return find_shards(str(config.path))
     if config.source == "webvid":
         return _webvid(path, config, decoder)
-    manifest = find_manifest(path, any_name=config.source == "manifest") if path.is_dir() else path
-    if manifest:
+    if config.source == "folder":
+        return _folder(path, config, decoder)
+    if manifest := find_manifest(path, any_name=True) if path.is_dir() else path:
         return _webvid_tables(manifest, config, decoder) or read_manifest(manifest, config, decoder)
-    if config.source == "manifest":
-        raise UserError(
-            f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
-            "For videos beside .txt captions, use data=folder."
-        )
+    raise UserError(
+        f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
+        "For videos beside .txt captions, use data=folder."
+    )
+
+
+def _folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
+    """Through the manifest that it holds, if there is one."""
+    notices = []
+    if manifest := find_manifest(path, any_name=False):
+        if listing := _webvid_tables(manifest, config, decoder):
+            return listing
+        try:
+            listing = read_manifest(manifest, config, decoder)
+        except NotAManifest:
+            notices.append(f"{manifest} is not used: it has no column of paths. Name one with data.path_column.")
+        else:
+            left = unlisted_videos(path, listing)
+            notices += [
+                f"{len(left)} videos are not in {manifest} and are left out, such as {one}." for one in left[:1]
+            ]
+            return dataclasses.replace(listing, notices=[*listing.notices, *notices])
     refuse_columns(config, f"{path} holds no manifest", "root", "path_column")
-    return read_folder(path, config, decoder)
+    listing = read_folder(path, config, decoder)
+    return dataclasses.replace(listing, notices=[*listing.notices, *notices])
 
 
 def _webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | Shards:

@@ -12,7 +12,12 @@ from vidtune.errors import UserError, suggest
 _MEDIA = ("video", "video_path", "file_path", "file_name", "video_file_name", "filename", "filepath", "path", "file")
 _STILLS = ("image", "image_path", "image_file_name")
 CAPTIONS = ("caption", "captions", "prompt", "prompts", "text", "description", "cap")
+_FACTS = ("type", "id", "split", "url", "duration", "resolution")
 _CONDITIONS = re.compile(r"control|reference|vace|mask|input_image|end_image")
+
+
+class NotAManifest(UserError):
+    """A file has a manifest's name, and lists no clips."""
 
 
 def plain(name: object) -> str:
@@ -53,7 +58,9 @@ class Roles:
     unused: list[int]
 
     @classmethod
-    def of(cls, columns: Sequence[str], config: DataConfig, manifest: Path) -> "Roles":
+    def of(
+        cls, columns: Sequence[str], rows: Sequence[Sequence[object]], config: DataConfig, manifest: Path
+    ) -> "Roles":
         conditions = [index for index, name in enumerate(columns) if _CONDITIONS.search(plain(name))]
         if config.path_column:
             media = [require(columns, "path_column", config.path_column, manifest)]
@@ -61,11 +68,12 @@ class Roles:
             named = _present(columns, (*_MEDIA, *_STILLS))
             media = named or [index for index in _hub_media(columns) if index not in conditions]
         if not media:
-            raise UserError(
+            raise NotAManifest(
                 f"{manifest} has no column of paths known by name. Its columns are: {', '.join(columns)[:300]}.\n"
                 "Name one with data.path_column, or add a header row such as video,caption."
             )
         others = [index for index, name in enumerate(columns) if name and index not in (*media, *conditions)]
+        others = [index for index in others if plain(columns[index]) not in _FACTS and _has_words(rows, index)]
         caption = _caption(columns, others, config, manifest)
         for index in (*media, caption):
             if index is not None and list(map(plain, columns)).count(plain(columns[index])) > 1:
@@ -81,6 +89,10 @@ def _caption(columns: Sequence[str], others: list[int], config: DataConfig, mani
     # The Hugging Face layout fixes no name for it.
     likely = [index for index in others if re.search("caption|prompt|text|desc", plain(columns[index]))] or others
     return likely[0] if len(likely) == 1 else None
+
+
+def _has_words(rows: Sequence[Sequence[object]], column: int) -> bool:
+    return any(isinstance(cell := row[column], str | list) and re.search(r"[^\W\d]", str(cell)) for row in rows)
 
 
 def _present(columns: Sequence[str], names: Iterable[str]) -> list[int]:

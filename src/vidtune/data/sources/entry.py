@@ -51,4 +51,4 @@ def captions_in(value: object) -> tuple[str, ...]:
     """The captions in a manifest's cell: none, one, or a list of them."""
     values = value if isinstance(value, list) else [value]
     texts = (str(one) for one in values if isinstance(one, str | int | float) and one == one)  # NaN is an empty cell.
-    return tuple(filter(None, (text.replace("\r\n", "\n").strip() for text in texts)))
+    return tuple(filter(None, (text.replace("\r\n", "\n").replace("\0", "").strip() for text in texts)))

@@ -1,6 +1,7 @@
 """Videos, stills and folders of frames in a tree, each beside a caption and, optionally, a .json of metadata."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -64,10 +65,19 @@ def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
 
         return with_sidecars(clip, read, config, decoder)
 
-    notices = [
-        f"{len(unread)} files in formats that are not read were left out, such as {path}." for path in unread[:1]
-    ]
+    notices = [f"{len(unread)} files in formats that are not read are left out, such as {one}." for one in unread[:1]]
+    if frames := [clip for clip in clips if clip in tree]:
+        notices.append(
+            f"{len(frames)} folders of numbered images are read as clips, such as {frames[0]}. "
+            "If they hold stills, give each a caption file."
+        )
     return Listing(str(root), Lazy(len(clips), entry), notices=notices)
+
+
+def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
+    listed = {os.path.realpath(str(entry.path)) for entry in listing.entries}
+    files = (folder / name for folder, names in walk(root) for name in names)
+    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES and os.path.realpath(path) not in listed]
 
 
 def _clips(folder: Path, files: list[str], is_root: bool, config: DataConfig) -> Iterator[Path]:

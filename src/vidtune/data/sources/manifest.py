@@ -45,7 +45,7 @@ def read_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     table = read_table(path, config, decoder)
     if not table.rows:
         raise UserError(f"{path} lists no clips. It needs a header such as video,caption and a row for each clip.")
-    roles, keys = Roles.of(table.columns, config, path), list(map(plain, table.columns))
+    roles, keys = Roles.of(table.columns, table.rows, config, path), list(map(plain, table.columns))
 
     def entry(index: int) -> Entry:
         row = table.rows[index]

@@ -152,4 +152,8 @@ def _batches(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.Recor
 def _tidied(batches: Iterable[pa.RecordBatch], wanted: list[str | None]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         cells = [pc.utf8_trim_whitespace(batch[name]) if name else pa.repeat("", len(batch)) for name in wanted]
-        yield pa.record_batch(cells, schema=_SCHEMA).filter(pc.not_equal(cells[0], ""))
+        # A spreadsheet, or pandas with one empty cell, turns 4417 into 4417.0.
+        if pc.any(pc.match_substring(cells[0], ".")).as_py():
+            cells[0] = pc.replace_substring_regex(cells[0], r"^(\d+)\.0+$", r"\1")
+        filled = pc.or_(pc.not_equal(cells[0], ""), pc.not_equal(cells[2], ""))
+        yield pa.record_batch(cells, schema=_SCHEMA).filter(filled)

@@ -1,0 +1,161 @@
+"""Measures the data path: `python benchmarks/data.py [decode] [webvid] [stream]`. Exits 1 if a target is missed.
+
+It makes its own inputs in a temporary folder; `webvid` needs about 4 GiB there.
+"""
+
+import io
+import multiprocessing
+import resource
+import statistics
+import sys
+import tarfile
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import av
+import numpy as np
+import psutil
+
+from vidtune.data import video
+
+MIB = 2**20
+ROWS = 10_000_000
+ON_DISK = 100_000
+
+
+def decode(folder: Path) -> bool:
+    """49 frames at 16 fps from 8.5 s into 20 s of 1080p H.264, scaled and cropped to 480×832."""
+    path, times = _grainy_video(folder / "1080p.mp4"), 8.5 + np.arange(49) / 16
+
+    def bare() -> None:
+        with av.open(str(path)) as container:
+            stream = container.streams.video[0]
+            stream.thread_count = 1
+            container.seek(int(times[0] / stream.time_base), stream=stream)
+            next(frame for frame in container.decode(stream) if frame.time >= times[-1])
+
+    def ours() -> None:
+        path.touch()  # So that the file is surveyed again, as one that is read once would be.
+        video.read(path, times, (480, 832))
+
+    pairs = [(_cpu_seconds(ours), _cpu_seconds(bare)) for _ in range(7)]
+    ratio = statistics.median(own / floor for own, floor in pairs)
+    own, floor = map(statistics.median, zip(*pairs, strict=True))
+    print(f"decode: {own:.2f} s of CPU against {floor:.2f} s for the bare span: {ratio:.2f}× (target 1.2×)")
+    return ratio <= 1.2
+
+
+def webvid(folder: Path) -> bool:
+    """From a cold CSV to the first batch."""
+    caption = "Aerial view of a red kite, rising over the green hills at sunset in slow motion, stock footage"
+    with (folder / "results_10M_train.csv").open("w") as file:
+        file.write("videoid,name,page_idx,page_dir,duration,contentUrl\n")
+        url = "https://example.com/videos/preview/stock-footage-aerial-view-of-a-red-kite.mp4"
+        file.writelines(f'{10**9 + n},"{caption} {n}",1,{_page(n)},PT00H00M14S,{url}\n' for n in range(ROWS))
+    clip = _small_clip(folder)
+    for number in range(0, ROWS, ROWS // ON_DISK):
+        path = folder / "videos" / _page(number) / f"{10**9 + number}.mp4"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(clip)
+    size = (folder / "results_10M_train.csv").stat().st_size / 2**30
+    for state in ("cold", "warm"):
+        seconds, peak, probed = _in_fresh_process(_first_batch, folder)
+        print(f"webvid, {state}: {ROWS} rows ({size:.1f} GiB) in {seconds:.1f} s and {peak:.0f} MiB; {probed} probed")
+        if seconds >= 60 or peak >= 2048:
+            return False
+    return True
+
+
+def stream(folder: Path) -> bool:
+    """Resident memory while clips are read, decoded, encoded and noised, as for training."""
+    clip = _small_clip(folder).read_bytes()
+    for shard in range(40):
+        with tarfile.open(folder / f"{shard:02d}.tar", "w") as archive:
+            for number in range(shard * 250, shard * 250 + 250):
+                # A padding box makes each clip distinct and 100 kB, so that keeping the clips would show as 0.9 GiB.
+                padding = (100_000).to_bytes(4) + b"free" + number.to_bytes(99_992)
+                for suffix, data in (("mp4", clip + padding), ("txt", f"clip {number}".encode())):
+                    member = tarfile.TarInfo(f"{number}.{suffix}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
+    early, late = _in_fresh_process(_streamed_memory, folder)
+    print(f"stream: a peak of {early:.0f} MiB by 1,000 clips and {late:.0f} MiB by 10,000 (target: within 3%)")
+    return late <= 1.03 * early
+
+
+def _first_batch(folder: Path) -> tuple[float, float, int]:
+    make = _dataset_maker("data=webvid", f"data.path={folder}", f"data.cache_dir={folder / '.cache'}")
+    start = time.perf_counter()
+    dataset = make()
+    next(dataset.order.steps(1))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return time.perf_counter() - start, peak, dataset.sources.all[0].skips.seen
+
+
+def _streamed_memory(folder: Path) -> tuple[float, float]:
+    import vidtune
+    from vidtune.objectives import Levels
+
+    sizes = ("data.size=[16,16]", "data.frames=5", "train.batch_size=8", "train.steps=1250")
+    dataset = _dataset_maker("data=webdataset", f"data.path={folder}", *sizes)()
+    levels = Levels(dataset.encoder.adapter.objective(), vidtune.compose().objective)
+    resident = [psutil.Process().memory_info().rss / MIB for _ in dataset.batches(levels)]
+    assert len(resident) == 1250 and not dataset.skipped()
+    return max(resident[:125]), max(resident)
+
+
+def _dataset_maker(*overrides: str):
+    import vidtune
+    from vidtune.backends.world import World
+    from vidtune.jobs.dataset import Dataset
+    from vidtune.models.opening import open_adapter
+
+    config = vidtune.compose(*overrides)
+    adapter = open_adapter(config.model)
+    return lambda: Dataset(config, adapter, World.join())
+
+
+def _in_fresh_process(work, folder: Path):
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, folder).result()
+
+
+def _cpu_seconds(work) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def _page(row: int) -> str:
+    return f"{row // 2500 * 50 + 1:06d}_{row // 2500 * 50 + 50:06d}"
+
+
+def _small_clip(folder: Path) -> Path:
+    video.write(folder / ".clip.mp4", np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), np.uint8), 8)
+    return folder / ".clip.mp4"
+
+
+def _grainy_video(path: Path) -> Path:
+    """A panning pattern with grain: 30 fps, B-frames, a keyframe every 5 s, 6 Mbit/s."""
+    generator, (rows, columns) = np.random.default_rng(0), np.ogrid[:1620, :3200]
+    scene = (128 + 50 * np.sin(rows / 23) * np.cos(columns / 31) + 30 * np.sin((rows + columns) / 7)).astype(np.uint8)
+    grain = generator.integers(0, 8, (7, 1620, 1920), np.uint8)
+    with av.open(str(path), "w") as container:
+        options = {"preset": "veryfast", "x264-params": "keyint=150:min-keyint=150:scenecut=0"}
+        track = container.add_stream("libx264", rate=30, options=options)
+        track.width, track.height, track.bit_rate, track.thread_count = 1920, 1080, 6_000_000, 1
+        for number in range(600):
+            planes = scene[:, 2 * number : 2 * number + 1920] + grain[number % 7]
+            container.mux(track.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
+        container.mux(track.encode(None))
+    return path
+
+
+if __name__ == "__main__":
+    met = []
+    for name in sys.argv[1:] or ("decode", "webvid", "stream"):
+        with tempfile.TemporaryDirectory() as scratch:
+            met.append({"decode": decode, "webvid": webvid, "stream": stream}[name](Path(scratch)))
+    sys.exit(not all(met))
