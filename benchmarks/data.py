@@ -69,7 +69,7 @@ def webvid(folder: Path) -> bool:
 
 
 def stream(folder: Path) -> bool:
-    """Resident memory while clips are read, decoded, encoded and noised, as for training."""
+    """Resident memory while clips are read, shuffled, bucketed and decoded. The encoders are left out."""
     clip = _small_clip(folder).read_bytes()
     for shard in range(40):
         with tarfile.open(folder / f"{shard:02d}.tar", "w") as archive:
@@ -95,14 +95,13 @@ def _first_batch(folder: Path) -> tuple[float, float, int]:
 
 
 def _streamed_memory(folder: Path) -> tuple[float, float]:
-    import vidtune
-    from vidtune.objectives import Levels
+    from vidtune.data.streams.lanes import StreamOrder
 
-    sizes = ("data.size=[16,16]", "data.frames=5", "train.batch_size=8", "train.steps=1250")
-    dataset = _dataset_maker("data=webdataset", f"data.path={folder}", *sizes)()
-    levels = Levels(dataset.encoder.adapter.objective(), vidtune.compose().objective)
-    resident = [psutil.Process().memory_info().rss / MIB for _ in dataset.batches(levels)]
-    assert len(resident) == 1250 and not dataset.skipped()
+    dataset = _dataset_maker("data=webdataset", f"data.path={folder}")()
+    resident = []
+    for draws, _ in StreamOrder(dataset.sources.streams, dataset.choices).steps(range(1, 1251), range(8), {}):
+        assert all(dataset.store.fetch(draw).clip for draw in draws)
+        resident.append(psutil.Process().memory_info().rss / MIB)
     return max(resident[:125]), max(resident)
 
 

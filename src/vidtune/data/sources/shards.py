@@ -42,7 +42,7 @@ def find_shards(pattern: str) -> Shards:
     try:
         literal = not is_url(pattern) and Path(pattern).exists()
         expanded = [pattern] if literal else list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
-    except braceexpand.UnbalancedBracesError as error:
+    except ValueError as error:
         raise UserError(f"data.path={shown(pattern)} has an unmatched brace. Write {{00000..00099}}.tar.") from error
     if len(expanded) > MAX_SHARDS:
         raise UserError(f"data.path={shown(pattern)} names more than the limit of {MAX_SHARDS} shards. Narrow it.")

@@ -51,7 +51,7 @@ def read_table(path: Path, config: DataConfig, decoder: Decoder) -> Table:
 
 def sniff(head: str, config: DataConfig) -> Dialect:
     """The header is the early row with the most known column names, under whichever delimiter gives it those."""
-    found = []
+    found: list[tuple[tuple[int, bool, int, int], Dialect]] = []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for cells in itertools.islice(filter(_filled, reader), _TITLE_ROWS):
