@@ -100,7 +100,10 @@ def _ends(image: Image.Image) -> np.ndarray:
     for frame in ImageSequence.Iterator(image):
         frame.load()  # A WebP frame states its delay only once it is decoded.
         delays.append(frame.info.get("duration") or _BROWSER_DELAY_MS)
-    return np.cumsum(delays) / 1000
+    ends = np.cumsum(delays) / 1000
+    # Delays are whole milliseconds, so a steady rate is stored only roughly.
+    steady = np.arange(1, len(ends) + 1) / max(1, round(len(ends) / ends[-1]))
+    return steady if np.abs(ends - steady).max() <= 2 * _MILLISECOND else ends
 
 
 def _render(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
