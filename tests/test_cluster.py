@@ -82,6 +82,8 @@ def test_two_nodes_equal_one_process(jobs, tmp_path, each, engine):
         output = agent.communicate(timeout=600)[0]
         assert agent.returncode == 0, output
     run = only_run(tmp_path)
+    entries = [{path.name for path in tmp_path.glob(f"cache{node}/**/*.safetensors")} for node in (0, 1)]
+    assert entries[0] == entries[1] != set()
     assert (run.result["engine"], run.result["processes"], run.result["status"]) == (engine, 2 * each, "completed")
     assert largest_difference(trained_weights(run), trained_weights(jobs.train("wan_t2v", *COMPARABLE))) < 2e-6
 

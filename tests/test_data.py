@@ -5,10 +5,10 @@ import shutil
 from collections import Counter
 
 import pytest
-from layouts import dataset
 
 import vidtune
 from harness import ROOT, largest_difference, trained_weights, write_clip
+from layouts import dataset
 from vidtune import Bucket, Geometry
 from vidtune.config.data import DataConfig
 from vidtune.data.buckets import Buckets
@@ -68,6 +68,22 @@ def test_every_clip_is_drawn_once_an_epoch_in_an_order_of_the_seed(jobs, batch_s
     drawn = names(f"train.batch_size={batch_size}")
     assert all(len(set(drawn[start : start + 5])) == 5 for start in range(0, 20, 5))
     assert drawn == names("train.batch_size=4") != names("train.seed=1")
+
+
+def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
+    for number in range(32):
+        write_clip(tmp_path / "mixed" / f"{number}.mp4", "a clip", frames=(5, 17)[number % 2], seed=number)
+
+    def steps(batch_size, count):
+        settings = (f"data.path={tmp_path / 'mixed'}", "data.frames=17", f"train.batch_size={batch_size}")
+        return list(dataset(jobs, *settings).order.steps(count))
+
+    lengths = [{draw.item.bucket.frames for draw in step} for step in steps(4, 16)]
+    assert all(len(some) == 1 for some in lengths) and lengths[:8] != sorted(lengths[:8], key=min)
+    for batch_size in (3, 4, 5, 7):
+        names = [draw.item.entry.path.name for step in steps(batch_size, 32) for draw in step]
+        assert all(len(set(names[start : start + 32])) == 32 for start in (0, 32, 64))
+        assert steps(batch_size, 3) == steps(batch_size, 9)[:3]
 
 
 def test_a_step_splits_into_equal_numbers_of_same_shape_calls(jobs):

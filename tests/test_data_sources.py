@@ -8,11 +8,11 @@ import unicodedata
 from collections import Counter
 
 import pytest
-from layouts import CAPTIONS, LAYOUTS, dataset, write_still
 from PIL import Image
 
 import vidtune
 from harness import ROOT, command, write_clip
+from layouts import CAPTIONS, LAYOUTS, dataset, write_still
 from vidtune import Geometry
 from vidtune.config.data import DataConfig
 from vidtune.data.buckets import Buckets

@@ -11,10 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from layouts import dataset, write_tar
 
 import vidtune
 from harness import ROOT, largest_difference, trained_weights
+from layouts import dataset, write_tar
 from vidtune.backends.world import World
 from vidtune.data.streams import records
 from vidtune.data.streams.lanes import StreamOrder

@@ -22,13 +22,13 @@ class Catalogue:
         self.skips = Skips(listing.layout, inspector.config.max_skipped, len(listing.entries))
         self._known: dict[int, Verdict] = {}
 
-    def epochs(self, *key: object) -> Iterator[Item]:
-        """Every usable clip once in each epoch, without end, in an order that follows from `key`."""
+    def epochs(self, *key: object) -> Iterator[tuple[int, Item]]:
+        """Every usable clip once in each epoch, with its epoch, without end, in an order that follows from `key`."""
         for epoch in itertools.count():
             order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
             for start in range(0, len(order), _INSPECTED_TOGETHER):
                 usable = self.usable(order[start : start + _INSPECTED_TOGETHER].tolist())
-                yield from (verdict.item for verdict in usable if verdict.item)
+                yield from ((epoch, verdict.item) for verdict in usable if verdict.item)
 
     def usable(self, indices: Iterable[int]) -> list[Verdict]:
         """Those of the entries that are usable. The others are reported."""

@@ -4,10 +4,14 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vidtune import randomness
 from vidtune.data.catalogue import Catalogue
 from vidtune.data.items import Item
+
+# Clips are regrouped by length within this many steps.
+_STEPS_GROUPED = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,12 @@ class Choices:
         return Draw(item, variant, window_start(item, variant, self.variants), caption, dropped, key, dataset)
 
 
+class _Pick(NamedTuple):
+    dataset: int
+    epoch: int
+    item: Item
+
+
 @dataclass(frozen=True)
 class Order:
     catalogues: Sequence[Catalogue]
@@ -66,8 +76,36 @@ class Order:
 
     def steps(self, count: int) -> Iterator[list[Draw]]:
         """The global batches of steps 1 to `count`. A batch may span two epochs."""
-        choices = self.choices
+        for step, picks in enumerate(itertools.islice(self._batches(), count), start=1):
+            yield [self.choices.draw(pick.item, step, position, pick.dataset) for position, pick in enumerate(picks)]
+
+    def _batches(self) -> Iterator[list[_Pick]]:
+        choices, size = self.choices, self.choices.batch_size
         items = [catalogue.epochs(*choices.order_key(number)) for number, catalogue in enumerate(self.catalogues)]
-        for step in range(1, count + 1):
-            chosen = (choices.dataset(step, position) for position in range(choices.batch_size))
-            yield [choices.draw(next(items[number]), step, position, number) for position, number in enumerate(chosen)]
+        for first in itertools.count(1, _STEPS_GROUPED):
+            places = itertools.product(range(first, first + _STEPS_GROUPED), range(size))
+            picks = [_Pick(number, *next(items[number])) for number in itertools.starmap(choices.dataset, places)]
+            for run in _within_epochs([picks[start : start + size] for start in range(0, len(picks), size)]):
+                yield from _by_length(run, choices.seed, first)
+
+
+def _within_epochs(batches: list[list[_Pick]]) -> Iterator[list[list[_Pick]]]:
+    """Runs of batches among which clips can change places and stay in their epoch."""
+    run: list[list[_Pick]] = []
+    for batch in batches:
+        epochs = {(pick.dataset, pick.epoch) for picks in (*run, batch) for pick in picks}
+        if run and len(epochs) > len({dataset for dataset, _ in epochs}):
+            yield run
+            run = []
+        run.append(batch)
+    yield run
+
+
+def _by_length(batches: list[list[_Pick]], *key: object) -> list[list[_Pick]]:
+    """Buckets share an area, so clips of like length have like token counts, and no rank waits for another's."""
+    picks, size = [pick for batch in batches for pick in batch], len(batches[0])
+    if len(batches) == 1 or len({pick.item.bucket.frames for pick in picks}) == 1:
+        return batches
+    picks.sort(key=lambda pick: pick.item.bucket.frames)
+    starts = sorted(range(0, len(picks), size), key=lambda start: randomness.chance(*key, "grouping", start))
+    return [picks[start : start + size] for start in starts]

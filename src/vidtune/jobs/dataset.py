@@ -73,8 +73,11 @@ class Dataset:
             )
         if not self.store.cache:
             return 0
-        world, draws = self._world, itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
-        encoded = sum(world.gather(self.store.fill(draws, world.rank, world.ranks)))
+        world, encoded = self._world, 0
+        # All ranks share the work. If nodes turn out to have a cache each, a node's ranks then make up what it lacks.
+        for share in dict.fromkeys([(world.rank, world.ranks), (world.local_rank, world.local_ranks)]):
+            draws = itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
+            encoded += sum(world.gather(self.store.fill(draws, *share)))
         console.say(f"Cache: {encoded} new entries in {self.store.cache.folder}")
         self._report_cuts()
         return encoded

@@ -1,7 +1,6 @@
 """Runs an adapter's encoders, holding each only for as long as it is used."""
 
 import contextlib
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
+from vidtune.freeing import free_memory
 from vidtune.models.adapter import Adapter
 from vidtune.samples import Bucket, Clip, Shapes, Tensors
 
@@ -103,11 +103,6 @@ class TokenCounter(LazyParts):
         with contextlib.suppress(self._Reached, AttributeError):
             self._adapter.encode_text(self, caption)
         return self.cut
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _on_host(tensors: Tensors) -> Tensors:
