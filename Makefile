@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 .PHONY: demo test test-quick test-exhaustive test-gpu lint
 
@@ -9,13 +10,13 @@ demo: .venv/.installed
 	$(BIN)/python -m vidtune
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not exhaustive and not gpu"
+	$(PYTEST) -m "not exhaustive and not gpu"
 
 test-quick: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow and not exhaustive and not gpu"
+	$(PYTEST) -m "not slow and not exhaustive and not gpu"
 
 test-exhaustive: .venv/.installed-dev
-	$(BIN)/pytest -m exhaustive
+	$(PYTEST) -m exhaustive
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu -s -rs

@@ -2,6 +2,8 @@ import os
 
 # Before any library is imported: tests reach no network.
 os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# Miniatures gain nothing from threads, and test files run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import functools
 import gc

@@ -81,6 +81,14 @@ def test_check_finds_a_planted_fault(jobs, fault, miniature):
     assert failures(jobs, miniature, adapter) & set(FAULTS[fault][1])
 
 
+@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_i2v", "easyanimate_inpaint"])
+def test_check_passes_with_a_text_encoder_in_bf16_as_real_ones_are(jobs, miniature):
+    config = jobs.config(miniature, "train.condition_noise=0")
+    encoder = ModelEncoder(open_adapter(config.model), config, CPU)
+    encoder.loaded["text_encoder"] = encoder.adapter.parts.load_model("text_encoder", torch.bfloat16)
+    assert {finding.passed for finding in prove(encoder)} == {True}
+
+
 def test_the_check_verb_names_what_failed(jobs):
     with pytest.raises(vidtune.UserError, match="Failed: input added_time_ids"):
         check.run(jobs.config("svd_i2v", "model.adapter=planted.SwappedTimeIds_svd"))

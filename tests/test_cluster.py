@@ -143,6 +143,8 @@ def test_deepspeeds_json_takes_overrides_and_nvme():
     ("override", "message"),
     [
         ("gradient_clipping=2", r"conflicts with optim\.max_grad_norm"),
+        ("wall_clock_brekdown=true", "Did you mean wall_clock_breakdown"),
+        ("loss_scale=4", "is not known"),
         ("bf16.enabled=true", "conflicts with precision"),
         ("zero_optimization.stage=1", "conflicts with strategy"),
         ("zero_optimization.offload_optimizer.pin_memory=true", "does not apply"),
@@ -157,7 +159,7 @@ def test_a_conflicting_deepspeed_override_is_refused(override, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("strategy=zero3_offload strategy.deepspeed.wall_clock_brekdown=true", "Did you mean wall_clock_breakdown"),
+        ("strategy=zero3 strategy.deepspeed.zero_optimization.reduce_bucket=1", "DeepSpeed refuses"),
         ("model=svd model.weights=miniature strategy.processes=2 strategy.context_parallel=2", "no single sequence"),
     ],
 )

@@ -114,7 +114,8 @@ def test_help_and_errors_answer_without_torch(arguments, status, said, tmp_path)
 def test_the_reference_lists_exactly_the_keys():
     pages = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     listed = set(re.findall(r"^\| `([a-z_]+\.[a-z_.]+)` \|", pages, re.MULTILINE))
-    assert listed == {key for key, _ in known_keys()}
+    files = {"config.yaml", "metrics.jsonl", "result.json", "deepspeed.json"}
+    assert listed - files == {key for key, _ in known_keys()}
 
 
 def test_every_public_name_exists():

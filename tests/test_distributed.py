@@ -16,6 +16,11 @@ COMMON = (
     *("train.steps=2", "train.batch_size=5", "train.micro_batch=2", "data.size=[48,48]"),
     *("optim.eps=1e-4", "optim.max_grad_norm=0.01", "run.export=false"),
 )
+# DeepSpeed keeps small tensors gathered, and a miniature has no others. Real models' are released after each use.
+RELEASING = tuple(
+    f"strategy.deepspeed.zero_optimization.stage3_{key}=0"
+    for key in ("param_persistence_threshold", "max_reuse_distance")
+)
 SELECTIONS = ("select=full", "select=lora")
 SHARING = "strategy.context_parallel=2"
 ENGINES = {
@@ -66,7 +71,7 @@ def shared(tmp_path_factory, folder_of, clips):
 def settings(jobs, case):
     miniature, strategy, *rest = case
     wide = [f"model.path={jobs.folder_of(miniature, True)}"] if case in THREE else []
-    return miniature, *COMMON, f"strategy={strategy}", *rest, *wide
+    return miniature, *COMMON, f"strategy={strategy}", *(RELEASING if "zero3" in strategy else ()), *rest, *wide
 
 
 def launch(jobs, cases, count):

@@ -175,3 +175,11 @@ def test_a_foreign_format_is_recognised(jobs, tmp_path, files, message):
 def test_a_setting_that_cannot_take_effect_is_refused(jobs, miniature, override, message):
     with pytest.raises(vidtune.UserError, match=message):
         jobs.train(miniature, override)
+
+
+def test_a_part_that_only_the_export_needs_is_missed_before_training(jobs, folder_of, tmp_path):
+    experts = shutil.copytree(folder_of("wan_t2v_two_experts"), tmp_path / "experts")
+    (experts / "transformer_2" / "diffusion_pytorch_model.safetensors").unlink()
+    with pytest.raises(vidtune.UserError, match=r"transformer_2.* is missing"):
+        jobs.train("wan_t2v", f"model.path={experts}")
+    assert vidtune.Run(tmp_path / "run0").metrics == []

@@ -177,3 +177,9 @@ def test_the_run_folder_holds_its_record(jobs):
     expected = {"status": "completed", "step": 5, "resumed_from": None, "processes": 1, "engine": "single device"}
     assert expected.items() <= run.result.items()
     assert run.result["versions"]["torch"] == torch.__version__ and run.config.train.steps == 5
+
+
+def test_too_little_disk_for_the_checkpoints_is_refused_before_training(jobs):
+    endless = ("train.steps=10000000000", "checkpoint.every_steps=1", "checkpoint.keep_last=10000000000")
+    with pytest.raises(vidtune.UserError, match=r"Saving needs .* GiB"):
+        jobs.train("wan_t2v", *endless, "data.cache=false")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from vidtune.backends.world import World
+from vidtune.backends.world import PATIENCE, World
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.attention import Kernel
@@ -28,7 +28,7 @@ class ContextParallel:
         if world.team > plan.heads:
             raise UserError(f"{setting} is more than the model's {plan.heads} attention heads. Lower it.")
         self.plan, self._size, self._rank = plan, world.team, world.rank % world.team
-        self._group = distributed.new_subgroups(world.team)[0]
+        self._group = distributed.new_subgroups(world.team, timeout=PATIENCE)[0]
         self._heads = _shares(plan.heads, world.team)
         # Each rank's tokens in the present micro-batch, over all streams. Backward runs before the next one starts.
         self._tokens: list[int] = []

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from vidtune.backends.base import Backend, Metrics, set_rates
 from vidtune.backends.deepspeed_config import generate
 from vidtune.backends.world import World, require_process_group
 from vidtune.config.schema import Config
-from vidtune.errors import UserError, import_extra, require_choice
+from vidtune.errors import UserError, import_extra
 from vidtune.models.parts import assign
 from vidtune.precision import Precision
 
@@ -24,6 +25,7 @@ class DeepSpeedBackend(Backend):
         super().__init__(config, world, precision)
         self._json = generate(config, precision, cuda=world.device.type == "cuda")
         self._deepspeed = deepspeed = import_extra("deepspeed", "deepspeed")
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's to mend.
         # On a CPU this saves a minute of compiling, for a shared-memory shortcut that changes no result.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         if config.strategy.nvme_path and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
@@ -34,11 +36,6 @@ class DeepSpeedBackend(Backend):
         self._check_overrides()
 
     def _check_overrides(self) -> None:
-        """DeepSpeed ignores a top-level key that it does not know."""
-        constants = vars(self._deepspeed.runtime.config)
-        known = {value for name, value in constants.items() if name.isupper() and isinstance(value, str)}
-        for key in self.config.strategy.deepspeed:
-            require_choice("strategy.deepspeed", key, known | {"aio", "comms_logger", "flops_profiler"})
         try:
             self._deepspeed.DeepSpeedConfig(self._json)
         except (ValueError, AssertionError, TypeError) as error:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from vidtune.config.schema import Config
-from vidtune.errors import UserError
+from vidtune.errors import UserError, require_choice
 from vidtune.precision import Precision
 
 # Settings that another key of ours decides, with that key.
@@ -23,6 +23,12 @@ _OURS = {
     "zero_optimization.offload_optimizer.device": "strategy",
     "zero_optimization.offload_param.device": "strategy",
 }
+# The top-level keys that are left to the user. DeepSpeed would ignore one that it does not know.
+_THEIRS = (
+    *("zero_optimization", "torch_autocast", "aio", "data_types", "communication_data_type", "comms_logger"),
+    *("prescale_gradients", "gradient_predivide_factor", "flops_profiler", "steps_per_print", "dump_state"),
+    *("wall_clock_breakdown", "memory_breakdown"),
+)
 
 
 def generate(config: Config, precision: Precision, cuda: bool) -> dict[str, Any]:
@@ -55,6 +61,8 @@ def _overlay(generated: dict[str, Any], overrides: dict[str, Any], prefix: str) 
         path = prefix + key
         if path in _OURS:
             raise UserError(f"strategy.deepspeed.{path} conflicts with {_OURS[path]}, which sets it. Use that instead.")
+        if not prefix:
+            require_choice("strategy.deepspeed", key, _THEIRS)
         if any(name.startswith(f"{path}.") for name in _OURS) and not (key in generated and isinstance(value, dict)):
             raise UserError(f"strategy.deepspeed.{path}={value} does not apply to this strategy and precision.")
         merged[key] = _overlay(generated.get(key, {}), value, f"{path}.") if isinstance(value, dict) else value

@@ -12,9 +12,9 @@ from vidtune.errors import UserError
 
 Value = TypeVar("Value")
 
-# Ranks wait for each other through downloads and caching, which can take hours. A rank that dies is noticed
-# by the launcher, not by this timeout.
-_PATIENCE = timedelta(hours=12)
+# Ranks wait for each other through downloads, caching and saving, which can take hours. A rank that dies is
+# noticed by its launcher, and a node that dies by the scheduler, not by this timeout.
+PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class World:
             torch.cuda.set_device(device)
         if ranks > 1 and not distributed.is_initialized():
             rendezvous = os.environ.get("VIDTUNE_RENDEZVOUS", "env://")
-            distributed.init_process_group(_transport(device), rendezvous, _PATIENCE, ranks, rank)
+            distributed.init_process_group(_transport(device), rendezvous, PATIENCE, ranks, rank)
         return cls(device, rank, ranks, team, local_rank, local_ranks)
 
     def total(self, value: torch.Tensor) -> torch.Tensor:

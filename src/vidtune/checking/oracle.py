@@ -116,6 +116,12 @@ def make_deterministic(vae: Any) -> None:
     vae.encode = without_noise
 
 
+def report_fp32(encoder: Any) -> None:
+    """Pipelines bring images to their text encoder's dtype, and a large encoder's bf16 would not suit the fp32 VAE."""
+    kind = type(encoder)
+    encoder.__class__ = type(kind.__name__, (kind,), {"dtype": torch.float32, "__module__": kind.__module__})
+
+
 def stock_latents(vae: Any, clip: Clip) -> torch.Tensor:
     """The VAE's own encoding, with none of the adapter's arithmetic."""
     video = clip.video()

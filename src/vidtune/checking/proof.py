@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vidtune import randomness
-from vidtune.checking.oracle import Call, Oracle, Sampling, make_deterministic, stock_latents
+from vidtune.checking.oracle import Call, Oracle, Sampling, make_deterministic, report_fp32, stock_latents
 from vidtune.exports.verify import relative_error
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
@@ -39,6 +39,8 @@ def prove(encoder: ModelEncoder) -> list[Finding]:
     adapter = encoder.adapter
     worst: dict[tuple[str, Bucket], Finding] = {}
     make_deterministic(encoder.loaded["vae"])
+    for name in filter(adapter.parts.has_weights, adapter.text_parts):
+        report_fp32(encoder.loaded[name])
     texts = [encoder.encode_text(text) if "text" in encoder.stages else {} for text in (CAPTION, "")]
     variants = _MASK_VARIANTS if "condition" in encoder.stages and adapter.random_condition else 1
     for bucket in _buckets(adapter):

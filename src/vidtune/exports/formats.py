@@ -119,7 +119,7 @@ class ComfyModel(Format):
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         kind = self.adapter.parts.part_class(self.adapter.denoiser)
-        return kind.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32).to(device)
+        return kind.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32)
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         name = self.adapter.denoiser

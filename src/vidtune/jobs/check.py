@@ -20,6 +20,8 @@ def run(config: Config) -> dict[str, object]:
     _prefer_what_is_here(config.model)
     adapter = open_adapter(config.model)
     console.say(f"Checking {config.model.adapter} against {adapter.pipeline_class().__name__} on {adapter.parts}")
+    if only := adapter.geometry().only:
+        console.say(f"This model takes only {only} clips. At full size, encoding one on the CPU takes many minutes.")
     findings = prove(ModelEncoder(adapter, config, CPU))
     rows = [(f.bucket, f.subject, f"{f.error:.1e}", "ok" if f.passed else "DIFFERS") for f in findings]
     console.table(("clip (F×H×W)", "compared", "error", ""), rows)

@@ -52,7 +52,9 @@ def export(config: Config, adapter: Adapter, checkpoint: Checkpoint, name: str |
 
 def _verify(chosen: formats.Format, folder: Path) -> str:
     """In fp32, a block at a time, so that the check is as sharp and as light for 14B as for a miniature."""
-    adapter, device = chosen.adapter, torch.device("cuda") if torch.cuda.is_available() else CPU
+    # The stock loader of single files builds the whole model, which only the host may have room for.
+    cuda = torch.cuda.is_available() and not isinstance(chosen, formats.ComfyModel)
+    adapter, device = chosen.adapter, torch.device("cuda") if cuda else CPU
     trained = denoiser.Draft(adapter, chosen.trained, Precision())
     stream_blocks(trained.model, trained.blocks, trained.value, device)
     expected = respond(trained.model, adapter, device)

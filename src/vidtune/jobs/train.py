@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import math
 import re
 import resource
 import sys
@@ -19,7 +20,7 @@ from vidtune.backends.deepspeed import DeepSpeedBackend
 from vidtune.backends.fsdp import FSDPBackend
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
-from vidtune.files import write_text
+from vidtune.files import require_space, write_text
 from vidtune.freeing import free_memory
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import export
@@ -71,6 +72,20 @@ class Training:
         # Before the cache, so that missing keys are refused now and not after hours of encoding.
         self.draft = denoiser.Draft(adapter, self.selection, self.precision, config.train.seed)
         self.dataset.encode()
+        if world.rank == 0:
+            self._secure_the_ending()
+
+    def _secure_the_ending(self) -> None:
+        """What the last save and the export will need is asked for now, while failing costs no training."""
+        config, selection = self.config, self.selection
+        trained = sum(value.nbytes for value in denoiser.trainable(self.draft.model).values())
+        saves = math.ceil(config.train.steps / (config.checkpoint.every_steps or config.train.steps))
+        # An old checkpoint goes only once the new one is whole, and the export is at least as large as one.
+        kept = min(saves, config.checkpoint.keep_last)
+        size = trained * (kept + (saves > kept or config.run.export))
+        require_space(self.run.dir, size, "Saving", "Set run.dir to a larger disk, or lower checkpoint.keep_last.")
+        if config.run.export and selection.parameters:
+            self.adapter.parts.require_weights()
 
     def _describe(self, empty: nn.Module) -> None:
         adapter, world, train = self.adapter, self.world, self.config.train
@@ -79,6 +94,8 @@ class Training:
         console.say(f"Device: {world.ranks} × {world.device.type}{teams}; {self.precision}")
         console.say(f"Objective: {type(self.levels.objective).__name__}, {self.levels.describe()}")
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
+        if (warmup := self.config.optim.warmup_steps or 0) > train.steps:
+            console.warn(f"optim.warmup_steps={warmup} outlasts the run, which never reaches optim.lr or its schedule.")
         counts = describe_selection(self.config, empty, self.selection)
         self.dataset.describe()
         libraries = {*_LIBRARIES, self.config.strategy.backend} - {"fsdp"}

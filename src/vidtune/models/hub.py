@@ -50,8 +50,16 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     except (HfHubHTTPError, LocalEntryNotFoundError, ValueError) as error:
         at = f" at revision {revision}" if revision else ""
         raise UserError(
-            f"model.path={repo} is not a folder, and could not be fetched from the hub{at} ({type(error).__name__}).\n"
+            f"model.path={repo} is not a folder, and {patterns[0]} could not be fetched "
+            f"from the hub{at} ({type(error).__name__}).\n"
             "Check the name, the connection and `hf auth login`. To work offline, give a local folder, "
             "or set model.weights=random."
+        ) from error
+    except Exception as error:
+        # Each transport (httpx, xet, the disk) has errors of its own, and they all have one remedy.
+        raise UserError(
+            f"Downloading {', '.join(patterns)} from {repo} failed: {error}\n"
+            f"Check the connection and the free space in {huggingface_hub.constants.HF_HUB_CACHE} (HF_HOME moves it), "
+            "then run the command again."
         ) from error
     return Path(folder)

@@ -105,6 +105,9 @@ class Parts(ABC):
             model.tie_weights()
         return nn.Module.to(model, device)
 
+    def require_weights(self) -> None:  # noqa: B027
+        """Makes sure that every part's weights are at hand, as a pipeline export needs them."""
+
     @abstractmethod
     def stored_config(self, name: str) -> dict[str, Any]: ...
 

@@ -44,6 +44,10 @@ class FolderParts(Parts):
             raise UserError(f"{absent[0]} is missing. Download the model again, or set model.weights=random.")
         return files
 
+    def require_weights(self) -> None:
+        for name in filter(self.has_weights, self.names):
+            self.weight_files(name)
+
     def weights(self, name: str, model: nn.Module) -> Weights:
         stored = StoredTensors(self.weight_files(name))
         wanted = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
