@@ -221,11 +221,12 @@ def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_p
 
 
 @pytest.mark.slow
-def test_two_processes_on_one_damaged_shard_equal_one(jobs, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_two_processes_on_one_damaged_shard_equal_one(jobs, strategy, tmp_path):
     members = {f"{n}{path.suffix}": path.read_bytes() for n in range(5) for path in sorted(jobs.clips.glob(f"{n}.*"))}
     path = write_tar(tmp_path / "a.tar", members | {"x.mp4": "<html>"})
     settings = ("data=webdataset", f"data.path={path}", "train.steps=4", "train.batch_size=5", "train.micro_batch=2")
     settings += ("optim.eps=1e-4", "run.export=false")
-    two = vidtune.train(jobs.config("wan_t2v", *settings, "strategy.processes=2"))
+    two = vidtune.train(jobs.config("wan_t2v", *settings, f"strategy={strategy}", "strategy.processes=2"))
     assert largest_difference(trained_weights(jobs.train("wan_t2v", *settings)), trained_weights(two)) < 5e-6
     assert list(two.result["skipped"]) == [f"{path}/x.mp4"]

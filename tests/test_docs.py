@@ -17,6 +17,7 @@ def test_a_documented_command_composes(words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("clips", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "clips" / "metadata.csv").touch()
     folders = [ROOT / words[words.index("--config-dir") + 1]] if "--config-dir" in words else []
     overrides = [word.partition(",")[0] if "-m" in words else word for word in words if "=" in word]
     assert not words or "=" in words[0] or words[0].startswith("-") or words[0] in VERBS

@@ -102,3 +102,6 @@ class DeepSpeedBackend(Backend):
 
     def close(self) -> None:
         self._engine.destroy()
+        # Recomputation that stops inside a layer leaves it on this stack, which would keep the model alive. It has to
+        # stop early: run to its end, it releases a block's last layer just before that layer's backward.
+        self._deepspeed.runtime.zero.parameter_offload.FWD_MODULE_STACK.clear()
