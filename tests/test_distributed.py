@@ -41,6 +41,7 @@ EXACT = [
     ("cogvideox_t2v_sincos", "ddp", SHARING),
     ("easyanimate_inpaint_12b", "ddp", "select=full"),
     ("easyanimate_inpaint_12b", "zero3", "select=temporal"),
+    ("svd_i2v", "zero3", "select=temporal"),
     ("cogvideox_i2v", "fsdp", "select=temporal", "data.size=[32,32]"),
     ("wan_t2v", "zero3", "select=lora", "select.dora=true"),
     ("wan_t2v", "fsdp", "select=lora", "select.dora=true"),
