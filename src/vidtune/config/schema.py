@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vidtune.config.data import DataConfig
+from vidtune.config.safety import CheckpointConfig, EmaConfig, GuardsConfig, RunConfig
+from vidtune.config.watching import LoggerConfig, ValidationConfig
 
 
 @dataclass
@@ -99,23 +101,6 @@ class MemoryConfig:
 
 
 @dataclass
-class CheckpointConfig:
-    every_steps: int = 500
-    keep_last: int = 2
-
-
-@dataclass
-class LoggerConfig:
-    name: str = "local"
-
-
-@dataclass
-class RunConfig:
-    dir: str | None = None
-    export: bool = True
-
-
-@dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     select: SelectConfig = field(default_factory=SelectConfig)
@@ -127,5 +112,8 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    guards: GuardsConfig = field(default_factory=GuardsConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     run: RunConfig = field(default_factory=RunConfig)

@@ -8,7 +8,9 @@ from pathlib import Path
 from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
 from vidtune.config.data import settle_data
 from vidtune.config.patterns import parse_rules
+from vidtune.config.safety import settle_safety
 from vidtune.config.schema import Config, ModelConfig, SelectConfig
+from vidtune.config.watching import settle_watching
 from vidtune.errors import UserError, require_choice
 
 DTYPES = ("fp32", "bf16", "fp16")
@@ -27,15 +29,14 @@ CHOICES = {
     "objective.weighting": ("none", "bell", "min_snr"),
     "optim.schedule": ("constant", "cosine", "linear"),
     "memory.checkpointing": ("all", "none"),
-    "logger.name": ("local",),
 }
 
 RANGES = {
     **dict.fromkeys(("train.steps", "train.batch_size", "train.micro_batch", "optim.lr", "optim.eps"), ABOVE_ZERO),
     **dict.fromkeys(("objective.shift", "objective.std", "select.rank", "select.alpha"), ABOVE_ZERO),
-    **dict.fromkeys(("strategy.processes", "strategy.shards", "checkpoint.keep_last"), ABOVE_ZERO),
+    **dict.fromkeys(("strategy.processes", "strategy.shards"), ABOVE_ZERO),
     **dict.fromkeys(("optim.warmup_steps", "optim.weight_decay", "optim.max_grad_norm"), NOT_NEGATIVE),
-    **dict.fromkeys(("train.condition_noise", "checkpoint.every_steps"), NOT_NEGATIVE),
+    "train.condition_noise": NOT_NEGATIVE,
     **dict.fromkeys(("train.condition_dropout", "select.dropout"), SHARE),
     "strategy.context_parallel": Range("from 1 to 8", lambda value: 1 <= value <= 8),
     "objective.mean": Range("a finite number", math.isfinite),
@@ -64,8 +65,8 @@ def finalise(config: Config) -> Config:
     _settle_strategy(config)
     if config.optim.warmup_steps is None:
         config.optim.warmup_steps = min(100, config.train.steps // 10)
-    if config.run.dir is not None:
-        config.run.dir = str(absolute(config.run.dir))
+    settle_safety(config)
+    settle_watching(config)
     return config
 
 

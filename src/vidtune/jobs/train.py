@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import math
-import re
 import resource
 import sys
 from pathlib import Path
@@ -13,20 +12,15 @@ import torch
 from torch import nn
 
 from vidtune import console, denoiser, precision
-from vidtune.backends.accelerate import AccelerateBackend
-from vidtune.backends.base import Backend
 from vidtune.backends.context_parallel import ContextParallel
-from vidtune.backends.deepspeed import DeepSpeedBackend
-from vidtune.backends.fsdp import FSDPBackend
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
 from vidtune.files import require_space, write_text
 from vidtune.freeing import free_memory
+from vidtune.jobs import assembly
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import export
 from vidtune.jobs.summary import describe_selection
-from vidtune.memory.checkpointing import checkpoint_blocks
-from vidtune.models.attention import FusedAttention, Kernel, route_attention
 from vidtune.models.opening import open_adapter
 from vidtune.objectives import Levels
 from vidtune.quantisation import quantiser
@@ -36,13 +30,7 @@ from vidtune.training.batches import MicroBatch
 from vidtune.training.checkpoints import Checkpoint, Checkpointer
 from vidtune.training.loop import fit
 from vidtune.training.metrics import MetricsLog
-from vidtune.training.optim import make_optimizer
 
-_BACKENDS: dict[str, type[Backend]] = {
-    "accelerate": AccelerateBackend,
-    "deepspeed": DeepSpeedBackend,
-    "fsdp": FSDPBackend,
-}
 _LIBRARIES = ("vidtune", "torch", "diffusers", "transformers", "accelerate", "peft")
 
 
@@ -62,7 +50,7 @@ class Training:
         self.precision = precision.resolve(config.precision, config.model.native.dtype, world.device)
         if self.precision.quantised:
             quantiser(self.precision.quantised)
-        self.backend = _BACKENDS[config.strategy.backend](config, world, self.precision)
+        self.backend = assembly.open_backend(config, world, self.precision)
         self.context = ContextParallel(adapter, world) if world.team > 1 else None
         self.levels = Levels(adapter.objective(), config.objective)
         empty = adapter.parts.empty(adapter.denoiser)
@@ -103,24 +91,11 @@ class Training:
         self._record(processes=world.ranks, precision=str(self.precision), **counts, versions=versions)
 
     def build(self) -> nn.Module:
-        model, blocks, fused = self.draft.model, list(self.draft.blocks.values()), FusedAttention()
-
-        def kernel_for(name: str) -> Kernel:
-            shared = self.context and re.search(self.context.plan.attention, name)
-            return self.context.attention(fused) if self.context and shared else fused
-
-        precision.apply_autocast(model, self.precision.compute, self.world.device)
-        route_attention(model, kernel_for)
-        if self.config.memory.checkpointing == "all":
-            checkpoint_blocks(blocks)
-        if self.context:
-            self.context.spread(blocks)
-        return self.backend.load(self.draft).train()
+        return assembly.build(self.draft, self.backend, self.context)
 
     def fit(self, model: nn.Module) -> None:
         config, backend, world, steps = self.config, self.backend, self.world, self.config.train.steps
-        optimizer = make_optimizer(denoiser.trainable(model), self.draft.matrices, self.selection.rate, config.optim)
-        backend.prepare(model, optimizer)
+        backend.prepare(model, assembly.optimizer_for(config, self.draft))
         console.say(f"Engine: {backend.engine}")
         self._record(engine=backend.engine)
         for name, text in backend.files().items() if world.rank == 0 else ():
