@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -10,12 +11,30 @@ from vidtune.backends.world import World
 from vidtune.config.schema import Config
 from vidtune.denoiser import Draft
 from vidtune.precision import Precision
+from vidtune.samples import Tensors
 
 Metrics = dict[str, torch.Tensor | float]
+Result = TypeVar("Result")
+
+# The steps without an overflow after which the loss scale doubles.
+SCALE_WINDOW = 2000
+
+
+class LossScale(NamedTuple):
+    scale: float = 2.0**16
+    good_steps: int = 0
 
 
 class Backend(ABC):
-    """Every rank must make the same calls, in the same order."""
+    """Every rank must make the same calls, in the same order.
+
+    A *piece* is this rank's part of a trainable parameter, or of a tensor that is laid out like it. It may be all of
+    it, or empty. Checkpoints and the EMA are written in terms of pieces, and so are the same under every strategy.
+    """
+
+    # The wrapped model, and its trainable parameters by stored name. `prepare` sets both.
+    _model: Any
+    _parameters: dict[str, nn.Parameter]
 
     def __init__(self, config: Config, world: World, precision: Precision) -> None:
         """Refuses what the backend cannot do. No weight has been loaded yet."""
@@ -43,11 +62,59 @@ class Backend(ABC):
 
     @abstractmethod
     def step(self, rate_factor: float) -> Metrics:
-        """Clips, updates and clears the gradients. Returns `grad_norm` (before clipping) and any other metrics."""
+        """Clips, updates and clears the gradients. Returns `grad_norm` (before clipping) and any other metrics.
+
+        If `grad_norm` is not finite, no rank has changed a weight or the optimizer's state.
+        """
+
+    def evaluate(self, fn: Callable[[nn.Module], Result]) -> Result:
+        """`fn(model)` in eval mode and without gradients, between steps. Ranks must call the model equally often."""
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                return fn(self._model)
+        finally:
+            self._model.train()
+            self._reshard()
 
     @abstractmethod
+    def _reshard(self) -> None:
+        """Drops the gathered weights that a forward pass keeps for its backward pass."""
+
+    @abstractmethod
+    def pieces(self, writing: bool = False) -> Iterator[Tensors]:
+        """The live pieces of the trainable weights, in groups. A group is valid only until the next is asked for.
+
+        With `writing`, the model takes up what is written to them. Every rank must read to the end.
+        """
+
+    @abstractmethod
+    def optimizer_state(self, name: str) -> Tensors:
+        """The live pieces of a parameter's optimizer state, while its group is valid. Empty before the first step."""
+
+    @abstractmethod
+    def gather(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """The whole tensor, which may be the piece itself."""
+
+    @abstractmethod
+    def fill(self, name: str, piece: torch.Tensor, whole: torch.Tensor) -> None:
+        """Copies this rank's part of `whole` into `piece`."""
+
+    def size(self, name: str) -> int:
+        """The elements of the whole parameter."""
+        return self._parameters[name].numel()
+
     def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The trainable parameters by stored name, each gathered in its turn. Every rank must read to the end."""
+        return ((name, self.gather(name, piece)) for group in self.pieces() for name, piece in group.items())
+
+    @abstractmethod
+    def loss_scale(self) -> LossScale | None:
+        """None unless the loss is scaled."""
+
+    @abstractmethod
+    def set_loss_scale(self, state: LossScale) -> None:
+        """Has no effect unless the loss is scaled."""
 
     def close(self) -> None:  # noqa: B027
         """Undoes whatever would keep the model alive once the backend is dropped."""

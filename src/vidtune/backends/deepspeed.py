@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from vidtune import denoiser
-from vidtune.backends.base import Backend, Metrics, set_rates
+from vidtune.backends.base import SCALE_WINDOW, Backend, LossScale, Metrics, set_rates
 from vidtune.backends.deepspeed_config import generate
 from vidtune.backends.world import World, require_process_group
+from vidtune.backends.zero_state import SplitGroups, SplitParameters
 from vidtune.config.schema import Config
 from vidtune.errors import UserError, import_extra
 from vidtune.models.parts import assign
 from vidtune.precision import Precision
+from vidtune.samples import Tensors
 
 
 class DeepSpeedBackend(Backend):
@@ -60,13 +62,23 @@ class DeepSpeedBackend(Backend):
     def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._parameters, self._optimizer = denoiser.trainable(model), optimizer
         self._engine: Any = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._json)[0]
+        self._model, zero = self._engine, self._engine.optimizer
+        self._state = (
+            SplitParameters(zero, self._parameters, self.world.device)
+            if self.config.strategy.stage == 3
+            else SplitGroups(zero, self._parameters)
+        )
         if self.precision.scales_loss:
             # With its autocast scaler DeepSpeed clips gradients that are still scaled, which shrinks them by the
             # scale. Its own scaler is undone before clipping, and is set here to behave as PyTorch's does.
-            zero = self._engine.optimizer
             zero.torch_autocast_gradscaler = None
             zero.loss_scaler = self._deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler(
-                init_scale=2**16, scale_window=2000, min_scale=1, delayed_shift=1, consecutive_hysteresis=False
+                LossScale().scale,
+                SCALE_WINDOW,
+                min_scale=1,
+                delayed_shift=1,
+                consecutive_hysteresis=False,
+                raise_error_at_min_scale=False,
             )
 
     @property
@@ -95,10 +107,40 @@ class DeepSpeedBackend(Backend):
         self._engine.step()
         return {"grad_norm": math.inf if zero.overflow else self._engine.get_global_grad_norm(), **values}
 
-    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        partitioned = self.config.strategy.stage == 3
-        for name, parameter in self._parameters.items():
-            yield name, self._deepspeed.utils.safe_get_full_fp32_param(parameter) if partitioned else parameter.detach()
+    def _reshard(self) -> None:
+        if self.config.strategy.stage == 3:
+            self._engine.optimizer._partition_all_parameters()
+
+    def pieces(self, writing: bool = False) -> Iterator[Tensors]:
+        return self._state.pieces(writing)
+
+    def optimizer_state(self, name: str) -> Tensors:
+        return self._state.optimizer_state(name)
+
+    def gather(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        return self._state.gather(name, piece) if piece.ndim else piece
+
+    def fill(self, name: str, piece: torch.Tensor, whole: torch.Tensor) -> None:
+        if piece.ndim:
+            self._state.fill(name, piece, whole)
+        else:
+            piece.copy_(whole)
+
+    def size(self, name: str) -> int:
+        return getattr(self._parameters[name], "ds_numel", super().size(name))
+
+    def loss_scale(self) -> LossScale | None:
+        if not self.precision.scales_loss:
+            return None
+        scaler = self._engine.optimizer.loss_scaler
+        # DeepSpeed counts on through each doubling.
+        good = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return LossScale(scaler.cur_scale, good and (good - 1) % SCALE_WINDOW + 1)
+
+    def set_loss_scale(self, state: LossScale) -> None:
+        if self.precision.scales_loss:
+            scaler = self._engine.optimizer.loss_scaler
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state.scale, state.good_steps, -1
 
     def close(self) -> None:
         self._engine.destroy()
