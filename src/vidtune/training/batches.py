@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from vidtune.data.order import Draw
 from vidtune.data.prefetch import prefetch
 from vidtune.data.store import Fetched, SampleStore
 from vidtune.models.adapter import Adapter
-from vidtune.objectives import Levels, weighted_error
+from vidtune.objectives import Levels, Objective, weighted_error
 from vidtune.samples import Bucket, Tensors
 
 _STEPS_AHEAD = 2
@@ -27,6 +27,8 @@ class MicroBatch:
     draws: list[Draw]
     # `noisy`, `timestep`, `target` and `weight`, beside the adapter's conditioning.
     tensors: Tensors
+    # Each draw's noise level.
+    levels: list[float] = field(default_factory=list)
 
     def loss(self, model: nn.Module, adapter: Adapter, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         batch = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
@@ -82,30 +84,40 @@ class Feeder:
         batches = []
         for group in groups:
             whole = [(fetched.draw, sample) for fetched in group if (sample := self.store.finish(fetched))]
-            rows = [self._row(draw, sample, 1 / self.batch_size) for draw, sample in whole] or [self._padding()]
-            tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-            if self.world.device.type == "cuda":
-                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
-            batches.append(MicroBatch([draw for draw, _ in whole], tensors))
+            levels = [self.levels.at(randomness.chance(*draw.key, "level")) for draw, _ in whole]
+            rows = [self._row(draw, sample, level) for (draw, sample), level in zip(whole, levels, strict=True)]
+            tensors = stacked(rows or [padding(self.adapter, self.levels.objective)], self.world.device)
+            batches.append(MicroBatch([draw for draw, _ in whole], tensors, levels))
         return batches
 
-    def _row(self, draw: Draw, sample: Tensors, share: float) -> Tensors:
+    def _row(self, draw: Draw, sample: Tensors, level: float) -> Tensors:
         sample = self.adapter.unconditional(sample) if draw.dropped else sample
-        level = self.levels.at(randomness.chance(*draw.key, "level"))
-        return self._noised(sample, level, share * self.levels.weight(level), randomness.generator(*draw.key, "noise"))
+        weight, generator = 1 / self.batch_size * self.levels.weight(level), randomness.generator(*draw.key, "noise")
+        return noised(self.adapter, self.levels.objective, sample, level, weight, generator)
 
-    def _padding(self) -> Tensors:
-        """The cheapest possible call, which keeps this rank in step with the others and counts for nothing."""
-        shapes = self.adapter.shapes(self.adapter.geometry().smallest())
-        blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
-        return self._noised(blank, self.levels.at(0.5), 0.0, randomness.generator("padding"))
 
-    def _noised(self, sample: Tensors, level: float, weight: float, generator: torch.Generator) -> Tensors:
-        objective, clean = self.levels.objective, self.adapter.clean_latents(sample, generator)
-        noise = torch.randn(clean.shape, generator=generator)
-        return {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")} | {
-            "noisy": objective.input(level).of(clean, noise),
-            "target": objective.target(level).of(clean, noise),
-            "timestep": torch.tensor([objective.timestep(level)]),
-            "weight": torch.tensor([weight]),
-        }
+def stacked(rows: list[Tensors], device: torch.device) -> Tensors:
+    """On the host, ready to be sent to `device`."""
+    tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    return {name: tensor.pin_memory() for name, tensor in tensors.items()} if device.type == "cuda" else tensors
+
+
+def padding(adapter: Adapter, objective: Objective, bucket: Bucket | None = None) -> Tensors:
+    """A sample that counts for nothing. By default the cheapest, which keeps a rank in step with the others."""
+    shapes = adapter.shapes(bucket or adapter.geometry().smallest())
+    blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
+    return noised(adapter, objective, blank, sum(objective.bounds) / 2, 0.0, randomness.generator("padding"))
+
+
+def noised(
+    adapter: Adapter, objective: Objective, sample: Tensors, level: float, weight: float, generator: torch.Generator
+) -> Tensors:
+    """An encoded sample as a row of a micro-batch."""
+    clean = adapter.clean_latents(sample, generator)
+    noise = torch.randn(clean.shape, generator=generator)
+    return {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")} | {
+        "noisy": objective.input(level).of(clean, noise),
+        "target": objective.target(level).of(clean, noise),
+        "timestep": torch.tensor([objective.timestep(level)]),
+        "weight": torch.tensor([weight]),
+    }
