@@ -4,10 +4,12 @@ model:
   adapter: vidtune.models.wan.Wan
   weights: random
   architecture: toy
-  native: {size: [32, 48], frames: 9, fps: 8, dtype: fp32}
+  native: {size: [64, 64], frames: 9, fps: 8, dtype: fp32, shift: 3}
 train:
   steps: 300
   micro_batch: ${train.batch_size}
 optim:
   lr: 2.0e-3
   schedule: cosine
+memory:
+  checkpointing: none

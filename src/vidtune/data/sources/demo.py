@@ -1,38 +1,34 @@
-"""Generated clips of moving shapes. They are written as ordinary videos, so the demo takes the production path."""
+"""The toy's shapes in daylight, which it has never seen. They are ordinary videos, and take the production path."""
 
-import itertools
 from pathlib import Path
 
-import numpy as np
+import torch
 
+from vidtune import randomness
 from vidtune.config.data import DataConfig
 from vidtune.data import video
+from vidtune.data.sources.shapes import SUBJECTS, Subject, at_night, draw
 from vidtune.files import atomic, write_text
 
-_VERSION = 1
-_COLOURS = {"red": (230, 60, 50), "green": (60, 200, 90)}
-_DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
-_BACKGROUND = (20, 24, 48)
+_VERSION = 2
+_SKY_AND_SAND = ((0.5, 0.78, 0.97), (0.9, 0.95, 0.97), (0.62, 0.45, 0.3))
+_HORIZON = 0.75
 
 
 def demo_folder(config: DataConfig) -> Path:
     height, width = config.size
     fps = config.fps or 8
     folder = Path(str(config.cache_dir), f"demo-v{_VERSION}", f"{config.frames}x{height}x{width}-{fps:g}fps")
-    for colour, direction in itertools.product(_COLOURS, _DIRECTIONS):
-        path = folder / f"{colour}-{direction}.mp4"
+    for subject in SUBJECTS:
+        path = folder / f"{'-'.join(subject)}.mp4"
         if not path.exists():
-            write_text(path.with_suffix(".txt"), f"a {colour} ball moves {direction}")
+            write_text(path.with_suffix(".txt"), subject.caption)
             with atomic(path) as draft:
-                video.write(draft, _ball(config.frames, height, width, colour, direction), fps)
+                video.write(draft, _by_day(subject, config.frames, height, width).numpy(), fps)
     return folder
 
 
-def _ball(frames: int, height: int, width: int, colour: str, direction: str) -> np.ndarray:
-    rows, columns = np.ogrid[:height, :width]
-    down, right = _DIRECTIONS[direction]
-    clip = np.full((frames, height, width, 3), _BACKGROUND, np.uint8)
-    for frame, travelled in zip(clip, np.linspace(-0.25, 0.25, frames), strict=True):
-        distance = np.hypot(rows - height * (0.5 + down * travelled), columns - width * (0.5 + right * travelled))
-        frame[distance < min(height, width) / 4] = _COLOURS[colour]
-    return clip
+def _by_day(subject: Subject, frames: int, height: int, width: int) -> torch.Tensor:
+    scene = at_night([subject], randomness.generator("demo", *subject))
+    scene = scene._replace(backdrop=torch.tensor([_SKY_AND_SAND]), horizon=torch.tensor([_HORIZON]))
+    return draw(scene, frames, height, width)[0].mul_(255).round_().byte()
