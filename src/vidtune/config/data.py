@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, Range, absolute, check_ranges
+from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
 from vidtune.errors import UserError, require_choice
 
 SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
@@ -32,6 +32,9 @@ class DataConfig:
     # A list of rows, or another trainer's table of them by aspect ratio.
     buckets: Any = None
     variants: int = 4
+    holdout: float = 0.05
+    holdout_group: str | None = None
+    holdout_path: str | None = None
     max_skipped: float = 0.5
     cache: bool = True
     cache_dir: str | None = None
@@ -71,12 +74,14 @@ def _rows(table: Any) -> list[Any]:
     return list(table.values()) if isinstance(table, dict) else table if isinstance(table, list) else []
 
 
+SIZE = Range("[height,width], both above 0", lambda value: _positive(value, lengths=(2,)))
 _RANGES = {
     **dict.fromkeys(("frames", "fps", "variants", "shuffle_buffer", "machines", "inspect_limit"), ABOVE_ZERO),
     **dict.fromkeys(("retries", "machine"), NOT_NEGATIVE),
     "source_fps": ABOVE_ZERO,
     "max_skipped": Range("a share from 0 to 1", lambda value: 0 <= value <= 1),
-    "size": Range("[height,width], both above 0", lambda value: _positive(value, lengths=(2,))),
+    "size": SIZE,
+    "holdout": SHARE,
     "sheet": Range("a .png or .jpg file", lambda value: Path(value).suffix.lower() in (".png", ".jpg", ".jpeg")),
     "buckets": Range(
         "a list or table of [height,width] or [frames,height,width]",
@@ -106,6 +111,7 @@ def settle_data(data: DataConfig) -> None:
         _settle_dataset(data)
     else:
         _settle_mix(data)
+    _settle_holdout(data)
     _settle_shards_out(data)
     default = os.environ.get("VIDTUNE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vidtune")
     data.cache_dir = str(absolute(data.cache_dir or str(default)))
@@ -132,17 +138,17 @@ def _settle_dataset(data: DataConfig) -> None:
         raise UserError(f"data.encoding={data.encoding} is not known. Try cp1252, cp1251, gbk or shift_jis.") from error
 
 
-def _settled_path(source: str, text: str) -> str:
+def _settled_path(source: str, text: str, key: str = "data.path") -> str:
     if is_url(text):
         if source != "webdataset" or not text.lower().startswith(("http://", "https://")):
-            raise UserError(f"data.path={text} is not a local path. Only data=webdataset reads URLs, over http(s).")
+            raise UserError(f"{key}={text} is not a local path. Only data=webdataset reads URLs, over http(s).")
         return text
     path = absolute(text)
     if source == "folder" and not path.is_dir():
         way_out = "Use data=manifest for a file." if path.exists() else "Give the folder that holds the videos."
-        raise UserError(f"data.path={path} is not a folder. {way_out}")
+        raise UserError(f"{key}={path} is not a folder. {way_out}")
     if source == "manifest" and not path.exists():
-        raise UserError(f"data.path={path} does not exist. Give {_PATH_IS[source]}.")
+        raise UserError(f"{key}={path} does not exist. Give {_PATH_IS[source]}.")
     return str(path)
 
 
@@ -161,6 +167,25 @@ def _settle_mix(data: DataConfig) -> None:
     for entry, (own, _) in zip(data.mix, datasets(data), strict=True):
         _settle_dataset(own)
         entry |= {key: getattr(own, key) for key in ("path", "root") if getattr(own, key)}
+
+
+def _settle_holdout(data: DataConfig) -> None:
+    if data.holdout_group is not None:
+        try:
+            re.compile(data.holdout_group)
+        except re.error as error:
+            raise UserError(f"data.holdout_group={data.holdout_group} is not a regular expression: {error}.") from error
+    if data.holdout_path is None:
+        return
+    if data.source == "demo":
+        raise UserError(f"data.holdout_path={data.holdout_path} has no effect with data=demo. Add data=folder.")
+    if data.holdout_group is not None or data.holdout not in (0, DataConfig.holdout):
+        raise UserError("data.holdout_path takes the place of data.holdout and data.holdout_group. Remove one of them.")
+    data.holdout_path = _settled_path(data.source, data.holdout_path, "data.holdout_path")
+    for own, _ in datasets(data):
+        inside = own.source == "folder" and Path(data.holdout_path).is_relative_to(str(own.path))
+        if inside or data.holdout_path == own.path:
+            raise UserError(f"data.holdout_path={data.holdout_path} is part of {own.path}, which trains. Move it out.")
 
 
 def _settle_shards_out(data: DataConfig) -> None:

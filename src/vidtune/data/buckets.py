@@ -24,11 +24,12 @@ def _nearest(buckets: list[Bucket], height: int, width: int) -> Bucket | None:
 
 
 class Buckets:
-    def __init__(self, config: DataConfig, geometry: Geometry, stills: bool = True) -> None:
+    def __init__(self, config: DataConfig, geometry: Geometry, stills: bool = True, section: str = "data") -> None:
+        """`section` is where the size and frames were set, for messages."""
         self._geometry = geometry
         self.notices: list[str] = []
         if config.buckets is None:
-            wanted = self._legal(Bucket(config.frames, *config.size), "data.frames and data.size")
+            wanted = self._legal(Bucket(config.frames, *config.size), f"{section}.frames and {section}.size")
             table = [Bucket(n, *size) for n in self._lengths(wanted.frames) for size in self._sizes(wanted)]
         else:
             table = [bucket for row in config.buckets for bucket in self._from_row(row, config.frames)]

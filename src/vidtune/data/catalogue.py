@@ -1,8 +1,11 @@
 """A listed dataset. A video is opened only when the run first needs to know about it."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import PurePath
 
 import torch
 
@@ -10,10 +13,15 @@ from vidtune import randomness
 from vidtune.data.items import Inspector, Item, Verdict
 from vidtune.data.prefetch import prefetch
 from vidtune.data.skips import Skips
-from vidtune.data.sources import Listing
+from vidtune.data.sources import Entry, Listing
+from vidtune.data.split import Split
+from vidtune.data.video import UnusableVideo
+from vidtune.errors import UserError
 
 _INSPECTED_TOGETHER = 64
 _THREADS = 8
+# Clips to validate on are looked for among this many rows, so that a huge listing is not walked whole.
+_ROWS_SEARCHED = 20_000
 
 
 class Catalogue:
@@ -21,14 +29,41 @@ class Catalogue:
         self.listing, self.layout, self._inspector = listing, listing.layout, inspector
         self.skips = Skips(listing.layout, inspector.config.max_skipped, len(listing.entries))
         self._known: dict[int, Verdict] = {}
+        self._split = Split.of(inspector.config)
+        self.spares = self._split.spares(len(listing.entries))
 
     def epochs(self, *key: object) -> Iterator[tuple[int, Item]]:
-        """Every usable clip once in each epoch, with its epoch, without end, in an order that follows from `key`."""
+        """Every training clip once in each epoch, with its epoch, without end, in an order that follows from `key`."""
         for epoch in itertools.count():
             order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
+            drawn = False
             for start in range(0, len(order), _INSPECTED_TOGETHER):
-                usable = self.usable(order[start : start + _INSPECTED_TOGETHER].tolist())
-                yield from ((epoch, verdict.item) for verdict in usable if verdict.item)
+                for verdict in self.usable(order[start : start + _INSPECTED_TOGETHER].tolist()):
+                    if verdict.item and not self.holds_out(verdict.item):
+                        drawn = True
+                        yield epoch, verdict.item
+            if not drawn:
+                raise UserError(f"Every usable clip of {self.layout} is held out. Lower data.holdout, or set it to 0.")
+
+    def holds_out(self, item: Item) -> bool:
+        return self.spares and self._split.holds_out(item.entry.path, item.digest)
+
+    def examples(self, held_out: bool) -> Iterator[Item]:
+        """The held-out clips, or any, in a fixed order that mixes the rows. New rows leave the old ones in theirs."""
+        if held_out and not self.spares:
+            return
+        entries = sorted(self.listing.entries[:_ROWS_SEARCHED], key=_rank)
+        with closing(prefetch(functools.partial(self._example, held_out), entries, _THREADS)) as found:
+            yield from filter(None, found)
+
+    def _example(self, held_out: bool, entry: Entry) -> Item | None:
+        try:
+            # A hash costs less than a probe, and rules out most videos.
+            if held_out and not self._split.holds_out(entry.path, self._inspector.memo.digest(entry.path)):
+                return None
+        except (OSError, UnusableVideo):
+            return None  # Training reports it, when its turn comes.
+        return self._inspector.inspect(entry).item
 
     def usable(self, indices: Iterable[int]) -> list[Verdict]:
         """Those of the entries that are usable. The others are reported."""
@@ -48,3 +83,8 @@ class Catalogue:
 
     def _inspect(self, index: int) -> Verdict:
         return self._inspector.inspect(self.listing.entries[index])
+
+
+def _rank(entry: Entry) -> float:
+    """Without the folders, which differ from machine to machine."""
+    return randomness.chance("example", PurePath(str(entry.path)).name)

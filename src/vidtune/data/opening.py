@@ -1,14 +1,16 @@
 """Opens the configured datasets."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vidtune import console
 from vidtune.config.data import DataConfig, datasets
 from vidtune.data.buckets import Buckets
 from vidtune.data.catalogue import Catalogue
-from vidtune.data.items import Inspector
+from vidtune.data.items import Inspector, Item
 from vidtune.data.memo import Memo, key_of
 from vidtune.data.sources import Decoder, Listing, open_source
 from vidtune.data.streams.stream import Stream
@@ -32,9 +34,22 @@ class Sources:
                 f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.catalogues[0].layout}).\n"
                 "Turn the files into shards with `vidtune cache data.shards_out=DIR`, and mix those."
             )
+        own = dataclasses.replace(data, mix=None, path=data.holdout_path)
+        self._apart = self._open(own) if data.holdout_path else None
         if not self.streams:
             _refuse_stream_keys(data)
         self.warn()
+
+    def held_out(self, count: int) -> list[Item]:
+        """Up to `count` videos that never train, from each dataset by its weight. The same ones in every run."""
+        if self._apart:
+            return _blend([self._apart.examples(held_out=False)], [1], count)
+        return _blend([source.examples(held_out=True) for source in self.all], self.weights, count)
+
+    def examples(self, count: int) -> list[Item]:
+        """Videos to imitate in samples: held-out ones if there are any."""
+        anyhow = [source.examples(held_out=False) for source in self.all]
+        return self.held_out(count) or _blend(anyhow, self.weights, count)
 
     def warn(self) -> None:
         """Gives the notices that have come up since the last call."""
@@ -59,6 +74,17 @@ class Sources:
             return Catalogue(found, Inspector(data, self.buckets, self._memo))
         # A stream's clips pass too seldom for notes about them to pay.
         return Stream(found, Inspector(data, self.buckets, Memo(None)), decoder, functools.partial(self.settings, data))
+
+
+def _blend(datasets: Sequence[Iterator[Item]], weights: Sequence[float], count: int) -> list[Item]:
+    def turns(items: Iterator[Item], weight: float) -> Iterator[tuple[float, Item]]:
+        return (((number + 0.5) / weight, item) for number, item in enumerate(items))
+
+    distinct: dict[str, Item] = {}
+    merged = heapq.merge(*map(turns, datasets, weights), key=lambda turn: turn[0])
+    while len(distinct) < count and (turn := next(merged, None)):
+        distinct.setdefault(turn[1].digest, turn[1])
+    return list(distinct.values())
 
 
 def _refuse_stream_keys(data: DataConfig) -> None:

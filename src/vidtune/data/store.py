@@ -77,6 +77,10 @@ class SampleStore:
                 self.encoder.release()
         return None if fetched.broken else fetched.tensors
 
+    def lacks(self, draws: Iterable[Draw]) -> bool:
+        """Whether `fill` would have anything to encode."""
+        return any(self._absent(draws, rank=0, ranks=1))
+
     def fill(self, draws: Iterable[Draw], rank: int = 0, ranks: int = 1) -> int:
         """Encodes this rank's share of what the cache lacks, and returns how many entries that was."""
         assert self.cache

@@ -46,7 +46,8 @@ def run(config: Config) -> dict[str, Any]:
         console.say(f"Source: {source.layout}")
         verdicts = source.verdicts()
         for verdict in itertools.islice(verdicts, data.inspect_limit):
-            rows.append(_row(_onto_sheet(verdict, strips, shapes), data.variants, counter))
+            row = _row(_onto_sheet(verdict, strips, shapes), data.variants, counter)
+            rows.append(row | {"held_out": bool(row["bucket"] and verdict.item and source.holds_out(verdict.item))})
         complete &= next(verdicts, None) is None
     _print_clips(rows)
     sources.warn()
@@ -122,6 +123,8 @@ def _facts(row: Row) -> Iterator[str]:
         yield f"{row['resampled_frames']} frames once resampled"
     if row["windows"] > 1:
         yield f"{row['windows']} windows"
+    if row["held_out"]:
+        yield "held out"
 
 
 def _print_captions(rows: list[Row], counted: bool) -> None:
@@ -143,5 +146,7 @@ def _print_summary(rows: list[Row], max_skipped: float) -> None:
     usable, absent = counts.total(), sum(row["absent"] for row in rows)
     skipped = len(rows) - usable - absent
     console.say(f"{len(rows)} clips: {usable} usable, {skipped} skipped" + f", {absent} not downloaded" * bool(absent))
+    if held_out := sum(row["held_out"] for row in rows):
+        console.say(f"{held_out} of the usable clips are held out for validation, and never train.")
     if not usable or skipped > max_skipped * (usable + skipped):
         console.warn(f"training would stop: {f'data.max_skipped is {max_skipped:g}' if usable else 'nothing is left'}.")

@@ -1,5 +1,6 @@
 """Wires the data side to a model, for the verbs that need samples."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter, deque
@@ -14,6 +15,7 @@ from vidtune.config.data import DataConfig
 from vidtune.config.schema import Config
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Cache
+from vidtune.data.items import Item
 from vidtune.data.memo import Memo, key_of
 from vidtune.data.opening import Sources
 from vidtune.data.order import Choices, Draw, Order
@@ -24,6 +26,7 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Levels
+from vidtune.samples import Bucket, Tensors
 from vidtune.training.batches import Feeder, MicroBatch, same_shape, split
 
 POSITION_VERSION = 1
@@ -37,13 +40,17 @@ def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
     return Buckets(data, adapter.geometry(), stills=not adapter.given_frames)
 
 
+def _size(bucket: Bucket) -> tuple[int, ...]:
+    return math.prod(bucket), *bucket
+
+
 class Dataset:
     def __init__(self, config: Config, adapter: Adapter, world: World) -> None:
         self._config, self._world = config, world
         data, train = config.data, config.train
         self.encoder = ModelEncoder(adapter, config, world.device)
         cache = Cache(Path(str(data.cache_dir))) if data.cache else None
-        memo = Memo(cache.folder / "memo" if cache else None)
+        self._memo = memo = Memo(cache.folder / "memo" if cache else None)
         self.sources = sources = Sources(data, buckets_for(data, adapter), memo, lambda: self.store.identity)
         # A stream is too large to keep: its cache is a set of pre-encoded shards.
         keep = cache if sources.catalogues and not data.shards_out else None
@@ -65,6 +72,16 @@ class Dataset:
             self._describe_listings(manner)
         sources.warn()
 
+    def largest_bucket(self) -> Bucket:
+        """Of those that the run will draw, or of all if only reading the whole dataset could tell."""
+        train = self._config.train
+        known = self.store.cache or (self.sources.catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED)
+        return max({draw.item.bucket for draw in self._draws()} if known else self.sources.buckets.all, key=_size)
+
+    def lacks_entries(self) -> bool:
+        """Whether `encode` would run an encoder on any rank. All ranks must ask."""
+        return any(self._world.gather(bool(self.store.cache) and self.store.lacks(self._draws())))
+
     def encode(self) -> int:
         """Fills the cache with what the run will draw, if it uses one. Returns the number of new entries."""
         if out := self._config.data.shards_out:
@@ -76,11 +93,34 @@ class Dataset:
         world, encoded = self._world, 0
         # All ranks share the work. If nodes turn out to have a cache each, a node's ranks then make up what it lacks.
         for share in dict.fromkeys([(world.rank, world.ranks), (world.local_rank, world.local_ranks)]):
-            draws = itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
-            encoded += sum(world.gather(self.store.fill(draws, *share)))
+            encoded += sum(world.gather(self.store.fill(self._draws(), *share)))
         console.say(f"Cache: {encoded} new entries in {self.store.cache.folder}")
         self._report_cuts()
         return encoded
+
+    def held_out(self, count: int) -> dict[int, tuple[Item, Tensors]]:
+        """This replica's share of up to `count` held-out clips, by place: each one's first window and first caption."""
+        config, world, encoder = self._config, self._world, self.encoder
+        items = list(enumerate(self.sources.held_out(count)))[world.replica :: world.replicas]
+        draws = [Draw(item, 0, 0, (*item.entry.captions, "")[0]) for _, item in items]
+        raw = all(draw.item.encoded is None for draw in draws)
+        if raw and config.train.condition_noise is not None:
+            # The family's own noise, so that runs which differ in theirs are given the same test.
+            usual = dataclasses.replace(config, train=dataclasses.replace(config.train, condition_noise=None))
+            encoder = ModelEncoder(encoder.adapter, usual, world.device)
+        broken: dict[str, str] = {}
+
+        def skip(draw: Draw, reason: str) -> None:
+            broken[str(draw.item.entry.path)] = reason
+
+        store = SampleStore(encoder, self.store.cache if raw else None, self._memo, skip)
+        if store.cache and draws:
+            store.fill(draws)
+        samples = [store.finish(fetched) for fetched in prefetch(store.fetch, draws, ahead=2)]
+        encoder.release()
+        for name, reason in {name: why for some in world.gather(broken) for name, why in some.items()}.items():
+            console.warn(f"skipping the held-out {name}: {reason}.")
+        return {place: (item, sample) for (place, item), sample in zip(items, samples, strict=True) if sample}
 
     def batches(self, levels: Levels, position: Mapping[str, Any] | None = None) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step of the run, or for those after a `position()`.
@@ -118,6 +158,9 @@ class Dataset:
         self._report_cuts()
         sources.warn()
         return reasons
+
+    def _draws(self) -> Iterator[Draw]:
+        return itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
 
     def _counted(self, steps: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
         for batches in steps:

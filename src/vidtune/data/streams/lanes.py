@@ -72,7 +72,8 @@ class Lane:
             order = torch.randperm(len(block), generator=generator).tolist()
             verdicts = (verdict for index in order for verdict in block[index].inspect())
             for taken, verdict in enumerate(verdicts, start=1):
-                if taken > already and self.stream.admit(verdict, first_pass) and verdict.item:
+                usable = taken > already and self.stream.admit(verdict, first_pass)
+                if usable and verdict.item and not self.stream.holds_out(verdict.item):
                     yield verdict.item, Place(units, passed, taken)
             passed, already = passed + len(block), 0
             block.clear()

@@ -6,12 +6,16 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from vidtune.data.items import Inspector, Verdict
+from vidtune.data.items import Inspector, Item, Verdict
 from vidtune.data.skips import Skips
 from vidtune.data.sources import Decoder, Shards
 from vidtune.data.sources.shards import shown
+from vidtune.data.split import Split
 from vidtune.data.streams import encoded
 from vidtune.data.streams.records import Record, entries, records
+
+# A stream is searched from its start, so the search has to end somewhere.
+_SAMPLES_SEARCHED = 5000
 
 
 class Sample(NamedTuple):
@@ -31,6 +35,26 @@ class Stream:
         self.skips = Skips(shards.layout, self.config.max_skipped, total=None)
         # Of the samples read so far: those that were never downloaded, and those without a caption.
         self.absent = self.uncaptioned = 0
+        self._split = Split.of(self.config)
+
+    @functools.cached_property
+    def spares(self) -> bool:
+        """Whether it is long enough to hold clips out, which only reading its start can tell."""
+        if not self._split.share:
+            return False
+        samples = itertools.chain.from_iterable(map(self.samples, self.addresses))
+        return any(self._split.spares(count) or count == _SAMPLES_SEARCHED for count, _ in enumerate(samples, start=1))
+
+    def holds_out(self, item: Item) -> bool:
+        return self._split.holds_out(item.entry.path, item.digest) and self.spares
+
+    def examples(self, held_out: bool) -> Iterator[Item]:
+        """The held-out clips, or any, in the shards' own order."""
+        if held_out and not self.spares:
+            return
+        for verdict in itertools.islice(self.verdicts(), _SAMPLES_SEARCHED):
+            if verdict.item and (not held_out or self.holds_out(verdict.item)):
+                yield verdict.item
 
     def samples(self, address: str) -> Generator[Sample, None, None]:
         with closing(records(address, self.config.retries)) as found:

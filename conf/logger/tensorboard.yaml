@@ -1,0 +1,2 @@
+# Event files in the run folder's tensorboard/.
+name: tensorboard

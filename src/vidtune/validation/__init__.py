@@ -1,0 +1,1 @@
+"""Held-out loss and sample videos. Nothing here changes what a run learns."""

@@ -1,0 +1,115 @@
+"""Sample videos, shared out among the ranks. One that fails is reported, and the others are still made."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import diffusers
+import numpy as np
+import torch
+
+from vidtune.backends.world import World
+from vidtune.config.schema import Config
+from vidtune.data.memo import key_of
+from vidtune.data.store import SampleStore
+from vidtune.errors import UserError
+from vidtune.models.adapter import Adapter
+from vidtune.models.encoders import ModelEncoder
+from vidtune.samples import Tensors
+from vidtune.validation.decoding import decode
+from vidtune.validation.denoising import Denoising
+from vidtune.validation.lockstep import Lockstep
+from vidtune.validation.pipeline import Latents, StockPipeline
+from vidtune.validation.requests import Request
+
+_TAPE_VERSION = 1
+_CACHE_STAGE = "sampling"
+_REHEARSED_STEPS = 2
+
+
+class Sampler:
+    """Its methods are for all ranks to call. Videos are known by their place in `requests`."""
+
+    def __init__(
+        self, config: Config, adapter: Adapter, world: World, requests: Sequence[Request], progress: bool = False
+    ) -> None:
+        self.requests, self._config, self._adapter, self._world = requests, config, adapter, world
+        self._pipeline = StockPipeline(adapter, config.validation, world.device, progress)
+        # Not the dataset's, whose encoders may be in use for training.
+        self._encoder = ModelEncoder(adapter, config, world.device)
+        self._tapes: dict[int, Tensors] = {n: {} for n in range(world.replica, len(requests), world.replicas)}
+        self._failures: list[str] = []
+        strategy = config.strategy
+        self._sharded = world.ranks > 1 and (world.team > 1 or strategy.backend == "fsdp" or strategy.stage == 3)
+
+    def prepare(self, store: SampleStore | None) -> None:
+        """Encodes prompts and first frames, or finds them in the store's cache. Call it before the denoiser is loaded."""
+        parts, cache = self._adapter.parts, store.cache if store else None
+        keys = {number: self._key(number, store) for number in self._tapes} if store and cache else {}
+        for number, key in keys.items():
+            self._tapes[number] = (cache and cache.read(_CACHE_STAGE, key)) or {}
+        absent = [number for number, tape in self._tapes.items() if not tape]
+        with self._reporting("Preparing to sample"):
+            for stage in filter(self._pipeline.stages.get, self._pipeline.stages):
+                try:
+                    for number in absent:
+                        self._pipeline.record(self.requests[number], self._tapes[number], stage, self._encoder.loaded)
+                finally:
+                    self._encoder.release()
+            for number in absent if cache else ():
+                assert cache
+                cache.write(_CACHE_STAGE, keys[number], self._tapes[number])
+            for name in {"vae", *self._adapter.denoisers()} - {self._adapter.denoiser}:
+                parts.weights(name, parts.empty(name))  # Fetches them now if they are not on this machine.
+
+    def denoise(self, live: Lockstep, rehearsal: bool = False) -> dict[int, Latents]:
+        """A rehearsal takes a few steps of this rank's largest video."""
+        numbers, done, denoising = list(self._tapes), {}, Denoising(live)
+        if rehearsal:
+            numbers = sorted(numbers, key=lambda number: self.requests[number].clip.pixels.numel())[-1:]
+        for number in numbers:
+            request, steps = self.requests[number], _REHEARSED_STEPS if rehearsal else None
+            with self._reporting(f"Sampling {request.video.file}", live):
+                done[number] = self._pipeline.run(request, self._tapes[number], denoising, steps)
+        live.finish()
+        # A team's members all hold the result, and one is enough to decode it.
+        return done if self._world.rank % self._world.team == 0 else {}
+
+    def decode(self, latents: dict[int, Latents]) -> Iterator[tuple[int, np.ndarray]]:
+        """The VAE is on the device only for as long as this lasts."""
+        torch.cuda.empty_cache()
+        try:
+            for number, one in latents.items():
+                request, pixels = self.requests[number], None
+                with self._reporting(f"Decoding {request.video.file}"):
+                    pixels = decode(self._encoder.loaded["vae"], one, request.clip.bucket[1:], self._world.device)
+                if pixels is not None:
+                    yield number, pixels
+        finally:
+            self._encoder.release()
+
+    def failures(self) -> list[str]:
+        """What has gone wrong on any rank since this was last asked."""
+        own, self._failures = self._failures, []
+        return list(dict.fromkeys(failure for some in self._world.gather(own) for failure in some))
+
+    @contextlib.contextmanager
+    def _reporting(self, doing: str, live: Lockstep | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if live and live.inside and self._sharded:
+                raise  # The other ranks are inside a collective call that this one will never make.
+            self._failures.append(failure(doing, error))
+
+    def _key(self, number: int, store: SampleStore) -> str:
+        request, validation = self.requests[number], self._config.validation
+        frame = hashlib.sha256(request.clip.pixels[0].numpy().tobytes()).hexdigest()
+        code = _TAPE_VERSION, diffusers.__version__, self._adapter.pipeline_class().__name__
+        text = request.video.prompt, validation.negative_prompt, validation.guidance
+        return key_of(code, store.identity, text, frame, request.clip.bucket, request.video.seed)
+
+
+def failure(doing: str, error: Exception) -> str:
+    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return f"{doing} failed: {cause.splitlines()[0][:300].rstrip('.')}."
