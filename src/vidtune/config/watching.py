@@ -87,7 +87,9 @@ def settle_validation(validation: ValidationConfig) -> None:
     validation.images = [str(absolute(image)) for image in validation.images]
     for image in validation.images:
         if not absolute(image).exists():
-            raise UserError(f"validation.images: {image} does not exist. Give an image, or a video for its first frame.")
+            raise UserError(
+                f"validation.images: {image} does not exist. Give an image, or a video for its first frame."
+            )
     prompts, images = len(validation.prompts), len(validation.images)
     if prompts != images and min(prompts, images) > 1:
         raise UserError(

@@ -1,6 +1,6 @@
 """Which videos are held out of training.
 
-Each video's side follows from that video alone, so it keeps its side as the dataset grows, and all its windows share it.
+A video's side follows from that video alone, so it stays as the dataset grows, and all its windows share it.
 """
 
 import re

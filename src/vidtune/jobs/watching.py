@@ -53,7 +53,8 @@ class Watching:
         if self._loss:
             self._evaluate(backend, self._loss.rehearse)
         if sampler := self._sampler:
-            for _ in sampler.decode(self._evaluate(backend, functools.partial(sampler.denoise, rehearsal=True))):
+            latents = self._evaluate(backend, functools.partial(sampler.denoise, rehearsal=True))
+            for _ in sampler.decode(latents.items()):
                 pass
             self._give_up_sampling(sampler.failures())
 
@@ -133,7 +134,7 @@ class Watching:
 
     def _sample(self, sampler: Sampler, step: int, backend: Backend) -> None:
         folder, written, unwritten = records.sample_folder(self._run.dir, step), [], []
-        for number, pixels in sampler.decode(self._evaluate(backend, sampler.denoise)):
+        for number, pixels in sampler.decode(self._evaluate(backend, sampler.denoise).items()):
             made = sampler.requests[number].video
             try:
                 with atomic(folder / made.file) as draft:

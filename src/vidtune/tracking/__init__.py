@@ -39,7 +39,9 @@ class Tracking:
             self._id = str(stored)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        if numbers := {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}:
+        if numbers := {
+            name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"
+        }:
             self._send(line["step"], lambda tracker: tracker.log(line["step"], numbers))
 
     def videos(self, step: int, videos: Videos) -> None:

@@ -19,7 +19,9 @@ _ID_LENGTH = 16
 class HeldOutLoss:
     """It ignores the run's seed, batch size, dropout and `objective.*`, so that runs which differ in them compare."""
 
-    def __init__(self, adapter: Adapter, objective: Objective, clips: Mapping[int, tuple[Item, Tensors]], levels: int) -> None:
+    def __init__(
+        self, adapter: Adapter, objective: Objective, clips: Mapping[int, tuple[Item, Tensors]], levels: int
+    ) -> None:
         """`clips` is this replica's share, encoded, by place in the whole set."""
         self._adapter, self._objective, self._clips = adapter, objective, clips
         low, high = objective.bounds

@@ -46,7 +46,8 @@ class StockPipeline:
     def __init__(self, adapter: Adapter, settings: ValidationConfig, device: torch.device, progress: bool) -> None:
         self._adapter, self._settings, self._device, self._progress = adapter, settings, device, progress
         self._hollow = {name: _hollow(adapter, name, device) for name in (*adapter.denoisers(), "vae")}
-        self.stages = {"text": adapter.text_parts, "condition": adapter.condition_parts}
+        used = {"text": adapter.text_parts, "condition": adapter.condition_parts}
+        self.stages = {stage: names for stage, names in used.items() if names}
 
     def record(self, request: Request, tape: Tensors, stage: str, encoders: Encoders) -> None:
         """Adds one stage to `tape`, with only that stage's encoders. Text must come first."""

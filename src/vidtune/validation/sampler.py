@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import diffusers
 import numpy as np
@@ -43,22 +43,16 @@ class Sampler:
         self._sharded = world.ranks > 1 and (world.team > 1 or strategy.backend == "fsdp" or strategy.stage == 3)
 
     def prepare(self, store: SampleStore | None) -> None:
-        """Encodes prompts and first frames, or finds them in the store's cache. Call it before the denoiser is loaded."""
-        parts, cache = self._adapter.parts, store.cache if store else None
-        keys = {number: self._key(number, store) for number in self._tapes} if store and cache else {}
-        for number, key in keys.items():
-            self._tapes[number] = (cache and cache.read(_CACHE_STAGE, key)) or {}
-        absent = [number for number, tape in self._tapes.items() if not tape]
+        """Encodes prompts and first frames, or finds them in the store's cache. The denoiser is not loaded yet."""
+        parts = self._adapter.parts
         with self._reporting("Preparing to sample"):
-            for stage in filter(self._pipeline.stages.get, self._pipeline.stages):
-                try:
-                    for number in absent:
-                        self._pipeline.record(self.requests[number], self._tapes[number], stage, self._encoder.loaded)
-                finally:
-                    self._encoder.release()
-            for number in absent if cache else ():
-                assert cache
-                cache.write(_CACHE_STAGE, keys[number], self._tapes[number])
+            if store and store.cache:
+                keys = {number: self._key(number, store) for number in self._tapes}
+                self._tapes = {number: store.cache.read(_CACHE_STAGE, key) or {} for number, key in keys.items()}
+                for number in self._record():
+                    store.cache.write(_CACHE_STAGE, keys[number], self._tapes[number])
+            else:
+                self._record()
             for name in {"vae", *self._adapter.denoisers()} - {self._adapter.denoiser}:
                 parts.weights(name, parts.empty(name))  # Fetches them now if they are not on this machine.
 
@@ -75,11 +69,11 @@ class Sampler:
         # A team's members all hold the result, and one is enough to decode it.
         return done if self._world.rank % self._world.team == 0 else {}
 
-    def decode(self, latents: dict[int, Latents]) -> Iterator[tuple[int, np.ndarray]]:
+    def decode(self, latents: Iterable[tuple[int, Latents]]) -> Iterator[tuple[int, np.ndarray]]:
         """The VAE is on the device only for as long as this lasts."""
         torch.cuda.empty_cache()
         try:
-            for number, one in latents.items():
+            for number, one in latents:
                 request, pixels = self.requests[number], None
                 with self._reporting(f"Decoding {request.video.file}"):
                     pixels = decode(self._encoder.loaded["vae"], one, request.clip.bucket[1:], self._world.device)
@@ -92,6 +86,17 @@ class Sampler:
         """What has gone wrong on any rank since this was last asked."""
         own, self._failures = self._failures, []
         return list(dict.fromkeys(failure for some in self._world.gather(own) for failure in some))
+
+    def _record(self) -> list[int]:
+        """Makes the tapes that are missing, with one stage's encoders loaded at a time."""
+        absent = [number for number, tape in self._tapes.items() if not tape]
+        for stage in self._pipeline.stages:
+            try:
+                for number in absent:
+                    self._pipeline.record(self.requests[number], self._tapes[number], stage, self._encoder.loaded)
+            finally:
+                self._encoder.release()
+        return absent
 
     @contextlib.contextmanager
     def _reporting(self, doing: str, live: Lockstep | None = None) -> Iterator[None]:

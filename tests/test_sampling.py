@@ -1,0 +1,79 @@
+"""Samples are the stock pipeline's, though its encoders are a tape and its denoiser is the live model."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import miniatures
+from vidtune import denoiser, precision
+from vidtune.backends.world import World
+from vidtune.data import video
+from vidtune.models.opening import open_adapter
+from vidtune.selection.resolve import Selection
+from vidtune.validation.lockstep import Lockstep
+from vidtune.validation.requests import plan_requests
+from vidtune.validation.sampler import Sampler
+
+pytestmark = pytest.mark.slow
+
+PROMPT, NEGATIVE = "a kite &amp; a café", "blurred"
+USUAL = [*miniatures.FAMILIES, "wan_i2v", "wan_t2v_two_experts", "cogvideox_i2v_1_5", "easyanimate_inpaint"]
+
+
+def asking(jobs, miniature):
+    text = [f"validation.prompts=['{PROMPT}']", f"validation.negative_prompt={NEGATIVE}"] * ("svd" not in miniature)
+    from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image"))
+    image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * from_image
+    return *text, *image, "validation.inference_steps=3", "validation.guidance=2.5", "validation.seed=7"
+
+
+def stock_video(pipe, clip, frames, side):
+    """Nothing here comes from vidtune but the reading of the first frame."""
+    kind, first = type(pipe).__name__, Image.fromarray(video.read(clip, [0], (side, side))[0])
+    arguments = {"num_frames": frames, "height": side, "width": side, "num_inference_steps": 3}
+    if kind == "StableVideoDiffusionPipeline":
+        arguments |= {"image": first, "fps": 8, "max_guidance_scale": 2.5}
+    else:
+        arguments |= {"prompt": PROMPT, "negative_prompt": NEGATIVE, "guidance_scale": 2.5}
+    if "ImageToVideo" in kind:
+        arguments["image"] = first
+    if "Inpaint" in kind:
+        helper = diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint.get_image_to_video_latent
+        arguments["video"], arguments["mask_video"] = helper([first], None, frames, first.size)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe(**arguments, output_type="np", generator=torch.Generator().manual_seed(7)).frames[0] * 255
+
+
+@torch.no_grad()
+def sampled(config, dtypes=precision.Precision()):  # noqa: B008
+    adapter, world = open_adapter(config.model), World.join()
+    sampler = Sampler(config, adapter, world, plan_requests(config, adapter, 1, examples=None))
+    sampler.prepare(None)
+    model = denoiser.Draft(adapter, Selection([]), dtypes).fill(world.device)
+    precision.apply_autocast(model, dtypes.compute, world.device)
+    videos = dict(sampler.decode(sampler.denoise(Lockstep(model, adapter, world, dtypes.compute)).items()))
+    assert sampler.failures() == []
+    return videos[0]
+
+
+@pytest.mark.parametrize(
+    "miniature",
+    [name if name in USUAL else pytest.param(name, marks=pytest.mark.exhaustive) for name in miniatures.ALL],
+)
+def test_a_sample_is_what_the_stock_pipeline_makes(jobs, miniature):
+    config = jobs.config(miniature, *asking(jobs, miniature))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(config.model.path)
+    wanted = stock_video(pipe, jobs.clips / "0.mp4", config.data.frames, config.data.size[0])
+    assert wanted.std() > 2
+    assert np.abs(sampled(config) - wanted).max() < 0.6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("miniature", USUAL)
+def test_half_precision_gives_nearly_the_same_sample(jobs, miniature):
+    config = jobs.config(miniature, *asking(jobs, miniature))
+    full = sampled(config).astype(float)
+    half = sampled(config, precision.Precision(torch.bfloat16, torch.float32, torch.bfloat16))
+    assert 0 < np.abs(half - full).mean() < 0.15 * full.std()
