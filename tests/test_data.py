@@ -76,7 +76,7 @@ def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
 
     def steps(batch_size, count):
         settings = (f"data.path={tmp_path / 'mixed'}", "data.frames=17", f"train.batch_size={batch_size}")
-        return list(dataset(jobs, *settings).order.steps(count))
+        return list(dataset(jobs, *settings, "data.holdout=0").order.steps(count))
 
     lengths = [{draw.item.bucket.frames for draw in step} for step in steps(4, 16)]
     assert all(len(some) == 1 for some in lengths) and lengths[:8] != sorted(lengths[:8], key=min)

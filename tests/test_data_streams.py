@@ -129,7 +129,7 @@ def test_a_server_that_stays_down_or_lacks_the_shard_stops_the_run(jobs, shards,
 
 def test_training_from_a_url_opens_only_the_shards_it_needs(jobs, server, tmp_path):
     shards = write_shards(jobs, tmp_path / "shards", [2] * 30)
-    run = jobs.train("wan_t2v", *shards, server.path.replace("02", "29"), "run.export=false")
+    run = jobs.train("wan_t2v", *shards, server.path.replace("02", "29"), "run.export=false", "data.holdout=0")
     assert len(run.metrics) == 2 and len(set(server.requests)) <= 3
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 from PIL import Image
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 from torch.utils.tensorboard import SummaryWriter
 
 from vidtune.config.schema import Config

@@ -25,7 +25,7 @@ class WandbTracker:
             id=run_id,
             project=logger.project or environment.get("WANDB_PROJECT") or "vidtune",
             entity=logger.entity,
-            group=logger.group or environment.get("WANDB_RUN_GROUP") or (sweep and _short(sweep)),
+            group=logger.group or environment.get("WANDB_RUN_GROUP") or (_short(sweep) if sweep else None),
             name=logger.run_name or environment.get("WANDB_NAME") or _short(folder),
             tags=logger.tags or None,
             config=shareable(config),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ def plan_requests(config: Config, adapter: Adapter, count: int, examples: Callab
     if not count:
         return []
     subjects = _Subjects(config, adapter)
-    prompts, images = validation.prompts or [None], validation.images or [None]
+    prompts, images = (list[str | None](given or [None]) for given in (validation.prompts, validation.images))
     if validation.prompts or validation.images:
         places = range(max(len(prompts), len(images)))
         found = [subjects.given(prompts[place % len(prompts)], images[place % len(images)]) for place in places]
@@ -79,10 +79,10 @@ class _Subjects:
     def given(self, prompt: str | None, image: str | None) -> tuple[str | None, str | None, Clip]:
         prompt = prompt or "" if self._adapter.text_parts else None
         if image is None:
-            return prompt, None, self._clip(None, *self._size, {})
+            return prompt, None, self._clip(None, self._size, {})
         try:
             info = video.probe(Path(image))
-            return prompt, image, self._clip(Path(image), info.height, info.width, {})
+            return prompt, image, self._clip(Path(image), (info.height, info.width), {})
         except video.UnusableVideo as error:
             raise UserError(f"validation.images: {image} cannot be used, as {error}.") from error
 
@@ -90,17 +90,17 @@ class _Subjects:
         entry, adapter = item.entry, self._adapter
         prompt = (*entry.captions, "")[0] if adapter.text_parts else None
         if not adapter.condition_parts:
-            return prompt, None, self._clip(None, *self._size, {})
+            return prompt, None, self._clip(None, self._size, {})
         if item.encoded is not None:
             raise UserError("Pre-encoded shards hold no first frames to sample from. Set validation.images.")
         metadata = {key: value for key, value in entry.metadata.items() if key in adapter.metadata_keys}
         try:
-            return prompt, str(entry.path), self._clip(entry.path, *item.bucket[1:], metadata)
+            return prompt, str(entry.path), self._clip(entry.path, item.bucket[1:], metadata)
         except video.UnusableVideo as error:
             raise UserError(f"{entry.path} cannot be sampled from, as {error}. Set validation.images.") from error
 
-    def _clip(self, media: video.Media | None, height: int, width: int, metadata: Mapping[str, Any]) -> Clip:
-        bucket = self._buckets.choose(sys.maxsize, *(self._size if self._sized else (height, width)))
+    def _clip(self, media: video.Media | None, shape: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
+        bucket = self._buckets.choose(sys.maxsize, *(self._size if self._sized else shape))
         assert isinstance(bucket, Bucket)
         size = (bucket.height, bucket.width)
         frame = torch.from_numpy(video.read(media, [0], size)) if media else torch.zeros(1, *size, 3, dtype=torch.uint8)
