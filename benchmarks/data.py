@@ -1,9 +1,12 @@
-"""Measures the data path: `python benchmarks/data.py [decode] [webvid] [stream]`. Exits 1 if a target is missed.
+"""Measures the data path: `python benchmarks/data.py [decode] [caching] [webvid] [stream]`. Exits 1 if a target is missed.
 
 It makes its own inputs in a temporary folder; `webvid` needs about 4 GiB there.
 """
 
+import contextlib
+import functools
 import io
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -11,6 +14,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import types
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,6 +25,7 @@ import psutil
 from vidtune.data import video
 
 MIB = 2**20
+ROUNDS = 3
 ROWS = 10_000_000
 ON_DISK = 100_000
 
@@ -45,6 +50,86 @@ def decode(folder: Path) -> bool:
     own, floor = map(statistics.median, zip(*pairs, strict=True))
     print(f"decode: {own:.2f} s of CPU against {floor:.2f} s for the bare span: {ratio:.2f}× (target 1.2×)")
     return ratio <= 1.2
+
+
+def caching(folder: Path) -> bool:
+    """The decoding side of filling the cache with 81 frames at 16 fps and 480×832, from 1080p H.264 at 30 fps."""
+    whole = _grainy_video(folder / "1080p.mp4")
+    met = True
+    for seconds, variants in ((6, 4), (10, 4), (20, 4), (20, 1)):
+        path = _first_seconds(whole, seconds, folder / f"{seconds}s" / "clip.mp4")
+        ours, plain = (functools.partial(work, path, variants) for work in (_fill_cache, _decode_everything))
+        ours()  # Imports are paid for once in a job, not for each clip.
+        rounds = [(*_cpu_and_wall(ours), *_cpu_and_wall(plain)) for _ in range(ROUNDS)]
+        own, own_wall, other, other_wall = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [cpu / own_cpu for own_cpu, _, cpu, _ in rounds]
+        print(
+            f"caching {variants} of a {seconds} s clip's windows: {own:.2f} s of CPU against {other:.2f} s: "
+            f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}; target 3×); "
+            f"{own_wall:.2f} s against {other_wall:.2f} s by the clock"
+        )
+        met &= statistics.median(ratios) >= 3
+    return met
+
+
+def _fill_cache(path: Path, variants: int) -> None:
+    """All that the cache does for a new clip, hashing and probing included, with an encoder that does nothing."""
+    import torch
+
+    from vidtune.config.data import DataConfig
+    from vidtune.data.buckets import Buckets
+    from vidtune.data.cache import Cache
+    from vidtune.data.items import Inspector
+    from vidtune.data.memo import Memo
+    from vidtune.data.order import Draw, window_start
+    from vidtune.data.sources import Entry
+    from vidtune.data.store import SampleStore
+    from vidtune.samples import Geometry
+
+    encoder = types.SimpleNamespace(stages=("video",), random_condition=False, metadata_keys=(), release=lambda: None)
+    encoder.identity, encoder.shapes = lambda *_: None, lambda _: {}
+    encoder.encode_clip = lambda *_: {"mean": torch.zeros(1)}
+    config = DataConfig(size=[480, 832], frames=81, fps=16, buckets=[[81, 480, 832]])
+    path.touch()  # So that the file is surveyed again.
+    item = Inspector(config, Buckets(config, Geometry(4, 16)), Memo(None)).inspect(Entry(path)).item
+    draws = [Draw(item, number, window_start(item, number, variants), "") for number in range(variants)]
+    with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stdout(io.StringIO()):
+        assert SampleStore(encoder, Cache(Path(cache)), Memo(None), print).fill(draws) == variants
+
+
+def _decode_everything(path: Path, variants: int) -> None:
+    """Every frame to RGB, once for all windows. Only the frames that a window needs are then resized, each once."""
+    import torch
+
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        stream.thread_count, reformatter = 1, av.video.reformatter.VideoReformatter()
+        frames = [reformatter.reformat(one, format="rgb24", threads=1).to_ndarray() for one in container.decode(stream)]
+    starts = np.linspace(0, len(frames) * 16 // 30 - 81, variants).round().astype(int)
+    resized = {}
+    for number in {(start + frame) * 30 // 16 for start in starts for frame in range(81)}:
+        # uint8 with channels last is PyTorch's fastest antialiased path.
+        image = torch.from_numpy(frames[number]).permute(2, 0, 1)[None]
+        resized[number] = torch.nn.functional.interpolate(image, (480, 853), mode="bicubic", antialias=True)[
+            ..., 10:842
+        ]
+    for start in starts:
+        torch.cat([resized[(start + frame) * 30 // 16] for frame in range(81)])
+
+
+def _first_seconds(source: Path, seconds: int, path: Path) -> Path:
+    path.parent.mkdir(exist_ok=True)
+    with av.open(str(source)) as whole, av.open(str(path), "w") as part:
+        track = part.add_stream_from_template(whole.streams.video[0])
+        for packet in itertools.islice(whole.demux(video=0), 30 * seconds):
+            packet.stream = track
+            part.mux(packet)
+    return path
+
+
+def _cpu_and_wall(work) -> tuple[float, float]:
+    start = time.perf_counter()
+    return _cpu_seconds(work), time.perf_counter() - start
 
 
 def webvid(folder: Path) -> bool:
@@ -154,7 +239,8 @@ def _grainy_video(path: Path) -> Path:
 
 if __name__ == "__main__":
     met = []
-    for name in sys.argv[1:] or ("decode", "webvid", "stream"):
+    benchmarks = {"decode": decode, "caching": caching, "webvid": webvid, "stream": stream}
+    for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
-            met.append({"decode": decode, "webvid": webvid, "stream": stream}[name](Path(scratch)))
+            met.append(benchmarks[name](Path(scratch)))
     sys.exit(not all(met))

@@ -31,8 +31,9 @@ class Item:
     # Its cache entries by key, if it came from a pre-encoded shard.
     encoded: Mapping[str, bytes] | None = field(default=None, repr=False)
 
-    def times(self, start: int) -> list[float]:
-        return [(start + frame) * self.interval for frame in range(self.bucket.frames)]
+    def times(self, start: int, frames: int | None = None) -> list[float]:
+        """Of a window, or of that many frames."""
+        return [(start + frame) * self.interval for frame in range(frames or self.bucket.frames)]
 
 
 @dataclass(frozen=True)

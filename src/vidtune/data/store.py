@@ -1,8 +1,9 @@
 """Gives the encoded sample for a draw: from the cache where it can, and from the encoders where it must."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -90,10 +91,11 @@ class SampleStore:
         # Captions first and alone: the text encoder is the largest part by far, and the VAE needs room to work.
         for title, jobs in (("Encoding captions", captions), ("Encoding clips", clips)):
             with console.Progress(title, len(jobs)) as progress:
-                copies = (Fetched(job.draw, missing=job.missing) for job in jobs)
-                for fetched in prefetch(self._decode, copies, _DECODED_AHEAD):
-                    self._encode(fetched)
-                    progress.advance()
+                # Threads decode the next videos while the encoders work on this one.
+                for decoded in prefetch(self._decode_together, _overlapping(jobs), _DECODED_AHEAD):
+                    for fetched in decoded:
+                        self._encode(fetched)
+                        progress.advance()
             self.encoder.release()
         return sum(len(job.missing) for job in (*captions, *clips))
 
@@ -162,15 +164,31 @@ class SampleStore:
         return {key: value for key, value in draw.item.entry.metadata.items() if key in self.encoder.metadata_keys}
 
     def _decode(self, fetched: Fetched) -> Fetched:
-        draw, item = fetched.draw, fetched.draw.item
-        if set(fetched.missing) - {"text"}:
-            try:
-                pixels = video.read(item.entry.path, item.times(draw.start), (item.bucket.height, item.bucket.width))
-            except video.UnusableVideo as error:
-                self._skip(draw, str(error))
-                return Fetched(draw, broken=True)
-            fetched.clip = Clip(torch.from_numpy(pixels), item.fps, self._metadata(draw), self._variant(draw))
-        return fetched
+        return self._decode_together([fetched])[0]
+
+    def _decode_together(self, jobs: list[Fetched]) -> list[Fetched]:
+        """Copies of the jobs, with their clips. They are windows of one video, in order, and are cut from one read."""
+        first, item, length = jobs[0].draw, jobs[0].draw.item, jobs[0].draw.item.bucket.frames
+        if not set(jobs[0].missing) - {"text"}:
+            return [dataclasses.replace(job, tensors={**job.tensors}) for job in jobs]
+        times = item.times(first.start, jobs[-1].draw.start - first.start + length)
+        try:
+            pixels = torch.from_numpy(video.read(item.entry.path, times, item.bucket[1:]))
+        except video.UnusableVideo as error:
+            if len(jobs) > 1:  # The damage may have spared some of them.
+                return list(map(self._decode, jobs))
+            self._skip(first, str(error))
+            return [Fetched(first, broken=True)]
+        windows = (pixels[job.draw.start - first.start :][:length] for job in jobs)
+        return [
+            Fetched(
+                job.draw,
+                {**job.tensors},
+                job.missing,
+                Clip(window, item.fps, self._metadata(job.draw), self._variant(job.draw)),
+            )
+            for job, window in zip(jobs, windows, strict=True)
+        ]
 
     def _encode(self, fetched: Fetched) -> None:
         for stage in fetched.missing:
@@ -186,6 +204,22 @@ class SampleStore:
             assert fetched.clip
             tensors = self.encoder.encode_clip(stage, fetched.clip)
         return _finite(tensors, fetched.draw.item.entry.path)
+
+
+def _overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
+    """Groups the windows that share frames. A group spans at most two windows, which bounds its memory."""
+    videos: dict[object, list[Fetched]] = {}
+    for job in jobs:
+        item = job.draw.item
+        videos.setdefault((item.digest, item.interval, item.bucket), []).append(job)
+    for windows in videos.values():
+        group: list[Fetched] = []
+        for job in sorted(windows, key=lambda job: job.draw.start):
+            if group and job.draw.start - group[0].draw.start > job.draw.item.bucket.frames:
+                yield group
+                group = []
+            group.append(job)
+        yield group
 
 
 def _finite(tensors: Tensors, origin: object) -> Tensors:

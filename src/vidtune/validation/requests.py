@@ -34,7 +34,8 @@ def plan_requests(config: Config, adapter: Adapter, count: int, examples: Callab
     if not count:
         return []
     subjects = _Subjects(config, adapter)
-    prompts, images = (list[str | None](given or [None]) for given in (validation.prompts, validation.images))
+    prompts: Sequence[str | None] = [*validation.prompts] or [None]
+    images: Sequence[str | None] = [*validation.images] or [None]
     if validation.prompts or validation.images:
         places = range(max(len(prompts), len(images)))
         found = [subjects.given(prompts[place % len(prompts)], images[place % len(images)]) for place in places]
