@@ -5,12 +5,14 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
 
 import vidtune
 from harness import ROOT, largest_difference, trained_weights, write_clip
 from layouts import dataset
 from vidtune import Bucket, Geometry
 from vidtune.config.data import DataConfig
+from vidtune.data import video
 from vidtune.data.buckets import Buckets
 from vidtune.training.batches import split
 
@@ -183,3 +185,17 @@ def test_a_folder_with_nothing_to_train_on_is_explained(jobs, tmp_path):
     with pytest.raises(vidtune.UserError, match="No video has a caption"):
         jobs.train("wan_t2v", f"data.path={folder}")
     assert jobs.train("svd_i2v", f"data.path={folder}").result["status"] == "completed"
+
+
+def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_path, monkeypatch):
+    write_clip(tmp_path / "long" / "0.mp4", "a clip", frames=24)
+    settings = (f"data.path={tmp_path / 'long'}", "train.steps=12", f"data.cache_dir={tmp_path / 'cache'}")
+    data, alone = dataset(jobs, *settings), dataset(jobs, *settings, "data.cache=false")
+    read, lengths = video.read, []
+    monkeypatch.setattr(video, "read", lambda path, times, size: lengths.append(len(times)) or read(path, times, size))
+    data.encode()
+    assert sorted(lengths) == [14, 14]
+    draws = {draw.start: draw for step in data.order.steps(12) for draw in step}
+    assert sorted(draws) == [0, 5, 10, 15]
+    for draw in draws.values():
+        assert torch.equal(data.store.fetch(draw).tensors["mean"], alone.store.finish(alone.store.fetch(draw))["mean"])

@@ -11,8 +11,6 @@ from vidtune import console
 from vidtune.config.schema import Config
 from vidtune.tracking.settings import shareable
 
-_LOGIN_SECONDS = 30
-
 
 class WandbTracker:
     def __init__(self, config: Config, folder: Path, run_id: str) -> None:
@@ -32,10 +30,14 @@ class WandbTracker:
             resume="allow",
             allow_val_change=True,
             # A git remote's address can hold a token, and so can the console's output.
-            settings=wandb.Settings(disable_git=True, console="off", quiet=True, login_timeout=_LOGIN_SECONDS),
+            settings=wandb.Settings(disable_git=True, console="off", quiet=True),
         )
         try:
-            self._run = start(mode=logger.mode)  # type: ignore[arg-type]
+            session = wandb.setup(wandb.Settings(mode=logger.mode) if logger.mode else None)  # type: ignore[arg-type]
+            # Left to itself, wandb would wait at a prompt, and every rank with it.
+            if session.settings.mode == "online" and not wandb.login(prompt=False, verify=False):
+                raise wandb.Error("it has no key: run `wandb login`")
+            self._run = start()
         except wandb.Error as error:
             self._run = start(mode="offline")
             console.warn(f"wandb is logging offline ({error}). Upload it later: wandb sync {folder}/wandb/offline-*")

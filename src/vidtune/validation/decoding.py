@@ -12,13 +12,17 @@ from vidtune.validation.pipeline import Latents
 _PIXELS_AT_ONCE = 2**21
 
 
+def frames_at_once(size: tuple[int, int]) -> int:
+    return max(1, _PIXELS_AT_ONCE // (size[0] * size[1]))
+
+
 @torch.no_grad()
 def decode(vae: Any, latents: Latents, size: tuple[int, int], device: torch.device) -> np.ndarray:
     """uint8 [F, H, W, 3], for frames of `size`."""
     tensor = latents.tensor.to(device, vae.dtype)
     if tensor.ndim == 5:
         return _pixels(vae.decode(tensor, *latents.args, **latents.kwargs)[0][0].transpose(0, 1))
-    chunks = tensor.split(max(1, _PIXELS_AT_ONCE // (size[0] * size[1])))
+    chunks = tensor.split(frames_at_once(size))
     return np.concatenate([_pixels(vae.decode(chunk, num_frames=len(chunk))[0]) for chunk in chunks])
 
 
