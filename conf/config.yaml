@@ -19,5 +19,7 @@ hydra:
   # Microseconds keep apart jobs that one shell loop starts.
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  # Unless these are set, a sweep and its jobs are named after their overrides, so that a second try finds the first.
   sweep:
-    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+    dir: ""
+    subdir: .

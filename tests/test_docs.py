@@ -5,7 +5,7 @@ import pytest
 
 import vidtune
 from harness import ROOT
-from vidtune.usage import VERBS, usage
+from vidtune.cli.usage import VERBS, usage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join([usage([]), *(page.read_text() for page in PAGES)])

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vidtune.api import Plan, load_runs, plan, train
     from vidtune.config.compose import compose
     from vidtune.errors import UserError
     from vidtune.exports.lora import load_lora
-    from vidtune.launch import train
     from vidtune.models.adapter import Adapter, Group, TokenPlan
     from vidtune.objectives import EDM, FlowMatching, Objective, VPrediction
     from vidtune.runs import Run
@@ -22,21 +22,24 @@ __all__ = [
     "Geometry",
     "Group",
     "Objective",
+    "Plan",
     "Run",
     "TokenPlan",
     "UserError",
     "VPrediction",
     "compose",
     "load_lora",
+    "load_runs",
+    "plan",
     "train",
 ]
 
 # Imported on use: the command line must answer without loading torch.
 _MODULES = {
+    "api": ("Plan", "load_runs", "plan", "train"),
     "config.compose": ("compose",),
     "errors": ("UserError",),
     "exports.lora": ("load_lora",),
-    "launch": ("train",),
     "models.adapter": ("Adapter", "Group", "TokenPlan"),
     "objectives": ("EDM", "FlowMatching", "Objective", "VPrediction"),
     "runs": ("Run",),
@@ -49,3 +52,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"vidtune.{module}"), name)
     raise AttributeError(f"module 'vidtune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,7 +1,9 @@
 """From overrides to a checked config, with Hydra's errors put in the user's terms."""
 
+import importlib.util
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,36 @@ from vidtune.config.values import explain, from_values, known_keys, unknown_key
 from vidtune.errors import UserError, require_choice
 
 ConfigStore.instance().store(name="schema", node=Config)
+_PLUGINS = {"hydra/sweeper=optuna": "hydra-optuna-sweeper", "hydra/launcher=submitit": "hydra-submitit-launcher"}
 
 
 def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
     """The checked config for command-line style overrides: `compose("model=svd", "optim.lr=1e-4")`."""
-    arguments = hydra_overrides(overrides, outside_dirs(config_dirs))
+    return to_config(_composed(hydra_overrides(overrides, outside_dirs(config_dirs))))
+
+
+def hydra_settings(arguments: Sequence[str]) -> DictConfig:
+    """The `hydra` node that all jobs of a command share, whatever it sweeps over."""
+    return _composed([text for text in arguments if not parse_override(text).is_sweep_override()], True).hydra
+
+
+def _composed(arguments: list[str], with_hydra: bool = False) -> DictConfig:
     try:
         with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-            return to_config(hydra.compose("config", arguments))
+            return hydra.compose("config", arguments, return_hydra_config=with_hydra)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise _in_plain_words(error) from error
+
+
+def through_hydra(task: Callable[[DictConfig], object], arguments: Sequence[str]) -> None:
+    """Hands over to Hydra's own command line, and so to its launchers, sweepers and callbacks."""
+
+    # Hydra reads the name and module of a plain function.
+    def job(composed: DictConfig) -> object:
+        return task(composed)
+
+    sys.argv[1:] = arguments
+    hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -67,6 +89,7 @@ def parse_override(text: str) -> Override:
 def _checked(override: Override, groups: dict[str, dict[str, Path]]) -> str:
     key, text = override.key_or_group, str(override.input_line)
     if key.startswith(("hydra.", "hydra/")) or key == "hydra":
+        _require_plugin(text)
         return text
     if key in groups:
         value = override.value()
@@ -80,6 +103,12 @@ def _checked(override: Override, groups: dict[str, dict[str, Path]]) -> str:
     if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name, _ in known_keys()):
         raise unknown_key(key)
     return text
+
+
+def _require_plugin(text: str) -> None:
+    for start, package in _PLUGINS.items():
+        if text.startswith(start) and not importlib.util.find_spec(f"hydra_plugins.{package.replace('-', '_')}"):
+            raise UserError(f"{text} needs a Hydra plugin. Install it with `pip install {package}`.")
 
 
 def _in_plain_words(error: BaseException) -> UserError:

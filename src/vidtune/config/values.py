@@ -48,21 +48,21 @@ def explain(error: OmegaConfBaseException) -> UserError:
 def from_values(values: dict[str, Any]) -> Config:
     """Merges into a fresh schema, because Hydra lets `+key=value` past the one it composed with."""
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _literal(values)))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), literal(values)))
     except OmegaConfBaseException as error:
         raise explain(error) from error
     assert isinstance(config, Config)
     return config
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Escapes `${`, so that resolved text is not resolved again."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     return value
 
 
