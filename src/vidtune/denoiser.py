@@ -13,7 +13,7 @@ from torch import nn
 from vidtune.errors import UserError
 from vidtune.freeing import trim_heap
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import assign, stays_fp32, storage_dtype
+from vidtune.models.parts import Place, assign, read_ahead, stays_fp32, storage_dtype
 from vidtune.precision import Precision
 from vidtune.quantisation import quantiser
 from vidtune.selection import lora
@@ -30,9 +30,11 @@ class Draft:
     selection: Selection
     precision: Precision
     seed: int = 0
+    # The empty denoiser, if the caller has one to give up.
+    model: Any = None
 
     def __post_init__(self) -> None:
-        self.model: Any = self.adapter.parts.empty(self.adapter.denoiser)
+        self.model = self.model or self.adapter.parts.empty(self.adapter.denoiser)
         self._base = self.adapter.parts.weights(self.adapter.denoiser, self.model)
         if self.selection.lora is not None:
             lora.inject(self.model, self.selection.lora)
@@ -66,27 +68,26 @@ class Draft:
 
     def values(self) -> Iterator[tuple[str, torch.Tensor]]:
         unreleased = 0
-        for name in self._dtypes:
-            tensor = self.value(name)
+        for name, tensor in read_ahead(self.value, self._dtypes):
             unreleased += tensor.nbytes
             yield name, tensor
             if unreleased > _BYTES_BETWEEN_TRIMS:
                 unreleased = 0
                 trim_heap()
 
-    def fill(self, device: torch.device) -> nn.Module:
+    def fill(self, device: torch.device, place: Place | None = None) -> nn.Module:
         """The whole model on one device."""
         convert = quantiser(self.precision.quantised) if self.precision.quantised else None
-        waiting = self._quantisable() if convert else {}
+        waiting = self.quantisable() if convert else {}
         for name, tensor in self.values():
-            assign(self.model, name, tensor.to(device))
+            assign(self.model, name, place(name, tensor) if place else tensor.to(device))
             path = name.rpartition(".")[0]
             if convert and path in waiting and not any(value.is_meta for value in waiting[path].parameters()):
                 self.model.set_submodule(path, convert(waiting.pop(path)))
         move_buffers(self.model, device)
         return self.model
 
-    def _quantisable(self) -> dict[str, nn.Linear]:
+    def quantisable(self) -> dict[str, nn.Linear]:
         """The frozen linear layers of the blocks, except those that modulate a norm, which are few and sensitive."""
         return {
             name: layer

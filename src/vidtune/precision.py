@@ -16,6 +16,7 @@ from vidtune.models.parts import stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,16 @@ class Precision:
 
 def resolve(config: PrecisionConfig, native: str, device: torch.device) -> Precision:
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    compute = config.compute if config.compute != "auto" else automatic(config, native, device.type, has_bf16)
+    settled = settle(config, native, device.type, has_bf16)
+    if settled.compute == torch.float16 and native == "bf16":
+        console.warn("this model was trained in bf16 and may overflow in fp16. Use precision=bf16 if the GPU has it.")
+    return settled
+
+
+def settle(config: PrecisionConfig, native: str, device_type: str, has_bf16: bool) -> Precision:
+    compute = config.compute if config.compute != "auto" else automatic(config, native, device_type, has_bf16)
     if compute == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Use precision=fp16 or precision=fp32.")
-    if compute == "fp16" and native == "bf16":
-        console.warn("this model was trained in bf16 and may overflow in fp16. Use precision=bf16 if the GPU has it.")
     frozen = config.frozen if config.frozen in DTYPES else compute
     quantised = config.frozen if config.frozen in QUANTISED else None
     return Precision(DTYPES[frozen], DTYPES[config.trainable], DTYPES[compute], quantised)
@@ -68,6 +74,8 @@ def apply_autocast(model: nn.Module, compute: torch.dtype, device: torch.device)
         # fp32 weights are not enough for these modules: autocast would still multiply by them in half.
         if stays_fp32(model, name.rpartition(".")[2]) and any(isinstance(m, nn.Linear) for m in module.modules()):
             module.forward = functools.partial(_in_fp32, module.forward)
+        elif type(module) in _NORMS and not stays_fp32(model, name):
+            module.forward = functools.partial(_in_own_dtype, module)
 
 
 def _in_half(device: str, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -79,3 +87,16 @@ def _in_half(device: str, dtype: torch.dtype, forward: Callable[..., Any], *args
 def _in_fp32(forward: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(first.device.type, enabled=False):
         return forward(first.float(), *args, **kwargs)
+
+
+def _in_own_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    """As in the stock pipelines. CUDA's autocast would copy the input to fp32, though the kernels sum in fp32."""
+    weight, bias = (
+        None if value is None else value.to(x.dtype) for value in (norm.weight, getattr(norm, "bias", None))
+    )
+    with torch.autocast(x.device.type, enabled=False):
+        if isinstance(norm, nn.GroupNorm):
+            return nn.functional.group_norm(x, norm.num_groups, weight, bias, norm.eps)
+        if isinstance(norm, nn.RMSNorm):
+            return nn.functional.rms_norm(x, list(norm.normalized_shape), weight, norm.eps)
+        return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)

@@ -8,13 +8,16 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from vidtune.backends.base import Metrics
 from vidtune.backends.native import NativeBackend
 from vidtune.denoiser import Draft
+from vidtune.hosting.weights import WeightStream
 
 
 class AccelerateBackend(NativeBackend):
     def load(self, draft: Draft) -> nn.Module:
-        return draft.fill(self.world.device)
+        stream = WeightStream(draft.blocks, self.world.device) if self.config.memory.stream_frozen else None
+        return draft.fill(self.world.device, stream.place if stream else None)
 
     def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         super().prepare(model, optimizer)
@@ -35,3 +38,11 @@ class AccelerateBackend(NativeBackend):
     def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self._accelerator.no_sync(self._model):
             return super().accumulate(loss_of, last)
+
+    def step(self, rate_factor: float) -> Metrics:
+        # Dropped, DDP's gradients would be made again beside its buckets for as long as a step accumulates.
+        views = [(value, value.grad) for value in self._parameters.values()] if self.world.ranks > 1 else []
+        values = super().step(rate_factor)
+        for parameter, gradient in views:
+            parameter.grad = None if gradient is None else gradient.zero_()
+        return values

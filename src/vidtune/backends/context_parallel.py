@@ -28,7 +28,8 @@ class ContextParallel:
         if world.team > plan.heads:
             raise UserError(f"{setting} is more than the model's {plan.heads} attention heads. Lower it.")
         self.plan, self._size, self._rank = plan, world.team, world.rank % world.team
-        self._group = distributed.new_subgroups(world.team, timeout=PATIENCE)[0]
+        # A process that is alone with a team's work is tracing it, and has nobody to send to.
+        self._group = distributed.new_subgroups(world.team, timeout=PATIENCE)[0] if world.ranks > 1 else None
         self._heads = _shares(plan.heads, world.team)
         # Each rank's tokens in the present micro-batch, over all streams. Backward runs before the next one starts.
         self._tokens: list[int] = []
@@ -99,7 +100,8 @@ class _Trade(torch.autograd.Function):
     def forward(ctx: Any, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int], group: Any) -> torch.Tensor:
         ctx.reverse = (sizes, sent_sizes, group)
         received = sent.new_empty(sum(sizes))
-        distributed.all_to_all_single(received, sent.contiguous(), sizes, sent_sizes, group=group)
+        if group is not None:
+            distributed.all_to_all_single(received, sent.contiguous(), sizes, sent_sizes, group=group)
         return received
 
     @staticmethod

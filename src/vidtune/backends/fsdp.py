@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vidtune.backends.native import NativeBackend
@@ -39,10 +39,13 @@ class FSDPBackend(NativeBackend):
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         # By default inputs are cast to the parameters' dtype, which would round timesteps and rotary tables.
         policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        # Pinning would round each tensor up to a power of two, and the host's memory is what limits these jobs.
+        offload = CPUOffloadPolicy(pin_memory=False) if self.config.strategy.offload else OffloadPolicy()
+        shards = mesh if mesh.size(0) > 1 else mesh["shards"]
         for module in (*draft.blocks.values(), model):
-            fully_shard(module, mesh=mesh if mesh.size(0) > 1 else mesh["shards"], mp_policy=policy)
+            fully_shard(module, mesh=shards, mp_policy=policy, offload_policy=offload)
         buffers = dict(model.named_buffers())
-        model.to_empty(device=device)
+        model.to_empty(device="cpu" if self.config.strategy.offload else device)
         for name, buffer in buffers.items():
             assign(model, name, buffer.to(device))
         targets = model.state_dict()
@@ -57,7 +60,8 @@ class FSDPBackend(NativeBackend):
     def engine(self) -> str:
         assert isinstance(self._model, FSDPModule)
         mesh = next(value for value in self._parameters.values() if isinstance(value, DTensor)).device_mesh
-        return f"FSDP2, {mesh.size(-1)} shards" + (f" × {mesh.size(0)} copies" if mesh.ndim > 1 else "")
+        copies = f" × {mesh.size(0)} copies" if mesh.ndim > 1 else ""
+        return f"FSDP2, {mesh.size(-1)} shards{copies}" + ", on the host" * self.config.strategy.offload
 
     def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
         # Within a group, gradients are scattered after every micro-batch: holding them whole would undo the sharding.

@@ -1,6 +1,7 @@
 """Checks that the sections of the config share."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -28,3 +29,8 @@ def check_ranges(section: object, ranges: Mapping[str, Range], prefix: str = "")
 
 def absolute(path: str) -> Path:
     return Path(path).expanduser().absolute()
+
+
+def own_cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vidtune")
+    return absolute(os.environ.get("VIDTUNE_CACHE") or str(default))

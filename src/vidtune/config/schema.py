@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vidtune.config.data import DataConfig
+from vidtune.config.resources import HardwareConfig, MemoryConfig, SpeedConfig
 from vidtune.config.safety import CheckpointConfig, EmaConfig, GuardsConfig, RunConfig
 from vidtune.config.watching import LoggerConfig, ValidationConfig
 
@@ -96,11 +97,6 @@ class OptimConfig:
 
 
 @dataclass
-class MemoryConfig:
-    checkpointing: str = "all"
-
-
-@dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     select: SelectConfig = field(default_factory=SelectConfig)
@@ -111,6 +107,8 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    speed: SpeedConfig = field(default_factory=SpeedConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     guards: GuardsConfig = field(default_factory=GuardsConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)

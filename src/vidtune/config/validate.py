@@ -8,6 +8,7 @@ from pathlib import Path
 from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
 from vidtune.config.data import settle_data
 from vidtune.config.patterns import parse_rules
+from vidtune.config.resources import settle_resources
 from vidtune.config.safety import settle_safety
 from vidtune.config.schema import Config, ModelConfig, SelectConfig
 from vidtune.config.watching import settle_watching
@@ -24,11 +25,10 @@ CHOICES = {
     "precision.frozen": ("auto", *DTYPES, *QUANTISED),
     "precision.trainable": DTYPES,
     "precision.compute": ("auto", *DTYPES),
-    "strategy.backend": ("accelerate", "deepspeed", "fsdp"),
+    "strategy.backend": ("accelerate", "deepspeed", "fsdp", "auto"),
     "objective.distribution": ("uniform", "logit_normal"),
     "objective.weighting": ("none", "bell", "min_snr"),
     "optim.schedule": ("constant", "cosine", "linear"),
-    "memory.checkpointing": ("all", "none"),
 }
 
 RANGES = {
@@ -65,6 +65,7 @@ def finalise(config: Config) -> Config:
     _settle_strategy(config)
     if config.optim.warmup_steps is None:
         config.optim.warmup_steps = min(100, config.train.steps // 10)
+    settle_resources(config)
     settle_safety(config)
     settle_watching(config)
     return config
@@ -89,7 +90,10 @@ def _settle_model(model: ModelConfig) -> None:
     if model.weights == "miniature" and model.miniature is None:
         raise UserError("model.weights=miniature: this model has none. Point model.path at a small pipeline folder.")
     if model.path is None:
-        if model.weights == "pretrained" or not (model.architecture or model.miniature):
+        # The toy's weights are in the package.
+        if (model.weights == "pretrained" and model.architecture != "toy") or not (
+            model.architecture or model.miniature
+        ):
             raise UserError("model.path is not set. Give a hub id or a folder in diffusers' format.")
     elif (folder := absolute(model.path)).is_dir():
         model.path = str(folder)
@@ -150,7 +154,7 @@ def _settle_strategy(config: Config) -> None:
     applies = {
         "stage": (zero, "zero1, zero2 or zero3"),
         "deepspeed": (zero, "zero1, zero2 or zero3"),
-        "offload": (zero, "zero2_offload or zero3_offload"),
+        "offload": (zero or strategy.backend == "fsdp", "zero2_offload, zero3_offload or fsdp_offload"),
         "nvme_path": (strategy.offload and strategy.stage == 3, "zero3_offload"),
         "shards": (strategy.backend == "fsdp", "fsdp"),
     }
@@ -166,7 +170,7 @@ def _settle_strategy(config: Config) -> None:
             f"strategy.context_parallel={strategy.context_parallel} must divide "
             f"strategy.processes={strategy.processes}."
         )
-    if strategy.backend != "accelerate" and (precision.frozen in QUANTISED or precision.trainable == "bf16"):
+    if strategy.backend in ("deepspeed", "fsdp") and (precision.frozen in QUANTISED or precision.trainable == "bf16"):
         raise UserError(
             f"precision={precision.frozen if precision.frozen in QUANTISED else 'bf16_pure'} needs strategy=ddp: "
             "quantised weights and bf16 optimizer state are not sharded. Use that, or precision=bf16."

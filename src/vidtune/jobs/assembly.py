@@ -1,20 +1,24 @@
-"""From a config to a denoiser on its devices. Training and planning share this path."""
-
-import re
+"""From a config to a denoiser on its devices."""
 
 import torch
 from torch import nn
 
-from vidtune import denoiser, precision
+from vidtune import console, denoiser, precision
 from vidtune.backends.accelerate import AccelerateBackend
 from vidtune.backends.base import Backend
 from vidtune.backends.context_parallel import ContextParallel
 from vidtune.backends.deepspeed import DeepSpeedBackend
+from vidtune.backends.equipping import degrees, equip
 from vidtune.backends.fsdp import FSDPBackend
+from vidtune.backends.in_backward import StepInBackward
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
-from vidtune.memory.checkpointing import checkpoint_blocks
-from vidtune.models.attention import FusedAttention, Kernel, route_attention
+from vidtune.errors import UserError, import_extra
+from vidtune.hosting.weights import frozen_parameters
+from vidtune.planning.machine import present
+from vidtune.planning.planner import Planner
+from vidtune.speed import attention
+from vidtune.speed.compiling import prepare_compiler
 from vidtune.training.optim import make_optimizer
 
 _BACKENDS: dict[str, type[Backend]] = {
@@ -25,24 +29,32 @@ _BACKENDS: dict[str, type[Backend]] = {
 
 
 def open_backend(config: Config, world: World, dtypes: precision.Precision) -> Backend:
-    return _BACKENDS[config.strategy.backend](config, world, dtypes)
+    if config.speed.compile:
+        prepare_compiler()
+    if "8bit" in config.memory.optimizer:
+        import_extra("bitsandbytes", "8bit")
+    kind = StepInBackward if config.memory.step_in_backward else _BACKENDS[config.strategy.backend]
+    return kind(config, world, dtypes)
 
 
 def build(draft: denoiser.Draft, backend: Backend, context: ContextParallel | None) -> nn.Module:
-    model, blocks, fused = draft.model, list(draft.blocks.values()), FusedAttention()
-
-    def kernel_for(name: str) -> Kernel:
-        shared = context and re.search(context.plan.attention, name)
-        return context.attention(fused) if context and shared else fused
-
-    precision.apply_autocast(model, backend.precision.compute, backend.world.device)
-    route_attention(model, kernel_for)
-    if backend.config.memory.checkpointing == "all":
-        checkpoint_blocks(blocks)
-    if context:
-        context.spread(blocks)
+    config, device = backend.config, backend.world.device
+    if config.memory.stream_frozen and not frozen_parameters(draft.blocks):
+        raise UserError("memory.stream_frozen=true has nothing to stream: every block trains whole. Remove it.")
+    kernel = _attention(config, draft.precision.compute, device)
+    equip(draft, config, device, kernel, context, degrees(config.memory, draft.blocks))
     return backend.load(draft).train()
 
 
+def _attention(config: Config, dtype: torch.dtype, device: torch.device) -> attention.Kernel:
+    shape = attention.SMALL
+    if device.type == "cuda" and config.speed.attention != "sdpa":
+        shape = Planner(config, present(config)).trace(config).attention_shape
+    choice = attention.choose(config.speed.attention, shape, dtype, device)
+    console.say(f"Attention: {choice}")
+    return choice.kernel
+
+
 def optimizer_for(config: Config, draft: denoiser.Draft) -> torch.optim.Optimizer:
-    return make_optimizer(denoiser.trainable(draft.model), draft.matrices, draft.selection.rate, config.optim)
+    parameters = denoiser.trainable(draft.model)
+    return make_optimizer(parameters, draft.matrices, draft.selection.rate, config.optim, config.memory)

@@ -1,7 +1,8 @@
 """The interface between a model family and everything else. docs/adding-a-model.md walks through it."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import diffusers
@@ -136,6 +137,16 @@ class Adapter(ABC):
     def token_plan(self) -> TokenPlan | None:
         """None if the denoiser is not one stack of blocks over one sequence."""
         return None
+
+    def tokens(self, latent: Sequence[int]) -> int:
+        """How many tokens the denoiser makes of a latent of this [T, H, W]. Used only to report speed."""
+        patch = self.config.get("patch_size") or 1
+        per_token = patch**2 * (self.config.get("patch_size_t") or 1) if isinstance(patch, int) else math.prod(patch)
+        return math.prod(latent) // per_token
+
+    def tile_vae(self, vae: Any) -> None:
+        """Makes the VAE work on tiles of the picture. Raises NotImplementedError if it cannot."""
+        vae.enable_tiling()
 
     def pipeline_class(self) -> Any:
         return getattr(diffusers, self.parts.pipeline)

@@ -13,8 +13,6 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from vidtune import console
-
 Kernel = Callable[..., torch.Tensor]
 
 
@@ -37,27 +35,3 @@ def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel]) -> No
 def _call_with(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _Redirect(kernel):
         return forward(*args, **kwargs)
-
-
-class FusedAttention:
-    """PyTorch's fused kernels. It says so when none fits, because the fallback's memory is quadratic."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[int, torch.dtype]] = set()
-
-    def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any
-    ) -> torch.Tensor:
-        kind = (value.shape[-1], value.dtype)
-        if value.is_cuda and kind not in self._seen:
-            self._seen.add(kind)
-            if not _has_fused_kernel(value):
-                console.warn(f"no fused attention kernel takes {kind[1]} heads of {kind[0]}; memory will be quadratic.")
-        return scaled_dot_product_attention(query, key, value, *rest, **options)
-
-
-def _has_fused_kernel(value: torch.Tensor) -> bool:
-    # Under autocast, queries and keys are brought to the dtype that the values already have.
-    cuda = torch.backends.cuda
-    call = cuda.SDPAParams(value, value, value, None, 0.0, False, False)
-    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)

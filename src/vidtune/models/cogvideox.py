@@ -1,6 +1,5 @@
 """CogVideoX 1.0 and 1.5: text-to-video and image-to-video."""
 
-import functools
 from typing import Any
 
 import torch
@@ -36,7 +35,6 @@ class CogVideoX(Adapter):
             raise UserError(f"model.options.image_scale={image_scale} must be above 0, for an image-to-video model.")
         scale = self.vae.scaling_factor
         self.image_scale = image_scale or (1 / scale if self.vae.invert_scale_latents else scale)
-        self._rotary = functools.lru_cache(maxsize=8)(self._rotary_table)
 
     def geometry(self) -> Geometry:
         config = self.config
@@ -86,7 +84,7 @@ class CogVideoX(Adapter):
     ) -> dict[str, Any]:
         inputs: dict[str, Any] = {"timestep": timestep, "encoder_hidden_states": sample["text"].to(dtype)}
         if self.config.use_rotary_positional_embeddings:
-            inputs["image_rotary_emb"] = self._rotary(*noisy.shape[2:], noisy.device)
+            inputs["image_rotary_emb"] = self._rotary_table(noisy.shape[2:], noisy.device)
         if self.config.ofs_embed_dim is not None:
             inputs["ofs"] = timestep.new_full((1,), 2.0)
         if self.from_image:
@@ -95,8 +93,8 @@ class CogVideoX(Adapter):
             noisy = torch.cat([noisy, image], dim=1)
         return inputs | {"hidden_states": self.pack(noisy).to(dtype)}
 
-    def _rotary_table(self, frames: int, height: int, width: int, device: torch.device) -> Any:
-        config, patch = self.config, self.config.patch_size
+    def _rotary_table(self, size: torch.Size, device: torch.device) -> Any:
+        (frames, height, width), config, patch = size, self.config, self.config.patch_size
         grid, base = (height // patch, width // patch), (config.sample_height // patch, config.sample_width // patch)
         if config.patch_size_t is None:
             # 1.0 fits every grid into the one it was trained on; whole positions agree with that only at 480×720.

@@ -89,6 +89,11 @@ class EasyAnimate(Adapter):
         last = self.config.num_layers - 1
         return rf"^transformer_blocks\.{last}\.(txt_ff|attn1\.(to_add_out|add_q_proj|norm_added_q))\b"
 
+    def tile_vae(self, vae: Any) -> None:
+        # Diffusers' tiled encoder does not trim the overlap, which shifts every tile after the first. So none overlap.
+        sides = {f"tile_sample_stride_{side}": getattr(vae, f"tile_sample_min_{side}") for side in ("height", "width")}
+        vae.enable_tiling(**sides)
+
     def token_plan(self) -> TokenPlan:
         streams = ("hidden_states", "encoder_hidden_states")
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})

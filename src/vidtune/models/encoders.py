@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from vidtune.config.resources import MemoryConfig
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.freeing import free_memory
+from vidtune.hosting.weights import WeightStream
 from vidtune.models.adapter import Adapter
+from vidtune.models.parts import CPU, assign
 from vidtune.samples import Bucket, Clip, Shapes, Tensors
 
 
@@ -22,23 +26,63 @@ class Cut(NamedTuple):
 
 
 class LazyParts(dict[str, Any]):
-    def __init__(self, adapter: Adapter, device: torch.device) -> None:
-        self._adapter, self._device = adapter, device
+    """Loads each frozen part on first use, where and how `memory` says."""
+
+    def __init__(self, adapter: Adapter, device: torch.device, memory: MemoryConfig | None = None) -> None:
+        self._adapter, self._device, self._memory = adapter, device, memory or MemoryConfig()
         self.cut: Cut | None = None
+        if self._memory.text_encoder != "device" and not adapter.text_parts:
+            raise UserError(f"memory.text_encoder={self._memory.text_encoder}: this model has none. Remove it.")
+        if self._memory.vae == "tiled":
+            try:
+                adapter.tile_vae(adapter.parts.empty("vae"))
+            except (NotImplementedError, AttributeError):
+                raise UserError("memory.vae=tiled: this model's VAE cannot tile. Use memory.vae=host.") from None
 
     def note_cut(self, tokens: int, kept: int) -> None:
         self.cut = Cut(tokens, kept)
 
     def __missing__(self, name: str) -> Any:
-        self[name] = self._adapter.parts.load(name, self._device)
-        return self[name]
+        parts, manner = self._adapter.parts, placement(self._adapter, self._memory, name)
+        part = parts.load(name, CPU if manner in ("host", "stream") else self._device)
+        if manner == "stream":
+            _stream(part, self._device)
+        if manner == "tiled":
+            self._adapter.tile_vae(part)
+        self[name] = part
+        return part
+
+
+def _stream(model: nn.Module, device: torch.device) -> None:
+    stream = WeightStream(layers(model), device)
+    for name in [name for name, _ in model.named_parameters()]:
+        assign(model, name, stream.place(name, model.get_parameter(name).data))
+    if hasattr(model, "tie_weights"):
+        model.tie_weights()  # type: ignore[operator]
+    nn.Module.to(model, device)
+
+
+def placement(adapter: Adapter, memory: MemoryConfig, name: str) -> str:
+    """The value of the `memory` key that governs a frozen part."""
+    if name in adapter.text_parts and adapter.parts.has_weights(name):
+        return memory.text_encoder
+    return memory.vae if name == "vae" else "device"
+
+
+def layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The members of a model's outermost lists."""
+    children = {prefix + name: child for name, child in model.named_children()}
+    if isinstance(model, nn.ModuleList):
+        return children
+    return {name: layer for path, child in children.items() for name, layer in layers(child, f"{path}.").items()}
 
 
 class ModelEncoder:
     """The three stages of encoding (text, video, condition), as the data side asks for them."""
 
     def __init__(self, adapter: Adapter, config: Config, device: torch.device) -> None:
-        self.adapter, self.loaded = adapter, LazyParts(adapter, device)
+        self.adapter, self.loaded = adapter, LazyParts(adapter, device, config.memory)
+        self._tiled = config.memory.vae == "tiled"
         # How many encoded captions were cut short, and the first of them.
         self.cuts, self.first_cut = 0, ""
         self._noise, self._options = config.train.condition_noise, config.model.options
@@ -57,7 +101,9 @@ class ModelEncoder:
         options = {name: value for name, value in self._options.items() if name not in adapter.denoiser_options}
         # Two denoisers may share their encoders and still want different tensors from them.
         wanted = sorted(adapter.shapes(adapter.geometry().smallest()).items()) if stage == "condition" else None
-        return [stage, code, parts, noise, options, wanted]
+        # Tiles change the latents a little, most of all near their seams.
+        tiled = ["tiled"] * (self._tiled and "vae" in self._parts[stage])
+        return [stage, code, parts, noise, options, wanted, *tiled]
 
     def shapes(self, bucket: Bucket) -> Shapes:
         return self.adapter.shapes(bucket)

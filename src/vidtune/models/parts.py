@@ -2,7 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from torch import nn
 from vidtune.errors import UserError
 
 Weights = Mapping[str, torch.Tensor]
+# Gives the tensor to put in a model, for a name and the value that has just been read.
+Place = Callable[[str, torch.Tensor], torch.Tensor]
 CPU = torch.device("cpu")
 
 # Larger encoders run in bf16, as they were released; smaller ones, all VAEs among them, in fp32. The rule ignores
@@ -91,7 +95,12 @@ class Parts(ABC):
             return self._construct(kind, name)
         if not self.has_weights(name):
             return self._load_processor(name)
-        return self.load_model(name, torch.float32 if self.size(name) < _FP32_PARAMETERS else torch.bfloat16, device)
+        return self.load_model(name, self.dtype_at(self.size(name)), device)
+
+    @staticmethod
+    def dtype_at(parameters: int) -> torch.dtype:
+        """What a frozen part of this size runs in."""
+        return torch.float32 if parameters < _FP32_PARAMETERS else torch.bfloat16
 
     def size(self, name: str) -> int:
         """In parameters."""
@@ -99,8 +108,14 @@ class Parts(ABC):
 
     def load_model(self, name: str, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         model = self.empty(name)
-        for key, tensor in self.weights(name, model).items():
-            assign(model, key, tensor.to(device, storage_dtype(model, key, tensor, dtype)))
+        weights = self.weights(name, model)
+
+        def cast(key: str) -> torch.Tensor:
+            tensor = weights[key]
+            return tensor.to(storage_dtype(model, key, tensor, dtype))
+
+        for key, tensor in read_ahead(cast, list(weights)):
+            assign(model, key, tensor.to(device))
         if hasattr(model, "tie_weights"):
             model.tie_weights()
         return nn.Module.to(model, device)
@@ -139,6 +154,26 @@ class LazyWeights(Weights):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def read_ahead(read: Callable[[str], torch.Tensor], names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """In order, on several threads: reading and casting take longer than the transfer."""
+    readers = readers_at_once()
+    if readers == 1:
+        yield from ((name, read(name)) for name in names)
+        return
+    with ThreadPoolExecutor(readers) as pool:
+        started: deque[tuple[str, Future[torch.Tensor]]] = deque()
+        for name in names:
+            started.append((name, pool.submit(read, name)))
+            if len(started) > 2 * readers:
+                yield started[0][0], started.popleft()[1].result()
+        while started:
+            yield started[0][0], started.popleft()[1].result()
+
+
+def readers_at_once() -> int:
+    return min(8, max(1, torch.get_num_threads() // 2))
 
 
 def assign(model: nn.Module, name: str, tensor: torch.Tensor, trainable: bool | None = None) -> None:

@@ -1,0 +1,1 @@
+"""Keeping tensors on the host until the device needs them."""

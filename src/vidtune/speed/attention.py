@@ -1,0 +1,124 @@
+"""The attention kernels, and the choice among them. All take SDPA's arguments, [B, heads, tokens, width]."""
+
+import functools
+import importlib
+import importlib.util
+import time
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from vidtune import console
+from vidtune.errors import UserError
+from vidtune.models.attention import Kernel
+
+_BUILT_IN = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# Both take [B, tokens, heads, width]. Of FlashAttention's two modules, the first is version 3, for Hopper.
+_OUTSIDE = {
+    "xformers": (("xformers.ops",), "memory_efficient_attention"),
+    "flash_attn": (("flash_attn_interface", "flash_attn"), "flash_attn_func"),
+}
+SMALL: tuple[int, ...] = (1, 1, 64, 64)
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    name: str
+    note: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.note})" if self.note else self.name
+
+
+def choose(setting: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Choice:
+    """Tries kernels, forward and backward, on `shape`: the queries of the job's largest self-attention."""
+    if setting == "sdpa":
+        return Choice(scaled_dot_product_attention, "sdpa", "PyTorch chooses for each call")
+    if setting != "auto":
+        if isinstance(failure := _time(setting, shape, dtype, device), str):
+            raise UserError(f"speed.attention={setting} cannot run here: {failure}\nUse speed.attention=auto.")
+        return _choice(setting)
+    names = ["flash", "cudnn", "efficient", *filter(_installed, _OUTSIDE)] if device.type == "cuda" else ["flash"]
+    results = {name: _time(name, shape, dtype, device) for name in names}
+    for name in _OUTSIDE.keys() & results:
+        if isinstance(results[name], str):
+            console.warn(f"{name} is installed but cannot run, and is left out: {results[name]}")
+    times = {name: result for name, result in results.items() if isinstance(result, float)}
+    note = ", ".join(f"{name} {1000 * seconds:.1f} ms" for name, seconds in times.items()) * (len(times) > 1)
+    return _choice(min(times, key=times.__getitem__, default="math"), note)
+
+
+def _choice(name: str, note: str = "") -> Choice:
+    if name == "math":
+        console.warn("attention runs on no fused kernel, so its memory is quadratic in the number of tokens.")
+    if name in (*_OUTSIDE, "math"):
+        return Choice(_kernel(name), name, note)
+    # The others take only what the chosen one cannot, such as a single key.
+    return Choice(functools.partial(_built_in, list(dict.fromkeys([_BUILT_IN[name], *_BUILT_IN.values()]))), name, note)
+
+
+def _installed(name: str) -> list[str]:
+    return [module for module in _OUTSIDE[name][0] if importlib.util.find_spec(module.partition(".")[0])]
+
+
+def _kernel(name: str) -> Kernel:
+    """With nothing to fall back on."""
+    if name in _BUILT_IN:
+        return functools.partial(_built_in, [_BUILT_IN[name]])
+    module = importlib.import_module((_installed(name) or _OUTSIDE[name][0])[0])
+    return functools.partial(_outside, getattr(module, _OUTSIDE[name][1]))
+
+
+def _built_in(order: list[SDPBackend], *args: Any, **options: Any) -> torch.Tensor:
+    with sdpa_kernel(order, set_priority=True):
+        return scaled_dot_product_attention(*args, **options)
+
+
+quadratic = functools.partial(_built_in, [SDPBackend.MATH])
+
+
+def _outside(
+    function: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    plain = options.get("attn_mask") is None and not any(
+        setting for name, setting in options.items() if name != "attn_mask"
+    )
+    # CUDA launches at most 65,535 blocks along the axis that these kernels give the batch.
+    if not plain or len(query) > 65535:
+        return scaled_dot_product_attention(query, key, value, **options)
+    # Autocast does not know these kernels, and a norm may have left queries and keys in fp32.
+    output = function(*(tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value)))
+    return (output[0] if isinstance(output, tuple) else output).transpose(1, 2)
+
+
+def _time(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float | str:
+    """Seconds for a forward and a backward pass, or why there was none."""
+    batch, heads, tokens, width = shape
+    cuda = device.type == "cuda"
+    if not cuda or name == "math":
+        batch, tokens = 1, min(tokens, 64)  # There is nothing to compare with, so this only has to run.
+    try:
+        kernel, generator = _kernel(name), torch.Generator(device).manual_seed(0)
+        made = torch.randn(batch, tokens, heads, width, dtype=dtype, device=device, generator=generator)
+        query = made.transpose(1, 2).requires_grad_()
+        seconds = []
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(3):
+                started = time.perf_counter()
+                torch.autograd.grad(kernel(query, query, query), query, query)
+                if cuda:
+                    torch.cuda.synchronize()
+                seconds.append(time.perf_counter() - started)
+                if len(seconds) > 1 and seconds[-1] > 0.2:
+                    break
+        return min(seconds)
+    except Exception as error:  # A broken installation can raise anything.
+        return (str(error).strip().splitlines() or [type(error).__name__])[0]

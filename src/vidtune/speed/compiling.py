@@ -1,0 +1,65 @@
+"""Compiles a block together with its checkpointing. Blocks of one shape share the result."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from vidtune.config.checks import own_cache_dir
+from vidtune.errors import UserError
+
+# A UNet has some twenty shapes of block. Each is compiled for the first bucket, and once more for all others.
+_GRAPHS = 256
+
+
+def has_compiler() -> bool:
+    """Inductor builds C++ for a CPU, and Triton builds its launchers with a C compiler."""
+    return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++"))
+
+
+def prepare_compiler() -> None:
+    if not has_compiler():
+        raise UserError("speed.compile=true needs a C++ compiler. Install g++, or remove it.")
+    from torch._dynamo import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Compiled code is run when it is loaded, so it stays in the user's own cache, not in a shared data.cache_dir.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own_cache_dir() / "compiled")
+    config.recompile_limit = config.accumulated_recompile_limit = _GRAPHS
+    # That splits a graph at DDP's buckets, which checkpointing forbids, and a block is small enough as it is.
+    config.optimize_ddp = False
+
+
+def compile_block(block: nn.Module, streams: Container[str]) -> None:
+    """`streams` names the arguments that one block hands to the next."""
+    code = type(block).forward.__code__
+    carried = {key for place, name in enumerate(code.co_varnames[1:]) if name in streams for key in (place, name)}
+    trains = any(value.requires_grad for value in block.parameters())
+    block.forward = functools.partial(_run, block.forward, carried if trains else set())
+
+
+def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(_call)
+
+
+def _run(forward: Callable[..., Any], carried: Container[int | str], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)  # Validation is too rare to repay graphs of its own.
+
+    def alike(key: int | str, value: Any) -> Any:
+        """The first block would otherwise be compiled apart, for inputs that need no gradient."""
+        if key not in carried:
+            return value
+        return value.contiguous() if value.requires_grad else value.contiguous().detach().requires_grad_()
+
+    return _compiled()(forward, *map(alike, range(len(args)), args), **{k: alike(k, v) for k, v in kwargs.items()})

@@ -1,0 +1,44 @@
+"""One micro-batch's gradients, through the production path, under any savers."""
+
+import torch
+
+from vidtune import denoiser, precision, randomness
+from vidtune.backends.world import World
+from vidtune.jobs import assembly
+from vidtune.models.opening import open_adapter
+from vidtune.planning.planner import largest_bucket
+from vidtune.selection.resolve import resolve
+from vidtune.training.batches import MicroBatch, noised
+
+FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]
+
+
+class Step:
+    def __init__(self, config, device="cpu"):
+        self.config, self.device, self.adapter = config, torch.device(device), open_adapter(config.model)
+        self.dtypes = precision.resolve(config.precision, config.model.native.dtype, self.device)
+        selection = resolve(config.select, self.adapter, self.adapter.parts.empty(self.adapter.denoiser))
+        self.draft = denoiser.Draft(self.adapter, selection, self.dtypes)
+        self.backend = assembly.open_backend(config, World(self.device), self.dtypes)
+        self.model = assembly.build(self.draft, self.backend, None)
+        for name, value in denoiser.trainable(self.model).items():
+            if "lora_B" in name:  # At zero it would leave half of the gradients at zero.
+                value.data.copy_(0.05 * torch.randn(value.shape, generator=randomness.generator(name)))
+
+    def loss(self, bucket=None):
+        adapter, generator = self.adapter, randomness.generator("sample")
+        shapes = adapter.shapes(bucket or largest_bucket(self.config, adapter))
+        sample = {name: torch.randn(1, *shape, generator=generator) for name, shape in shapes.items()}
+        batch = MicroBatch([], noised(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
+        return batch.loss(self.model, adapter, self.device, self.dtypes.compute)
+
+    def gradients(self, bucket=None):
+        self.model.zero_grad()
+        self.loss(bucket).backward()
+        return {name: value.grad for name, value in denoiser.trainable(self.model).items()}
+
+
+def relative_difference(first, second):
+    assert first.keys() == second.keys()
+    one, other = (torch.cat([tensors[name].flatten().float() for name in first]) for tensors in (first, second))
+    return float((one - other).norm() / other.norm())
