@@ -1,7 +1,10 @@
 """Ways to run jobs from tests: in this process, where start-up is paid once, or as a user does."""
 
+import contextlib
 import itertools
+import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +17,7 @@ from vidtune import runs
 from vidtune.data import video
 from vidtune.jobs import export, train
 from vidtune.models.opening import open_adapter
+from vidtune.processes import Interrupted
 from vidtune.shards import read_shards
 
 ROOT = Path(__file__).parents[1]
@@ -43,13 +47,49 @@ def command(*arguments, cwd, env=None, check=True):
     return done
 
 
-def trained_weights(run):
-    return dict(read_shards(run.checkpoints[-1], "weights"))
+def trained_weights(run, stem="weights"):
+    return dict(read_shards(run.checkpoints[-1], stem))
+
+
+def steps_of(run, *names):
+    """Each step's line, or those values of it."""
+    lines = [line for line in run.metrics if "loss" in line]
+    return [tuple(map(line.get, names)) for line in lines] if names else lines
+
+
+class Witness:
+    """Notes which clips each step really got, and sends this process a signal during the step `stop`."""
+
+    def __init__(self, folder, stop=None):
+        self.file, self.stop = Path(f"{folder}.seen{os.environ.get('RANK', '0')}"), stop
+
+    def step_done(self, step):
+        with self.file.open("a") as file:
+            for draw in (draw for batch in step.batches for draw in batch.draws):
+                print(json.dumps([*draw.key[1:], Path(str(draw.item.entry.path)).name, draw.start]), file=file)
+        if step.number == self.stop:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def clips_seen(run):
+    """[step, position, clip, first frame], over all ranks and jobs."""
+    files = run.dir.parent.glob(f"{run.dir.name}.seen*")
+    return sorted(json.loads(line) for file in files for line in file.read_text().splitlines())
 
 
 def largest_difference(first, second):
     assert first.keys() == second.keys()
     return max(float((first[name].float() - second[name].float()).abs().max()) for name in first)
+
+
+def assert_identical(run, reference):
+    for stem in ("weights", "optimizer", "ema"):
+        assert largest_difference(trained_weights(run, stem), trained_weights(reference, stem)) == 0, stem
+    names = ("step", "loss", "lr", "grad_norm", "loss_scale")
+    assert steps_of(run, *names) == steps_of(reference, *names)
+    assert clips_seen(run) == clips_seen(reference) != []
+    states = [json.loads((one.checkpoints[-1] / "state.json").read_text()) for one in (run, reference)]
+    assert states[0] == states[1]
 
 
 class Jobs:
@@ -71,9 +111,16 @@ class Jobs:
             "train.steps=2",
             "train.batch_size=2",
             "optim.lr=1e-3",
+            "run.rehearse=false",
             f"run.dir={self.folder / f'run{next(self._numbers)}'}",
         ]
         return list({text.partition("=")[0]: text for text in (*usual, *overrides)}.values())
+
+    def held_out(self):
+        """The override that gives a job a clip to validate on."""
+        if not (path := self.folder / "held-out" / "clip.mp4").exists():
+            write_clip(path, "a held-out clip", seed=9)
+        return f"data.holdout_path={path.parent}"
 
     def config(self, miniature, *overrides):
         return vidtune.compose(*self.overrides(miniature, *overrides))
@@ -85,6 +132,14 @@ class Jobs:
         config = self.config(miniature, *overrides)
         with runs.start(config) as run:
             train.run(config)
+        return run
+
+    def witnessed(self, config, stop=None):
+        """Trains until the end, or until a signal stops it at the step `stop`."""
+        with runs.start(config) as run, contextlib.suppress(Interrupted):
+            job = train.Training(config)
+            job.fit(job.build(), Witness(run.dir, stop))
+            job.finish()
         return run
 
     def live(self, miniature, *overrides):

@@ -34,6 +34,16 @@ def write_tar(path, members):
     return path
 
 
+def shards_of(clips, folder):
+    for shard in range(2):
+        members = {}
+        for number in range(5):
+            members[f"{shard}{number}.mp4"] = (clips / f"{number}.mp4").read_bytes()
+            members[f"{shard}{number}.txt"] = f"clip number {number}"
+        write_tar(folder / f"{shard}.tar", members)
+    return "data=webdataset", f"data.path={folder}", "data.shuffle_buffer=6"
+
+
 def write_still(path, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (40, 40, 3), np.uint8)).save(path)

@@ -11,26 +11,31 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+from harness import FAULTS, Witness
 from vidtune import runs
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.jobs.train import Training
+from vidtune.processes import Interrupted
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1")
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
 
 
-def train_all(configs, folder, ranks):
+def train_all(configs, folder, ranks, stops=None):
+    """`stops` gives, for each job, the step in which its last rank gets a signal, or None."""
     files = [folder / f"case{number}.yaml" for number in range(len(configs))]
     for file, config in zip(files, configs, strict=True):
         file.write_text(to_yaml(config))
+    cases = [f"{file}:{stop or 0}" for file, stop in zip(files, stops or [None] * len(files), strict=True)]
     done = subprocess.run(
-        [*TORCHRUN, *ONE_NODE, f"--nproc-per-node={ranks}", __file__, *files],
+        [*TORCHRUN, *ONE_NODE, f"--nproc-per-node={ranks}", __file__, *cases],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=1500,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    (folder / "ranks.log").write_text(done.stdout)
     return [runs.Run(Path(config.run.dir)) for config in configs]
 
 
@@ -48,13 +53,16 @@ def _bytes_in_tensors():
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if not tensor.is_meta)
 
 
-def _train(config):
+def _train(config, stop):
     first = os.environ["RANK"] == "0"
     with runs.start(config) if first else contextlib.nullcontext():
         job = Training(config)
         before = _bytes_in_tensors()
         model = job.build()
-        job.fit(model)
+        try:
+            job.fit(model, Witness(config.run.dir, stop if job.world.rank == job.world.ranks - 1 else None))
+        except Interrupted:
+            return job.release()
         moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if state]
         evidence = {
             "parameters": sum(_local(value).numel() for value in model.parameters()),
@@ -73,7 +81,9 @@ def _train(config):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(FAULTS))
     for name in sys.argv[1:]:
         gc.freeze()
-        _train(read_yaml(Path(name)))
+        file, _, stop = name.rpartition(":")
+        _train(read_yaml(Path(file)), int(stop))
     torch.distributed.destroy_process_group()

@@ -62,9 +62,11 @@ def test_a_signal_leaves_no_orphan(tmp_path, number):
 
 def test_a_folder_is_never_shared_or_overwritten(jobs, tmp_path):
     finished = jobs.train("wan_t2v")
-    with pytest.raises(vidtune.UserError, match="already holds trained weights"):
-        vidtune.train(finished.config)
-    assert finished.result["status"] == "completed"
+    before = {path: path.stat().st_mtime_ns for path in finished.dir.rglob("*")}
+    assert vidtune.train(finished.config) == finished
+    with pytest.raises(vidtune.UserError, match=r"finished run with other settings \(optim\.lr: 0\.001 → 0\.5\)"):
+        vidtune.train(jobs.config("wan_t2v", "optim.lr=0.5", f"run.dir={finished.dir}"))
+    assert {path: path.stat().st_mtime_ns for path in finished.dir.rglob("*")} == before
 
     config = jobs.config("wan_t2v")
     with runs.start(config), pytest.raises(vidtune.UserError, match="in use by another job"):

@@ -79,7 +79,8 @@ def test_checkpointing_recomputes_every_block_and_changes_nothing(jobs, miniatur
         return set(counts.values()), trained_weights(run)
 
     (plain_calls, plain), (recomputed_calls, recomputed) = calls("none"), calls("all")
-    assert (plain_calls, recomputed_calls) == ({1}, {2})
+    # Each job runs two micro-batches: the one that sets up the optimizer, and the step's.
+    assert (plain_calls, recomputed_calls) == ({2}, {4})
     assert largest_difference(plain, recomputed) < 1e-6
 
 
@@ -182,4 +183,4 @@ def test_the_run_folder_holds_its_record(jobs):
 def test_too_little_disk_for_the_checkpoints_is_refused_before_training(jobs):
     endless = ("train.steps=10000000000", "checkpoint.every_steps=1", "checkpoint.keep_last=10000000000")
     with pytest.raises(vidtune.UserError, match=r"Saving needs .* GiB"):
-        jobs.train("wan_t2v", *endless, "data.cache=false")
+        jobs.train("wan_t2v", *endless, "data.cache=false", "run.rehearse=true")

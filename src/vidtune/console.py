@@ -35,7 +35,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 class Progress:
     """A bar with the time left on a terminal, and a line now and then in a log."""
 
-    def __init__(self, title: str, total: int) -> None:
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
         self._bar = progress.Progress(
             progress.TextColumn(title, markup=False),
             progress.BarColumn(),
@@ -47,7 +47,7 @@ class Progress:
             speed_estimate_period=1800,
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task(title, total=total, note="")
+        self._task = self._bar.add_task(title, total=total, completed=done, note="")
         self._live = _console.is_terminal and total > 0
         self._logged = monotonic()
 

@@ -25,6 +25,16 @@ def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
         raise UserError(f"{key}={value} is not known. {suggest(str(value), options)}")
 
 
+def out_of_memory(what: str, activity: str, host: bool) -> str:
+    """`activity` is what the job was doing, if that is known."""
+    offloading = " Offloading and checkpoint.background_gib take host memory too." if host else ""
+    return (
+        f"{what}{f', while {activity}' if activity else ''}.\n"
+        "`vidtune plan` shows where the memory goes, and strategy=auto finds settings that fit.\n"
+        f"By hand: train.micro_batch=1, select=lora, precision=fp8, or a smaller data.size or data.frames.{offloading}"
+    )
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)

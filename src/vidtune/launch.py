@@ -1,24 +1,27 @@
 """Runs each job in fresh processes, so that a crash costs one job and no state leaks between jobs."""
 
+import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from vidtune import cluster, runs
+from vidtune import cluster, console, runs
+from vidtune.config.changes import changes
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
 from vidtune.config.validate import finalise
 from vidtune.config.values import to_yaml
-from vidtune.errors import UserError
+from vidtune.errors import UserError, out_of_memory
 from vidtune.files import read_json
-from vidtune.processes import run_ranks
+from vidtune.processes import RESUMABLE, Ending, Interrupted, last_activity, run_ranks
 
 # Torch is the only authority on which GPUs a job can use, and this process must not import it.
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
@@ -27,24 +30,53 @@ _PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
-    """Trains in a child process and returns the finished run. Raises UserError if the job fails."""
+    """Trains in a child process and returns the finished run. A `run.dir` that holds part of the run is resumed.
+
+    Raises UserError if the job fails, and a KeyboardInterrupt if a signal stops it.
+    """
     config = finalise(config)
     cluster.refuse_conflicts(config.strategy.processes)
     config.run.dir = config.run.dir or str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
+    run = runs.Run(Path(config.run.dir))
     if cluster.rank() != 0:
         # Only the first rank touches the run folder, so the ranks need not agree on its name.
         run_job("train", config, config_dirs)
-        return runs.Run(Path(config.run.dir))
-    with runs.start(config) as run:
-        try:
-            run_job("train", config, config_dirs, processes=process_count(config))
-        except UserError as error:
-            runs.record(run, status="failed", error=str(error))
-            raise
-        except KeyboardInterrupt:
-            runs.record(run, status="interrupted")
-            raise
+    elif runs.is_finished(run, config):
+        _say_finished(run, config)
+        if cluster.under_launcher():
+            run_job("train", config, config_dirs)  # The other ranks are waiting to be told.
+    else:
+        with runs.hold(run) as lock:
+            runs.begin(run, config)
+            _supervise(run, config, config_dirs, lock)
     return run
+
+
+def _say_finished(run: runs.Run, config: Config) -> None:
+    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
+    if unused := changes(run.config, config):
+        console.say(f"So these had no effect: {'; '.join(map(str, unused))}")
+
+
+def _supervise(run: runs.Run, config: Config, config_dirs: Iterable[str | Path], lock: int) -> None:
+    try:
+        # Ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
+        run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
+    except UserError as error:
+        _record_end(run, status="failed", error=str(error))
+        raise
+    except Interrupted as stop:
+        _record_end(run, status="interrupted")
+        saved = f"Step {runs.step_of(run.checkpoints[-1])} is saved" if run.checkpoints else "No step is saved yet"
+        stop.args = (f"{stop} {saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}",)
+        raise
+
+
+def _record_end(run: runs.Run, **fields: str) -> None:
+    # On a full disk the job's own error matters more. A resume that was refused never reopened the record.
+    with contextlib.suppress(OSError):
+        if run.result["status"] == "running":
+            runs.record(run, **fields)
 
 
 def process_count(config: Config) -> int:
@@ -61,7 +93,12 @@ def process_count(config: Config) -> int:
 
 
 def run_job(
-    verb: str, config: Config, config_dirs: Iterable[str | Path] = (), processes: int = 1, **arguments: Any
+    verb: str,
+    config: Config,
+    config_dirs: Iterable[str | Path] = (),
+    processes: int = 1,
+    inherited: Sequence[int] = (),
+    **arguments: Any,
 ) -> dict[str, Any]:
     """Returns what the job has to tell a program."""
     cluster.refuse_conflicts(config.strategy.processes)
@@ -69,10 +106,9 @@ def run_job(
         folder = Path(name)
         (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
         request = {"verb": verb, "import_dirs": [str(path) for path in outside_dirs(config_dirs)], "with": arguments}
-        (folder / "request.json").write_text(json.dumps(request))
-        status = run_ranks([sys.executable, "-m", "vidtune.worker", name], _environments(processes, folder))
-        if status != 0:
-            raise UserError(_failure(folder, status))
+        (folder / "request.json").write_text(json.dumps(request | {"parent": os.getpid()}))
+        ending = run_ranks([sys.executable, "-m", "vidtune.worker", name], _environments(processes, folder), inherited)
+        _require_success(verb, folder, ending)
         return read_json(folder / "answer.json") if cluster.rank() == 0 else {}
 
 
@@ -87,10 +123,17 @@ def _environments(processes: int, folder: Path) -> list[dict[str, str]]:
     return [threads | inherited | shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
 
 
-def _failure(folder: Path, status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The job was killed, most often because the host ran out of memory. Try select=lora or precision=bf16."
-    # When one rank fails the others fail after it, for want of a partner.
-    if reports := sorted(folder.glob("error-*")):
-        return reports[0].read_text(encoding="utf-8")
-    return f"The job ended with status {status} and left no message."
+def _require_success(verb: str, folder: Path, ending: Ending) -> None:
+    if ending.status == -signal.SIGKILL and not ending.signal:
+        activity = last_activity(folder, ending.rank)
+        raise UserError(
+            out_of_memory("The job was killed, most often because the host ran out of memory", activity, True)
+        )
+    # When one rank ends the others fail after it, for want of a partner.
+    first = min(folder.glob("end-*"), default=None)
+    if first and first.suffix == ".error":
+        raise UserError(first.read_text(encoding="utf-8"))
+    if number := ending.signal or (first and int(first.read_text())):
+        raise Interrupted(number, RESUMABLE if verb == "train" else 128 + number)
+    if ending.status:
+        raise UserError(f"The job ended with status {ending.status} and left no message.")

@@ -1,20 +1,24 @@
 """The run folder: its layout, its record and its lock. docs/runs.md describes the format."""
 
+import fcntl
 import json
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from vidtune import console
+from vidtune.config.changes import Change, changes
 from vidtune.config.schema import Config
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.errors import UserError
-from vidtune.files import read_json, write_text
+from vidtune.files import read_json, remove_drafts, write_text
 
 FORMAT_VERSION = 1
+# The thread that writes checkpoints records them too.
+_recording = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -51,50 +55,124 @@ class Run:
     @property
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.checkpoint_dir.glob("step-*"))
+        found = (path for path in self.checkpoint_dir.glob("step-*") if path.name.removeprefix("step-").isdecimal())
+        return sorted(found, key=step_of)
+
+    @property
+    def best_checkpoint(self) -> Path:
+        """Of those that are kept, the one with the lowest held-out loss."""
+        losses = held_out_losses(self.metrics)
+        if not (rated := [path for path in self.checkpoints if step_of(path) in losses]):
+            raise UserError(f"No checkpoint of {self.dir} has a val_loss, so none is the best. Use the last one.")
+        return min(rated, key=lambda path: losses[step_of(path)])
 
     @property
     def export_dir(self) -> Path:
         return self.dir / "export"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def held_out_losses(metrics: Iterable[dict[str, Any]]) -> dict[int, float]:
+    """By step, leaving out the base model's."""
+    return {line["step"]: line["val_loss"] for line in metrics if line["step"] and line.get("val_loss") is not None}
+
+
 def record(run: Run, **fields: Any) -> None:
     """Adds to result.json."""
-    _write_result(run, run.result | fields)
+    with _recording:
+        _write_result(run, run.result | fields)
 
 
 def _write_result(run: Run, result: dict[str, Any]) -> None:
-    write_text(run.dir / "result.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+    write_text(run.dir / "result.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n", durable=True)
 
 
 @contextmanager
 def start(config: Config) -> Iterator[Run]:
-    """Holds the folder for one job. A folder whose earlier job saved no weights is started afresh."""
-    assert config.run.dir is not None
-    run = Run(Path(config.run.dir))
-    lock = FileLock(run.dir / ".lock")
+    run = Run(Path(str(config.run.dir)))
+    with hold(run):
+        begin(run, config)
+        yield run
+
+
+@contextmanager
+def hold(run: Run) -> Iterator[int]:
+    """Locks the folder. The lock lasts while any process has the yielded descriptor, and dies with the last of them."""
     try:
         run.dir.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"run.dir={run.dir} is in use by another job. Choose another folder.") from None
+        lock = (run.dir / ".lock").open("a")
     except OSError as error:
         raise UserError(f"run.dir={run.dir} cannot be written: {error.strerror}. Choose another folder.") from error
-    try:
-        _require_nothing_to_lose(run)
-        _write_result(run, {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "resumed_from": None})
-        write_text(run.dir / "config.yaml", to_yaml(config))
-        write_text(run.metrics_file, "")
-        yield run
-    finally:
-        lock.release()
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"run.dir={run.dir} is in use by another job. Wait for it, or choose another.") from None
+        except OSError as error:
+            console.warn(f"{run.dir} cannot be locked ({error.strerror}). See that no other job uses it.")
+        yield lock.fileno()
 
 
-def _require_nothing_to_lose(run: Run) -> None:
-    if run.checkpoints or run.export_dir.exists():
-        raise UserError(f"run.dir={run.dir} already holds trained weights, which are kept. Choose another folder.")
-    if (run.dir / "result.json").is_file() and {"format_version", "status"} <= run.result.keys():
+def is_finished(run: Run, config: Config) -> bool:
+    """Whether the folder already holds all that this config asks for."""
+    if not _is_run(run) or run.result["status"] != "completed":
+        return False
+    before = run.config
+    newly_exported = config.run.export and not before.run.export and not run.export_dir.exists()
+    return not newly_exported and all(change.incidental for change in changes(before, config))
+
+
+def begin(run: Run, config: Config) -> None:
+    """Starts the record afresh if there are no weights to lose. Otherwise only checks that the run can go on."""
+    if is_finished(run, config):
         return
-    for name in ("config.yaml", "result.json", "metrics.jsonl"):
-        if (run.dir / name).exists():
+    for name in ("config.yaml", "result.json", "metrics.jsonl", "checkpoints", "export"):
+        if (run.dir / name).exists() and not _is_run(run):
             raise UserError(f"run.dir={run.dir} holds a {name} that is not from a run. Choose another folder.")
+    for name in ("config.yaml", "result.json", "metrics.jsonl", "export", "checkpoints/step-*", "rehearsal"):
+        remove_drafts(run.dir / name)
+    if run.checkpoints:
+        _require_resumable(run, config)
+        return
+    if _is_run(run) and (run.export_dir.exists() or run.result.get("step")):
+        raise UserError(f"run.dir={run.dir} holds a run whose checkpoints are gone. It is kept: choose another folder.")
+    result = {"format_version": FORMAT_VERSION, "status": "running", "step": 0, "resumed_from": None}
+    if _is_run(run) and "tracker" in run.result and all(change.incidental for change in changes(run.config, config)):
+        result["tracker"] = run.result["tracker"]
+    _write_result(run, result)
+    write_text(run.dir / "config.yaml", to_yaml(config), durable=True)
+    write_text(run.metrics_file, "")
+
+
+def reopen(run: Run, config: Config, step: int) -> list[Change]:
+    """For a job that has proved able to go on from `step`. Until then, the record is left as it was."""
+    changed = changes(run.config, config)
+    result = {key: value for key, value in run.result.items() if key != "error"}
+    history = [*result.get("resumes", ()), {"step": step, "changed": {key: [old, new] for key, old, new in changed}}]
+    _write_result(run, result | {"status": "running", "step": step, "resumed_from": step, "resumes": history})
+    write_text(run.dir / "config.yaml", to_yaml(config), durable=True)
+    return changed
+
+
+def _is_run(run: Run) -> bool:
+    return (run.dir / "result.json").is_file() and {"format_version", "status"} <= run.result.keys()
+
+
+def _require_resumable(run: Run, config: Config) -> None:
+    changed, step, steps = changes(run.config, config), step_of(run.checkpoints[-1]), config.train.steps
+    if refused := [f"  {change} ({change.objection})" for change in changed if change.objection]:
+        raise UserError(
+            "\n".join([f"run.dir={run.dir} holds a run at step {step}, which cannot go on with", *refused[:5]])
+            + "\nRestore these settings to resume it, or choose another folder."
+        )
+    if steps < step:
+        raise UserError(f"train.steps={steps}, but {run.dir} is at step {step}. Raise it, or choose another folder.")
+    idle = [str(change) for change in changed if not change.incidental and change.key != "train.steps"]
+    if idle and run.result["status"] == "completed" and steps <= run.result["step"]:
+        raise UserError(
+            f"run.dir={run.dir} holds a finished run with other settings ({'; '.join(idle[:5])}), which is kept.\n"
+            "Choose another folder, or raise train.steps to train on with the new settings."
+        )

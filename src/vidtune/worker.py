@@ -1,5 +1,6 @@
 """The child process: runs the job that `launch` described in a folder, and leaves any error there."""
 
+import contextlib
 import errno
 import gc
 import importlib
@@ -11,52 +12,84 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 from vidtune import cluster
 from vidtune.config.values import read_yaml
-from vidtune.errors import UserError
+from vidtune.errors import UserError, out_of_memory
 from vidtune.files import read_json, write_text
-from vidtune.processes import end_with_parent
+from vidtune.processes import RESUMABLE, STOP_SIGNALS, Interrupted, activity, end_with_parent
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 def main(folder: Path) -> int:
-    # Ctrl-C reaches the parent too, which passes it on as SIGTERM. Exiting by exception removes half-written files.
+    # Ctrl-C reaches the parent too, which passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    end_with_parent()
-    # Importing torchao, which diffusers does if it is installed, reports kernels for other GPUs as failures.
-    for name in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
-    request = read_json(folder / "request.json")
-    sys.path += request["import_dirs"]
     try:
-        job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
-        gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
-        answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
-        if os.environ.get("RANK", "0") == "0":
-            write_text(folder / "answer.json", json.dumps(answer or {}))
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, _interrupt)
+        _work(folder)
+    except Interrupted as stop:
+        _end(folder, "signal", str(stop.number), RESUMABLE)
     except Exception as error:
-        write_text(folder / f"error-{time.time_ns()}", _describe(error))
         if "TORCHELASTIC_ERROR_FILE" in os.environ:
             # Under torchrun, report before the other ranks can notice and fail in turn.
-            cluster.report(_describe(error))
-        sys.stdout.flush()
-        # An orderly exit would wait for collective calls that the other ranks will never make.
-        os._exit(1)
-    importlib.import_module("vidtune.backends.world").leave()
+            cluster.report(describe(error))
+        _end(folder, "error", describe(error), 1)
     return 0
 
 
-def _describe(error: Exception) -> str:
+def _work(folder: Path) -> None:
+    request = read_json(folder / "request.json")
+    end_with_parent(request["parent"])
+    activity.keep_in(folder, 0 if cluster.under_launcher() else int(os.environ.get("RANK", "0")))
+    # Importing torchao, which diffusers does if it is installed, reports kernels for other GPUs as failures.
+    for name in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    sys.path += request["import_dirs"]
+    job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
+    gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
+    answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
+    _ignore_signals()
+    if os.environ.get("RANK", "0") == "0":
+        write_text(folder / "answer.json", json.dumps(answer or {}))
+    importlib.import_module("vidtune.backends.world").leave()
+
+
+def _interrupt(number: int, _: object) -> None:
+    """Outside the training loop there is nothing to save. Leaving by exception removes half-written files."""
+    raise Interrupted(number)
+
+
+def _ignore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _end(folder: Path, kind: str, text: str, status: int) -> NoReturn:
+    _ignore_signals()
+    try:
+        write_text(folder / f"end-{time.time_ns()}.{kind}", text)
+    except OSError:
+        print(text, file=sys.stderr)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    # An orderly exit would wait for collective calls that the other ranks will never make.
+    os._exit(status)
+
+
+def describe(error: Exception) -> str:
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, UserError):
-        return str(error)
-    if type(error).__name__ == "OutOfMemoryError":
-        return (
-            f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[1:3])}.\n"
-            "Try select=lora, precision=fp8 or nf4, train.micro_batch=1, or a smaller data.size or data.frames."
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR):
-        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space."
+        return f"{error}{notes}"
+    if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
+        detail = ". ".join(str(error).partition("\n")[0].split(". ")[1:3])
+        return out_of_memory("The GPU ran out of memory" + f" ({detail})" * bool(detail), activity.text, False) + notes
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error):
+        return out_of_memory("The host ran out of memory", activity.text, True) + notes
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space.{notes}"
     return "The job crashed.\n" + "".join(traceback.format_exception(error)).rstrip()
 
 

@@ -1,6 +1,7 @@
 """Adapters with one fault each, of the kinds that train with a healthy loss and then sample noise."""
 
 import os
+import signal
 
 import torch
 
@@ -92,6 +93,43 @@ class SecondRankFails:
     def predict(self, model, inputs, shape):
         if os.environ["RANK"] == "1":
             raise UserError("the second rank's fault")
+        return super().predict(model, inputs, shape)
+
+
+class PoisonedClip:
+    """The clip whose caption is "clip number 3" gives NaN, as one that overflows would."""
+
+    def encode_text(self, encoders, caption):
+        text = super().encode_text(encoders, caption)["text"].clone()
+        return {"text": text.fill_(1234) if caption == "clip number 3" else text}
+
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        poisoned = (sample["text"] == 1234).flatten(1).all(1).view(-1, 1, 1, 1, 1)
+        return super().denoiser_inputs(noisy.masked_fill(poisoned, torch.nan), timestep, sample, dtype)
+
+
+class BrokenLoader:
+    """Trains well, and its LoRA is then loaded with an option that the pipeline refuses."""
+
+    def lora_loader_options(self):
+        return {"hotswap": True}
+
+
+class Greedy:
+    """Asks for more memory than any machine has on clips that are wider than high."""
+
+    def predict(self, model, inputs, shape):
+        if shape[-1] > shape[-2]:
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().predict(model, inputs, shape)
+
+
+class KilledByTheKernel:
+    """Ends as the OOM killer would end it, on clips that are wider than high."""
+
+    def predict(self, model, inputs, shape):
+        if shape[-1] > shape[-2]:
+            os.kill(os.getpid(), signal.SIGKILL)
         return super().predict(model, inputs, shape)
 
 

@@ -56,6 +56,9 @@ class Backend(ABC):
         """Text to keep in the run folder, by file name."""
         return {}
 
+    def begin(self, rate_factor: float) -> None:  # noqa: B027
+        """Before a step's first micro-batch, for a backend that updates weights during the backward pass."""
+
     @abstractmethod
     def accumulate(self, loss_of: Callable[[nn.Module], torch.Tensor], last: bool) -> torch.Tensor:
         """Forward and backward for a micro-batch; returns its loss. Gradients *sum* over calls and replicas."""
@@ -99,6 +102,11 @@ class Backend(ABC):
     @abstractmethod
     def fill(self, name: str, piece: torch.Tensor, whole: torch.Tensor) -> None:
         """Copies this rank's part of `whole` into `piece`."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of the trainable parameters."""
+        return list(self._parameters)
 
     def size(self, name: str) -> int:
         """The elements of the whole parameter."""

@@ -69,6 +69,24 @@ class World:
             distributed.all_gather_object(values, value)
         return values
 
+    def most(self, *numbers: int) -> list[int]:
+        """The largest of each over the ranks. The hosts settle it among themselves, and no GPU is waited for."""
+        if self.ranks == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        distributed.all_reduce(values, distributed.ReduceOp.MAX)
+        return values.tolist()
+
+    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """The first rank's tensor. The others pass None."""
+        if self.ranks > 1:
+            kind: Any = None if tensor is None else (tensor.shape, tensor.dtype)
+            shape, dtype = self.gather(kind)[0]
+            tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
+            distributed.broadcast(tensor.view(-1).view(torch.uint8), 0)
+        assert tensor is not None
+        return tensor
+
 
 def require_process_group(device: torch.device) -> None:
     """The sharding libraries need one even when there is one process."""
@@ -77,7 +95,8 @@ def require_process_group(device: torch.device) -> None:
 
 
 def _transport(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
+    # Host tensors and objects go over gloo, so that ranks can agree on something without waiting for their GPUs.
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
 def leave() -> None:

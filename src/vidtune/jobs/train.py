@@ -2,39 +2,46 @@
 
 import contextlib
 import importlib.metadata
-import math
 import resource
 import sys
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import torch
 from torch import nn
 
-from vidtune import console, denoiser, precision
+from vidtune import console, denoiser, precision, runs
 from vidtune.backends.context_parallel import ContextParallel
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
-from vidtune.files import require_space, write_text
+from vidtune.files import write_text
 from vidtune.freeing import free_memory
-from vidtune.jobs import assembly
+from vidtune.jobs import assembly, resuming
 from vidtune.jobs.dataset import Dataset
-from vidtune.jobs.export import export
+from vidtune.jobs.export import export_last
+from vidtune.jobs.rehearsal import Rehearsal
 from vidtune.jobs.summary import describe_selection
-from vidtune.models.opening import open_adapter
+from vidtune.jobs.supervision import Supervisor
+from vidtune.jobs.watching import Watching
 from vidtune.objectives import Levels
+from vidtune.processes import Interrupted, activity
 from vidtune.quantisation import quantiser
-from vidtune.runs import Run, record
+from vidtune.runs import Run
 from vidtune.selection.resolve import resolve
 from vidtune.training.batches import MicroBatch
-from vidtune.training.checkpoints import Checkpoint, Checkpointer
-from vidtune.training.loop import fit
-from vidtune.training.metrics import MetricsLog
+from vidtune.training.ema import Ema
+from vidtune.training.loop import Observer, fit
+from vidtune.training.saving import Saver
+from vidtune.training.state import TrainingState
 
 _LIBRARIES = ("vidtune", "torch", "diffusers", "transformers", "accelerate", "peft")
 
 
 def run(config: Config) -> None:
+    # Under a launcher, only the first rank has seen the run folder.
+    world = World.join(config.strategy.context_parallel)
+    if world.gather(world.rank == 0 and runs.is_finished(Run(Path(str(config.run.dir))), config))[0]:
+        return
     job = Training(config)
     job.fit(job.build())
     job.release()
@@ -46,7 +53,9 @@ class Training:
         """Settles everything that can be refused, says what will happen, and fills the cache."""
         self.config, self.run = config, Run(Path(str(config.run.dir)))
         self.world = world = World.join(config.strategy.context_parallel)
-        self.adapter = adapter = open_adapter(config.model)
+        self.resumed = resumed = resuming.find(self.run, world)
+        self.done = resumed.step if resumed else 0
+        self.adapter = adapter = resuming.open_base(config.model, resumed)
         self.precision = precision.resolve(config.precision, config.model.native.dtype, world.device)
         if self.precision.quantised:
             quantiser(self.precision.quantised)
@@ -56,26 +65,20 @@ class Training:
         empty = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve(config.select, adapter, empty)
         self.dataset = Dataset(config, adapter, world)
-        self._describe(empty)
+        self._facts = self._describe(empty)
         # Before the cache, so that missing keys are refused now and not after hours of encoding.
-        self.draft = denoiser.Draft(adapter, self.selection, self.precision, config.train.seed)
-        self.dataset.encode()
-        if world.rank == 0:
-            self._secure_the_ending()
+        self.draft = self._new_draft()
+        self._base, self._data = resuming.identify_base(adapter, resumed), resuming.identify_data(self.dataset.sources)
+        if resumed and world.rank == 0:
+            resuming.require_same_data(self.run, config, resumed, self._data)
+        activity.note("running the encoders")
+        self.watching = Watching(config, self.run, adapter, world, self.dataset, self.levels, self.precision)
+        self._rehearsal = Rehearsal(config, self.run, adapter, self.selection, self._base, self._loss_of, self.done)
+        self._rehearsed = False
+        self._fill_cache()
 
-    def _secure_the_ending(self) -> None:
-        """What the last save and the export will need is asked for now, while failing costs no training."""
-        config, selection = self.config, self.selection
-        trained = sum(value.nbytes for value in denoiser.trainable(self.draft.model).values())
-        saves = math.ceil(config.train.steps / (config.checkpoint.every_steps or config.train.steps))
-        # An old checkpoint goes only once the new one is whole, and the export is at least as large as one.
-        kept = min(saves, config.checkpoint.keep_last)
-        size = trained * (kept + (saves > kept or config.run.export))
-        require_space(self.run.dir, size, "Saving", "Set run.dir to a larger disk, or lower checkpoint.keep_last.")
-        if config.run.export and selection.parameters:
-            self.adapter.parts.require_weights()
-
-    def _describe(self, empty: nn.Module) -> None:
+    def _describe(self, empty: nn.Module) -> dict[str, Any]:
+        """Returns what result.json says of the job."""
         adapter, world, train = self.adapter, self.world, self.config.train
         console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(empty).__name__})")
         teams = f" in teams of {world.team}" if world.team > 1 else ""
@@ -88,32 +91,85 @@ class Training:
         self.dataset.describe()
         libraries = {*_LIBRARIES, self.config.strategy.backend} - {"fsdp"}
         versions = {name: importlib.metadata.version(name) for name in sorted(libraries)}
-        self._record(processes=world.ranks, precision=str(self.precision), **counts, versions=versions)
+        return {"processes": world.ranks, "precision": str(self.precision), **counts, "versions": versions}
+
+    def _new_draft(self) -> denoiser.Draft:
+        return denoiser.Draft(self.adapter, self.selection, self.precision, self.config.train.seed)
+
+    def _fill_cache(self) -> None:
+        if self.config.run.rehearse and self.dataset.lacks_entries():
+            # Encoding can take hours, so the rehearsal comes first. The encoders then need the denoiser's memory.
+            self._prepare(self.build())
+            self.release()
+            self.backend, self.draft = assembly.open_backend(self.config, self.world, self.precision), self._new_draft()
+        activity.note("running the encoders")
+        self.dataset.encode()
 
     def build(self) -> nn.Module:
+        activity.note("loading the denoiser")
         return assembly.build(self.draft, self.backend, self.context)
 
-    def fit(self, model: nn.Module) -> None:
-        config, backend, world, steps = self.config, self.backend, self.world, self.config.train.steps
+    def _prepare(self, model: nn.Module) -> TrainingState:
+        config, backend, rehearsal = self.config, self.backend, self._rehearsal
         backend.prepare(model, assembly.optimizer_for(config, self.draft))
-        console.say(f"Engine: {backend.engine}")
-        self._record(engine=backend.engine)
-        for name, text in backend.files().items() if world.rank == 0 else ():
+        bucket = self.dataset.largest_bucket() if config.run.rehearse else None
+        rehearsal.prime(backend, bucket)
+        state = TrainingState(backend, Ema(backend, config.ema.decay) if config.ema.decay else None)
+        if self._rehearsed:
+            rehearsal.require_disk(state)  # The cache may have taken the room.
+        elif bucket:
+            rehearsal.perform(state, bucket, self.watching)
+            self._rehearsed = True
+        return state
+
+    def fit(self, model: nn.Module, *observers: Observer) -> None:
+        """`observers` see each step before it is logged."""
+        config, backend, resumed = self.config, self.backend, self.resumed
+        if cuda := self.world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        state = self._prepare(model)
+        steps = self.dataset.batches(self.levels, resumed.state["position"] if resumed else None)
+        if resumed:
+            activity.note(f"restoring step {resumed.step}")
+            state.restore(resumed)
+        self._open_record()
+        saver = Saver(state, self.selection.lora, self._base, config.checkpoint.background_gib)
+        supervisor = Supervisor(config, self.run, state, saver, self.watching, self._data_state, resumed)
+        try:
+            with supervisor.supervising(), contextlib.closing(steps):
+                fit(
+                    config,
+                    backend,
+                    steps,
+                    self._loss_of,
+                    (*observers, *filter(None, [state.ema]), supervisor),
+                    self.done,
+                )
+        except Interrupted:
+            self.watching.close()
+            self.world.gather(None)  # When one rank ends the rest are cut short, so none may still be writing.
+            raise
+        except Exception:
+            self.watching.close(failed=True)
+            raise
+        self.watching.close()
+        self._record(skipped=self.dataset.skipped(), **_peak_memory(cuda))
+
+    def _open_record(self) -> None:
+        first = self.world.rank == 0
+        if self.resumed and first:
+            resuming.reopen(self.run, self.config, self.resumed)
+        self.watching.restore(self.run.result.get("tracker") if first else None)
+        console.say(f"Engine: {self.backend.engine}")
+        self._record(**self._facts, engine=self.backend.engine)
+        for name, text in self.backend.files().items() if first else ():
             write_text(self.run.dir / name, text)
 
-        def loss_of(batch: MicroBatch, wrapped: nn.Module) -> torch.Tensor:
-            return batch.loss(wrapped, self.adapter, world.device, self.precision.compute)
+    def _data_state(self) -> dict[str, Any]:
+        return {"dataset": self._data, "position": self.dataset.position()}
 
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(self.run.metrics_file.open("a")) if world.rank == 0 else None
-            log = MetricsLog(file, stack.enter_context(console.Progress("Training", steps)), steps)
-            saver = Checkpointer(self.run, config, backend, self.selection.lora, self.adapter.parts.commit)
-            if cuda := world.device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-            fit(config, backend, self.dataset.batches(self.levels), loss_of, (log, saver))
-        tenth = max(1, len(log.losses) // 10)
-        console.say(f"Loss: {fmean(log.losses[:tenth]):.4f} at the start, {fmean(log.losses[-tenth:]):.4f} at the end")
-        self._record(skipped=self.dataset.skipped(), **_peak_memory(cuda))
+    def _loss_of(self, batch: MicroBatch, wrapped: nn.Module) -> torch.Tensor:
+        return batch.loss(wrapped, self.adapter, self.world.device, self.precision.compute)
 
     def release(self) -> None:
         """The export reads the checkpoint, and has the memory to itself."""
@@ -126,12 +182,12 @@ class Training:
         if self.world.rank == 0:
             console.say(f"Saved {self.run.checkpoints[-1]}")
             if self.config.run.export:
-                export(self.config, self.adapter, Checkpoint.open(self.run.checkpoints[-1]), None, self.run.export_dir)
+                export_last(self.config, self.adapter, self.run)
         self._record(status="completed")
 
     def _record(self, **fields: object) -> None:
         if self.world.rank == 0:
-            record(self.run, **fields)
+            runs.record(self.run, **fields)
 
 
 def _peak_memory(cuda: bool) -> dict[str, float]:

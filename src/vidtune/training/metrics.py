@@ -1,44 +1,70 @@
-"""metrics.jsonl and the progress bar."""
+"""A step's numbers, from the device to metrics.jsonl."""
 
 import json
 import math
-import time
-from typing import TextIO
+import os
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from vidtune import console
-from vidtune.errors import UserError
+from vidtune.files import write_text
+from vidtune.training.loop import Step
+
+Line = dict[str, Any]
 
 
-class MetricsLog:
-    """Reads each step's values one step late, by when the device has them and nothing waits."""
+class Readout:
+    """A step's numbers on their way to the host. Read a step later, they have arrived and nothing waits."""
 
-    def __init__(self, file: TextIO | None, progress: console.Progress, steps: int) -> None:
-        self._file, self._progress, self._steps = file, progress, steps
-        self._waiting: tuple[int, dict[str, torch.Tensor | float]] | None = None
-        self._clock = time.perf_counter()
-        self.losses: list[float] = []
+    def __init__(self, step: Step) -> None:
+        self.step, device = step, step.losses[0].device
+        sent = {name: v for name, v in step.values.items() if isinstance(v, torch.Tensor) and v.device == device}
+        self._names = list(sent)
+        numbers = torch.stack([value.detach().float().reshape(()) for value in (*sent.values(), *step.losses)])
+        # A plain read would queue behind the whole of the next step. This copy has pinned memory and an event.
+        self._numbers = numbers.to("cpu", non_blocking=device.type == "cuda")
+        self._arrival = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
-    def step_done(self, step: int, values: dict[str, torch.Tensor | float]) -> None:
-        self._write()
-        now = time.perf_counter()
-        self._waiting, self._clock = (step, values | {"seconds": round(now - self._clock, 6)}), now
-        if step == self._steps:
-            self._write()
+    def read(self) -> tuple[dict[str, float], list[float]]:
+        """The step's values, and the loss of each of this rank's micro-batches."""
+        if self._arrival:
+            self._arrival.synchronize()
+        numbers = self._numbers.tolist()
+        values = self.step.values | dict(zip(self._names, numbers, strict=False))
+        return {name: float(value) for name, value in values.items()}, numbers[len(self._names) :]
 
-    def _write(self) -> None:
-        if self._waiting is None:
-            return
-        step, values = self._waiting
-        self._waiting = None
-        numbers = {name: float(value) for name, value in values.items()}
-        if self._file:
-            # JSON has no infinity, which is the gradient norm of a step that loss scaling skipped.
-            line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in numbers.items()}
-            print(json.dumps(line), file=self._file, flush=True)
-        if not math.isfinite(numbers["loss"]):
-            raise UserError(f"The loss is {numbers['loss']} at step {step}. Lower optim.lr, or leave precision=fp16.")
-        self.losses.append(numbers["loss"])
-        recent = self.losses[-20:]
-        self._progress.advance(f"loss {sum(recent) / len(recent):.4f}")
+
+class MetricsFile:
+    def __init__(self, path: Path, step: int) -> None:
+        """Drops whatever was logged after `step`, since those steps will be taken again."""
+        self.lines = _lines_until(path, step) if step else []
+        write_text(path, "".join(json.dumps(line) + "\n" for line in self.lines), durable=True)
+        self._file = path.open("ab", buffering=0)
+
+    def write(self, line: Line) -> Line:
+        """Returns the line as it was written. JSON has no infinity or NaN, so those become null."""
+        line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
+        text = memoryview(json.dumps(line).encode() + b"\n")
+        while text:
+            text = text[self._file.write(text) :]
+        self.lines.append(line)
+        return line
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _lines_until(path: Path, step: int) -> list[Line]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            if (line := json.loads(text))["step"] <= step:
+                lines.append(line)
+        except (ValueError, KeyError, TypeError):
+            continue  # Cut short by a crash.
+    return lines

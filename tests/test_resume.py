@@ -1,0 +1,233 @@
+"""A run that is stopped and resumed, in one process."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import vidtune
+from harness import ROOT, Jobs, assert_identical, largest_difference, steps_of, trained_weights, write_clip
+from layouts import shards_of
+from vidtune import runs
+from vidtune.backends.base import LossScale
+from vidtune.jobs import export
+from vidtune.jobs.train import Training
+from vidtune.training import checkpoints
+
+# Five clips in batches of three: step 3 ends in the middle of an epoch, and every step accumulates.
+LONG = ("train.steps=6", "train.batch_size=3", "optim.schedule=cosine", "optim.warmup_steps=2", "run.export=false")
+SHORT = ("train.steps=4", "checkpoint.every_steps=1", "checkpoint.keep_last=9", "select=lora", "select.rank=2")
+STORED = ROOT / "tests" / "stored_run"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("select=full",),
+        pytest.param(("select=lora", "select.dropout=0.2", "shards"), marks=pytest.mark.slow),
+        pytest.param(("select=lora", "precision=fp16", "checkpoint.background_gib=0"), marks=pytest.mark.slow),
+        pytest.param(("select=temporal", "precision=bf16_pure"), marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_a_resumed_run_is_bit_identical(jobs, clips, tmp_path, settings):
+    if "shards" in settings:
+        settings = (*settings[:-1], *shards_of(clips, tmp_path / "shards"))
+    whole, broken = (jobs.config("wan_t2v", *LONG, "ema.decay=0.9", *settings) for _ in range(2))
+    assert steps_of(jobs.witnessed(broken, stop=3), "step") == [(1,), (2,), (3,)]
+    run = jobs.witnessed(broken)
+    assert_identical(run, jobs.witnessed(whole))
+    assert {"status": "completed", "step": 6, "resumed_from": 3}.items() <= run.result.items()
+
+
+@pytest.fixture(scope="module")
+def _stopped(tmp_path_factory, folder_of, clips):
+    jobs = Jobs(tmp_path_factory.mktemp("stopped"), folder_of, clips)
+    return jobs.witnessed(jobs.config("wan_t2v", *SHORT), stop=3), jobs.train("wan_t2v", *SHORT)
+
+
+@pytest.fixture
+def stopped(_stopped, tmp_path):
+    """At step 3 of 4, and moved to another folder."""
+    return vidtune.Run(shutil.copytree(_stopped[0].dir, tmp_path / "moved"))
+
+
+@pytest.fixture
+def unbroken(_stopped):
+    return _stopped[1]
+
+
+def resume(jobs, run, *overrides):
+    return jobs.train("wan_t2v", *SHORT, f"run.dir={run.dir}", *overrides)
+
+
+def contents(run):
+    return {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
+
+
+def test_a_lora_checkpoint_holds_no_frozen_weight_and_no_pickle(stopped):
+    files = sorted(stopped.checkpoints[-1].iterdir())
+    assert [path.name for path in files] == ["SHA256SUMS", "optimizer.safetensors", "state.json", "weights.safetensors"]
+    assert all(".lora_" in name for path in files[1::2] for name in load_file(path))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+def delete(path):
+    path.unlink()
+
+
+FILES = ("weights.safetensors", "optimizer.safetensors", "state.json", "SHA256SUMS")
+
+
+@pytest.mark.parametrize("damage", [truncate, flip, delete])
+@pytest.mark.parametrize("name", FILES)
+def test_damage_to_any_file_is_noticed(stopped, capsys, damage, name):
+    damage(stopped.checkpoints[-1] / name)
+    assert checkpoints.newest(stopped, [""]).step == 2
+    assert f"step-00000003 is damaged: {name}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("damage", "name"), [(truncate, FILES[0]), (flip, FILES[1])])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(jobs, stopped, unbroken, capsys, damage, name):
+    damage(stopped.checkpoints[-1] / name)
+    with stopped.metrics_file.open("a") as file:
+        file.write('{"step": 4, "lo')
+    run = resume(jobs, stopped)
+    assert "Falling back to step 2" in capsys.readouterr().out and run.result["resumed_from"] == 2
+    assert largest_difference(trained_weights(run), trained_weights(unbroken)) == 0
+    assert steps_of(run, "step", "loss") == steps_of(unbroken, "step", "loss")
+    assert (run.checkpoint_dir / "damaged-step-00000003" / name).exists()
+
+
+def test_a_run_with_no_whole_checkpoint_is_not_restarted(jobs, stopped):
+    for folder in stopped.checkpoints:
+        flip(folder / FILES[0])
+    before = contents(stopped)
+    with pytest.raises(vidtune.UserError, match="No other checkpoint is whole"):
+        resume(jobs, stopped)
+    assert contents(stopped) == before
+
+
+@pytest.mark.slow
+def test_export_takes_the_newest_whole_checkpoint(stopped, tmp_path):
+    flip(stopped.checkpoints[-1] / FILES[0])
+    assert export.run(stopped.config, str(stopped.dir), None, str(tmp_path / "out"))["step"] == 2
+    with pytest.raises(vidtune.UserError, match="does not match its checksum"):
+        export.run(stopped.config, str(stopped.checkpoints[-1]), None, str(tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model=cogvideox5b", "another model"),
+        ("select.rank=4", "select.rank: 2 → 4 .that trains other weights"),
+        ("train.seed=1", "repeated or missed"),
+        ("train.batch_size=4", "repeated or missed"),
+        ("train.steps=2", "is at step 3"),
+    ],
+)
+def test_a_change_that_cannot_be_applied_is_refused(jobs, stopped, override, message):
+    before = contents(stopped)
+    with pytest.raises(vidtune.UserError, match=message):
+        resume(jobs, stopped, override)
+    assert contents(stopped) == before
+
+
+@pytest.mark.slow
+def test_model_and_data_may_move_but_not_change(jobs, stopped, unbroken, folder_of, clips, tmp_path):
+    model, data = shutil.copytree(folder_of("wan_t2v"), tmp_path / "model"), shutil.copytree(clips, tmp_path / "data")
+    moved, before = (f"model.path={model}", f"data.path={data}"), contents(stopped)
+
+    extra = write_clip(data / "new.mp4", "another clip")
+    with pytest.raises(vidtune.UserError, match="lists other clips"):
+        resume(jobs, stopped, *moved)
+    extra.unlink()
+
+    file = model / "transformer" / "diffusion_pytorch_model.safetensors"
+    original = file.read_bytes()
+    save_file({name: value + 1e-3 * ("attn1" in name) for name, value in load_file(file).items()}, file)
+    with pytest.raises(vidtune.UserError, match="is not the model that"):
+        resume(jobs, stopped, *moved)
+    assert contents(stopped) == before
+
+    file.write_bytes(original)
+    assert largest_difference(trained_weights(resume(jobs, stopped, *moved)), trained_weights(unbroken)) == 0
+
+
+@pytest.mark.slow
+def test_a_finished_run_goes_on_with_more_steps_and_a_new_rate(jobs, unbroken, tmp_path, capsys):
+    run = vidtune.Run(shutil.copytree(unbroken.dir, tmp_path / "longer"))
+    file, before = "pytorch_lora_weights.safetensors", trained_weights(run)
+    resume(jobs, run, "train.steps=5", "optim.lr=1e-6", "ema.decay=0.5")
+    said = capsys.readouterr().out
+    assert "Applied train.steps: 4 → 5" in said and "Applied optim.lr: 0.001 → 1e-06" in said
+    assert steps_of(run, "step", "lr")[3:] == [(4, 1e-3), (5, 1e-6)]
+    assert 0 < largest_difference(trained_weights(run), before) < 3e-6
+    assert (run.dir / "export-step-00000004" / file).read_bytes() == (unbroken.export_dir / file).read_bytes()
+    assert "for 5 steps" in (run.export_dir / "README.md").read_text()
+    assert run.config.optim.lr == 1e-6 and run.result["resumes"][0]["changed"]["train.steps"] == [4, 5]
+
+
+@pytest.mark.slow
+def test_the_loss_scale_is_restored(jobs):
+    config = jobs.config("wan_t2v", "select=lora", "precision=fp16", "run.export=false")
+    with runs.start(config):
+        job = Training(config)
+
+        class Nudge:
+            def step_done(self, step):
+                job.backend.set_loss_scale(LossScale(8.0, 1999))
+
+        job.fit(job.build(), Nudge())
+    config.train.steps = 4
+    assert steps_of(jobs.witnessed(config), "loss_scale")[2:] == [(8.0,), (16.0,)]
+
+
+@pytest.mark.slow
+def test_the_best_checkpoint_is_kept_and_validation_is_logged_once(jobs):
+    # The rate climbs until it is ruinous, so the held-out loss falls and then rises.
+    climbing = ("train.steps=8", "optim.lr=0.3", "optim.warmup_steps=8", "checkpoint.keep_last=1", "run.export=false")
+    watched = ("validation.enabled=true", "validation.every_steps=1", "validation.levels=2")
+    config = jobs.config("wan_t2v", *climbing, *watched, jobs.held_out())
+    jobs.witnessed(config, stop=5)
+    run = jobs.witnessed(config)
+    losses = [(line["val_loss"], line["step"]) for line in run.metrics if "val_loss" in line]
+    assert [step for _, step in losses] == list(range(9))
+    lowest, best = min(losses[1:])
+    assert best < 8 and [runs.step_of(path) for path in run.checkpoints] == [best, 8]
+    assert run.best_checkpoint == run.checkpoints[0]
+    assert [run.result[key] for key in ("val_loss", "best_val_loss", "best_step")] == [losses[-1][0], lowest, best]
+
+
+def test_checkpoints_follow_the_clock(jobs):
+    run = jobs.train("wan_t2v", *SHORT, "checkpoint.every_steps=0", "checkpoint.every_minutes=1e-9", "run.export=false")
+    assert [runs.step_of(path) for path in run.checkpoints] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_ema_is_the_weighted_mean_and_is_what_is_exported_and_validated(jobs, tmp_path):
+    watched = ("validation.enabled=true", "validation.levels=1", jobs.held_out(), "optim.lr=0.1")
+    run, plain = (jobs.train("wan_t2v", *SHORT, *watched, *ema) for ema in (["ema.decay=0.5"], []))
+    history = [load_file(folder / "weights.safetensors") for folder in run.checkpoints]
+    mean = {name: sum(2**n * step[name] for n, step in enumerate(history)) / 15 for name in history[0]}
+    assert largest_difference(trained_weights(run, "ema"), mean) < 1e-6 < largest_difference(history[-1], mean)
+    assert largest_difference(history[-1], trained_weights(plain)) == 0
+    assert run.result["val_loss"] != plain.result["val_loss"]
+
+    export.run(run.config, str(run.dir), None, str(tmp_path / "raw"), weights="raw")
+    for folder, stem in ((run.export_dir, "ema"), (tmp_path / "raw", "weights")):
+        exported = load_file(folder / "pytorch_lora_weights.safetensors")
+        assert all(torch.equal(exported[f"transformer.{n}"], value) for n, value in trained_weights(run, stem).items())
+    with pytest.raises(vidtune.UserError, match="has no EMA"):
+        export.run(plain.config, str(plain.dir), None, str(tmp_path / "none"), weights="ema")
