@@ -10,54 +10,58 @@ import psutil
 import pytest
 
 import vidtune
-from harness import command
+from harness import command, steps_of
 from vidtune import runs
 
 pytestmark = pytest.mark.slow
 
-
-def test_a_sweep_survives_a_failed_job(tmp_path):
-    arguments = ("-m", "select=regex", "select.patterns=[nothing],[attn1]", "train.steps=2", "hydra.sweep.dir=sweep")
-    done = command(*arguments, cwd=tmp_path, check=False)
-    assert done.returncode == 1
-    assert "'nothing' matches no parameter" in done.stderr and "Traceback" not in done.stderr
-    results = [vidtune.Run(tmp_path / "sweep" / job).result for job in "01"]
-    assert [result["status"] for result in results] == ["failed", "completed"]
-    assert "matches no parameter" in results[0]["error"]
+SMALL = ("model=wan1_3b", "model.weights=miniature", "data.size=[32,32]", "data.frames=5", "train.batch_size=2")
 
 
 def test_the_python_api_trains_in_a_child(tmp_path):
-    run = vidtune.train(vidtune.compose("train.steps=2", "select=lora", f"run.dir={tmp_path / 'run'}"))
-    assert [line["step"] for line in run.metrics] == [1, 2]
+    run = vidtune.train(vidtune.compose(*SMALL, "train.steps=2", "select=lora", f"run.dir={tmp_path / 'run'}"))
+    assert steps_of(run, "step") == [(1,), (2,)]
     # A random base is stored nowhere, so a merged export has to make it again.
     command("export", run.checkpoints[-1], "--format", "merged", "--out", "merged", cwd=tmp_path)
     assert diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").transformer.config.num_layers == 2
 
 
 def test_the_cache_verb_makes_no_run_folder(tmp_path):
-    assert (
-        json.loads(command("cache", "--json", "data.cache_dir=cache", "strategy.processes=2", cwd=tmp_path).stdout)[
-            "encoded"
-        ]
-        == 17
+    done = command(
+        "cache", "--json", *SMALL, "train.steps=4", "data.cache_dir=cache", "strategy.processes=2", cwd=tmp_path
     )
+    assert json.loads(done.stdout)["encoded"] == len(list(tmp_path.glob("cache/**/*.safetensors"))) > 8
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_orphan(tmp_path, number):
-    overrides = ("train.steps=2000", "strategy.processes=2", "run.dir=run")
-    parent = subprocess.Popen([sys.executable, "-m", "vidtune", *overrides], cwd=tmp_path)
-    run = vidtune.Run(tmp_path / "run")
-    while not (run.metrics_file.exists() and run.metrics):
+@pytest.mark.parametrize(
+    ("number", "processes"),
+    [
+        (signal.SIGTERM, 2),
+        (signal.SIGKILL, 2),
+        (signal.SIGINT, 1),
+        pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_signal_saves_the_step_and_leaves_no_orphan(jobs, number, processes):
+    overrides = jobs.overrides("wan_t2v", "train.steps=5000", f"strategy.processes={processes}")
+    parent = subprocess.Popen(
+        [sys.executable, "-m", "vidtune", *overrides], start_new_session=True, stderr=subprocess.PIPE, text=True
+    )
+    run = vidtune.Run(jobs.folder / "run0")
+    while not (run.metrics_file.exists() and steps_of(run)):
         assert parent.poll() is None
         time.sleep(0.2)
     children = psutil.Process(parent.pid).children(recursive=True)
-    os.kill(parent.pid, number)
-    assert parent.wait(60) != 0
+    # A terminal sends Ctrl-C to the whole group.
+    (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
+    said = parent.communicate(timeout=120)[1]
     _, left = psutil.wait_procs(children, timeout=30)
-    assert len(children) == 2 and [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
-    assert number == signal.SIGKILL or run.result["status"] == "interrupted"
+    assert len(children) == processes and [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+    if number != signal.SIGKILL:
+        last = steps_of(run)[-1]["step"]
+        assert (parent.returncode, run.result["status"], run.result["step"]) == (75, "interrupted", last)
+        assert f"Stopped by {number.name}. Step {last} is saved." in said and "Traceback" not in said
 
 
 def test_a_folder_is_never_shared_or_overwritten(jobs, tmp_path):

@@ -36,7 +36,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
     """
     config = finalise(config)
     cluster.refuse_conflicts(config.strategy.processes)
-    config.run.dir = config.run.dir or str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
+    config.run.dir = config.run.dir or new_run_dir()
     run = runs.Run(Path(config.run.dir))
     if cluster.rank() != 0:
         # Only the first rank touches the run folder, so the ranks need not agree on its name.
@@ -50,6 +50,10 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
             runs.begin(run, config)
             _supervise(run, config, config_dirs, lock)
     return run
+
+
+def new_run_dir() -> str:
+    return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
 
 
 def _say_finished(run: runs.Run, config: Config) -> None:
@@ -83,13 +87,15 @@ def process_count(config: Config) -> int:
     """How many processes this one has to start."""
     if cluster.under_launcher():
         return 1
-    if config.strategy.processes is not None:
-        return config.strategy.processes
+    return config.strategy.processes or max(1, gpu_count())
+
+
+def gpu_count() -> int:
     if not Path("/dev/nvidiactl").exists():
-        return 1
+        return 0
     counted = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True)
     # If torch does not import, the job itself will say why.
-    return max(1, int(counted.stdout.split()[-1])) if counted.returncode == 0 else 1
+    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
 
 
 def run_job(

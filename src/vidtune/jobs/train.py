@@ -1,6 +1,5 @@
 """`vidtune train`."""
 
-import contextlib
 import importlib.metadata
 import resource
 import sys
@@ -136,7 +135,7 @@ class Training:
         saver = Saver(state, self.selection.lora, self._base, config.checkpoint.background_gib)
         supervisor = Supervisor(config, self.run, state, saver, self.watching, self._data_state, resumed)
         try:
-            with supervisor.supervising(), contextlib.closing(steps):
+            with supervisor.supervising():
                 fit(
                     config,
                     backend,
