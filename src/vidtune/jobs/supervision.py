@@ -25,7 +25,7 @@ class Journal:
     """The first rank's record of the run: metrics.jsonl, the tracker and the progress bar."""
 
     def __init__(self, config: Config, run: Run, watching: Watching, done: int) -> None:
-        self._run, self._watching, self._tracker = run, watching, watching.state()
+        self._run, self._watching = run, watching
         self.file = MetricsFile(run.metrics_file, done)
         self.progress = console.Progress("Training", config.train.steps, done)
         self._divergence, self._losses = DivergenceGuard(config.guards.divergence), list[float]()
@@ -35,9 +35,6 @@ class Journal:
     def write(self, line: Line) -> None:
         line = self.file.write(line)
         self._watching.log(line)
-        if (tracker := self._watching.state()) != self._tracker:
-            self._tracker = tracker
-            runs.record(self._run, tracker=tracker)
         if warning := self._follow(line):
             console.warn(warning)
         if "loss" in line:

@@ -160,7 +160,7 @@ class Training:
             resuming.reopen(self.run, self.config, self.resumed)
         self.watching.restore(self.run.result.get("tracker") if first else None)
         console.say(f"Engine: {self.backend.engine}")
-        self._record(**self._facts, engine=self.backend.engine)
+        self._record(**self._facts, engine=self.backend.engine, tracker=self.watching.state())
         for name, text in self.backend.files().items() if first else ():
             write_text(self.run.dir / name, text)
 
