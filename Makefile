@@ -4,10 +4,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: demo test test-quick test-exhaustive test-gpu lint
+.PHONY: demo reference test test-quick test-exhaustive test-gpu lint
 
 demo: .venv/.installed
 	$(BIN)/python -m vidtune
+
+reference: .venv/.installed
+	$(BIN)/python scripts/reference.py
 
 test: .venv/.installed-dev
 	$(PYTEST) -m "not exhaustive and not gpu"

@@ -5,10 +5,9 @@ import sys
 import pytest
 
 import vidtune
-from harness import ROOT
 from vidtune.config.search import group_options
 from vidtune.config.validate import finalise
-from vidtune.config.values import known_keys, read_yaml, to_yaml
+from vidtune.config.values import read_yaml, to_yaml
 
 
 @pytest.mark.parametrize(
@@ -112,13 +111,6 @@ def test_help_and_errors_answer_without_torch(arguments, status, said, tmp_path)
     assert done.returncode == status
     assert all(text in done.stdout + done.stderr for text in said) and "Traceback" not in done.stderr
     assert list(tmp_path.iterdir()) == []
-
-
-def test_the_reference_lists_exactly_the_keys():
-    pages = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    listed = set(re.findall(r"^\| `([a-z_]+\.[a-z_.]+)` \|", pages, re.MULTILINE))
-    files = {"config.yaml", "metrics.jsonl", "result.json", "deepspeed.json"}
-    assert listed - files == {key for key, _ in known_keys()}
 
 
 def test_every_public_name_exists():

@@ -1,30 +1,78 @@
+import itertools
 import re
 import shlex
 
 import pytest
 
+import reference
 import vidtune
 from harness import ROOT
-from vidtune.cli.usage import VERBS, usage
+from vidtune.cli import composed, folders, split_verb
+from vidtune.cli.usage import usage
+from vidtune.config.compose import hydra_overrides, hydra_settings, parse_override
+from vidtune.config.values import known_keys
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TEXT = "\n".join([usage([]), *(page.read_text() for page in PAGES)])
-COMMANDS = [shlex.split(line, comments=True) for line in re.findall(r"^ +(?:-m )?vidtune (.*)$", TEXT, re.MULTILINE)]
+TEXT = "\n".join([usage([]), *(page.read_text() for page in PAGES)]).replace("\\\n", "")
+# Indented as code, or in backticks with an override. A verb's bare name in a sentence is not a command.
+LINES = re.findall(r"^ +(?:python )?(?:-m )?vidtune (.*)$", TEXT, re.MULTILINE)
+LINES += re.findall(r"`(?:python -m )?vidtune ([^`]*=[^`]*)`", TEXT)
 
 
-@pytest.mark.parametrize("words", [words for words in COMMANDS if words[:1] != ["export"]], ids=" ".join)
-def test_a_documented_command_composes(words, tmp_path, monkeypatch):
+def jobs_of(overrides):
+    """Enough jobs to use each value of a sweep once. An interval gives its two ends."""
+    columns = []
+    for override in map(parse_override, overrides):
+        if override.is_interval_sweep():
+            values = [override.value().start, override.value().end]
+        else:
+            values = override.sweep_string_iterator() if override.is_sweep_override() else None
+        columns.append([f"{override.key_or_group}={value}" for value in values] if values else [override.input_line])
+    rows = itertools.islice(zip(*map(itertools.cycle, columns), strict=False), max(map(len, columns), default=0))
+    return list(rows) or [()]
+
+
+@pytest.mark.parametrize("line", dict.fromkeys(LINES))
+def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("clips", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "clips" / "metadata.csv").touch()
-    folders = [ROOT / words[words.index("--config-dir") + 1]] if "--config-dir" in words else []
-    overrides = [word.partition(",")[0] if "-m" in words else word for word in words if "=" in word]
-    assert not words or "=" in words[0] or words[0].startswith("-") or words[0] in VERBS
-    assert vidtune.compose(*overrides, config_dirs=folders).model.adapter
+    verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])
+    if verb in folders.VERBS:
+        folders.parse(verb, arguments)
+        return
+    options = composed.parse(arguments)
+    dirs = [ROOT / folder for folder in options.config_dir]
+    if options.multirun:
+        assert hydra_settings(hydra_overrides(options.overrides, dirs)).launcher
+    for overrides in jobs_of(options.overrides) if options.multirun else [options.overrides]:
+        assert vidtune.compose(*overrides, config_dirs=dirs).model.adapter
+
+
+def test_the_documented_recipe_composes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("clips", "experiment"):
+        (tmp_path / folder).mkdir()
+    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "config.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "experiment" / "kites.yaml").write_text(recipe)
+    config = vidtune.compose("experiment=kites", config_dirs=[tmp_path])
+    assert (config.model.architecture, config.select.mode, config.train.steps) == ("wan1_3b", "lora", 2000)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_manual_explains_exactly_the_keys():
+    assert {key for key, _, _ in reference.documented()} == {key for key, _ in known_keys()}
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.reference(), "run `make reference`"

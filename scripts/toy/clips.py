@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mosaic import SIDE, join
-
 from vidtune import randomness
 from vidtune.data import video
 from vidtune.data.sources.shapes import SUBJECTS, at_night, draw

@@ -68,8 +68,7 @@ def _report_flags(parser: argparse.ArgumentParser) -> None:
 def _export(options: argparse.Namespace) -> dict[str, Any]:
     run, checkpoint = _checkpoint(options)
     out = options.out or run.dir / (f"export-{options.format}" if options.format else "export")
-    arguments = {"checkpoint": checkpoint, "format": options.format, "out": str(out)}
-    arguments |= {"weights": options.weights} if options.weights else {}  # TEMP
+    arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
     return launch.run_job("export", run.config, options.config_dir, **arguments)
 
 
@@ -117,7 +116,7 @@ def _checkpoint(options: argparse.Namespace) -> tuple[Run, str]:
         raise UserError(f"{target} is one checkpoint already. Remove --best, or give the run folder.")
     if not run.checkpoints:
         raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
-    return run, str(run.best_checkpoint if options.best else target if named else run.checkpoints[-1])  # TEMP
+    return run, str(run.best_checkpoint if options.best else target)
 
 
 def _require_trusted(adapter: str, config_dirs: Sequence[str]) -> None:

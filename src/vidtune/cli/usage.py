@@ -31,7 +31,7 @@ Examples:
   vidtune model=svd select=temporal data=folder data.path=clips 'data.size=[320,512]'
   vidtune select=regex "select.patterns=['blocks\.(0|1)\.attn1']"
   vidtune -m select=lora,temporal optim.lr=1e-4,3e-4
-  vidtune plan model=wan14b_i2v select=lora
+  vidtune plan model=wan14b_i2v strategy=auto hardware.gpus=8 hardware.gpu_gib=80
   vidtune data model=wan14b data=manifest data.path=clips/metadata.csv
   vidtune check model=cogvideox5b_i2v
   vidtune export runs/first --format merged --out merged"""
