@@ -1,6 +1,7 @@
 """Ranking, intervals and the page, on run folders whose right answers are known."""
 
 import html.parser
+import io
 import json
 import math
 import os
@@ -11,13 +12,14 @@ from statistics import fmean, stdev
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import vidtune
 from harness import command
 from vidtune.config.schema import Config
 from vidtune.config.values import to_yaml
 from vidtune.data import video
-from vidtune.reports import charts, gallery
+from vidtune.reports import charts, gallery, preview
 from vidtune.reports.intervals import paired, t_quantile
 from vidtune.reports.jobs import JobNote
 from vidtune.reports.page import report
@@ -158,6 +160,20 @@ def test_a_linked_file_is_not_embedded(tmp_path):
     (first := records.sample_folder(run, 0) / "00.mp4").unlink()
     first.symlink_to(tmp_path / "private")
     assert gallery.gallery(read_runs([run])).grids[0].steps == [20]
+
+
+def test_a_colour_terminal_shows_before_and_after(tmp_path):
+    (run,) = read_runs([write_run(tmp_path, prompt="a [red] ball", steps=(0, 100))])
+
+    def shown(colours):
+        preview.show(run, Console(file=(file := io.StringIO()), color_system=colours, width=80, no_color=False))
+        return file.getvalue()
+
+    before, after = shown("truecolor").split("Step 100: a [red] ball")
+    for part, grey in ((before, 40), (after, 140)):
+        values = re.findall(r"38;2;(\d+)", part)
+        assert len(values) == 3 * 25 * 8 and all(abs(int(value) - grey) < 4 for value in values)
+    assert shown(None) == ""
 
 
 @pytest.mark.parametrize("values", [[0.0, 0.0], [1e-9, 1e9], [-3, 0.2], [0.3, 0.3001], [5], [1, math.nan, math.inf]])

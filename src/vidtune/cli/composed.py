@@ -1,9 +1,9 @@
 """The verbs that take overrides."""
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from vidtune.config.compose import compose, hydra_overrides, hydra_settings, thr
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
 from vidtune.errors import UserError
+from vidtune.reports import preview
+from vidtune.reports.page import write_report
+from vidtune.reports.reading import read_runs
 from vidtune.sweeps.sweep import sweep
 
 Answer = dict[str, Any]
@@ -60,7 +63,7 @@ def run(verb: str, arguments: list[str], answer: Answer) -> None:
     else:
         answer |= start(verb, folders, config)
     if "dir" in answer:
-        console.say(f"\nFor its curves and samples on one page: vidtune report {shlex.quote(answer['dir'])}")
+        _show_outcome(Path(answer["dir"]))
 
 
 def start(verb: str, folders: list[Path], config: Config) -> Answer:
@@ -68,6 +71,16 @@ def start(verb: str, folders: list[Path], config: Config) -> Answer:
         run = launch.train(config, folders)
         return {"dir": str(run.dir), **run.result} if cluster.rank() == 0 else {}
     return launch.run_job(verb, config, folders, processes=launch.process_count(config) if verb == "cache" else 1)
+
+
+def _show_outcome(folder: Path) -> None:
+    # The weights are safe by now, and a page that cannot be written is no reason to call the job failed.
+    with contextlib.suppress(UserError):
+        (run,) = read_runs([folder])
+        if run.samples:
+            preview.show(run)
+            write_report([folder], page := folder / "report.html")
+            console.say(f"\nBefore and after, with curves: {page.as_uri()}")
 
 
 def _in_hydras_folder(overrides: list[str], folders: list[Path]) -> Answer:

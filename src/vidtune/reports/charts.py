@@ -24,13 +24,13 @@ class Chart:
     lines: dict[int, list[tuple[float, float, str]]]
 
 
-def chart(title: str, x_label: str, series: Mapping[int, Points]) -> Chart | None:
-    """None if there is nothing to draw."""
+def chart(title: str, x_label: str, series: Mapping[int, Points], linear: bool = False) -> Chart | None:
+    """None if there is nothing to draw. A wide range gets a logarithmic axis, unless `linear`."""
     series = {run: kept for run, points in series.items() if (kept := [p for p in points if math.isfinite(p[1])])}
     if not series:
         return None
     xs, ys = ([point[axis] for points in series.values() for point in points] for axis in (0, 1))
-    logarithmic = min(ys) > 0 and max(ys) / min(ys) > _LOG_ABOVE_RATIO
+    logarithmic = not linear and min(ys) > 0 and max(ys) / min(ys) > _LOG_ABOVE_RATIO
     across, x_ticks = _axis(min(0, *xs), max(xs), LEFT, RIGHT, logarithmic=False)
     up, y_ticks = _axis(min(ys), max(ys), BOTTOM - 6, TOP + 6, logarithmic)
     lines = {

@@ -33,7 +33,11 @@ class Difference:
         return f"{self.count} {self.unit if self.count > 1 else self.unit[:-1]}"
 
     def __str__(self) -> str:
-        return f"{self.mean:+.3g}" + ("" if self.margin is None else f" ± {self.margin:.2g}")
+        if not self.margin:
+            return f"{self.mean:+.3g}"
+        # Both to the margin's second figure.
+        places = min(8, max(0, 1 - math.floor(math.log10(self.margin))))
+        return f"{self.mean:+.{places}f} ± {self.margin:.{places}f}"
 
 
 def paired(losses: Losses, reference: Losses) -> Difference:

@@ -70,7 +70,7 @@ def _charts(runs: Sequence[Record]) -> list[charts.Chart | None]:
     def over_steps(title: str, key: str, window: int) -> charts.Chart | None:
         # A short run is drawn whole.
         curves = [charts.averaged(run.curve(key), min(window, len(run.steps) // 10)) for run in runs]
-        return charts.chart(title, "step", dict(enumerate(curves)))
+        return charts.chart(title, "step", dict(enumerate(curves)), linear=key == "lr")
 
     return [
         held_out_chart(runs),
