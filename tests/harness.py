@@ -112,6 +112,7 @@ class Jobs:
             "train.batch_size=2",
             "optim.lr=1e-3",
             "run.rehearse=false",
+            "memory.plan=false",
             f"run.dir={self.folder / f'run{next(self._numbers)}'}",
         ]
         return list({text.partition("=")[0]: text for text in (*usual, *overrides)}.values())

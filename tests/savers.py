@@ -8,6 +8,7 @@ from vidtune.jobs import assembly
 from vidtune.models.opening import open_adapter
 from vidtune.planning.planner import largest_bucket
 from vidtune.selection.resolve import resolve
+from vidtune.speed import attention
 from vidtune.training.batches import MicroBatch, noised
 
 FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]
@@ -20,7 +21,8 @@ class Step:
         selection = resolve(config.select, self.adapter, self.adapter.parts.empty(self.adapter.denoiser))
         self.draft = denoiser.Draft(self.adapter, selection, self.dtypes)
         self.backend = assembly.open_backend(config, World(self.device), self.dtypes)
-        self.model = assembly.build(self.draft, self.backend, None)
+        kernel = attention.choose(config.speed.attention, attention.SMALL, self.dtypes.compute, self.device).kernel
+        self.model = assembly.build(self.draft, self.backend, None, kernel)
         for name, value in denoiser.trainable(self.model).items():
             if "lora_B" in name:  # At zero it would leave half of the gradients at zero.
                 value.data.copy_(0.05 * torch.randn(value.shape, generator=randomness.generator(name)))

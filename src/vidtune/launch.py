@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune import cluster, console, runs
+from vidtune.config.amend import amended
 from vidtune.config.changes import changes
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
@@ -36,6 +37,8 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
     """
     config = finalise(config)
     cluster.refuse_conflicts(config.strategy.processes)
+    if config.strategy.backend == "auto" and cluster.under_launcher():
+        raise UserError("strategy=auto needs to start the ranks itself. Use the overrides that `vidtune plan` prints.")
     config.run.dir = config.run.dir or new_run_dir()
     run = runs.Run(Path(config.run.dir))
     if cluster.rank() != 0:
@@ -46,10 +49,20 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
         if cluster.under_launcher():
             run_job("train", config, config_dirs)  # The other ranks are waiting to be told.
     else:
+        config = _with_a_strategy(config, config_dirs)
         with runs.hold(run) as lock:
             runs.begin(run, config)
             _supervise(run, config, config_dirs, lock)
     return run
+
+
+def _with_a_strategy(config: Config, config_dirs: Iterable[str | Path]) -> Config:
+    if config.strategy.backend != "auto":
+        return config
+    plan = run_job("plan", config, config_dirs, for_training=True)
+    if not plan["fits"]:
+        raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
+    return amended(config, plan["overrides"])
 
 
 def new_run_dir() -> str:
@@ -121,6 +134,9 @@ def run_job(
 def _environments(processes: int, folder: Path) -> list[dict[str, str]]:
     # Accelerate would read these as a second config. Those that conflict with ours have been refused.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & inherited.keys():
+        # Buckets of many sizes would otherwise leave the GPU's memory in pieces that no plan can foresee.
+        inherited["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if processes == 1:
         return [inherited if cluster.under_launcher() else {k: v for k, v in inherited.items() if k not in _PLACE}]
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}

@@ -12,7 +12,7 @@ from vidtune import console
 from vidtune.config.schema import PrecisionConfig
 from vidtune.config.validate import QUANTISED
 from vidtune.errors import UserError
-from vidtune.models.parts import stays_fp32
+from vidtune.models.parts import replace_forward, stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -75,7 +75,7 @@ def apply_autocast(model: nn.Module, compute: torch.dtype, device: torch.device)
         if stays_fp32(model, name.rpartition(".")[2]) and any(isinstance(m, nn.Linear) for m in module.modules()):
             module.forward = functools.partial(_in_fp32, module.forward)
         elif type(module) in _NORMS and not stays_fp32(model, name):
-            module.forward = functools.partial(_in_own_dtype, module)
+            replace_forward(module, _in_own_dtype)
 
 
 def _in_half(device: str, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,11 +39,14 @@ def equip(
     """From the inside out. Returns the offload, if there is one."""
     model, memory, compute = draft.model, config.memory, draft.precision.compute
 
-    def kernel_for(name: str) -> Kernel:
+    def kernel_for(name: str) -> Kernel | None:
+        # A compiled checkpoint cannot start redirecting, so a compiled block does it for all that is inside.
+        if config.speed.compile and name.startswith(tuple(f"{block}." for block in draft.blocks)):
+            return None
         return context.attention(kernel) if context and re.search(context.plan.attention, name) else kernel
 
     precision.apply_autocast(model, compute, device)
-    streamline(model, compute, direct=config.strategy.stage != 3 and not draft.precision.quantised)
+    streamline(model, direct=config.strategy.stage != 3 and not draft.precision.quantised)
     route_attention(model, kernel_for)
     offload = ActivationOffload(device) if memory.offload_activations else None
     tokens = draft.adapter.token_plan()
@@ -53,7 +56,7 @@ def equip(
             chunk_block(block, memory.chunks)
         checkpoint_block(block, degree_of[name], parks)
         if config.speed.compile:
-            compile_block(block, tokens.streams if tokens else ())
+            compile_block(block, kernel, tokens.streams if tokens else ())
         if parks:
             parks.attach(block)
     if context:

@@ -122,5 +122,6 @@ def _conflicts(config: "Config") -> list[tuple[str, bool, str]]:
         ("memory.step_in_backward", config.optim.max_grad_norm > 0, f"{fused} clipping. Set optim.max_grad_norm=0."),
         ("speed.compile", strategy.stage == 3, "cannot see through ZeRO-3's hooks on every layer. Use strategy=fsdp."),
         ("speed.compile", memory.chunks > 1, "would reorder the pieces of memory.chunks. Remove one of the two."),
+        ("speed.compile", strategy.context_parallel > 1, "does not work with strategy.context_parallel. Remove one."),
         ("speed.compile", quantised, "does not take quantised weights. Remove it, or use precision=bf16."),
     ]

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from vidtune import console, denoiser, precision
+from vidtune import denoiser, precision
 from vidtune.backends.accelerate import AccelerateBackend
 from vidtune.backends.base import Backend
 from vidtune.backends.context_parallel import ContextParallel
@@ -15,9 +15,7 @@ from vidtune.backends.world import World
 from vidtune.config.schema import Config
 from vidtune.errors import UserError, import_extra
 from vidtune.hosting.weights import frozen_parameters
-from vidtune.planning.machine import present
-from vidtune.planning.planner import Planner
-from vidtune.speed import attention
+from vidtune.models.attention import Kernel
 from vidtune.speed.compiling import prepare_compiler
 from vidtune.training.optim import make_optimizer
 
@@ -37,22 +35,12 @@ def open_backend(config: Config, world: World, dtypes: precision.Precision) -> B
     return kind(config, world, dtypes)
 
 
-def build(draft: denoiser.Draft, backend: Backend, context: ContextParallel | None) -> nn.Module:
+def build(draft: denoiser.Draft, backend: Backend, context: ContextParallel | None, kernel: Kernel) -> nn.Module:
     config, device = backend.config, backend.world.device
     if config.memory.stream_frozen and not frozen_parameters(draft.blocks):
         raise UserError("memory.stream_frozen=true has nothing to stream: every block trains whole. Remove it.")
-    kernel = _attention(config, draft.precision.compute, device)
     equip(draft, config, device, kernel, context, degrees(config.memory, draft.blocks))
     return backend.load(draft).train()
-
-
-def _attention(config: Config, dtype: torch.dtype, device: torch.device) -> attention.Kernel:
-    shape = attention.SMALL
-    if device.type == "cuda" and config.speed.attention != "sdpa":
-        shape = Planner(config, present(config)).trace(config).attention_shape
-    choice = attention.choose(config.speed.attention, shape, dtype, device)
-    console.say(f"Attention: {choice}")
-    return choice.kernel
 
 
 def optimizer_for(config: Config, draft: denoiser.Draft) -> torch.optim.Optimizer:

@@ -26,7 +26,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
         console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(config)}\n")
         _show(plan)
     if not plan.fits:
-        console.say(f"It does not fit: {shortfall(plan)}")
+        console.say(f"It does not fit: {plan.shortfall()}")
         found = None if automatic else Search(planner, config, keep=False).fastest()
     elif not for_training:
         console.say("It fits.")
@@ -48,12 +48,6 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
             for phase, where, name, size, source in plan.items
         ],
     }
-
-
-def shortfall(plan: Plan) -> str:
-    (where, phase), excess = max(plan.excesses().items(), key=lambda pair: pair[1])
-    need, place = plan.phases(where)[phase], "each GPU" if where == "gpu" else "the host"
-    return f"{phase} needs {need / GIB:.1f} GiB on {place}, {excess / GIB:.1f} too many."
 
 
 def _show(plan: Plan) -> None:

@@ -113,7 +113,8 @@ class Supervisor:
         self._probe.step_done(step)
         self._settle()
         now = time.perf_counter()
-        step.values["seconds"], self._clock = round(now - self._clock, 6), now
+        seconds, self._clock = now - self._clock, now
+        step.values |= {"seconds": round(seconds, 6)} | {name: size / seconds for name, size in step.amounts.items()}
         self._waiting = Readout(step)
         self._saver.check()
         overdue = 0 < settings.every_minutes * 60 <= now - self._saved_at

@@ -1,8 +1,6 @@
 """`vidtune train`."""
 
 import importlib.metadata
-import resource
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from vidtune.freeing import free_memory
 from vidtune.jobs import assembly, resuming
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import export_last
+from vidtune.jobs.forecast import Forecast
 from vidtune.jobs.rehearsal import Rehearsal
 from vidtune.jobs.summary import describe_selection
 from vidtune.jobs.supervision import Supervisor
@@ -27,6 +26,7 @@ from vidtune.processes import Interrupted, activity
 from vidtune.quantisation import quantiser
 from vidtune.runs import Run
 from vidtune.selection.resolve import resolve
+from vidtune.speed.meters import Profile
 from vidtune.training.batches import MicroBatch
 from vidtune.training.ema import Ema
 from vidtune.training.loop import Observer, fit
@@ -54,6 +54,7 @@ class Training:
         self.world = world = World.join(config.strategy.context_parallel)
         self.resumed = resumed = resuming.find(self.run, world)
         self.done = resumed.step if resumed else 0
+        self._forecast = Forecast(config, world)
         self.adapter = adapter = resuming.open_base(config.model, resumed)
         self.precision = precision.resolve(config.precision, config.model.native.dtype, world.device)
         if self.precision.quantised:
@@ -63,10 +64,11 @@ class Training:
         self.levels = Levels(adapter.objective(), config.objective)
         empty = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve(config.select, adapter, empty)
+        self._attention = self._forecast.attention(self.precision.compute)
         self.dataset = Dataset(config, adapter, world)
         self._facts = self._describe(empty)
         # Before the cache, so that missing keys are refused now and not after hours of encoding.
-        self.draft = self._new_draft()
+        self.draft = self._new_draft(empty)
         self._base, self._data = resuming.identify_base(adapter, resumed), resuming.identify_data(self.dataset.sources)
         if resumed and world.rank == 0:
             resuming.require_same_data(self.run, config, resumed, self._data)
@@ -82,6 +84,7 @@ class Training:
         console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(empty).__name__})")
         teams = f" in teams of {world.team}" if world.team > 1 else ""
         console.say(f"Device: {world.ranks} × {world.device.type}{teams}; {self.precision}")
+        console.say(f"Attention: {self._attention}")
         console.say(f"Objective: {type(self.levels.objective).__name__}, {self.levels.describe()}")
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
         if (warmup := self.config.optim.warmup_steps or 0) > train.steps:
@@ -90,10 +93,11 @@ class Training:
         self.dataset.describe()
         libraries = {*_LIBRARIES, self.config.strategy.backend} - {"fsdp"}
         versions = {name: importlib.metadata.version(name) for name in sorted(libraries)}
-        return {"processes": world.ranks, "precision": str(self.precision), **counts, "versions": versions}
+        settings = {"precision": str(self.precision), "attention": self._attention.name}
+        return {"processes": world.ranks, **settings, **counts, "versions": versions}
 
-    def _new_draft(self) -> denoiser.Draft:
-        return denoiser.Draft(self.adapter, self.selection, self.precision, self.config.train.seed)
+    def _new_draft(self, empty: nn.Module | None = None) -> denoiser.Draft:
+        return denoiser.Draft(self.adapter, self.selection, self.precision, self.config.train.seed, empty)
 
     def _fill_cache(self) -> None:
         if self.config.run.rehearse and self.dataset.lacks_entries():
@@ -106,7 +110,7 @@ class Training:
 
     def build(self) -> nn.Module:
         activity.note("loading the denoiser")
-        return assembly.build(self.draft, self.backend, self.context)
+        return assembly.build(self.draft, self.backend, self.context, self._attention.kernel)
 
     def _prepare(self, model: nn.Module) -> TrainingState:
         config, backend, rehearsal = self.config, self.backend, self._rehearsal
@@ -124,26 +128,19 @@ class Training:
     def fit(self, model: nn.Module, *observers: Observer) -> None:
         """`observers` see each step before it is logged."""
         config, backend, resumed = self.config, self.backend, self.resumed
-        if cuda := self.world.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        self._forecast.training_begins()
         state = self._prepare(model)
         steps = self.dataset.batches(self.levels, resumed.state["position"] if resumed else None)
         if resumed:
             activity.note(f"restoring step {resumed.step}")
             state.restore(resumed)
         self._open_record()
+        observers = (*self._meters(), *observers, *filter(None, [state.ema]))
         saver = Saver(state, self.selection.lora, self._base, config.checkpoint.background_gib)
         supervisor = Supervisor(config, self.run, state, saver, self.watching, self._data_state, resumed)
         try:
             with supervisor.supervising():
-                fit(
-                    config,
-                    backend,
-                    steps,
-                    self._loss_of,
-                    (*observers, *filter(None, [state.ema]), supervisor),
-                    self.done,
-                )
+                fit(config, backend, steps, self._loss_of, (*observers, supervisor), self.done)
         except Interrupted:
             self.watching.close()
             self.world.gather(None)  # When one rank ends the rest are cut short, so none may still be writing.
@@ -152,7 +149,14 @@ class Training:
             self.watching.close(failed=True)
             raise
         self.watching.close()
-        self._record(skipped=self.dataset.skipped(), **_peak_memory(cuda))
+        self._record(skipped=self.dataset.skipped(), **self._forecast.peaks())
+
+    def _meters(self) -> list[Observer]:
+        world, profiled = self.world, self.config.speed.profile_step
+        meters: list[Observer] = [self._forecast.meter(self.adapter, world)]
+        if profiled and world.rank == 0:
+            meters.append(Profile(profiled, self.done, self.run.dir / "profile.json.gz", world.device.type == "cuda"))
+        return meters
 
     def _open_record(self) -> None:
         first = self.world.rank == 0
@@ -187,9 +191,3 @@ class Training:
     def _record(self, **fields: object) -> None:
         if self.world.rank == 0:
             runs.record(self.run, **fields)
-
-
-def _peak_memory(cuda: bool) -> dict[str, float]:
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peaks = {"host_peak_gib": host} | ({"gpu_peak_gib": torch.cuda.max_memory_allocated()} if cuda else {})
-    return {name: round(size / 2**30, 3) for name, size in peaks.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from vidtune.hosting.activations import ActivationOffload
 
@@ -34,16 +34,15 @@ def checkpointed(
     """Calls `forward` so that the backward pass calls it again."""
     if degree == "none" or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if degree == "all":
-        contexts: Any = noop_context_fn
-    elif torch.compiler.is_compiling():
-        contexts = _COMPILED[degree]
-    else:
-        contexts = functools.partial(_contexts, degree, offload)
+    options: dict[str, Any] = {}
+    if degree != "all" and torch.compiler.is_compiling():
+        options["context_fn"] = _compiled_matmuls if degree == "matmuls" else _compiled_attention
+    elif degree != "all":
+        options["context_fn"] = functools.partial(_contexts, degree, offload)
     # Tensors given by keyword would be held out of the offload's reach.
     flat = functools.partial(_by_keyword, forward, tuple(kwargs))
     # The reentrant kind would drop the gradients of a block whose inputs all come from frozen layers.
-    return checkpoint(flat, *args, *kwargs.values(), use_reentrant=False, context_fn=contexts)
+    return checkpoint(flat, *args, *kwargs.values(), use_reentrant=False, **options)
 
 
 def checkpoint_block(block: nn.Module, degree: str, offload: ActivationOffload | None) -> None:
@@ -60,10 +59,17 @@ def _policy(degree: str, context: Any, operator: Any, *args: Any, **kwargs: Any)
     return CheckpointPolicy.MUST_SAVE if keeps(degree, operator, args) else CheckpointPolicy.MUST_RECOMPUTE
 
 
-_COMPILED = {
-    degree: functools.partial(create_selective_checkpoint_contexts, functools.partial(_policy, degree))
-    for degree in ("attention", "matmuls")
-}
+def _compiled_attention() -> Any:
+    return create_selective_checkpoint_contexts(functools.partial(_policy, "attention"))
+
+
+def _compiled_matmuls() -> Any:
+    return create_selective_checkpoint_contexts(functools.partial(_policy, "matmuls"))
+
+
+# The compiler takes only plain functions here, and caches their graphs only if they say what they are.
+_compiled_attention.cache_hash = f"attention {_ATTENTION}"  # type: ignore[attr-defined]
+_compiled_matmuls.cache_hash = f"matmuls {_ATTENTION} {_PRODUCTS}"  # type: ignore[attr-defined]
 
 
 def _contexts(degree: str, offload: ActivationOffload | None) -> tuple[TorchDispatchMode, TorchDispatchMode]:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 Kernel = Callable[..., torch.Tensor]
 
 
-class _Redirect(TorchFunctionMode):
+class Redirect(TorchFunctionMode):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
@@ -25,13 +25,13 @@ class _Redirect(TorchFunctionMode):
         return (self.kernel if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
-def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel]) -> None:
+def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]) -> None:
     """Sends each attention module's calls, recomputed ones too, to the kernel for its name, with SDPA's signature."""
     for name, module in model.named_modules():
-        if hasattr(module, "processor"):
-            module.forward = functools.partial(_call_with, kernel_for(name), module.forward)
+        if hasattr(module, "processor") and (kernel := kernel_for(name)):
+            module.forward = functools.partial(_call_with, kernel, module.forward)
 
 
 def _call_with(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _Redirect(kernel):
+    with Redirect(kernel):
         return forward(*args, **kwargs)

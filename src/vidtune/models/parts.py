@@ -1,5 +1,6 @@
 """The parts of a diffusers pipeline, each built or loaded on its own."""
 
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections import deque
@@ -183,6 +184,16 @@ def assign(model: nn.Module, name: str, tensor: torch.Tensor, trainable: bool | 
     if isinstance(old := getattr(module, leaf), nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=old.requires_grad if trainable is None else trainable)
     setattr(module, leaf, tensor)
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Through a subclass: set on the module itself, it would make the compiler tell one block from the next."""
+    module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _subclass(kind: type, forward: Callable[..., Any]) -> type:
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def placeholder(shape: torch.Size, device: torch.device = CPU) -> torch.Tensor:

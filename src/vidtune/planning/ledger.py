@@ -78,3 +78,8 @@ class Plan:
     @property
     def fits(self) -> bool:
         return not self.excesses()
+
+    def shortfall(self) -> str:
+        (where, phase), excess = max(self.excesses().items(), key=lambda pair: pair[1])
+        need, place = self.phases(where)[phase], "each GPU" if where == "gpu" else "the host"
+        return f"{phase} needs {need / GIB:.1f} GiB on {place}, {excess / GIB:.1f} too many."

@@ -11,6 +11,7 @@ from torch import nn
 
 from vidtune.config.checks import own_cache_dir
 from vidtune.errors import UserError
+from vidtune.models.attention import Kernel, Redirect
 
 # A UNet has some twenty shapes of block. Each is compiled for the first bucket, and once more for all others.
 _GRAPHS = 256
@@ -35,12 +36,12 @@ def prepare_compiler() -> None:
     config.optimize_ddp = False
 
 
-def compile_block(block: nn.Module, streams: Container[str]) -> None:
+def compile_block(block: nn.Module, kernel: Kernel, streams: Container[str]) -> None:
     """`streams` names the arguments that one block hands to the next."""
     code = type(block).forward.__code__
     carried = {key for place, name in enumerate(code.co_varnames[1:]) if name in streams for key in (place, name)}
     trains = any(value.requires_grad for value in block.parameters())
-    block.forward = functools.partial(_run, block.forward, carried if trains else set())
+    block.forward = functools.partial(_run, block.forward, kernel, carried if trains else set())
 
 
 def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,17 +50,25 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(_call)
+    # A graph break inside a checkpoint would quietly leave the whole block uncompiled.
+    return torch.compile(_call, fullgraph=True)
 
 
-def _run(forward: Callable[..., Any], carried: Container[int | str], *args: Any, **kwargs: Any) -> Any:
+def _run(forward: Callable[..., Any], kernel: Kernel, carried: Container[int | str], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)  # Validation is too rare to repay graphs of its own.
+        with Redirect(kernel):
+            return forward(*args, **kwargs)  # Validation is too rare to repay graphs of its own.
 
     def alike(key: int | str, value: Any) -> Any:
-        """The first block would otherwise be compiled apart, for inputs that need no gradient."""
+        """The first block would otherwise be compiled apart, for inputs with other strides and no gradient."""
         if key not in carried:
             return value
-        return value.contiguous() if value.requires_grad else value.contiguous().detach().requires_grad_()
+        value = value.reshape(-1).view(value.shape)
+        return value if value.requires_grad else value.detach().requires_grad_()
 
-    return _compiled()(forward, *map(alike, range(len(args)), args), **{k: alike(k, v) for k, v in kwargs.items()})
+    args, kwargs = tuple(map(alike, range(len(args)), args)), {key: alike(key, kwargs[key]) for key in kwargs}
+    try:
+        with Redirect(kernel):
+            return _compiled()(forward, *args, **kwargs)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise UserError(f"A block does not compile: {str(error).splitlines()[0]}\nSet speed.compile=false.") from error

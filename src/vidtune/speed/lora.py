@@ -4,12 +4,13 @@ peft casts the input to fp32 and back, and makes three more tensors of the outpu
 is added in place, in both directions, and checkpointing sees one result to keep.
 """
 
-import functools
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
+
+from vidtune.models.parts import replace_forward
 
 
 @torch.library.custom_op("vidtune::adapted_linear", mutates_args=())
@@ -41,7 +42,7 @@ def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
 adapted_linear.register_autograd(_backward, setup_context=_remember)
 
 
-def streamline(model: nn.Module, dtype: torch.dtype, direct: bool) -> None:
+def streamline(model: nn.Module, direct: bool) -> None:
     """`direct` says that a layer's weights can be read without calling it: none is packed, or gathered by a hook."""
     layers: list[Any] = list(model.modules())
     for layer in layers:
@@ -49,7 +50,7 @@ def streamline(model: nn.Module, dtype: torch.dtype, direct: bool) -> None:
             # Autocast would undo the cast at once.
             layer.cast_input_dtype_enabled = False
         if direct and type(layer) is Linear and _is_plain(layer):
-            layer.forward = functools.partial(_forward, layer, dtype)
+            replace_forward(layer, _forward)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -57,10 +58,9 @@ def _is_plain(layer: Any) -> bool:
     return frozen and not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
 
 
-def _forward(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    base = layer.base_layer
-    if not torch.is_autocast_enabled(x.device.type):
-        dtype = base.weight.dtype
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    base, device = layer.base_layer, x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else base.weight.dtype
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
     bias = None if base.bias is None else base.bias.to(dtype)
     rows = x.reshape(-1, x.shape[-1]).to(dtype)

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -29,6 +29,8 @@ class Step:
     losses: list[torch.Tensor]
     # Its line of metrics.jsonl.
     values: Metrics
+    # What joins that line divided by the step's seconds.
+    amounts: dict[str, float] = field(default_factory=dict)
 
 
 class Observer(Protocol):
