@@ -17,9 +17,9 @@ def frames_at_once(size: tuple[int, int]) -> int:
 
 
 @torch.no_grad()
-def decode(vae: Any, latents: Latents, size: tuple[int, int], device: torch.device) -> np.ndarray:
+def decode(vae: Any, latents: Latents, size: tuple[int, int]) -> np.ndarray:
     """uint8 [F, H, W, 3], for frames of `size`."""
-    tensor = latents.tensor.to(device, vae.dtype)
+    tensor = latents.tensor.to(vae.device, vae.dtype)
     if tensor.ndim == 5:
         return _pixels(vae.decode(tensor, *latents.args, **latents.kwargs)[0][0].transpose(0, 1))
     chunks = tensor.split(frames_at_once(size))

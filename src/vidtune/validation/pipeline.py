@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
+from torch import nn
 
 from vidtune.config.watching import ValidationConfig
 from vidtune.errors import UserError
@@ -56,7 +57,11 @@ class StockPipeline:
             raise _Stop
 
         parts = {name: encoders[name] for name in self.stages[stage]}
-        self._call(request, _Tape(tape, self._device, stage), parts, denoise, steps=None)
+        with contextlib.ExitStack() as hooks:
+            for part in parts.values():
+                if isinstance(part, nn.Module):
+                    hooks.enter_context(part.register_forward_pre_hook(_to_own_device, with_kwargs=True))
+            self._call(request, _Tape(tape, self._device, stage), parts, denoise, steps=None)
 
     def run(self, request: Request, tape: Tensors, denoise: Denoise, steps: int | None = None) -> Latents:
         if latents := self._call(request, _Tape(tape, self._device, None), {}, denoise, steps):
@@ -70,7 +75,7 @@ class StockPipeline:
         adapter, vae, arrived = self._adapter, self._hollow["vae"], list[Latents]()
 
         def posterior(pixels: torch.Tensor) -> torch.Tensor:
-            return real["vae"].encode(pixels).latent_dist.parameters
+            return real["vae"].encode(pixels.to(real["vae"].device)).latent_dist.parameters
 
         def decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> None:
             arrived.append(Latents(latents.cpu(), args, kwargs))
@@ -142,6 +147,15 @@ class _Tape:
         # Pipelines keep their latents in the dtype of these, and so now in fp32.
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self._device, dtype, copy=True) if tensor.numel() else None
+
+
+def _to_own_device(part: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Some pipelines send an encoder's inputs to the denoiser's device, though the encoder is on the host."""
+
+    def moved(value: Any) -> Any:
+        return value.to(part.device) if isinstance(value, torch.Tensor) else value
+
+    return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
 
 def _stored(tensor: torch.Tensor | None) -> torch.Tensor:

@@ -76,7 +76,7 @@ class Sampler:
             for number, one in latents:
                 request, pixels = self.requests[number], None
                 with self._reporting(f"Decoding {request.video.file}"):
-                    pixels = decode(self._encoder.loaded["vae"], one, request.clip.bucket[1:], self._world.device)
+                    pixels = decode(self._encoder.loaded["vae"], one, request.clip.bucket[1:])
                 if pixels is not None:
                     yield number, pixels
         finally:
