@@ -19,7 +19,7 @@ CAPTION = "drifting colours"
 RECOVERED = 0.2
 RECIPE = (
     *("train.steps=600", "train.batch_size=4", "train.micro_batch=4", "train.condition_dropout=0"),
-    *("optim.lr=3e-3", "optim.schedule=cosine", "memory.checkpointing=none"),
+    *("optim.lr=3e-3", "optim.schedule=cosine", "memory.checkpointing=none", "validation.enabled=false"),
 )
 # A random UNet learns more slowly, and least at the middle noise levels that decide the sample.
 UNET_RECIPE = (

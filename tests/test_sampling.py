@@ -11,7 +11,9 @@ from vidtune import denoiser, precision
 from vidtune.backends.world import World
 from vidtune.data import video
 from vidtune.models.opening import open_adapter
+from vidtune.models.parts import Parts
 from vidtune.selection.resolve import Selection
+from vidtune.validation import records
 from vidtune.validation.lockstep import Lockstep
 from vidtune.validation.requests import plan_requests
 from vidtune.validation.sampler import Sampler
@@ -68,6 +70,35 @@ def test_a_sample_is_what_the_stock_pipeline_makes(jobs, miniature):
     wanted = stock_video(pipe, jobs.clips / "0.mp4", config.data.frames, config.data.size[0])
     assert wanted.std() > 2
     assert np.abs(sampled(config) - wanted).max() < 0.6
+
+
+def test_a_video_too_large_to_decode_whole_is_decoded_in_tiles(jobs, monkeypatch):
+    config = jobs.config("wan_t2v", *asking(jobs, "wan_t2v"), "validation.size=[32,320]", "validation.frames=5")
+    whole, decode = sampled(config).astype(float), diffusers.AutoencoderKLWan.decode
+
+    def cramped(vae, *args, **kwargs):
+        if not vae.use_tiling:
+            raise torch.OutOfMemoryError
+        return decode(vae, *args, **kwargs)
+
+    monkeypatch.setattr(diffusers.AutoencoderKLWan, "decode", cramped)
+    assert 0 < np.abs(sampled(config) - whole).mean() < 0.2 * whole.std()
+
+
+def test_a_warm_cache_loads_no_encoder_to_sample(jobs, monkeypatch):
+    settings = (
+        *asking(jobs, "wan_i2v"),
+        "run.export=false",
+        "train.steps=1",
+        f"data.cache_dir={jobs.folder / 'cache'}",
+    )
+    cold, load, loaded = jobs.train("wan_i2v", *settings), Parts.load, set()
+    monkeypatch.setattr(Parts, "load", lambda parts, name, *rest: loaded.add(name) or load(parts, name, *rest))
+    warm = jobs.train("wan_i2v", *settings)
+    assert loaded == {"scheduler", "vae"}
+    other = jobs.train("wan_i2v", *settings, "validation.negative_prompt=dark")
+    videos = [(records.sample_folder(run.dir, 1) / "00.mp4").read_bytes() for run in (cold, warm, other)]
+    assert videos[0] == videos[1] != videos[2]
 
 
 @pytest.mark.exhaustive

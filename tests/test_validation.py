@@ -203,7 +203,7 @@ def test_a_small_dataset_says_so_and_a_failed_sample_stops_nothing(jobs, capsys,
     def sometimes(frames):
         calls.append(None)
         if len(calls) == 3:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise RuntimeError("cuDNN error")
         return convert(frames)
 
     monkeypatch.setattr(decoding, "_pixels", sometimes)
@@ -211,7 +211,7 @@ def test_a_small_dataset_says_so_and_a_failed_sample_stops_nothing(jobs, capsys,
     prompts.write_text("a kite, ${rising}\n\n[bold]<b>\n", encoding="utf-8")
     run = jobs.train("wan_t2v", *BRIEF, f"validation.prompts_file={prompts}", "validation.sample_every_steps=1")
     said = capsys.readouterr().out
-    assert "too small to spare clips" in said and "at step 1: Decoding 00.mp4 failed: OutOfMemoryError" in said
+    assert "too small to spare clips" in said and "at step 1: Decoding 00.mp4 failed: RuntimeError: cuDNN error" in said
     assert run.result["status"] == "completed" and [len(one.videos) for one in records.samples(run.dir)] == [2, 1, 2]
     last = records.samples(run.dir)[-1]
     assert [(one.prompt, one.seed) for one in last.videos] == [("a kite, ${rising}", 0), ("[bold]<b>", 1)]

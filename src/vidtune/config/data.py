@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
+from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges, own_cache_dir
 from vidtune.errors import UserError, require_choice
 
 SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
@@ -113,8 +113,7 @@ def settle_data(data: DataConfig) -> None:
         _settle_mix(data)
     _settle_holdout(data)
     _settle_shards_out(data)
-    default = os.environ.get("VIDTUNE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vidtune")
-    data.cache_dir = str(absolute(data.cache_dir or str(default)))
+    data.cache_dir = str(absolute(data.cache_dir) if data.cache_dir else own_cache_dir())
 
 
 def _settle_dataset(data: DataConfig) -> None:

@@ -22,11 +22,12 @@ from vidtune.errors import UserError
 from vidtune.files import atomic
 from vidtune.freeing import free_memory
 from vidtune.jobs.dataset import Dataset
+from vidtune.jobs.export import open_base
 from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
-from vidtune.models.opening import open_adapter
+from vidtune.runs import Run
 from vidtune.selection.resolve import Selection
-from vidtune.training.checkpoints import Checkpoint
+from vidtune.training.checkpoints import Checkpoint, newest
 from vidtune.validation.lockstep import Lockstep
 from vidtune.validation.pipeline import Latents
 from vidtune.validation.records import Samples
@@ -45,12 +46,13 @@ def run(
     base: bool = True,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, object]:
-    """`settings` replaces keys of the run's `validation`."""
-    saved, world = Checkpoint.open(Path(checkpoint)), World.join()
+    """`checkpoint` may be a run folder, for its newest whole one. `settings` replaces keys of `validation`."""
+    named, world = Path(checkpoint), World.join()
+    saved = newest(Run(named)) if (named / "result.json").exists() else Checkpoint.open(named)
     if world.ranks > 1:
         raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
     folder = _new_folder(out, saved)
-    adapter = open_adapter(dataclasses.replace(config.model, revision=saved.commit))
+    adapter = open_base(config, saved)
     sampler = _sampler(config, adapter, world, settings or {})
     sampler.prepare(None)
     _stop_at(sampler.failures())

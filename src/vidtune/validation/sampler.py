@@ -39,6 +39,7 @@ class Sampler:
         self._encoder = ModelEncoder(adapter, config, world.device)
         self._tapes: dict[int, Tensors] = {n: {} for n in range(world.replica, len(requests), world.replicas)}
         self._failures: list[str] = []
+        self._needs_tiles = False
         strategy = config.strategy
         self._sharded = world.ranks > 1 and (world.team > 1 or strategy.backend == "fsdp" or strategy.stage == 3)
 
@@ -76,7 +77,7 @@ class Sampler:
             for number, one in latents:
                 request, pixels = self.requests[number], None
                 with self._reporting(f"Decoding {request.video.file}"):
-                    pixels = decode(self._encoder.loaded["vae"], one, request.clip.bucket[1:])
+                    pixels = self._decoded(one, request.clip.bucket[1:])
                 if pixels is not None:
                     yield number, pixels
         finally:
@@ -86,6 +87,19 @@ class Sampler:
         """What has gone wrong on any rank since this was last asked."""
         own, self._failures = self._failures, []
         return list(dict.fromkeys(failure for some in self._world.gather(own) for failure in some))
+
+    def _decoded(self, latents: Latents, size: tuple[int, int]) -> np.ndarray:
+        """Whole if there is room. Unlike memory.vae=tiled, falling back to tiles leaves training's latents alone."""
+        if not self._needs_tiles:
+            try:
+                return decode(self._encoder.loaded["vae"], latents, size)
+            except torch.OutOfMemoryError:
+                if latents.tensor.ndim < 5:  # A VAE that takes single frames has no tiles.
+                    raise
+            self._needs_tiles = True
+            self._encoder.release()  # It may still hold frames of the video that it did not finish.
+        self._adapter.tile_vae(self._encoder.loaded["vae"])
+        return decode(self._encoder.loaded["vae"], latents, size)
 
     def _record(self) -> list[int]:
         """Makes the tapes that are missing, with one stage's encoders loaded at a time."""
