@@ -27,7 +27,7 @@ def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
 
 def out_of_memory(what: str, activity: str, host: bool) -> str:
     """`activity` is what the job was doing, if that is known."""
-    offloading = " Offloading and checkpoint.background_gib take host memory too." if host else ""
+    offloading = "\nOffloading, the encoders and checkpoint.background_gib take host memory too." if host else ""
     return (
         f"{what}{f', while {activity}' if activity else ''}.\n"
         "`vidtune plan` shows where the memory goes, and strategy=auto finds settings that fit.\n"

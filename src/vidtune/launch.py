@@ -80,20 +80,31 @@ def _supervise(run: runs.Run, config: Config, config_dirs: Iterable[str | Path],
         # Ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
         run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
     except UserError as error:
-        _record_end(run, status="failed", error=str(error))
+        if _record_end(run, status="failed", error=str(error)) and 0 < _saved_step(run) < config.train.steps:
+            error.args = (f"{error}\n{_way_on(run)}",)
         raise
     except Interrupted as stop:
         _record_end(run, status="interrupted")
-        saved = f"Step {runs.step_of(run.checkpoints[-1])} is saved" if run.checkpoints else "No step is saved yet"
-        stop.args = (f"{stop} {saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}",)
+        stop.args = (f"{stop} {_way_on(run)}",)
         raise
 
 
-def _record_end(run: runs.Run, **fields: str) -> None:
-    # On a full disk the job's own error matters more. A resume that was refused never reopened the record.
-    with contextlib.suppress(OSError):
-        if run.result["status"] == "running":
-            runs.record(run, **fields)
+def _record_end(run: runs.Run, **fields: str) -> bool:
+    """False, with the record left as it was, if the job was a resume that never got as far as reopening it."""
+    if run.result["status"] != "running":
+        return False
+    with contextlib.suppress(OSError):  # On a full disk, the job's own error matters more.
+        runs.record(run, **fields)
+    return True
+
+
+def _saved_step(run: runs.Run) -> int:
+    return max(map(runs.step_of, run.checkpoints), default=0)
+
+
+def _way_on(run: runs.Run) -> str:
+    saved = f"Step {step} is saved" if (step := _saved_step(run)) else "No step is saved yet"
+    return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
 
 
 def process_count(config: Config) -> int:

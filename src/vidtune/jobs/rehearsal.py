@@ -64,7 +64,7 @@ class Rehearsal:
         backend, start = state.backend, time.perf_counter()
         self.prime(backend, bucket, accumulating=True)
         self.require_disk(state)
-        with _rehearsing("validation"):
+        with _rehearsing("validation"), state.averaged():
             activity.note("rehearsing validation")
             watching.rehearse(backend)
         self._save_and_export(state)

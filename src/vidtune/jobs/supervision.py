@@ -147,8 +147,7 @@ class Supervisor:
 
     def _validate(self, step: int) -> None:
         activity.note(f"validating at step {step}")
-        ema = self._state.ema
-        with ema.applied() if ema else contextlib.nullcontext():
+        with self._state.averaged():
             line = self._watching.validate(step, self._state.backend)
         if line and self._journal:
             self._journal.write(line)

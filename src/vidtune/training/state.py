@@ -1,6 +1,7 @@
 """Between the ranks' live pieces and a checkpoint's whole tensors. Every rank must make the same calls."""
 
 from collections.abc import Container, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,10 @@ class TrainingState:
         if self.ema:
             named[EMA] = ((name, gather(name, piece)) for name, piece in self.ema.pieces.items() if self._counts(name))
         return named
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within it the model has the weights that an export would."""
+        return self.ema.applied() if self.ema else nullcontext()
 
     def numbers(self) -> dict[str, Any]:
         scale = self.backend.loss_scale()
