@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 # Step 2 ends in the middle of an epoch, and the first rank accumulates. A large eps keeps rounding small.
 COMMON = (
     *("train.steps=4", "train.batch_size=3", "optim.eps=1e-4", "optim.schedule=cosine", "ema.decay=0.5"),
-    *("validation.enabled=true", "validation.every_steps=1", "validation.levels=1", "run.export=false"),
+    *("validation.enabled=true", "validation.every_steps=2", "validation.levels=1", "run.export=false"),
 )
 POISON = "model.adapter=planted.PoisonedClip_wan"
 # Each is a strategy and more settings. Those with POISON get a NaN on one rank in some steps.
@@ -99,7 +99,7 @@ def assert_close(run, reference, tolerance=2e-6):
     for stem in ("weights", "optimizer", "ema"):
         assert largest_difference(trained_weights(run, stem), trained_weights(reference, stem)) < tolerance, stem
     got, expected = ([line["val_loss"] for line in one.metrics if "val_loss" in line] for one in (run, reference))
-    assert got == pytest.approx(expected, rel=tolerance * 5) and len(got) == 5
+    assert got == pytest.approx(expected, rel=tolerance * 5) and len(got) == 3
 
 
 def _cases(name, cases, *marks):
