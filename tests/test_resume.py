@@ -11,7 +11,8 @@ from harness import ROOT, Jobs, assert_identical, largest_difference, steps_of, 
 from layouts import shards_of
 from vidtune import runs
 from vidtune.backends.base import LossScale
-from vidtune.jobs import export
+from vidtune.config.validate import finalise
+from vidtune.jobs import export, train
 from vidtune.jobs.train import Training
 from vidtune.training import checkpoints
 
@@ -231,3 +232,19 @@ def test_the_ema_is_the_weighted_mean_and_is_what_is_exported_and_validated(jobs
         assert all(torch.equal(exported[f"transformer.{n}"], value) for n, value in trained_weights(run, stem).items())
     with pytest.raises(vidtune.UserError, match="has no EMA"):
         export.run(plain.config, str(plain.dir), None, str(tmp_path / "none"), weights="ema")
+
+
+@pytest.mark.slow
+def test_a_run_stored_by_the_first_version_resumes(tmp_path):
+    """tests/stored_run was stopped after step 2 of 4. Never write it again: users have folders like it."""
+    run = vidtune.Run(shutil.copytree(STORED / "run", tmp_path / "run"))
+    config = run.config
+    config.run.dir, config.data.path = str(run.dir), str(STORED / "clips")
+    with runs.start(config := finalise(config)):
+        train.run(config)
+    assert steps_of(run, "step") == [(1,), (2,), (3,), (4,)]
+    assert (run.result["resumed_from"], run.result["tracker"]) == (2, vidtune.Run(STORED / "run").result["tracker"])
+    # A step moves a weight by up to 1e-2. The margin is for other CPUs, and other builds of the video decoder.
+    for stem in ("weights", "ema"):
+        assert largest_difference(trained_weights(run, stem), load_file(STORED / f"unbroken-{stem}.safetensors")) < 1e-4
+    assert (run.export_dir / "pytorch_lora_weights.safetensors").exists()

@@ -1,0 +1,112 @@
+model:
+  adapter: vidtune.models.wan.Wan
+  path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+  revision: null
+  weights: miniature
+  architecture: wan1_3b
+  miniature: wan_t2v
+  options: {}
+  native:
+    size:
+    - 480
+    - 832
+    frames: 81
+    fps: 16.0
+    dtype: bf16
+    shift: 5.0
+select:
+  mode: lora
+  group: null
+  patterns:
+  - attn1.to_v
+  exclude: []
+  rank: 2
+  alpha: 2.0
+  dropout: 0.0
+  dora: false
+  rslora: false
+  modules: []
+  init: null
+precision:
+  frozen: fp32
+  trainable: fp32
+  compute: fp32
+strategy:
+  backend: accelerate
+  processes: null
+  context_parallel: 1
+  stage: null
+  offload: false
+  nvme_path: null
+  deepspeed: {}
+  shards: null
+data:
+  source: folder
+  path: /data/clips
+  root: null
+  path_column: null
+  caption_column: null
+  caption_suffix: null
+  encoding: null
+  trigger: null
+  source_fps: null
+  mix: null
+  size:
+  - 32
+  - 32
+  frames: 5
+  fps: 8.0
+  buckets: null
+  variants: 4
+  holdout: 0.05
+  holdout_group: null
+  holdout_path: null
+  max_skipped: 0.5
+  cache: true
+  cache_dir: null
+  shuffle_buffer: 256
+  retries: 5
+  shards_out: null
+  machine: 0
+  machines: 1
+  sheet: outputs/contact-sheet.png
+  inspect_limit: 10000
+objective:
+  distribution: null
+  mean: null
+  std: null
+  shift: 5.0
+  weighting: none
+train:
+  steps: 4
+  batch_size: 2
+  micro_batch: 1
+  seed: 0
+  condition_dropout: null
+  condition_noise: null
+optim:
+  lr: 0.01
+  schedule: cosine
+  warmup_steps: 0
+  weight_decay: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 0.0001
+  max_grad_norm: 1.0
+checkpoint:
+  every_steps: 500
+  every_minutes: 30.0
+  keep_last: 2
+  keep_best: true
+  background_gib: 4.0
+guards:
+  max_skipped_steps: 5
+  divergence: 3.0
+  update_every_steps: 25
+ema:
+  decay: 0.9
+run:
+  dir: /runs/stored
+  export: true
+  rehearse: true
