@@ -1,6 +1,7 @@
 """One micro-batch's gradients, through the production path, under any savers."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vidtune import denoiser, precision, randomness
 from vidtune.backends.world import World
@@ -38,6 +39,19 @@ class Step:
         self.model.zero_grad()
         self.loss(bucket).backward()
         return {name: value.grad for name, value in denoiser.trainable(self.model).items()}
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func._name)
+        return func(*args, **(kwargs or {}))
+
+    def count(self, word):
+        return sum(word in name and "backward" not in name for name in self.names)
 
 
 def relative_difference(first, second):

@@ -1,19 +1,22 @@
-"""A few full-size steps of each family on random weights: `make test-gpu`."""
+"""What only CUDA can show, and a few full-size steps of each family on random weights: `make test-gpu`."""
 
 import math
 from statistics import median
 
 import pytest
 import torch
+from savers import FAMILIES, Calls, Step, relative_difference
 
 import vidtune
 from harness import largest_difference, trained_weights
+from vidtune.jobs.train import Training
+from vidtune.training.loop import take_step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
 
 def report(run):
-    lines = run.metrics
+    lines = [line for line in run.metrics if "loss" in line]
     assert all(math.isfinite(line["loss"]) for line in lines)
     assert any(line["grad_norm"] for line in lines), "every step was skipped"
     seconds = median(line["seconds"] for line in lines[2:])
@@ -31,18 +34,87 @@ def test_full_size_steps(model, select, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16_pure", "fp8", "nf4"])
-def test_each_precision_trains_and_exports(precision, tmp_path):
-    run = vidtune.train(
-        vidtune.compose("select=lora", f"precision={precision}", "train.steps=10", f"run.dir={tmp_path}")
+def test_each_precision_trains_samples_and_exports(jobs, precision):
+    watched = (jobs.held_out(), "validation.samples=1", "validation.inference_steps=2", "ema.decay=0.9")
+    run = jobs.train(
+        "wan_t2v", "select=lora", f"precision={precision}", "train.steps=10", "run.rehearse=true", *watched
     )
-    print(f"\ntoy: {report(run)}")
+    print(f"\nminiature: {report(run)}")
     assert (run.export_dir / "pytorch_lora_weights.safetensors").is_file()
+    assert len(list(run.dir.glob("samples/*/*.mp4"))) == 2 and math.isfinite(run.result["val_loss"])
 
 
-@pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "fsdp"])
-def test_each_strategy_on_every_gpu_equals_one_device(strategy, tmp_path):
-    def train(name, *overrides):
-        common = ("precision=fp32", "train.steps=3", "optim.eps=1e-4", f"run.dir={tmp_path / name}")
-        return trained_weights(vidtune.train(vidtune.compose(*common, *overrides)))
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"strategy={name}" for name in ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")),
+        *("strategy=fsdp", "strategy=fsdp_offload", "memory.optimizer=paged"),
+    ],
+)
+def test_each_strategy_on_every_gpu_resumes_and_equals_one_device(jobs, setting):
+    common = ("precision=fp32", "optim.eps=1e-4", "optim.warmup_steps=0", "ema.decay=0.9", jobs.held_out())
+    config = jobs.config("wan_t2v", *common, setting, "run.rehearse=true", "memory.plan=true")
+    vidtune.train(config)
+    config.train.steps = 3
+    run, plain = vidtune.train(config), jobs.train("wan_t2v", *common, "train.steps=3")
+    assert run.result["resumed_from"] == 2
+    assert largest_difference(trained_weights(run), trained_weights(plain)) < 1e-4
 
-    assert largest_difference(train("all", f"strategy={strategy}"), train("one", "strategy.processes=1")) < 1e-4
+
+@pytest.mark.parametrize("miniature", FAMILIES)
+def test_savers_that_overlap_copies_give_the_same_gradients(jobs, miniature):
+    def step(*savers):
+        large = ("data.size=[256,256]", "select=lora", "precision=fp32")
+        return Step(jobs.config(miniature, *large, *savers), "cuda")
+
+    expected = step("memory.checkpointing=none").gradients()
+    lean = step("memory.offload_activations=true", "memory.stream_frozen=true", "memory.chunks=2")
+    for _ in range(3):
+        assert relative_difference(lean.gradients(), expected) < 1e-3
+
+
+@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("kernel", ["flash", "cudnn", "efficient"])
+def test_the_chosen_kernel_is_the_one_called_and_its_output_is_kept(jobs, miniature, kernel):
+    def step(*overrides):
+        return Step(vidtune.compose(*jobs.overrides(miniature, "precision=bf16", *overrides, wide=True)), "cuda")
+
+    chosen = step(f"speed.attention={kernel}", "memory.checkpointing=matmuls")
+    with Calls() as forward:
+        loss = chosen.loss()
+    with Calls() as backward:
+        loss.backward()
+    assert forward.count(f"{kernel}_attention") and not backward.count("attention")
+    assert relative_difference(chosen.gradients(), step("speed.attention=math", "precision=fp32").gradients()) < 0.05
+
+
+@pytest.mark.parametrize("miniature", FAMILIES[:3])
+def test_compiled_blocks_give_the_same_gradients(jobs, miniature):
+    def step(*overrides):
+        return Step(vidtune.compose(*jobs.overrides(miniature, "select=lora", *overrides, wide=True)), "cuda")
+
+    compiled = step("speed.compile=true", "memory.offload_activations=true", "memory.stream_frozen=true")
+    for _ in range(2):
+        assert relative_difference(compiled.gradients(), step("precision=fp32").gradients()) < 0.05
+
+
+@pytest.mark.parametrize("optimizer", ["8bit", "paged_8bit"])
+def test_8_bit_state_follows_adamw(jobs, optimizer):
+    def losses(*overrides):
+        run = vidtune.train(vidtune.compose(*jobs.overrides("wan_t2v", "train.steps=20", *overrides, wide=True)))
+        return [line["loss"] for line in run.metrics]
+
+    assert losses(f"memory.optimizer={optimizer}") == pytest.approx(losses(), rel=0.02)
+
+
+@pytest.mark.parametrize("miniature", FAMILIES)
+def test_a_step_never_waits_for_the_device(jobs, miniature):
+    job = Training(jobs.config(miniature, "select=lora", "precision=bf16"))
+    job._prepare(job.build())
+    steps = list(job.dataset.batches(job.levels))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step = take_step(job.config, job.backend, 1, steps[0], job._loss_of, 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step.values["grad_norm"] > 0

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from savers import FAMILIES, Step, relative_difference
-from torch.utils._python_dispatch import TorchDispatchMode
+from savers import FAMILIES, Calls, Step, relative_difference
 
 from harness import largest_difference, trained_weights
 from vidtune import UserError
@@ -20,19 +19,6 @@ EXACT = [
     ("memory.checkpointing=all", "memory.checkpoint_blocks=1", OFFLOAD),
     ("memory.checkpointing=attention", OFFLOAD, CHUNKS),
 ]
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func._name)
-        return func(*args, **(kwargs or {}))
-
-    def count(self, word):
-        return sum(word in name and "backward" not in name for name in self.names)
 
 
 @pytest.mark.parametrize("select", ["lora", "full"])
