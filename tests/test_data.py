@@ -199,3 +199,11 @@ def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_p
     assert sorted(draws) == [0, 5, 10, 15]
     for draw in draws.values():
         assert torch.equal(data.store.fetch(draw).tensors["mean"], alone.store.finish(alone.store.fetch(draw))["mean"])
+
+
+def test_a_rehearsal_is_told_the_largest_bucket_and_whether_encoders_will_run(jobs, tmp_path):
+    settings = ("data.frames=17", f"data.cache_dir={tmp_path / 'cache'}")
+    brief, long = (dataset(jobs, *settings, f"train.steps={steps}") for steps in (3, 10**9))
+    assert brief.largest_bucket() == long.largest_bucket() == (9, 32, 32)
+    assert brief.lacks_entries() and long.lacks_entries()
+    assert brief.encode() and not brief.lacks_entries()

@@ -10,6 +10,7 @@ import miniatures
 from vidtune import denoiser, precision
 from vidtune.backends.world import World
 from vidtune.data import video
+from vidtune.jobs import cache
 from vidtune.models.opening import open_adapter
 from vidtune.models.parts import Parts
 from vidtune.selection.resolve import Selection
@@ -85,18 +86,17 @@ def test_a_video_too_large_to_decode_whole_is_decoded_in_tiles(jobs, monkeypatch
     assert 0 < np.abs(sampled(config) - whole).mean() < 0.2 * whole.std()
 
 
-def test_a_warm_cache_loads_no_encoder_to_sample(jobs, monkeypatch):
-    settings = (
-        *asking(jobs, "wan_i2v"),
-        "run.export=false",
-        "train.steps=1",
-        f"data.cache_dir={jobs.folder / 'cache'}",
-    )
-    cold, load, loaded = jobs.train("wan_i2v", *settings), Parts.load, set()
+def test_after_caching_a_run_encodes_nothing_to_validate(jobs, monkeypatch):
+    brief = ("run.export=false", "train.steps=1", "data.holdout=0.5", "validation.levels=1")
+    settings = (*asking(jobs, "wan_i2v"), *brief, f"data.cache_dir={jobs.folder / 'cache'}")
+    cache.run(jobs.config("wan_i2v", *settings))
+    load, loaded = Parts.load, set()
     monkeypatch.setattr(Parts, "load", lambda parts, name, *rest: loaded.add(name) or load(parts, name, *rest))
     warm = jobs.train("wan_i2v", *settings)
-    assert loaded == {"scheduler", "vae"}
-    other = jobs.train("wan_i2v", *settings, "validation.negative_prompt=dark")
+    assert loaded == {"scheduler", "vae"} and records.held_out(warm.dir)
+    cold, other = (
+        jobs.train("wan_i2v", *settings, one) for one in ("data.cache=false", "validation.negative_prompt=x")
+    )
     videos = [(records.sample_folder(run.dir, 1) / "00.mp4").read_bytes() for run in (cold, warm, other)]
     assert videos[0] == videos[1] != videos[2]
 

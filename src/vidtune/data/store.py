@@ -80,7 +80,10 @@ class SampleStore:
 
     def lacks(self, draws: Iterable[Draw]) -> bool:
         """Whether `fill` would have anything to encode."""
-        return any(self._absent(draws, rank=0, ranks=1))
+        assert self.cache
+        present = functools.cache(Path.exists)
+        paths = (self.cache.path(stage, self._key(stage, draw)) for draw in draws for stage in self.encoder.stages)
+        return not all(map(present, paths))
 
     def fill(self, draws: Iterable[Draw], rank: int = 0, ranks: int = 1) -> int:
         """Encodes this rank's share of what the cache lacks, and returns how many entries that was."""

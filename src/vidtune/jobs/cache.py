@@ -8,6 +8,7 @@ from pathlib import Path
 from vidtune import console
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
+from vidtune.config.watching import LoggerConfig
 from vidtune.data.catalogue import Catalogue
 from vidtune.data.items import Verdict
 from vidtune.data.memo import key_of, version_of
@@ -16,7 +17,11 @@ from vidtune.data.streams import encoded
 from vidtune.errors import UserError
 from vidtune.files import require_space
 from vidtune.jobs.dataset import Dataset
+from vidtune.jobs.watching import Watching
 from vidtune.models.opening import open_adapter
+from vidtune.objectives import Levels
+from vidtune.precision import Precision
+from vidtune.runs import Run
 
 _CLIPS_PER_SHARD = 128
 
@@ -30,10 +35,18 @@ def run(config: Config) -> dict[str, object]:
         raise UserError("Shards are encoded into new shards, not into data.cache_dir. Add data.shards_out=DIR.")
     dataset.describe()
     if not config.data.shards_out:
+        _encode_for_validation(config, dataset, world)
         return {"encoded": dataset.encode(), "skipped": dataset.skipped()}
     written = [count for some in world.gather(ShardWriter(config, dataset).write(world)) for count in some]
     console.say(f"Wrote {sum(written)} clips to {len(written)} new shards in {config.data.shards_out}")
     return {"encoded": sum(written), "shards": len(written), "skipped": dataset.skipped()}
+
+
+def _encode_for_validation(config: Config, dataset: Dataset, world: World) -> None:
+    """Getting ready to validate, as training does, leaves the held-out clips and the prompts in the cache."""
+    adapter, untracked = dataset.encoder.adapter, dataclasses.replace(config, logger=LoggerConfig())
+    levels = Levels(adapter.objective(), config.objective)
+    Watching(untracked, Run(Path()), adapter, world, dataset, levels, Precision()).close()
 
 
 class ShardWriter:

@@ -73,10 +73,14 @@ class Dataset:
         sources.warn()
 
     def largest_bucket(self) -> Bucket:
-        """Of those that the run will draw, or of all if only reading the whole dataset could tell."""
-        train = self._config.train
-        known = self.store.cache or (self.sources.catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED)
-        return max({draw.item.bucket for draw in self._draws()} if known else self.sources.buckets.all, key=_size)
+        """Of those that the run can draw, or of all if only reading a large dataset could tell."""
+        train, catalogues, buckets = self._config.train, self.sources.catalogues, self.sources.buckets.all
+        if catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED:
+            buckets = [draw.item.bucket for draw in self._draws()]
+        elif catalogues and sum(len(one.listing.entries) for one in catalogues) <= _DRAWS_SURVEYED:
+            usable = (verdict for one in catalogues for verdict in one.usable(range(len(one.listing.entries))))
+            buckets = [verdict.item.bucket for verdict in usable if verdict.item]
+        return max(buckets, key=_size)
 
     def lacks_entries(self) -> bool:
         """Whether `encode` would run an encoder on any rank. All ranks must ask."""

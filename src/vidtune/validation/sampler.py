@@ -13,6 +13,7 @@ from vidtune.config.schema import Config
 from vidtune.data.memo import key_of
 from vidtune.data.store import SampleStore
 from vidtune.errors import UserError
+from vidtune.freeing import free_memory
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.samples import Tensors
@@ -72,7 +73,7 @@ class Sampler:
 
     def decode(self, latents: Iterable[tuple[int, Latents]]) -> Iterator[tuple[int, np.ndarray]]:
         """The VAE is on the device only for as long as this lasts."""
-        torch.cuda.empty_cache()
+        free_memory()
         try:
             for number, one in latents:
                 request, pixels = self.requests[number], None
