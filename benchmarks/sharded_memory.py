@@ -15,15 +15,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import vidtune
-from vidtune import denoiser, runs
+from vidtune import runs
 from vidtune.backends.world import leave
 from vidtune.exports.merged import write_pipeline
+from vidtune.jobs import assembly
+from vidtune.jobs.resuming import identify_base
 from vidtune.jobs.train import Training
 from vidtune.models.synthetic import DescribedParts, bundled
 from vidtune.models.wan import Wan
 from vidtune.selection.resolve import Selection
-from vidtune.training.checkpoints import Checkpointer
-from vidtune.training.optim import make_optimizer
+from vidtune.training.saving import Saver
+from vidtune.training.state import TrainingState
 
 RANKS = 2
 
@@ -53,6 +55,7 @@ def measure(scratch: Path, strategy: str) -> None:
         f"model.path={scratch / 'model'}",
         f"strategy={strategy}",
         *("data.size=[32,32]", "data.frames=5", "train.steps=1", "data.cache=false"),
+        *("validation.enabled=false", "memory.plan=false"),
         f"data.cache_dir={scratch / 'cache'}",
         f"run.dir={scratch / 'run'}",
     )
@@ -62,13 +65,13 @@ def measure(scratch: Path, strategy: str) -> None:
         libraries = resident("VmRSS")
         with peak(peaks, "loading", libraries):
             model = job.build()
-        job.backend.prepare(
-            model, make_optimizer(denoiser.trainable(model), job.draft.matrices, job.selection.rate, config.optim)
-        )
+        job.backend.prepare(model, assembly.optimizer_for(config, job.draft))
         del model
+        saver = Saver(TrainingState(job.backend, None), None, identify_base(job.adapter, None), background_gib=0)
         # What the engine keeps for training is not the cost of saving, so the shard stands in for it here.
         with peak(peaks, "gathering", resident("VmRSS") - size / RANKS):
-            Checkpointer(job.run, config, job.backend, None, None).step_done(1, {})
+            saver.save(job.run.checkpoint_dir / "step-00000001", 1, {})
+        del saver
         job.release()
         with peak(peaks, "exporting", libraries):
             job.finish()

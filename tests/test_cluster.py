@@ -5,13 +5,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import diffusers
 import pytest
 import torch
 
 import vidtune
-from harness import FAULTS, command, largest_difference, trained_weights, write_clip
+from harness import FAULTS, command, largest_difference, steps_of, trained_weights, write_clip
 from ranks import ONE_NODE, TORCHRUN
 from vidtune.backends.deepspeed_config import generate
 from vidtune.precision import Precision
@@ -172,3 +173,26 @@ def test_what_a_strategy_cannot_do_is_refused_by_the_job(tmp_path, overrides, me
 def test_offload_works_on_one_device(tmp_path):
     run = vidtune.train(vidtune.compose("strategy=zero3_offload", "train.steps=2", f"run.dir={tmp_path}"))
     assert "parameters on cpu" in run.result["engine"] and run.result["processes"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_under_torchrun_a_run_is_stopped_resumed_and_then_left_alone(jobs, tmp_path):
+    def torchrun(steps):
+        overrides = jobs.overrides("wan_t2v", f"train.steps={steps}", "optim.warmup_steps=0", f"run.dir={run.dir}")
+        return start(*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", "-m", "vidtune", *overrides, cwd=tmp_path)
+
+    run = vidtune.Run(tmp_path / "run")
+    job = torchrun(5000)
+    while not (run.metrics_file.exists() and run.metrics):
+        assert job.poll() is None
+        time.sleep(0.2)
+    job.terminate()
+    output, last = job.communicate(timeout=600)[0], len(steps_of(run))
+    assert job.returncode != 0 and (run.result["status"], run.result["step"]) == ("interrupted", last), output
+
+    for said in (f"Resuming after step {last}", "is left as it is"):
+        job = torchrun(last + 1)
+        output = job.communicate(timeout=600)[0]
+        assert job.returncode == 0 and said in output, output
+        assert (run.result["status"], len(steps_of(run))) == ("completed", last + 1)

@@ -30,6 +30,7 @@ MORE = [
     ("fsdp", "select=lora", "shards", "strategy.context_parallel=2"),
     ("zero2", "select=lora", "precision=fp16", POISON),
     ("fsdp", "select=lora", "precision=fp16", POISON),
+    ("fsdp_offload", "select=lora", POISON),
 ]
 # Three ranks do not divide the parameters, and the order of their sums matters.
 THREE = [("ddp", "select=full"), ("zero2", "select=lora"), ("zero3", "select=lora", "select.rank=5"), ("fsdp", POISON)]

@@ -65,7 +65,6 @@ class Rehearsal:
         self.prime(backend, bucket, accumulating=True)
         self.require_disk(state)
         with _rehearsing("validation"), state.averaged():
-            activity.note("rehearsing validation")
             watching.rehearse(backend)
         self._save_and_export(state)
         endings = ["a checkpoint", *["the export"] * self.config.run.export]
@@ -101,39 +100,39 @@ class Rehearsal:
 
     def _save_and_export(self, state: TrainingState) -> None:
         """Of the first block that trains, with all that lies outside the blocks."""
-        config, world = self.config, state.backend.world
+        config, backend = self.config, state.backend
         adapter, lora, dropped = abridge(self.adapter, config.model.options, self.selection)
-        part = TrainingState(
-            state.backend, state.ema, {n for n in state.backend.names if not n.startswith(tuple(dropped))}
-        )
+        kept = {name for name in backend.names if not name.startswith(tuple(dropped))}
+        # The small checkpoint takes the path that the real ones will.
+        limit = config.checkpoint.background_gib
+        background_gib = limit if sum(state.sizes()) <= limit * 2**30 else 0
         with scratch(self.run.dir / "rehearsal") as folder:
             with _rehearsing("a checkpoint"):
-                activity.note("rehearsing a checkpoint")
-                checkpoint = self._save(
-                    Saver(part, lora, self.base, config.checkpoint.background_gib), folder, world.rank
-                )
+                saver = Saver(TrainingState(backend, state.ema, kept), lora, self.base, background_gib)
+                checkpoint = _save(saver, folder / "checkpoint", backend.world.rank)
             if checkpoint and config.run.export:
                 with _rehearsing("the export"):
-                    activity.note("rehearsing the export")
                     if self.selection.parameters:
                         self.adapter.parts.require_weights()
                     # On the host, since the GPU still holds what the real export will have to itself.
                     write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
-        world.gather(None)
+        backend.world.gather(None)
 
-    def _save(self, saver: Saver, folder: Path, rank: int) -> Checkpoint | None:
-        saver.save(folder / "checkpoint", 0, {})
-        saver.wait()
-        saver.close()
-        if rank != 0:
-            return None
-        checkpoint = Checkpoint.open(folder / "checkpoint")
-        checkpoint.verify()
-        return checkpoint
+
+def _save(saver: Saver, folder: Path, rank: int) -> Checkpoint | None:
+    saver.save(folder, 0, {})
+    saver.wait()
+    saver.close()
+    if rank != 0:
+        return None
+    checkpoint = Checkpoint.open(folder)
+    checkpoint.verify()
+    return checkpoint
 
 
 @contextmanager
 def _rehearsing(what: str) -> Iterator[None]:
+    activity.note(f"rehearsing {what}")
     try:
         yield
     except Exception as error:
