@@ -60,8 +60,10 @@ def steps_of(run, *names):
 class Witness:
     """Notes which clips each step really got, and sends this process a signal during the step `stop`."""
 
-    def __init__(self, folder, stop=None):
-        self.file, self.stop = Path(f"{folder}.seen{os.environ.get('RANK', '0')}"), stop
+    def __init__(self, folder, stop=None, team=1):
+        rank = int(os.environ.get("RANK", "0"))
+        # The ranks of a team share their clips.
+        self.file, self.stop = Path(os.devnull if rank % team else f"{folder}.seen{rank}"), stop
 
     def step_done(self, step):
         with self.file.open("a") as file:

@@ -60,7 +60,9 @@ def _train(config, stop):
         before = _bytes_in_tensors()
         model = job.build()
         try:
-            job.fit(model, Witness(config.run.dir, stop if job.world.rank == job.world.ranks - 1 else None))
+            job.fit(
+                model, Witness(config.run.dir, stop if job.world.rank == job.world.ranks - 1 else None, job.world.team)
+            )
         except Interrupted:
             return job.release()
         moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if state]
