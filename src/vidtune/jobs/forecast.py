@@ -15,7 +15,7 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.planning.ledger import Plan, outside_allocator
 from vidtune.planning.machine import GIB, present
-from vidtune.planning.planner import Planner
+from vidtune.planning.planner import UNCHECKED, Planner
 from vidtune.speed import attention
 from vidtune.speed.meters import Meter, Work
 
@@ -72,8 +72,7 @@ class Forecast:
         card, work = self._machine.card, None
         if self._plan and card and self._planner.precision(self._config).compute != torch.float32:
             planner = self._planner
-            plain = ["memory.checkpointing=none", "memory.checkpoint_blocks=null", "memory.offload_activations=false"]
-            trace = planner.trace(amended(self._config, [*plain, "memory.chunks=1", "train.micro_batch=1"]))
+            trace = planner.trace(amended(self._config, [*UNCHECKED, "train.micro_batch=1"]))
             tokens, peak = adapter.tokens(adapter.shapes(planner.bucket)["mean"][1:]), 1e12 * card.teraflops
             work = Work(trace.other_flops / tokens / peak, trace.attention_flops / tokens**2 / peak)
         return Meter(adapter, world.replicas, work)

@@ -115,6 +115,10 @@ class CogVideoX(Adapter):
         # Without rotation, a bias on every key adds one constant to a query's scores, which softmax removes.
         return None if self.config.use_rotary_positional_embeddings else r"\.norm_k\.bias$"
 
+    def tile_vae(self, vae: Any) -> None:
+        # Half the default area, for 8 GiB cards. With diffusers' overlaps of 1/6 and 1/5 these give whole latents.
+        vae.enable_tiling(tile_sample_min_height=192, tile_sample_min_width=240)
+
     def token_plan(self) -> TokenPlan:
         streams = ("hidden_states", "encoder_hidden_states")
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})

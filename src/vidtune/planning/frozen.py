@@ -11,7 +11,7 @@ from vidtune.models.encoders import layers
 from vidtune.planning.stand_in import fill_with_fakes
 from vidtune.planning.tracer import Tracer, fake_mode
 from vidtune.samples import Bucket, Clip
-from vidtune.validation.decoding import _PIXELS_AT_ONCE
+from vidtune.validation.decoding import frames_at_once
 
 
 class Encoder(NamedTuple):
@@ -73,7 +73,7 @@ class FrozenParts:
         channels, frames, *size = self._adapter.shapes(bucket)["mean"]
         with Tracer(self._gpu) as tracer:
             if self._adapter.geometry().frame_step == 1:
-                count = min(frames, max(1, _PIXELS_AT_ONCE // math.prod(bucket[1:])))
+                count = min(frames, frames_at_once((bucket.height, bucket.width)))
                 vae.decode(torch.empty(count, channels, *size), num_frames=count)
             else:
                 vae.decode(torch.empty(1, channels, frames, *size))

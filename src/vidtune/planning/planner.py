@@ -23,12 +23,17 @@ from vidtune.planning.frozen import FrozenParts
 from vidtune.planning.ledger import COUNTED, MODELLED, TRACED, Item, Phase, Plan
 from vidtune.planning.machine import GIB, Machine
 from vidtune.planning.state import Layout, Sizes, lay_out, measure
-from vidtune.planning.step import StepTrace, trace_step
+from vidtune.planning.step import StepTrace, trace_inference, trace_step
 from vidtune.samples import Bucket
 from vidtune.selection.resolve import resolve
 from vidtune.shards import SHARD_BYTES
 
-_CLIPS_DECODED_AHEAD, _STEPS_PREFETCHED, _CLIPS_COSTED = 5, 3, 1000
+_CLIPS_DECODED_AHEAD, _STEPS_PREFETCHED, _CLIPS_COSTED = 10, 3, 1000
+# Under these a trace does each piece of arithmetic once.
+UNCHECKED = (
+    *("memory.checkpointing=none", "memory.checkpoint_blocks=null"),
+    *("memory.offload_activations=false", "memory.chunks=1"),
+)
 
 
 def largest_bucket(config: Config, adapter: Adapter) -> Bucket:
@@ -50,6 +55,7 @@ class Planner:
         self.blocks = blocks(self._empty, self.adapter)
         self.bucket = largest_bucket(config, self.adapter)
         self._frozen = FrozenParts(self.adapter, machine.gpu)
+        self._shortens = True
         self._known: dict[str, Any] = {}
 
     def plan(self, config: Config) -> Plan:
@@ -81,19 +87,20 @@ class Planner:
     def trace(self, config: Config) -> StepTrace:
         memory, dtypes, rows = config.memory, self.precision(config), self.calls(config)[1]
 
-        def traced(shorten: bool = True) -> StepTrace:
-            draft, counts = self._draft(config, shorten)
-            try:
-                degree_of = degrees(memory, self.blocks)
-                return trace_step(draft, config, self.bucket, rows, self.machine.gpu, degree_of, counts)
-            except (IndexError, KeyError):
-                if not shorten:
-                    raise
-                return traced(shorten=False)  # This denoiser counts its blocks.
+        def traced() -> StepTrace:
+            draft, counts = self._draft(config)
+            return trace_step(draft, config, self.bucket, rows, self.machine.gpu, degrees(memory, self.blocks), counts)
 
         savers = (memory.checkpointing, memory.checkpoint_blocks, memory.offload_activations, memory.chunks)
         manner = (config.speed.attention == "math", config.strategy.context_parallel, config.strategy.stage == 3)
         return self._once(traced, "trace", dtypes, rows, savers, manner)
+
+    def _inference(self, config: Config) -> int:
+        def traced() -> int:
+            return trace_inference(self._draft(config)[0], config, self.bucket, self.machine.gpu)
+
+        manner = (config.memory.chunks, config.speed.attention == "math", config.strategy.context_parallel)
+        return self._once(traced, "inference", self.precision(config), manner)
 
     def sizes(self, config: Config) -> Sizes:
         kind = config.memory.optimizer
@@ -108,12 +115,16 @@ class Planner:
 
     def _once(self, make: Callable[[], Any], *key: object) -> Any:
         if repr(key) not in self._known:
-            self._known[repr(key)] = make()
+            try:
+                self._known[repr(key)] = make()
+            except (IndexError, KeyError):
+                self._shortens = False  # This denoiser looks its blocks up by number.
+                self._known[repr(key)] = make()
         return self._known[repr(key)]
 
-    def _draft(self, config: Config, shorten: bool = True) -> tuple[Draft, dict[str, int]]:
+    def _draft(self, config: Config) -> tuple[Draft, dict[str, int]]:
         degree_of = degrees(config.memory, self.blocks)
-        counts = stand_in.spans(self._empty, degree_of, self._selection) if shorten else dict.fromkeys(degree_of, 1)
+        counts = stand_in.spans(self._empty, degree_of, self._selection) if self._shortens else dict.fromkeys(degree_of, 1)
         return stand_in.shortened(self.adapter, self._empty, self._selection, self.precision(config), counts), counts
 
     def loading(self, config: Config) -> list[Item]:
@@ -165,7 +176,7 @@ class Planner:
         bucket = bucket._replace(frames=self.adapter.geometry().frames_within(bucket.frames))
         denoising, decoding = self._resident("sampling", config), self._resident("decoding samples", config)
         denoising.device(
-            "activations", self.trace(config).inference * math.prod(bucket) / math.prod(self.bucket), TRACED
+            "activations", self._inference(config) * math.prod(bucket) / math.prod(self.bucket), TRACED
         )
         denoising.device("communication and staging", self.layout(config).passing, MODELLED)
         self._load(decoding, config, ("vae",))

@@ -13,7 +13,7 @@ from vidtune.config.amend import amended
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.planning.ledger import Item, Plan
-from vidtune.planning.planner import Planner
+from vidtune.planning.planner import UNCHECKED, Planner
 from vidtune.speed.compiling import has_compiler
 
 Overrides = tuple[str, ...]
@@ -77,12 +77,11 @@ class Search:
         """Those whose training step fits, the fastest first."""
         ways = [way for way in self._activation_ways() if self._config(("strategy=ddp", *way))]
         states = [(*state, *base) for state in self._state_ways() if self._might_fit((*state, *base))]
-        leanest = [way for way in ways if _OFFLOAD in way][-1:] + [way for way in ways if _OFFLOAD not in way][-1:]
-        states = [state for state in states if any(self._trains((*state, *way)) for way in leanest)]
+        if base:
+            # These need traces of their own, so one of the leanest way says first whether they are worth making.
+            states = [state for state in states if self._trains((*state, *ways[-1]))]
         options = [(*state, *way) for state in states for way in ways if self._config((*state, *way))]
-        return filter(
-            self._trains, sorted(options, key=lambda option: self._seconds(option, (*states[0], *leanest[0])))
-        )
+        return filter(self._trains, sorted(options, key=lambda option: self._seconds(option, base)))
 
     def _state_ways(self) -> list[Overrides]:
         ways: list[Overrides] = [("strategy=ddp",), *[("strategy=fsdp",)] * (self._machine.ranks > 1)]
@@ -166,16 +165,17 @@ class Search:
         peak = 1e12 * (self._machine.card.teraflops if self._machine.card else 300)
         return peak / 2, peak / 300
 
-    def _seconds(self, overrides: Overrides, traced: Overrides) -> float:
-        """For a step, from the trace of any one variant."""
+    def _seconds(self, overrides: Overrides, base: Overrides) -> float:
+        """For a step, from one trace for all the candidates."""
         config, planner = self._config(overrides), self._planner
         assert config
-        trace, memory, layout = planner.trace(amended(config, traced)), config.memory, planner.layout(config)
+        trace = planner.trace(amended(config, self._activation_ways()[-1] if base else UNCHECKED))
+        memory, layout = config.memory, planner.layout(config)
         flops = trace.attention_flops + trace.other_flops
         recomputed = {"none": 0, "matmuls": 0.1, "attention": 0.1 + trace.other_flops / flops, "all": 1.1}
         compute = flops / self._rates()[0] * (1 + recomputed[memory.checkpointing] / 3 + 0.12 * (memory.chunks > 1))
         shared = 3 * planner.sizes(config).all.whole / _PEERS * (config.strategy.backend == "fsdp")
-        fetched = (2 * layout.host.get("weights", 0) + 2 * trace.parked * memory.offload_activations) / _PCIE
+        fetched = 2 * layout.host.get("weights", 0) / _PCIE + 0.3 * compute * memory.offload_activations
         # What is overlapped still costs a little. The optimizer's traffic and the gradients' are not overlapped.
         call = max(compute, shared, fetched) + 0.1 * (shared + fetched) + 2 * layout.host.get("gradients", 0) / _PCIE
         return (

@@ -54,7 +54,7 @@ def shortened(
     return Draft(adapter, dataclasses.replace(selection, parameters=kept, lora=lora), precision, model=model)
 
 
-def fill_with_fakes(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def fill_with_fakes(model: nn.Module) -> None:
     """Call it inside `fake_mode`."""
     for name, value in list(model.named_parameters(remove_duplicate=False)):
-        assign(model, name, torch.empty(value.shape, dtype=dtype or value.dtype))
+        assign(model, name, torch.empty(value.shape, dtype=value.dtype))

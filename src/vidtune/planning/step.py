@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,8 +44,6 @@ class StepTrace:
     other_flops: int
     traffic: int
     attention_shape: tuple[int, ...]
-    # The peak of a forward pass without gradients on one sample, as in validation.
-    inference: int = 0
 
 
 class _Totals(NamedTuple):
@@ -105,30 +104,51 @@ class _Turns(Tracer):
 
 
 def trace_step(
-    draft: Draft, config: Config, bucket: Bucket, rows: int, gpu: bool, degree_of: Mapping[str, str], counts: Any
+    draft: Draft,
+    config: Config,
+    bucket: Bucket,
+    rows: int,
+    gpu: bool,
+    degree_of: Mapping[str, str],
+    counts: Mapping[str, int],
 ) -> StepTrace:
     """`draft` is used up. `counts` says how many blocks each of its blocks stands for."""
-    adapter, team = draft.adapter, config.strategy.context_parallel
-    config = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
-    kernel = quadratic if config.speed.attention == "math" else scaled_dot_product_attention
-    context = ContextParallel(adapter, World(CPU, team=team)) if team > 1 else None
-    offload = equip(draft, config, CPU, kernel, context, degree_of)
-    layout = padding(adapter, adapter.objective(), bucket)
-
-    def loss(count: int) -> torch.Tensor:
-        tensors = {name: torch.empty(count, *like.shape[1:], dtype=like.dtype) for name, like in layout.items()}
-        return MicroBatch([], tensors).loss(draft.model, adapter, CPU, draft.precision.compute)
-
-    with fake_mode():
-        fill_with_fakes(draft.model)
-        draft.model.train()
-        with torch.no_grad(), Tracer(gpu) as inference:
-            loss(1)
-        turns = _Turns(gpu, offload, counts)
+    turns = _Turns(gpu, _equip(draft, config, degree_of), counts)
+    with _faked(draft, bucket, rows) as loss:
         turns.watch(draft)
         with turns:
-            loss(rows).backward()
+            loss().backward()
         turns.turn(None)
     totals = turns.totals()
     work = (totals.attention_flops, totals.other_flops, totals.traffic)
-    return StepTrace(turns.moments, totals.parked, *work, turns.attention_shape, inference.peak)
+    return StepTrace(turns.moments, totals.parked, *work, turns.attention_shape)
+
+
+def trace_inference(draft: Draft, config: Config, bucket: Bucket, gpu: bool) -> int:
+    """The peak of a forward pass on one sample without gradients, as in validation."""
+    _equip(draft, config, dict.fromkeys(draft.blocks, "none"))
+    with _faked(draft, bucket, 1) as loss, torch.no_grad(), Tracer(gpu) as tracer:
+        loss()
+    return tracer.peak
+
+
+def _equip(draft: Draft, config: Config, degree_of: Mapping[str, str]) -> ActivationOffload | None:
+    """Compiled blocks keep the same results and fuse the rest, so the eager trace is an upper bound for them."""
+    eager = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
+    kernel = quadratic if config.speed.attention == "math" else scaled_dot_product_attention
+    team = config.strategy.context_parallel
+    context = ContextParallel(draft.adapter, World(CPU, team=team)) if team > 1 else None
+    return equip(draft, eager, CPU, kernel, context, degree_of)
+
+
+@contextmanager
+def _faked(draft: Draft, bucket: Bucket, rows: int) -> Iterator[Callable[[], torch.Tensor]]:
+    layout = padding(draft.adapter, draft.adapter.objective(), bucket)
+
+    def loss() -> torch.Tensor:
+        tensors = {name: torch.empty(rows, *like.shape[1:], dtype=like.dtype) for name, like in layout.items()}
+        return MicroBatch([], tensors).loss(draft.model, draft.adapter, CPU, draft.precision.compute)
+
+    with fake_mode():
+        fill_with_fakes(draft.model.train())
+        yield loss

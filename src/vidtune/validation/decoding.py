@@ -8,12 +8,12 @@ import torch
 from vidtune.errors import UserError
 from vidtune.validation.pipeline import Latents
 
-# A VAE that takes a batch of frames gets this many pixels at once: three frames of SVD's 576×1024.
-_PIXELS_AT_ONCE = 2**21
+# A VAE that takes a batch of frames gets this many at once, or fewer: three of SVD's 576×1024.
+_FRAMES_AT_ONCE, _PIXELS_AT_ONCE = 4, 2**21
 
 
 def frames_at_once(size: tuple[int, int]) -> int:
-    return max(1, _PIXELS_AT_ONCE // (size[0] * size[1]))
+    return max(1, min(_FRAMES_AT_ONCE, _PIXELS_AT_ONCE // (size[0] * size[1])))
 
 
 @torch.no_grad()
