@@ -179,7 +179,7 @@ def test_offload_works_on_one_device(tmp_path):
 @pytest.mark.exhaustive
 def test_under_torchrun_a_run_is_stopped_resumed_and_then_left_alone(jobs, tmp_path):
     def torchrun(steps):
-        overrides = jobs.overrides("wan_t2v", f"train.steps={steps}", "optim.warmup_steps=0", f"run.dir={run.dir}")
+        overrides = jobs.overrides("wan_t2v", f"train.steps={steps}", "validation.enabled=false", f"run.dir={run.dir}")
         return start(*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", "-m", "vidtune", *overrides, cwd=tmp_path)
 
     run = vidtune.Run(tmp_path / "run")

@@ -16,6 +16,7 @@ from vidtune import runs
 pytestmark = pytest.mark.slow
 
 SMALL = ("model=wan1_3b", "model.weights=miniature", "data.size=[32,32]", "data.frames=5", "train.batch_size=2")
+UNWATCHED = "validation.enabled=false"
 
 
 def test_the_python_api_trains_in_a_child(tmp_path):
@@ -28,7 +29,14 @@ def test_the_python_api_trains_in_a_child(tmp_path):
 
 def test_the_cache_verb_makes_no_run_folder(tmp_path):
     done = command(
-        "cache", "--json", *SMALL, "train.steps=4", "data.cache_dir=cache", "strategy.processes=2", cwd=tmp_path
+        "cache",
+        "--json",
+        *SMALL,
+        UNWATCHED,
+        "train.steps=4",
+        "data.cache_dir=cache",
+        "strategy.processes=2",
+        cwd=tmp_path,
     )
     assert json.loads(done.stdout)["encoded"] == len(list(tmp_path.glob("cache/**/*.safetensors"))) > 8
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
@@ -44,7 +52,7 @@ def test_the_cache_verb_makes_no_run_folder(tmp_path):
     ],
 )
 def test_a_signal_saves_the_step_and_leaves_no_orphan(jobs, number, processes):
-    overrides = jobs.overrides("wan_t2v", "train.steps=5000", f"strategy.processes={processes}")
+    overrides = jobs.overrides("wan_t2v", "train.steps=5000", UNWATCHED, f"strategy.processes={processes}")
     parent = subprocess.Popen(
         [sys.executable, "-m", "vidtune", *overrides], start_new_session=True, stderr=subprocess.PIPE, text=True
     )
