@@ -32,7 +32,7 @@ class Workload:
         if not model.exists():
             _write_model(self._description(), model)
         if not clips.exists():
-            _write_clip(clips, self.bucket)
+            write_clip(clips, self.bucket)
         return [
             *(f"model={PRESETS[self.family]}", f"model.path={model}", "model.weights=random", "data=folder"),
             *(f"data.path={clips}", f"data.frames={frames}", f"data.size={size}".replace(" ", ""), "data.fps=8"),
@@ -51,7 +51,12 @@ class Workload:
             return description
         shape = {"num_attention_heads": heads, "attention_head_dim": 64, "num_layers": self.layers}
         own = {
-            "wan": {"ffn_dim": 4 * width, "freq_dim": 256, "num_attention_heads": heads // 2, "attention_head_dim": 128},
+            "wan": {
+                "ffn_dim": 4 * width,
+                "freq_dim": 256,
+                "num_attention_heads": heads // 2,
+                "attention_head_dim": 128,
+            },
             "cogvideox": {"time_embed_dim": 128},
             "easyanimate": {"time_embed_dim": 128, "mmdit_layers": self.layers},
         }
@@ -82,7 +87,7 @@ def _write_model(description: dict, folder: Path) -> None:
     (folder / "model_index.json").write_text(json.dumps(parts.index))
 
 
-def _write_clip(folder: Path, bucket: tuple[int, int, int]) -> None:
+def write_clip(folder: Path, bucket: tuple[int, int, int]) -> None:
     coarse = torch.rand(1, 3, 4, 8, 8, generator=torch.Generator().manual_seed(0))
     pixels = torch.nn.functional.interpolate(coarse, bucket, mode="trilinear")[0].permute(1, 2, 3, 0)
     folder.mkdir(parents=True)

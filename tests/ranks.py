@@ -74,8 +74,6 @@ def _train(config, stop):
         }
         del model, moments
         job.release()
-        if hasattr(job.adapter, "_rotary"):
-            job.adapter._rotary.cache_clear()  # The adapter's own tables, which the export uses too.
         evidence["left"] = _bytes_in_tensors() - before
         if first:
             (job.run.dir / "held.json").write_text(json.dumps(evidence))

@@ -28,12 +28,14 @@ class Step:
             if "lora_B" in name:  # At zero it would leave half of the gradients at zero.
                 value.data.copy_(0.05 * torch.randn(value.shape, generator=randomness.generator(name)))
 
-    def loss(self, bucket=None):
+    def batch(self, bucket=None):
         adapter, generator = self.adapter, randomness.generator("sample")
         shapes = adapter.shapes(bucket or largest_bucket(self.config, adapter))
         sample = {name: torch.randn(1, *shape, generator=generator) for name, shape in shapes.items()}
-        batch = MicroBatch([], noised(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
-        return batch.loss(self.model, adapter, self.device, self.dtypes.compute)
+        return MicroBatch([], noised(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
+
+    def loss(self, bucket=None):
+        return self.batch(bucket).loss(self.model, self.adapter, self.device, self.dtypes.compute)
 
     def gradients(self, bucket=None):
         self.model.zero_grad()

@@ -23,6 +23,7 @@ RELEASING = tuple(
 )
 SELECTIONS = ("select=full", "select=lora")
 SHARING = "strategy.context_parallel=2"
+SAVERS = ("memory.offload_activations=true", "memory.chunks=2")
 ENGINES = {
     "ddp": "DistributedDataParallel",
     "zero1": "DeepSpeedEngine ZeRO-1",
@@ -31,12 +32,20 @@ ENGINES = {
     "zero2_offload": "DeepSpeedEngine ZeRO-2, optimizer on cpu",
     "zero3_offload": "DeepSpeedEngine ZeRO-3, optimizer on cpu, parameters on cpu",
     "fsdp": "FSDP2, 2 shards",
+    "fsdp_offload": "FSDP2, 2 shards, on the host",
 }
 EXACT = [
     *(("wan_t2v", name, "select=full") for name in ENGINES if name not in ("zero3", "fsdp")),
     *((family, name, select) for family in FAMILIES for name in ("zero3", "fsdp") for select in SELECTIONS),
     *((f, name, select, SHARING) for f in FAMILIES[:3] for name in ("zero3", "fsdp") for select in SELECTIONS),
     ("wan_i2v", "ddp", SHARING),
+    *(("wan_t2v", name, "select=lora", *SAVERS) for name in ("zero3", "fsdp")),
+    *(("cogvideox_t2v", name, "select=full", *SAVERS) for name in ("zero3", "fsdp")),
+    *(
+        ("wan_t2v", name, "select=full", "memory.checkpointing=matmuls", "memory.checkpoint_blocks=1")
+        for name in ("zero3", "fsdp")
+    ),
+    ("wan_t2v", "ddp", "select=lora", "memory.stream_frozen=true", "memory.optimizer=paged", *SAVERS),
     ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
     ("cogvideox_t2v_sincos", "ddp", SHARING),
     ("easyanimate_inpaint_12b", "ddp", "select=full"),

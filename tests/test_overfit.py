@@ -87,6 +87,25 @@ def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
     assert error < RECOVERED
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "lossy",
+    [
+        ("memory.optimizer=8bit",),
+        ("precision=bf16_pure", "memory.optimizer=paged_8bit"),
+        *(
+            (f"precision={kind}", "precision.compute=fp32", "select=regex", "select.patterns=['^(?!.*ffn)']")
+            for kind in ("fp8", "nf4")
+        ),
+    ],
+    ids=" ".join,
+)
+def test_a_lossy_saver_still_learns_the_clip(jobs, lossy):
+    error = recovery_error(jobs, "wan_t2v", *lossy)
+    print(f"{lossy}: error {error:.3f}")
+    assert error < RECOVERED
+
+
 @pytest.mark.parametrize("fault", ["LatentScale", "TargetSign"])
 @pytest.mark.parametrize(
     "miniature", [FAMILIES[0], *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FAMILIES[1:])]

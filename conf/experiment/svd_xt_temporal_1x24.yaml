@@ -1,0 +1,9 @@
+# @package _global_
+# SVD-XT's temporal layers at full size on one 24 GiB card.
+defaults:
+  - override /model: svd_xt
+  - override /select: temporal
+data: {frames: 25, size: [576, 1024]}
+hardware: {gpus: 1, gpu_gib: 24}
+memory:
+  checkpointing: all

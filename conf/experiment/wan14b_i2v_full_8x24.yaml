@@ -1,0 +1,11 @@
+# @package _global_
+# Wan 14B image-to-video, every weight, on 8 × 24 GiB.
+defaults:
+  - override /model: wan14b_i2v
+  - override /strategy: fsdp_offload
+data: {frames: 81, size: [480, 832]}
+hardware: {gpus: 8, gpu_gib: 24}
+memory:
+  checkpointing: all
+  offload_activations: true
+  chunks: 8

@@ -1,0 +1,7 @@
+# @package _global_
+# Wan 14B image-to-video, every weight, on 8 × 80 GiB with nothing offloaded.
+defaults:
+  - override /model: wan14b_i2v
+  - override /strategy: fsdp
+data: {frames: 81, size: [480, 832]}
+hardware: {gpus: 8, gpu_gib: 80}
