@@ -1,6 +1,6 @@
-"""Measures the data path: `python benchmarks/data.py [decode] [caching] [webvid] [stream]`. Exits 1 if a target is missed.
+"""Measures the data path: `python benchmarks/data.py [decode] [caching] [webvid] [stream]`.
 
-It makes its own inputs in a temporary folder; `webvid` needs about 4 GiB there.
+Exits 1 if a target is missed. It makes its own inputs in a temporary folder; `webvid` needs about 4 GiB there.
 """
 
 import contextlib

@@ -124,7 +124,9 @@ class Planner:
 
     def _draft(self, config: Config) -> tuple[Draft, dict[str, int]]:
         degree_of = degrees(config.memory, self.blocks)
-        counts = stand_in.spans(self._empty, degree_of, self._selection) if self._shortens else dict.fromkeys(degree_of, 1)
+        counts = dict.fromkeys(degree_of, 1)
+        if self._shortens:
+            counts = stand_in.spans(self._empty, degree_of, self._selection)
         return stand_in.shortened(self.adapter, self._empty, self._selection, self.precision(config), counts), counts
 
     def loading(self, config: Config) -> list[Item]:
