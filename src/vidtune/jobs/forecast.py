@@ -90,7 +90,7 @@ class Forecast:
             peaks["gpu_peak_gib"] = torch.cuda.max_memory_allocated()
             peaks["gpu_reserved_gib"] = max(self._reserved, torch.cuda.max_memory_reserved())
         if plan := self._plan:
-            peaks["planned_host_peak_gib"] = plan.peak("host") / plan.machine.local_ranks
+            peaks["planned_host_peak_gib"] = plan.first_rank_host_peak()
         if plan and cuda:
             tensors = plan.phases("gpu", allowances=False)
             peaks["planned_gpu_peak_gib"] = max(tensors[phase] for phase in tensors if phase not in _BEFORE_TRAINING)

@@ -45,7 +45,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
         "overrides": list(found.overrides) if found else [],
         "items": [
             {"phase": phase, "where": where, "name": name, "gib": round(size / GIB, 3), "source": source}
-            for phase, where, name, size, source in plan.items
+            for phase, where, name, size, source, _ in plan.items
         ],
     }
 

@@ -9,7 +9,7 @@ from vidtune.planning.machine import GIB, Machine
 CUDA_CONTEXT = 1.0 * GIB
 NCCL_BUFFERS = 1.0 * GIB
 FRAGMENTATION = 0.05
-PROCESS_ON_CPU = 0.65 * GIB
+PROCESS_ON_CPU = 0.6 * GIB
 PROCESS_WITH_CUDA = 3.0 * GIB
 
 TRACED, COUNTED, MODELLED, ALLOWED = "traced", "counted", "modelled", "allowance"
@@ -22,6 +22,8 @@ class Item(NamedTuple):
     name: str
     size: float
     source: str
+    # How many of a node's ranks hold it.
+    holders: int = 1
 
 
 class Phase:
@@ -38,7 +40,8 @@ class Phase:
             self.host(name, size, source)
 
     def host(self, name: str, size: float, source: str, once: bool = False) -> None:
-        self._items.append(Item(self._name, "host", name, size * (1 if once else self._machine.local_ranks), source))
+        holders = 1 if once else self._machine.local_ranks
+        self._items.append(Item(self._name, "host", name, size * holders, source, holders))
 
     def closed(self) -> list[Item]:
         machine = self._machine
@@ -68,6 +71,10 @@ class Plan:
 
     def peak(self, where: str, allowances: bool = True) -> float:
         return max(self.phases(where, allowances).values(), default=0)
+
+    def first_rank_host_peak(self) -> float:
+        own = [item._replace(size=item.size / item.holders) for item in self.items]
+        return Plan(self.machine, own).peak("host")
 
     def excesses(self) -> dict[tuple[str, str], float]:
         """The bytes too many, for each place and phase that does not fit."""

@@ -177,9 +177,7 @@ class Planner:
         bucket = Bucket(validation.frames or self.bucket.frames, *(validation.size or self.bucket[1:]))
         bucket = bucket._replace(frames=self.adapter.geometry().frames_within(bucket.frames))
         denoising, decoding = self._resident("sampling", config), self._resident("decoding samples", config)
-        denoising.device(
-            "activations", self._inference(config) * math.prod(bucket) / math.prod(self.bucket), TRACED
-        )
+        denoising.device("activations", self._inference(config) * math.prod(bucket) / math.prod(self.bucket), TRACED)
         denoising.device("communication and staging", self.layout(config).passing, MODELLED)
         self._load(decoding, config, ("vae",))
         self._run_vae(decoding, config, bucket, decoding=True)
@@ -190,9 +188,10 @@ class Planner:
         phase.device(
             "a gathered tensor", 2 * sizes.largest_trainable * (config.strategy.backend != "accelerate"), MODELLED
         )
-        whole = self._checkpoint_bytes(config)
-        staged = whole if whole <= config.checkpoint.background_gib * GIB else SHARD_BYTES
-        phase.host("a checkpoint being written", staged, MODELLED, once=True)
+        # Tensors that are whole on the host are written from where they are.
+        copied = self.machine.gpu or config.strategy.backend == "fsdp" or config.strategy.stage
+        if copied and not self._staged_bytes(config):
+            phase.host("a shard being written", min(SHARD_BYTES, sizes.optimizer), MODELLED, once=True)
         return phase.closed()
 
     def _disk(self, config: Config) -> list[Item]:
@@ -218,6 +217,7 @@ class Planner:
             phase.device(label, getattr(layout, key), source)
             phase.host(f"{label}, offloaded", layout.host.get(key, 0), source)
         phase.device("gradient buckets", layout.buffers, MODELLED)
+        phase.host("a checkpoint, staged", self._staged_bytes(config), COUNTED, once=True)
         phase.host("activations, offloaded", self.trace(config).parked, TRACED)
         if self._encodes_while_training(config):
             adapter = self.adapter
@@ -240,6 +240,11 @@ class Planner:
 
     def _sample_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.adapter.shapes(self.bucket).values()))
+
+    def _staged_bytes(self, config: Config) -> int:
+        """The copy that is written in the background. Its buffer is kept for the whole run."""
+        size = self._checkpoint_bytes(config)
+        return size if size <= config.checkpoint.background_gib * GIB else 0
 
     def _checkpoint_bytes(self, config: Config) -> int:
         sizes = self.sizes(config)
