@@ -33,8 +33,14 @@ def hidden_files(run):
 
 
 @slow
-@pytest.mark.parametrize("select", ["full", "lora"])
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize(
+    ("miniature", "select"),
+    [
+        ("wan_t2v", "full"),
+        *((family, "lora") for family in FAMILIES),
+        *(pytest.param(family, "full", marks=pytest.mark.exhaustive) for family in FAMILIES[1:]),
+    ],
+)
 def test_a_rehearsal_changes_nothing_and_exports_one_block(jobs, monkeypatch, miniature, select):
     write, exported = rehearsal.write_export, []
 

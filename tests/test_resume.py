@@ -73,6 +73,14 @@ def test_a_lora_checkpoint_holds_no_frozen_weight_and_no_pickle(stopped):
     assert all(".lora_" in name for path in files[1::2] for name in load_file(path))
 
 
+def test_a_run_folder_runs_no_code(jobs, stopped, tmp_path):
+    with (stopped.dir / "config.yaml").open("a") as file:
+        file.write(f"note: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]\n")
+    with pytest.raises(vidtune.UserError, match=r"config\.yaml cannot be read"):
+        resume(jobs, stopped)
+    assert not (tmp_path / "ran").exists()
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
