@@ -189,6 +189,23 @@ def test_a_finished_run_goes_on_with_more_steps_and_a_new_rate(jobs, unbroken, t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("first", "then"), [("adamw", "8bit"), ("8bit", "adamw"), ("8bit", "8bit")])
+def test_moments_carry_over_between_optimizers(jobs, folder_of, first, then):
+    # Only a wide miniature has tensors that are large enough to be packed.
+    wide = (f"model.path={folder_of('wan_t2v', True)}", "train.steps=3", "optim.eps=1e-4", "run.export=false")
+    run = jobs.witnessed(jobs.config("wan_t2v", *wide, f"memory.optimizer={first}"), stop=2)
+    start = trained_weights(run)
+    jobs.train("wan_t2v", *wide, f"memory.optimizer={then}", f"run.dir={run.dir}")
+    assert any(name.endswith("_codes") for name in trained_weights(run, "optimizer")) == (then != "adamw")
+    unbroken = jobs.train("wan_t2v", *wide, f"memory.optimizer={first}")
+    got, expected = (
+        torch.cat([(value - start[name]).flatten() for name, value in trained_weights(one).items()])
+        for one in (run, unbroken)
+    )
+    assert (got - expected).norm() <= (0 if first == then else 0.05) * expected.norm()
+
+
+@pytest.mark.slow
 def test_the_loss_scale_is_restored(jobs):
     config = jobs.config("wan_t2v", "select=lora", "precision=fp16", "run.export=false")
     with runs.start(config):

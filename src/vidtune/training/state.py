@@ -10,9 +10,9 @@ import torch
 from vidtune.backends.base import Backend, LossScale
 from vidtune.backends.world import World
 from vidtune.errors import UserError
-from vidtune.samples import Tensors
 from vidtune.training.checkpoints import EMA, OPTIMIZER, WEIGHTS, Checkpoint, Named
 from vidtune.training.ema import Ema
+from vidtune.training.moments import fitted
 
 
 @dataclass
@@ -89,20 +89,6 @@ class TrainingState:
 
     def _pieces(self, writing: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
         return (pair for group in self.backend.pieces(writing) for pair in group.items() if self._counts(pair[0]))
-
-
-def fitted(name: str, stored: Tensors, live: Tensors) -> Tensors:
-    """A parameter's stored optimizer state, whole, under the keys of this job's optimizer. `live` holds its pieces."""
-    if _kinds(stored) != _kinds(live):
-        raise UserError(
-            f"The checkpoint's optimizer keeps {', '.join(sorted(stored))} for {name}, in a form that this job's "
-            "optimizer cannot take. Resume with the optimizer settings in the run's config.yaml."
-        )
-    return stored
-
-
-def _kinds(state: Tensors) -> dict[str, object]:
-    return {key: "float" if v.is_floating_point() and v.itemsize > 1 else v.dtype for key, v in state.items()}
 
 
 class _Sent(Mapping[str, torch.Tensor]):
