@@ -5,26 +5,30 @@ python benchmarks/recipes.py --piece 1   # runs; each piece takes under ten minu
 """
 
 import argparse
+import contextlib
 import json
-import statistics
+import os
+import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from workloads import python, write_clip
 
 import vidtune
-from vidtune import console
+from vidtune import console, runs
 from vidtune.config.search import group_options
+from vidtune.jobs.train import Training
+from vidtune.launch import ALLOCATOR
 from vidtune.planning.machine import GIB, machine_for
 from vidtune.planning.planner import Planner
 
-# The recipes of a piece run side by side, within 80 GB on the card and 128 GiB on the host. Their times mean little.
+# The recipes of a piece run side by side, within 80 GB on the card and 128 GiB on the host.
 PIECES = {
     "1": ["wan14b_lora_1x16", "cogvideox5b_lora_1x8", "svd_temporal_1x12", "svd_xt_temporal_1x24"],
-    "2": ["cogvideox5b_full_1x40"],
-    "3": ["cogvideox5b_full_1x16"],
-    "4": ["easyanimate7b_inp_full_1x80"],
+    "2": ["cogvideox5b_full_1x40", "cogvideox5b_full_1x16"],
+    "3": ["easyanimate7b_inp_full_1x80"],
 }
 
 
@@ -47,39 +51,39 @@ def main() -> None:
 
 
 def measure(name: str, extra: list[str]) -> None:
-    """A whole job from a video file: encoders, two steps with accumulation, and a checkpoint."""
-    config = vidtune.compose(f"experiment={name}")
+    try:
+        result = json.loads(python(__file__, "--job", name, *extra, env=ALLOCATOR))
+    except RuntimeError as error:
+        console.say(f"{name} failed: {error}")
+        return
+    pairs = {"tensors": "gpu_peak_gib", "reserved": "gpu_reserved_gib", "host": "host_peak_gib"}
+    figures = [
+        f"{label} {result.get(f'planned_{key}', 0):.1f} / {result.get(key, 0):.1f}" for label, key in pairs.items()
+    ]
+    console.say(f"{name}: planned / measured GiB: {', '.join(figures)}; {result['seconds']:.0f} s in all")
+
+
+class Enough(Exception):
+    def step_done(self, step: object) -> None:
+        raise self
+
+
+def job(name: str, *extra: str) -> None:
+    """From a video file through the encoders to a step that accumulates. It stops before the checkpoint, which for
+    the largest recipe would take 80 GB of disk."""
+    config, started = vidtune.compose(f"experiment={name}", *extra), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         write_clip(Path(folder, "clips"), (config.data.frames, *config.data.size))
-        data = (
-            "data=folder",
-            f"data.path={folder}/clips",
-            "data.fps=8",
-            "data.variants=1",
-            f"data.cache_dir={folder}/cache",
-        )
-        brief = (
-            "train.steps=2",
-            "train.batch_size=2",
-            "run.export=false",
-            "run.rehearse=false",
-            "checkpoint.keep_last=1",
-        )
-        overrides = (f"experiment={name}", "model.weights=random", *data, *brief, f"run.dir={folder}/run", *extra)
-        try:
-            result = json.loads(
-                python("-m", "vidtune", "--json", *{t.partition("=")[0]: t for t in overrides}.values())
-            )
-        except RuntimeError as error:
-            console.say(f"{name} failed: {error}")
-            return
-        seconds = statistics.median(
-            line["seconds"] for line in vidtune.Run(Path(folder, "run")).metrics if "loss" in line
-        )
-    pairs = {"tensors": "gpu_peak_gib", "reserved": "gpu_reserved_gib", "host": "host_peak_gib"}
-    figures = [f"{label} {result[f'planned_{key}']:.1f} / {result[key]:.1f}" for label, key in pairs.items()]
-    console.say(f"{name}: planned / measured GiB: {', '.join(figures)}; {seconds:.1f} s/step on {result['attention']}")
+        data = (f"data.path={folder}/clips", "data.fps=8", "data.variants=1", f"data.cache_dir={folder}/cache")
+        brief = ("train.steps=1", "train.batch_size=2", "run.rehearse=false", f"run.dir={folder}/run")
+        overrides = (f"experiment={name}", "model.weights=random", "data=folder", *data, *brief, *extra)
+        config = vidtune.compose(*{text.partition("=")[0]: text for text in overrides}.values())
+        with runs.start(config), contextlib.suppress(Enough):
+            training = Training(config)
+            training.fit(training.build(), Enough())
+    print(json.dumps(training.forecast.peaks() | {"seconds": time.perf_counter() - started}), flush=True)
+    os._exit(0)  # Unpinning tens of GiB tensor by tensor would only take time.
 
 
 if __name__ == "__main__":
-    main()
+    job(*sys.argv[2:]) if sys.argv[1:2] == ["--job"] else main()

@@ -15,13 +15,13 @@ import numpy as np
 import peft
 import torch
 from safetensors.torch import save_file
-
-import vidtune
 from speed import CUDA, WORKLOADS
 from speed_stock import prepared, timed
+from workloads import python, write_clip
+
+import vidtune
 from vidtune.models.opening import open_adapter
 from vidtune.samples import Clip
-from workloads import python, write_clip
 
 
 def main() -> None:

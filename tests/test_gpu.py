@@ -88,14 +88,19 @@ def test_the_chosen_kernel_is_the_one_called_and_its_output_is_kept(jobs, miniat
     assert relative_difference(chosen.gradients(), step("speed.attention=math", "precision=fp32").gradients()) < 0.05
 
 
-@pytest.mark.parametrize("miniature", FAMILIES[:3])
-def test_compiled_blocks_give_the_same_gradients(jobs, miniature):
+@pytest.mark.parametrize(("miniature", "kernel"), list(zip(FAMILIES, ["cudnn", "flash", "efficient"], strict=False)))
+def test_compiled_blocks_give_the_same_gradients_with_the_chosen_kernel(jobs, miniature, kernel):
     def step(*overrides):
         return Step(vidtune.compose(*jobs.overrides(miniature, "select=lora", *overrides, wide=True)), "cuda")
 
-    compiled = step("speed.compile=true", "memory.offload_activations=true", "memory.stream_frozen=true")
+    savers = ("memory.offload_activations=true", "memory.stream_frozen=true")
+    compiled = step("speed.compile=true", f"speed.attention={kernel}", *savers)
     for _ in range(2):
         assert relative_difference(compiled.gradients(), step("precision=fp32").gradients()) < 0.05
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled.gradients()
+    called = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+    assert called == {f"aten::_scaled_dot_product_{kernel}_attention{end}" for end in ("", "_backward")}
 
 
 @pytest.mark.parametrize("optimizer", ["8bit", "paged_8bit"])

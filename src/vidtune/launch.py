@@ -28,6 +28,8 @@ from vidtune.processes import RESUMABLE, Ending, Interrupted, last_activity, run
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 # Left over from another launcher, these would make a lone process wait for partners.
 _PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+# Buckets of many sizes would otherwise leave the GPU's memory in pieces that no plan can foresee.
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
@@ -146,8 +148,7 @@ def _environments(processes: int, folder: Path) -> list[dict[str, str]]:
     # Accelerate would read these as a second config. Those that conflict with ours have been refused.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & inherited.keys():
-        # Buckets of many sizes would otherwise leave the GPU's memory in pieces that no plan can foresee.
-        inherited["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        inherited |= ALLOCATOR
     if processes == 1:
         return [inherited if cluster.under_launcher() else {k: v for k, v in inherited.items() if k not in _PLACE}]
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}

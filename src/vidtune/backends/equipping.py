@@ -45,6 +45,7 @@ def equip(
             return None
         return context.attention(kernel) if context and re.search(context.plan.attention, name) else kernel
 
+    draft.adapter.adjust(model)
     precision.apply_autocast(model, compute, device)
     streamline(model, direct=config.strategy.stage != 3 and not draft.precision.quantised)
     route_attention(model, kernel_for)

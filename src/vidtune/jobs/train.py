@@ -54,7 +54,7 @@ class Training:
         self.world = world = World.join(config.strategy.context_parallel)
         self.resumed = resumed = resuming.find(self.run, world)
         self.done = resumed.step if resumed else 0
-        self._forecast = Forecast(config, world)
+        self.forecast = Forecast(config, world)
         self.adapter = adapter = resuming.open_base(config.model, resumed)
         self.precision = precision.resolve(config.precision, config.model.native.dtype, world.device)
         if self.precision.quantised:
@@ -64,7 +64,7 @@ class Training:
         self.levels = Levels(adapter.objective(), config.objective)
         empty = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve(config.select, adapter, empty)
-        self._attention = self._forecast.attention(self.precision.compute)
+        self._attention = self.forecast.attention(self.precision.compute)
         self.dataset = Dataset(config, adapter, world)
         self._facts = self._describe(empty)
         # Before the cache, so that missing keys are refused now and not after hours of encoding.
@@ -128,7 +128,7 @@ class Training:
     def fit(self, model: nn.Module, *observers: Observer) -> None:
         """`observers` see each step before it is logged."""
         config, backend, resumed = self.config, self.backend, self.resumed
-        self._forecast.training_begins()
+        self.forecast.training_begins()
         state = self._prepare(model)
         steps = self.dataset.batches(self.levels, resumed.state["position"] if resumed else None)
         if resumed:
@@ -149,11 +149,11 @@ class Training:
             self.watching.close(failed=True)
             raise
         self.watching.close()
-        self._record(skipped=self.dataset.skipped(), **self._forecast.peaks())
+        self._record(skipped=self.dataset.skipped(), **self.forecast.peaks())
 
     def _meters(self) -> list[Observer]:
         world, profiled = self.world, self.config.speed.profile_step
-        meters: list[Observer] = [self._forecast.meter(self.adapter, world)]
+        meters: list[Observer] = [self.forecast.meter(self.adapter, world)]
         if profiled and world.rank == 0:
             meters.append(Profile(profiled, self.done, self.run.dir / "profile.json.gz", world.device.type == "cuda"))
         return meters

@@ -130,6 +130,9 @@ class Adapter(ABC):
     def predict(self, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> torch.Tensor:
         return self.unpack(model(**inputs, return_dict=False)[0], shape)
 
+    def adjust(self, model: nn.Module) -> None:  # noqa: B027
+        """A chance to make the empty denoiser train faster. Its results must not change."""
+
     def inert(self) -> str | None:
         """A pattern for the modules and parameters that cannot affect the output, and so are never trained."""
         return None

@@ -22,7 +22,12 @@ class Redirect(TorchFunctionMode):
         self.kernel = kernel
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.kernel if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        if func is not scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        # Kernels get the three tensors by position, however the caller gave them.
+        options = dict(kwargs or {})
+        named = [options.pop(name) for name in ("query", "key", "value") if name in options]
+        return self.kernel(*args, *named, **options)
 
 
 def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]) -> None:

@@ -1,5 +1,6 @@
 """EasyAnimate V5.1: text-to-video and inpainting."""
 
+import functools
 from typing import Any
 
 import torch
@@ -84,6 +85,10 @@ class EasyAnimate(Adapter):
         inputs["encoder_hidden_states"] = sample["text"].to(dtype)
         return inputs | {"inpaint_latents": sample["inpaint"].to(dtype)} if self.inpaints else inputs
 
+    def adjust(self, model: Any) -> None:
+        # Its rotary table is made on the host, and every block would stop to copy it over.
+        model.rope_embedding.forward = functools.partial(_on_device, model.rope_embedding.forward)
+
     def inert(self) -> str | None:
         # Nothing reads the text stream after the last block, so that block's own text weights do nothing.
         last = self.config.num_layers - 1
@@ -104,3 +109,8 @@ class EasyAnimate(Adapter):
             mask = self.masks.draw(clip) * 255.0
             inputs |= {"video": (clip.video() + 1) / 2, "mask_video": mask, "noise_aug_strength": noise}
         return inputs
+
+
+def _on_device(forward: Any, latents: torch.Tensor) -> Any:
+    with latents.device:
+        return forward(latents)

@@ -77,26 +77,39 @@ def _kernel(name: str) -> Kernel:
     return functools.partial(_outside, getattr(module, _OUTSIDE[name][1]))
 
 
-def _built_in(order: list[SDPBackend], *args: Any, **options: Any) -> torch.Tensor:
+def _built_in(order: list[SDPBackend], *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    # The compiler keeps which kernels are allowed but not their order, and would take FlashAttention for cuDNN.
+    named = torch.compiler.is_compiling() and tensors[0].is_cuda and order[0] != SDPBackend.MATH
+    if named and _any_kernel_takes(tensors, options):
+        query, key, value = (tensor.to(tensors[2].dtype) for tensor in tensors)
+        if order[0] == SDPBackend.FLASH_ATTENTION:
+            return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
+        if order[0] == SDPBackend.CUDNN_ATTENTION:
+            return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True)[0]
+        return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
     with sdpa_kernel(order, set_priority=True):
-        return scaled_dot_product_attention(*args, **options)
+        return scaled_dot_product_attention(*tensors, **options)
 
 
 quadratic = functools.partial(_built_in, [SDPBackend.MATH])
 
 
-def _outside(
-    function: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
-) -> torch.Tensor:
-    plain = options.get("attn_mask") is None and not any(
-        setting for name, setting in options.items() if name != "attn_mask"
-    )
-    # CUDA launches at most 65,535 blocks along the axis that these kernels give the batch.
-    if not plain or len(query) > 65535:
-        return scaled_dot_product_attention(query, key, value, **options)
+def _outside(function: Kernel, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    if not _is_plain(tensors, options):
+        return scaled_dot_product_attention(*tensors, **options)
     # Autocast does not know these kernels, and a norm may have left queries and keys in fp32.
-    output = function(*(tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value)))
+    output = function(*(tensor.to(tensors[2].dtype).transpose(1, 2) for tensor in tensors))
     return (output[0] if isinstance(output, tuple) else output).transpose(1, 2)
+
+
+def _is_plain(tensors: tuple[torch.Tensor, ...], options: dict[str, Any]) -> bool:
+    unset = all(value is None or (not isinstance(value, torch.Tensor) and not value) for value in options.values())
+    # CUDA launches at most 65,535 blocks along the axis that the kernels give the batch.
+    return unset and len(tensors) == 3 and tensors[0].shape[0] <= 65535
+
+
+def _any_kernel_takes(tensors: tuple[torch.Tensor, ...], options: dict[str, Any]) -> bool:
+    return _is_plain(tensors, options) and tensors[0].shape[-1] % 8 == 0 and tensors[1].shape[-2] > 1
 
 
 def _time(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float | str:
