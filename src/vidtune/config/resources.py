@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, check_ranges
-from vidtune.errors import UserError, require_choice
+from vidtune.errors import UserError
 
 if TYPE_CHECKING:
     from vidtune.config.schema import Config
@@ -66,7 +66,7 @@ class HardwareConfig:
     host_gib: float | None = None
 
 
-_CHOICES = {
+CHOICES = {
     "memory.checkpointing": ("all", "attention", "matmuls", "none"),
     "memory.optimizer": ("adamw", "paged", "8bit", "paged_8bit"),
     "memory.text_encoder": ("device", "stream", "host"),
@@ -82,9 +82,6 @@ _RANGES = {
 
 
 def settle_resources(config: "Config") -> None:
-    for key, choices in _CHOICES.items():
-        if (value := attrgetter(key)(config)) is not None:
-            require_choice(key, value, choices)
     check_ranges(config, _RANGES)
     _check_hardware(config)
     if (config.speed.profile_step or 0) > config.train.steps:

@@ -5,10 +5,10 @@ import math
 from operator import attrgetter
 from pathlib import Path
 
+from vidtune.config import resources
 from vidtune.config.checks import ABOVE_ZERO, NOT_NEGATIVE, SHARE, Range, absolute, check_ranges
 from vidtune.config.data import settle_data
 from vidtune.config.patterns import parse_rules
-from vidtune.config.resources import settle_resources
 from vidtune.config.safety import settle_safety
 from vidtune.config.schema import Config, ModelConfig, SelectConfig
 from vidtune.config.watching import settle_watching
@@ -29,6 +29,7 @@ CHOICES = {
     "objective.distribution": ("uniform", "logit_normal"),
     "objective.weighting": ("none", "bell", "min_snr"),
     "optim.schedule": ("constant", "cosine", "linear"),
+    **resources.CHOICES,
 }
 
 RANGES = {
@@ -65,7 +66,7 @@ def finalise(config: Config) -> Config:
     _settle_strategy(config)
     if config.optim.warmup_steps is None:
         config.optim.warmup_steps = min(100, config.train.steps // 10)
-    settle_resources(config)
+    resources.settle_resources(config)
     settle_safety(config)
     settle_watching(config)
     return config
