@@ -12,6 +12,7 @@ from vidtune import UserError
 from vidtune.config.amend import amended
 from vidtune.config.search import group_options
 from vidtune.jobs import plan as plan_job
+from vidtune.models.wan import Wan
 from vidtune.planning.machine import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import Search
@@ -148,6 +149,30 @@ def test_auto_trains_on_a_cpu_and_records_the_plan(jobs, tmp_path):
     assert run.result["planned_host_peak_gib"] == pytest.approx(run.result["host_peak_gib"], rel=0.5)
 
 
+@pytest.mark.slow
+def test_auto_keeps_what_was_set_and_advice_drops_what_is_in_the_way():
+    def fastest(*overrides, keep):
+        planner, config = planner_for(
+            "model=wan1_3b", "model.weights=miniature", "data.size=[256,256]", "data.frames=9", *overrides
+        )
+        return Search(planner, config, keep).fastest().overrides
+
+    long = ("strategy=auto", "hardware.gpu_gib=8", "train.steps=1000000000")
+    assert "speed.compile=true" in fastest(*long, keep=True)
+    assert fastest(*long, "speed.compile=false", "memory.checkpointing=attention", keep=True) == ("strategy=ddp",)
+    sharded = ("strategy=fsdp", "strategy.shards=2", "hardware.gpus=2", "hardware.gpu_gib=8")
+    assert fastest(*sharded, keep=False)[:1] == ("strategy=ddp",)
+
+
+def test_a_model_that_cannot_be_traced_still_trains(jobs, monkeypatch, capsys):
+    inputs = Wan.denoiser_inputs
+    monkeypatch.setattr(Wan, "denoiser_inputs", lambda self, x, t, *rest: t.numpy().all() and inputs(self, x, t, *rest))
+    with pytest.raises(UserError, match="cannot be traced"):
+        plan_job.run(jobs.config("wan_t2v"))
+    assert jobs.train("wan_t2v", "memory.plan=true", "run.export=false").result["status"] == "completed"
+    assert "trains without a plan" in capsys.readouterr().out
+
+
 def test_training_warns_of_a_job_that_will_not_fit(jobs, capsys):
     jobs.train("wan_t2v", "memory.plan=true", "hardware.host_gib=0.1", "run.export=false")
     said = capsys.readouterr().out
@@ -161,6 +186,7 @@ def test_training_warns_of_a_job_that_will_not_fit(jobs, capsys):
         (("hardware.gpus=8", "strategy.processes=2"), "disagree"),
         (("hardware.gpu=t4", "precision=bf16"), "no bf16"),
         (("hardware.gpu=t4", "hardware.gpus=3", "strategy.context_parallel=2"), "must divide"),
+        (("hardware.gpu=t4", "hardware.gpus=4", "strategy=fsdp", "strategy.shards=3"), "must divide"),
     ],
 )
 def test_impossible_hardware_is_refused(overrides, said):

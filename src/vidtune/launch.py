@@ -51,16 +51,23 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> runs.Run:
         if cluster.under_launcher():
             run_job("train", config, config_dirs)  # The other ranks are waiting to be told.
     else:
-        config = _with_a_strategy(config, config_dirs)
+        config = _with_a_strategy(run, config, config_dirs)
         with runs.hold(run) as lock:
             runs.begin(run, config)
             _supervise(run, config, config_dirs, lock)
     return run
 
 
-def _with_a_strategy(config: Config, config_dirs: Iterable[str | Path]) -> Config:
+def _with_a_strategy(run: runs.Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
     if config.strategy.backend != "auto":
         return config
+    if run.checkpoints:
+        # Whatever rounding was chosen at the start is part of the run, on any hardware.
+        before, stock = run.config, Config()
+        config.precision = before.precision if config.precision == stock.precision else config.precision
+        for key, word in (("optimizer", "8bit"), ("vae", "tiled")):
+            if word in getattr(before.memory, key) and getattr(config.memory, key) == getattr(stock.memory, key):
+                setattr(config.memory, key, getattr(before.memory, key))
     plan = run_job("plan", config, config_dirs, for_training=True)
     if not plan["fits"]:
         raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")

@@ -19,15 +19,20 @@ from vidtune.models.parts import assign
 from vidtune.precision import Precision
 
 
+def shard_count(config: Config, ranks: int, local_ranks: int) -> int:
+    """By default gathers stay inside a node, where links are fast, and only gradients cross between nodes."""
+    shards = config.strategy.shards or local_ranks
+    if ranks % shards:
+        raise UserError(f"strategy.shards={shards} must divide the job's {ranks} processes.")
+    return shards
+
+
 class FSDPBackend(NativeBackend):
     _model: Any
 
     def __init__(self, config: Config, world: World, precision: Precision) -> None:
         super().__init__(config, world, precision)
-        # By default gathers stay inside a node, where links are fast, and only gradients cross between nodes.
-        self._shards = config.strategy.shards or world.local_ranks
-        if world.ranks % self._shards:
-            raise UserError(f"strategy.shards={self._shards} must divide the job's {world.ranks} processes.")
+        self._shards = shard_count(config, world.ranks, world.local_ranks)
 
     def load(self, draft: Draft) -> nn.Module:
         model, device = draft.model, self.world.device

@@ -44,8 +44,8 @@ class NativeBackend(Backend):
     def _update(self, skip: torch.Tensor) -> None:
         optimizer: Any = self._optimizer
         # The fused kernel reads this flag on the device. For any other optimizer the host has to wait for it.
-        if getattr(optimizer, "reads_found_inf", type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]):
-            optimizer.found_inf = skip.float()
+        if type(optimizer) is torch.optim.AdamW:
+            optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
             optimizer.step()
         elif not skip:
             optimizer.step()

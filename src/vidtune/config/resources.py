@@ -39,7 +39,7 @@ CARDS = {
 
 @dataclass
 class MemoryConfig:
-    checkpointing: str = "attention"
+    checkpointing: str = "auto"
     checkpoint_blocks: int | None = None
     offload_activations: bool = False
     stream_frozen: bool = False
@@ -54,7 +54,7 @@ class MemoryConfig:
 @dataclass
 class SpeedConfig:
     attention: str = "auto"
-    compile: bool = False
+    compile: bool | None = None
     profile_step: int | None = None
 
 
@@ -67,7 +67,7 @@ class HardwareConfig:
 
 
 CHOICES = {
-    "memory.checkpointing": ("all", "attention", "matmuls", "none"),
+    "memory.checkpointing": ("auto", "all", "attention", "matmuls", "none"),
     "memory.optimizer": ("adamw", "paged", "8bit", "paged_8bit"),
     "memory.text_encoder": ("device", "stream", "host"),
     "memory.vae": ("device", "tiled", "host"),
@@ -84,10 +84,12 @@ _RANGES = {
 def settle_resources(config: "Config") -> None:
     check_ranges(config, _RANGES)
     _check_hardware(config)
+    if config.memory.checkpointing == "auto" and config.strategy.backend != "auto":
+        config.memory.checkpointing = "attention"
     if (config.speed.profile_step or 0) > config.train.steps:
         raise UserError(f"speed.profile_step={config.speed.profile_step} is past train.steps. Lower it.")
     for key, refused, reason in _conflicts(config):
-        if refused and (value := attrgetter(key)(config)) != attrgetter(key)(type(config)()):
+        if refused and (value := attrgetter(key)(config)) and value != attrgetter(key)(type(config)()):
             raise UserError(f"{key}={str(value).lower()} {reason}")
 
 

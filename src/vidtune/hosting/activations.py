@@ -89,7 +89,8 @@ class ActivationOffload:
         fitting = [(len(buffer), place) for place, buffer in enumerate(self._spare) if len(buffer) >= size]
         if fitting:
             return self._spare.pop(min(fitting)[1])
-        self.host_bytes += size
+        # One that is too small makes way, or buckets of rising size would each leave theirs behind.
+        self.host_bytes += size - (len(self._spare.pop()) if self._spare else 0)
         return pinned((size,), torch.uint8, self._link.device)
 
 

@@ -1,5 +1,6 @@
 """What a training job takes from the planner: a warning, a kernel, its rates, and figures to set beside its own."""
 
+import contextlib
 import functools
 import resource
 import sys
@@ -15,7 +16,7 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.planning.ledger import Plan, outside_allocator
 from vidtune.planning.machine import GIB, present
-from vidtune.planning.planner import UNCHECKED, Planner
+from vidtune.planning.planner import UNCHECKED, Planner, Untraceable
 from vidtune.speed import attention
 from vidtune.speed.meters import Meter, Work
 
@@ -51,11 +52,11 @@ class Forecast:
     def _try_to_plan(self) -> Plan | None:
         try:
             plan = self._planner.plan(self._config)
+        except Untraceable as error:
+            console.warn(f"{error} It trains without a plan.")
+            return None
         except UserError:
             return None  # The job itself is about to say the same, or knows better.
-        except Exception as error:  # An outside model may do what fake tensors cannot, and still train.
-            console.warn(f"this job could not be planned: {type(error).__name__}: {str(error).splitlines()[0]}")
-            return None
         gpu = f"{plan.peak('gpu') / GIB:.1f} GiB on each GPU, " * plan.machine.gpu
         console.say(f"Plan: {gpu}{plan.peak('host') / GIB:.1f} GiB on the host")
         if not plan.fits:
@@ -65,17 +66,18 @@ class Forecast:
     def attention(self, dtype: torch.dtype) -> attention.Choice:
         config, shape = self._config, attention.SMALL
         if self._device.type == "cuda" and config.speed.attention != "sdpa":
-            shape = self._planner.trace(config).attention_shape
+            with contextlib.suppress(Untraceable):
+                shape = self._planner.trace(config).attention_shape
         return attention.choose(config.speed.attention, shape, dtype, self._device)
 
-    def meter(self, adapter: Adapter, world: World) -> Meter:
+    def meter(self, adapter: Adapter) -> Meter:
         card, work = self._machine.card, None
         if self._plan and card and self._planner.precision(self._config).compute != torch.float32:
             planner = self._planner
             trace = planner.trace(amended(self._config, [*UNCHECKED, "train.micro_batch=1"]))
             tokens, peak = adapter.tokens(adapter.shapes(planner.bucket)["mean"][1:]), 1e12 * card.teraflops
             work = Work(trace.other_flops / tokens / peak, trace.attention_flops / tokens**2 / peak)
-        return Meter(adapter, world.replicas, work)
+        return Meter(adapter, self._config.train.batch_size, work)
 
     def training_begins(self) -> None:
         if self._device.type == "cuda":

@@ -23,6 +23,7 @@ from vidtune.files import atomic
 from vidtune.freeing import free_memory
 from vidtune.jobs.dataset import Dataset
 from vidtune.jobs.export import open_base
+from vidtune.memory.chunking import chunk_block
 from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
 from vidtune.runs import Run
@@ -113,7 +114,10 @@ def _denoise(
     dtypes = precision.resolve(config.precision, config.model.native.dtype, world.device)
     # Nothing is updated here, so weights that trained need no more precision than the rest.
     stored = dtypes if selection.lora else dataclasses.replace(dtypes, trainable=dtypes.frozen)
-    model = _loaded(denoiser.Draft(adapter, selection, stored), world.device)
+    draft = denoiser.Draft(adapter, selection, stored)
+    model = _loaded(draft, world.device)
+    for block in draft.blocks.values() if config.memory.chunks > 1 else ():
+        chunk_block(block, config.memory.chunks)
     precision.apply_autocast(model, dtypes.compute, world.device)
     return sampler.denoise(Lockstep(model.eval(), adapter, world, dtypes.compute))
 

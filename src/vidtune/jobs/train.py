@@ -153,7 +153,7 @@ class Training:
 
     def _meters(self) -> list[Observer]:
         world, profiled = self.world, self.config.speed.profile_step
-        meters: list[Observer] = [self.forecast.meter(self.adapter, world)]
+        meters: list[Observer] = [self.forecast.meter(self.adapter)]
         if profiled and world.rank == 0:
             meters.append(Profile(profiled, self.done, self.run.dir / "profile.json.gz", world.device.type == "cuda"))
         return meters

@@ -27,7 +27,6 @@ class FrozenParts:
     def __init__(self, adapter: Adapter, gpu: bool) -> None:
         self._adapter, self._gpu = adapter, gpu
         self.weights = functools.cache(self._weights)
-        self.activations = functools.cache(self._activations)
 
     def _weights(self, name: str) -> Encoder:
         parts = self._adapter.parts
@@ -39,7 +38,7 @@ class FrozenParts:
         each = [itemsize * sum(value.numel() for value in layer.parameters()) for layer in layers(model).values()]
         return Encoder(itemsize * count, sum(each), max(each, default=0))
 
-    def _activations(self, bucket: Bucket, tiled: bool, decoding: bool) -> int:
+    def activations(self, bucket: Bucket, tiled: bool, decoding: bool) -> int:
         """Traces two short clips, and continues the line through them: most VAEs take a few frames at a time."""
         vae, geometry = self._adapter.parts.empty("vae"), self._adapter.geometry()
         size: tuple[int, ...] = bucket[1:]

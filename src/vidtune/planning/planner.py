@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,10 @@ UNCHECKED = (
     *("memory.checkpointing=none", "memory.checkpoint_blocks=null"),
     *("memory.offload_activations=false", "memory.chunks=1"),
 )
+
+
+class Untraceable(UserError):
+    pass
 
 
 def largest_bucket(config: Config, adapter: Adapter) -> Bucket:
@@ -117,9 +122,14 @@ class Planner:
         if repr(key) not in self._known:
             try:
                 self._known[repr(key)] = make()
-            except (IndexError, KeyError):
+            except UserError:
+                raise
+            except Exception as error:  # An outside model may do what fake tensors cannot, and still train.
+                if not (self._shortens and isinstance(error, IndexError | KeyError)):
+                    reason = traceback.format_exception_only(error)[0].splitlines()[0]
+                    raise Untraceable(f"This model cannot be traced on fake tensors ({reason}).") from error
                 self._shortens = False  # This denoiser looks its blocks up by number.
-                self._known[repr(key)] = make()
+                return self._once(make, *key)
         return self._known[repr(key)]
 
     def _draft(self, config: Config) -> tuple[Draft, dict[str, int]]:
@@ -179,6 +189,11 @@ class Planner:
         denoising, decoding = self._resident("sampling", config), self._resident("decoding samples", config)
         denoising.device("activations", self._inference(config) * math.prod(bucket) / math.prod(self.bucket), TRACED)
         denoising.device("communication and staging", self.layout(config).passing, MODELLED)
+        if len(self.adapter.denoisers()) > 1:
+            outside, block = self._fp32_sizes()
+            denoising.device(
+                "the other expert, a block at a time in fp32", outside + block + self._inference(config), MODELLED
+            )
         self._load(decoding, config, ("vae",))
         self._run_vae(decoding, config, bucket, decoding=True)
         return denoising.closed() + decoding.closed()
@@ -235,8 +250,14 @@ class Planner:
             phase.host(f"{name}, offloaded", away, COUNTED)
 
     def _run_vae(self, phase: Phase, config: Config, bucket: Bucket, decoding: bool) -> None:
-        size = self._frozen.activations(bucket, config.memory.vae == "tiled", decoding)
+        arguments = (bucket, config.memory.vae == "tiled", decoding)
+        size = self._once(lambda: self._frozen.activations(*arguments), *arguments)
         (phase.host if config.memory.vae == "host" else phase.device)("VAE activations", size, TRACED)
+
+    def _fp32_sizes(self) -> tuple[int, int]:
+        """Of what lies outside the blocks, and of the largest block."""
+        whole, *each = (4 * sum(v.numel() for v in part.parameters()) for part in (self._empty, *self.blocks.values()))
+        return whole - sum(each), max(each)
 
     def _sample_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.adapter.shapes(self.bucket).values()))

@@ -36,7 +36,7 @@ _NOTES = {
     "precision=nf4": "rounds the frozen weights to 4 bits",
     "precision=bf16_pure": "keeps the trainable weights in bf16",
     "memory.optimizer=8bit": "rounds Adam's moments to 8 bits",
-    "memory.vae=tiled": "changes the latents a little near the seams of its tiles",
+    "memory.vae=tiled": "changes the latents a little near the seams. memory.vae=host is exact, and far slower",
 }
 # Round figures: bytes a second to the host and between GPUs, and the seconds to compile one shape of block.
 _PCIE, _PEERS, _COMPILE_SECONDS = 2e10, 1e11, 90
@@ -48,7 +48,8 @@ class Found(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        return [f"{text} {_NOTES[text]}. Nothing fits without it." for text in self.overrides if text in _NOTES]
+        notes = {text: f"{text} {_NOTES[text]}." for text in self.overrides if text in _NOTES}
+        return [note + " Nothing fits without it." * ("vae" not in text) for text, note in notes.items()]
 
 
 class Search:
@@ -62,7 +63,9 @@ class Search:
         self._fixed = {*changed} if keep else set()
         if config.precision.frozen not in ("auto", "bf16") or config.precision.trainable != "fp32":
             self._fixed.add("precision")
-        self._reset = () if keep else tuple(f"{key}={_text(attrgetter(key)(stock))}" for key in changed)
+        theirs = [f"strategy.{key}" for key in ("shards", "nvme_path", "deepspeed")]
+        unwanted = [] if keep else [key for key in (*changed, *theirs) if attrgetter(key)(config)]
+        self._reset = tuple(f"{key}={_text(attrgetter(key)(stock))}" for key in unwanted)
         self._compiles = keep
 
     def fastest(self) -> Found | None:
@@ -77,11 +80,15 @@ class Search:
         """Those whose training step fits, the fastest first."""
         ways = [way for way in self._activation_ways() if self._config(("strategy=ddp", *way))]
         states = [(*state, *base) for state in self._state_ways() if self._might_fit((*state, *base))]
+        if not ways:
+            return iter(())
         if base:
             # These need traces of their own, so one of the leanest way says first whether they are worth making.
             states = [state for state in states if self._trains((*state, *ways[-1]))]
         options = [(*state, *way) for state in states for way in ways if self._config((*state, *way))]
-        return filter(self._trains, sorted(options, key=lambda option: self._seconds(option, base)))
+        return filter(
+            self._trains, sorted(options, key=lambda option: self._seconds(option, ways[-1] if base else UNCHECKED))
+        )
 
     def _state_ways(self) -> list[Overrides]:
         ways: list[Overrides] = [("strategy=ddp",), *[("strategy=fsdp",)] * (self._machine.ranks > 1)]
@@ -165,11 +172,11 @@ class Search:
         peak = 1e12 * (self._machine.card.teraflops if self._machine.card else 300)
         return peak / 2, peak / 300
 
-    def _seconds(self, overrides: Overrides, base: Overrides) -> float:
-        """For a step, from one trace for all the candidates."""
+    def _seconds(self, overrides: Overrides, traced: Overrides) -> float:
+        """For a step. All candidates are judged from one trace, with the overrides `traced`."""
         config, planner = self._config(overrides), self._planner
         assert config
-        trace = planner.trace(amended(config, self._activation_ways()[-1] if base else UNCHECKED))
+        trace = planner.trace(amended(config, traced))
         memory, layout = config.memory, planner.layout(config)
         flops = trace.attention_flops + trace.other_flops
         recomputed = {"none": 0, "matmuls": 0.1, "attention": 0.1 + trace.other_flops / flops, "all": 1.1}

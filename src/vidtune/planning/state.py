@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vidtune.backends.deepspeed_config import generate
+from vidtune.backends.fsdp import shard_count
 from vidtune.config.schema import Config
 from vidtune.denoiser import Draft
 from vidtune.memory.optimizers import state_bytes
@@ -126,7 +127,7 @@ def _replicated(config: Config, sizes: Sizes, machine: Machine, precision: Preci
 
 
 def _fsdp(config: Config, sizes: Sizes, machine: Machine, accumulates: bool) -> Layout:
-    shards, block = config.strategy.shards or machine.local_ranks, sizes.block
+    shards, block = shard_count(config, machine.ranks, machine.local_ranks), sizes.block
     own = sizes.all.trainable // shards
     layout = Layout(sizes.all.whole // shards, sizes.optimizer // shards, ema=_ema(config, own))
     layout.gradients, layout.gradual = (own, 0) if accumulates else (0, 1 / shards)
@@ -145,8 +146,8 @@ def _zero(config: Config, sizes: Sizes, machine: Machine, precision: Precision, 
     bucket = 4 * int(zero["reduce_bucket_size"]) * (2 if zero["overlap_comm"] and strategy.stage != 3 else 1)
     # Even in fp32 the optimizer updates a copy of its share of the weights, from a flat copy of their gradients.
     layout = Layout(whole.whole, own + sizes.optimizer // machine.ranks, own, update=own, ema=_ema(config, own))
-    # Gradients wait for their bucket to fill.
-    layout.passing = min(bucket, whole.trainable) + min(bucket, whole.trainable)
+    # Gradients wait beside their bucket until it is full. On a host, the part that is never written takes no memory.
+    layout.passing = min(bucket, whole.trainable) + (bucket if machine.gpu else min(bucket, whole.trainable))
     if strategy.stage == 1:
         layout.gradients, layout.gradual = (whole.trainable, 0) if accumulates else (0, 1)
     elif strategy.stage == 2:
@@ -156,9 +157,11 @@ def _zero(config: Config, sizes: Sizes, machine: Machine, precision: Precision, 
         layout.update = min(own, 4 * int(zero.get("sub_group_size", 1e9)))
         # A layer that the backward pass will need again within this many elements is not released.
         reused = min(zero.get("stage3_max_reuse_distance", 1e9) / 2, zero.get("stage3_max_live_parameters", 1e9))
-        elements = reused + zero.get("stage3_prefetch_bucket_size", 5e7)
         itemsize = 4 if whole.trainable > whole.frozen else precision.frozen.itemsize
-        layout.passing += min(whole.whole, int(elements * itemsize) + sizes.block.whole)
+        ahead = int(zero.get("stage3_prefetch_bucket_size", 5e7) * itemsize)
+        layout.passing += min(whole.whole, int(reused * itemsize) + ahead + sizes.block.whole)
+        # What is fetched ahead arrives in a flat buffer, and is copied out of it. Beside full gradients that is less.
+        layout.passing += max(0, min(whole.whole, ahead) - whole.trainable)
     if strategy.offload:
         layout.gradients = own * (1 + accumulates if strategy.stage == 2 else 2)
         layout.send_to_host("gradients", "optimizer", "ema", *["weights"] * (strategy.stage == 3))

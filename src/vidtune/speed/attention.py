@@ -77,7 +77,7 @@ def _kernel(name: str) -> Kernel:
     return functools.partial(_outside, getattr(module, _OUTSIDE[name][1]))
 
 
-def _built_in(order: list[SDPBackend], *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+def _built_in(order: list[SDPBackend], *tensors: Any, **options: Any) -> torch.Tensor:
     # The compiler keeps which kernels are allowed but not their order, and would take FlashAttention for cuDNN.
     named = torch.compiler.is_compiling() and tensors[0].is_cuda and order[0] != SDPBackend.MATH
     if named and _any_kernel_takes(tensors, options):
@@ -94,7 +94,7 @@ def _built_in(order: list[SDPBackend], *tensors: torch.Tensor, **options: Any) -
 quadratic = functools.partial(_built_in, [SDPBackend.MATH])
 
 
-def _outside(function: Kernel, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+def _outside(function: Kernel, *tensors: Any, **options: Any) -> torch.Tensor:
     if not _is_plain(tensors, options):
         return scaled_dot_product_attention(*tensors, **options)
     # Autocast does not know these kernels, and a norm may have left queries and keys in fp32.

@@ -20,14 +20,14 @@ class Work(NamedTuple):
 
 
 class Meter:
-    """Counts this rank's share, and takes the others' to be the same: a step's clips are dealt by length."""
+    """Takes the other ranks' clips to be as long as this one's: a step's clips are dealt by length."""
 
-    def __init__(self, adapter: Adapter, replicas: int, work: Work | None) -> None:
-        self._adapter, self._replicas, self._work = adapter, replicas, work
+    def __init__(self, adapter: Adapter, batch_size: int, work: Work | None) -> None:
+        self._adapter, self._batch_size, self._work = adapter, batch_size, work
 
     def step_done(self, step: "Step") -> None:
         tokens = [self._adapter.tokens(batch.tensors["noisy"].shape[2:]) for batch in step.batches for _ in batch.draws]
-        step.amounts["tokens_per_second"] = self._replicas * sum(tokens)
+        step.amounts["tokens_per_second"] = self._batch_size * sum(tokens) / max(1, len(tokens))
         if work := self._work:
             step.amounts["utilisation"] = sum(n * work.per_token + n * n * work.per_pair_of_tokens for n in tokens)
 
