@@ -112,8 +112,6 @@ class Rehearsal:
                 checkpoint = _save(saver, folder / "checkpoint", backend.world.rank)
             if checkpoint and config.run.export:
                 with _rehearsing("the export"):
-                    if self.selection.parameters:
-                        self.adapter.parts.require_weights()
                     # On the host, since the GPU still holds what the real export will have to itself.
                     write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
         backend.world.gather(None)

@@ -72,6 +72,8 @@ class Training:
         self._base, self._data = resuming.identify_base(adapter, resumed), resuming.identify_data(self.dataset.sources)
         if resumed and world.rank == 0:
             resuming.require_same_data(self.run, config, resumed, self._data)
+        if config.run.export and self.selection.parameters and world.rank == 0:
+            adapter.parts.require_weights()  # A pipeline needs parts that training may never load.
         activity.note("running the encoders")
         self.watching = Watching(config, self.run, adapter, world, self.dataset, self.levels, self.precision)
         self._rehearsal = Rehearsal(config, self.run, adapter, self.selection, self._base, self._loss_of, self.done)
