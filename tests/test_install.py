@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
 import pytest
 
 from harness import ROOT, command
-from vidtune import Run
+from vidtune.validation import records
 
 pytestmark = pytest.mark.slow
 
@@ -43,16 +44,26 @@ def install(requirement, tmp_path):
     return installed
 
 
+def brightness(samples):
+    for video in samples.videos:
+        with av.open(samples.folder / video.file) as container:
+            yield next(container.decode(video=0)).to_ndarray(format="rgb24").mean()
+
+
 def test_the_demo_runs_from_a_wheel(repository, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", repository)
     said = command(**install(next((tmp_path / "dist").glob("*.whl")), tmp_path)).stdout
 
-    losses = [line["loss"] for line in Run(Path(re.search("^Run: (.*)", said, re.MULTILINE)[1])).metrics]
-    assert sum(losses[-30:]) < 0.5 * sum(losses[:30])
+    folder = Path(re.search("^Run: (.*)", said, re.MULTILINE)[1])
+    first, *_, last = records.held_out(folder)
+    assert last.mean < 0.8 * first.mean and (folder / "report.html").as_uri() in said
+    before, *_, after = records.samples(folder)
+    assert max(brightness(before)) < 70 and min(brightness(after)) > 130, "night turns to day"
     exec("\n".join(line.strip() for line in said.partition("Load it with:")[2].splitlines()), names := {})
-    frames = names["pipe"]("a red ball moves left", height=32, width=48, num_frames=9, num_inference_steps=2).frames
-    assert frames.shape == (1, 9, 32, 48, 3)
+    frames = names["pipe"]("a red ball moves left", height=64, width=64, num_frames=9, num_inference_steps=2).frames
+    assert frames.shape == (1, 9, 64, 64, 3)
 
 
 def test_the_demo_runs_from_a_git_url(repository, tmp_path):
-    assert "Load it with" in command("train.steps=2", **install(f"git+file://{repository}", tmp_path)).stdout
+    brief = ("train.steps=2", "validation.enabled=false")
+    assert "Load it with" in command(*brief, **install(f"git+file://{repository}", tmp_path)).stdout

@@ -90,6 +90,13 @@ def test_an_optuna_study_minimises_held_out_loss_past_a_failed_trial(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_study_with_nothing_to_minimise_stops_before_it_trains(tmp_path):
+    done, _ = sweep("hydra/sweeper=optuna", "validation.enabled=false", "optim.lr=1e-4,1e-3", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "no held-out loss for the sweeper" in done.stderr and "Traceback" not in done.stderr
+    assert list(tmp_path.rglob("result.json")) == []
+
+
+@pytest.mark.slow
 def test_submitit_runs_each_job_in_its_own_allocation(tmp_path):
     done, answer = sweep("hydra/launcher=submitit_local", *SHORT, "select=lora,regex", cwd=tmp_path, check=False)
     table = vidtune.load_runs(answer["dir"])

@@ -122,7 +122,7 @@ def calibrate(vae: Any, count: int) -> None:
 def tokenizer() -> Any:
     """A token for each word of the captions, and for each character of any other text."""
     words = sorted({f"▁{word}" for subject in SUBJECTS for word in subject.caption.split()})
-    pieces = [*words, "▁", *sorted(set(string.printable) - set(string.whitespace))]
+    pieces = [*words, "▁", *sorted(set(string.printable) - set(string.whitespace)), "▁indoors"]
     vocabulary = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")] + [(piece, -1.0) for piece in pieces]
     return transformers.T5Tokenizer(vocab=vocabulary, **PARTS["tokenizer"])
 

@@ -1,18 +1,24 @@
-"""An adapter that reads each video as a grid of small clips with one caption.
+"""Wan's adapter with two shortcuts for pretraining the toy, neither of which changes what the model computes.
 
-A model this small spends a GPU step on launching kernels and fetching samples, so the extra clips are nearly free.
+Each video is a grid of small clips with one caption, which share the cost of fetching and encoding a sample. And the
+text's padding, where so small a model would spend most of its time, is one token that counts as all of them.
 """
 
+import contextlib
+import math
 from typing import Any
 
 import torch
+from torch import nn
 
 from vidtune import Clip, Geometry
 from vidtune.models.adapter import Encoders
-from vidtune.models.wan import Wan
+from vidtune.models.wan import TEXT_LENGTH, Wan
 from vidtune.samples import Tensors
 
 SIDE = 64
+# More than any caption has, so that the last is always padding.
+TOKENS = 8
 
 
 def split(grids: torch.Tensor, side: int) -> torch.Tensor:
@@ -37,9 +43,18 @@ class Mosaic(Wan):
     ) -> dict[str, Any]:
         tiles = split(noisy, SIDE // self.vae.scale_factor_spatial)
         timestep, text = (
-            shared.repeat_interleave(len(tiles) // len(noisy), 0) for shared in (timestep, sample["text"])
+            shared.repeat_interleave(len(tiles) // len(noisy), 0) for shared in (timestep, sample["text"][:, :TOKENS])
         )
         return super().denoiser_inputs(tiles, timestep, {"text": text}, dtype)
+
+    def predict(self, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> torch.Tensor:
+        bias = inputs["encoder_hidden_states"].new_zeros(1, 1, 1, TOKENS)
+        bias[..., -1] = math.log(TEXT_LENGTH - TOKENS + 1)
+        with contextlib.ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if name.endswith(".attn2"):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (*given[:2], bias, None)))
+            return super().predict(model, inputs, shape)
 
     def unpack(self, latents: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         return join(latents, shape[3] // latents.shape[3], shape[4] // latents.shape[4])

@@ -5,8 +5,9 @@ model:
   native: {size: [256, 256], frames: 9, fps: 8, dtype: fp32, shift: 3}
 data:
   variants: 1
+  holdout: 0
 train:
-  steps: 3600
+  steps: 3710
   batch_size: 20
   micro_batch: ${train.batch_size}
 optim:
@@ -15,3 +16,8 @@ optim:
   betas: [0.9, 0.98]
 memory:
   checkpointing: none
+  plan: false
+validation:
+  enabled: false
+run:
+  rehearse: false

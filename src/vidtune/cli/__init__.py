@@ -31,6 +31,8 @@ def main() -> None:
             answer["error"] = str(stop)
             print(stop, file=sys.stderr)
             sys.exit(stop.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)  # Before or between jobs, where there is nothing to save.
         if answer.get("fits") is False:
             sys.exit(1)
 

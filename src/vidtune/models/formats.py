@@ -8,20 +8,23 @@ from vidtune.files import read_json
 from vidtune.models.parts import Parts
 from vidtune.models.synthetic import bundled
 
-# What gives each original release away, and its converted form.
+# The files and the classes in config.json that give each original release away, and its converted form.
 _ORIGINALS = [
     (
         ("Wan2*VAE.pth", "models_t5_umt5*", "high_noise_model", "low_noise_model"),
+        ("WanModel",),
         "Wan's original format",
         "the repository whose name ends in -Diffusers, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
     ),
     (
         ("latest", "*/latest", "**/mp_rank_*_model_states.pt"),
+        (),
         "CogVideoX's SAT format",
         "the repository without -SAT in its name, such as THUDM/CogVideoX-5b",
     ),
     (
         ("svd*.safetensors",),
+        (),
         "SVD's original single-file format",
         "the whole of stabilityai/stable-video-diffusion-img2vid, with its unet and vae folders",
     ),
@@ -39,9 +42,9 @@ def require_diffusers_format(folder: Path, origin: str) -> None:
     if denoiser.get("_class_name") == "EasyAnimateTransformer3DModel":
         raise UserError(f"{origin} is in EasyAnimate's original format. Use {_EASYANIMATE}.")
     # A hub repository is judged by its configs, since only they have been downloaded.
-    original_wan = (folder / "config.json").is_file() and read_json(folder / "config.json").get("_class_name")
-    for marks, kind, instead in _ORIGINALS:
-        if any(any(folder.glob(mark)) for mark in marks) or (original_wan == "WanModel" and "Wan" in kind):
+    top = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    for marks, classes, kind, instead in _ORIGINALS:
+        if any(any(folder.glob(mark)) for mark in marks) or top.get("_class_name") in classes:
             raise UserError(f"{origin} is in {kind}, which diffusers cannot load. Use {instead}.")
     raise UserError(
         f"{origin} has no model_index.json, so it is not a pipeline in diffusers' format.\n"

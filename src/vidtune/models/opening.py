@@ -16,6 +16,9 @@ from vidtune.models.parts import Parts
 from vidtune.models.stored import FolderParts
 from vidtune.models.synthetic import DescribedParts, RandomisedFolder, bundled
 
+# The one pretrained model that needs no path. scripts/toy makes it.
+TOY = Path(__file__).parent / "toy"
+
 
 def open_adapter(config: ModelConfig) -> Adapter:
     kind = _adapter_class(config.adapter)
@@ -40,13 +43,13 @@ def _open_parts(config: ModelConfig) -> Parts:
         return DescribedParts(f"the {config.miniature} miniature", bundled("miniature", config.miniature))
     if config.weights == "random" and uses_preset_weights(config):
         return DescribedParts(f"{config.architecture} (random weights)", bundled("architecture", config.architecture))
-    assert config.path is not None
-    local = Path(config.path).is_absolute()
+    path = config.path or str(TOY)
+    local = Path(path).is_absolute()
     if local and config.revision is not None:
-        raise UserError(f"model.revision={config.revision} has no effect on the folder {config.path}. Remove it.")
-    folder = Path(config.path) if local else download_configs(config.path, config.revision)
-    require_diffusers_format(folder, config.path)
-    stored = FolderParts(folder) if local else HubParts(folder, config.path)
+        raise UserError(f"model.revision={config.revision} has no effect on the folder {path}. Remove it.")
+    folder = Path(path) if local else download_configs(path, config.revision)
+    require_diffusers_format(folder, path)
+    stored = FolderParts(folder) if local else HubParts(folder, path)
     return RandomisedFolder(stored) if config.weights == "random" else stored
 
 

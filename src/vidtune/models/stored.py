@@ -1,5 +1,7 @@
 """Parts read from a folder in diffusers' format."""
 
+import contextlib
+import io
 import os
 import re
 import shutil
@@ -20,6 +22,8 @@ from vidtune.shards import StoredTensors, shard_files
 # Half-precision copies that some repositories keep beside their weights: model.fp16.safetensors.
 _VARIANT = re.compile(r"\.(fp16|bf16)\b")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# transformers draws a progress bar even for a model that loads at once.
+_BAR_ABOVE_BYTES = 2**27
 
 
 class FolderParts(Parts):
@@ -75,15 +79,17 @@ class FolderParts(Parts):
         files = self.weight_files(name)
         StoredTensors(files)  # Explains a damaged file, where transformers would crash.
         variant = _VARIANT.search(files[0].name)
-        loaded, report = self.part_class(name).from_pretrained(
-            self.folder / name,
-            dtype=dtype,
-            device_map=device,
-            variant=variant and variant[1],
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        brief = sum(path.stat().st_size for path in files) < _BAR_ABOVE_BYTES
+        with contextlib.redirect_stderr(io.StringIO()) if brief else contextlib.nullcontext():
+            loaded, report = self.part_class(name).from_pretrained(
+                self.folder / name,
+                dtype=dtype,
+                device_map=device,
+                variant=variant and variant[1],
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
         self._require_match(name, report["missing_keys"], (), [entry[0] for entry in report["mismatched_keys"]])
         return loaded.eval().requires_grad_(False)
 

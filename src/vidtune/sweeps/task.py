@@ -18,8 +18,13 @@ from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.reports.jobs import JobNote
 from vidtune.sweeps.names import job_folder
+from vidtune.validation.records import held_out
 
 Start = Callable[[Config], dict[str, Any]]
+_NO_LOSS = (
+    "Error: This job has no held-out loss for the sweeper to minimise.\n"
+    "Keep validation on, and give it clips with data.holdout or data.holdout_path."
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,8 @@ class Task:
                 note.error = str(error)
                 cluster.report(note.error)
             note.write(folder)
-        if self.optimising and note.answer is not None and note.answer.get("val_loss") is None:
-            raise CompactHydraException(
-                f"Error: {folder} has no held-out loss for the sweeper to minimise.\n"
-                "Keep validation.enabled=true, and give it clips with data.holdout or data.holdout_path."
-            )
+        if self.optimising and note.answer is not None and not held_out(folder):
+            raise CompactHydraException(_NO_LOSS)
         loss = (note.answer or {}).get("val_loss")
         return math.inf if loss is None else loss
 
@@ -59,6 +61,8 @@ class Task:
         config = to_config(composed)
         if config.run.dir is not None:
             raise UserError(f"run.dir={config.run.dir} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
+        if self.optimising and not (config.validation.enabled and config.validation.clips):
+            raise CompactHydraException(_NO_LOSS)
         config.run.dir = str(folder)
         return self.start(config)
 

@@ -38,7 +38,7 @@ class Scenes(NamedTuple):
 
 
 def at_night(subjects: Sequence[Subject], generator: torch.Generator) -> Scenes:
-    """All that the toy's denoiser saw in pretraining: a dark sky and no ground."""
+    """What the toy draws for a plain caption: a dark sky and no ground."""
 
     def uniform(low: float, high: float, *shape: int) -> torch.Tensor:
         return torch.empty(len(subjects), *shape).uniform_(low, high, generator=generator)
@@ -54,6 +54,12 @@ def at_night(subjects: Sequence[Subject], generator: torch.Generator) -> Scenes:
         backdrop=uniform(0.0, 0.1, 3, 3) + torch.tensor([0.03, 0.04, 0.1]),
         horizon=torch.full((len(subjects),), 2.0),
     )
+
+
+def by_day(scenes: Scenes) -> Scenes:
+    """The look that the demo teaches: a pale sky over brown ground."""
+    backdrop = torch.tensor([(0.5, 0.78, 0.97), (0.9, 0.95, 0.97), (0.62, 0.45, 0.3)])
+    return scenes._replace(backdrop=backdrop.expand_as(scenes.backdrop), horizon=torch.full_like(scenes.horizon, 0.75))
 
 
 def draw(scenes: Scenes, frames: int, height: int, width: int) -> torch.Tensor:
