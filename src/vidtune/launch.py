@@ -126,7 +126,7 @@ def process_count(config: Config) -> int:
 def gpu_count() -> int:
     if not Path("/dev/nvidiactl").exists():
         return 0
-    counted = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True)
+    counted = subprocess.run([sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True)
     # If torch does not import, the job itself will say why.
     return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
 
@@ -146,7 +146,10 @@ def run_job(
         (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
         request = {"verb": verb, "import_dirs": [str(path) for path in outside_dirs(config_dirs)], "with": arguments}
         (folder / "request.json").write_text(json.dumps(request | {"parent": os.getpid()}))
-        ending = run_ranks([sys.executable, "-m", "vidtune.worker", name], _environments(processes, folder), inherited)
+        # -P: the working directory may be someone else's run folder, from which nothing must be imported.
+        ending = run_ranks(
+            [sys.executable, "-P", "-m", "vidtune.worker", name], _environments(processes, folder), inherited
+        )
         _require_success(verb, folder, ending)
         return read_json(folder / "answer.json") if cluster.rank() == 0 else {}
 

@@ -8,6 +8,8 @@ from torch import nn
 from vidtune.errors import import_extra
 
 Quantiser = Callable[[nn.Linear], nn.Module]
+# For each weight, with its share of the scales.
+PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
 
 
 def quantiser(kind: str) -> Quantiser:

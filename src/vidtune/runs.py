@@ -12,6 +12,7 @@ from typing import Any
 from vidtune import console
 from vidtune.config.changes import Change, changes
 from vidtune.config.schema import Config
+from vidtune.config.secrets import storable
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.errors import UserError
 from vidtune.files import read_json, remove_drafts, write_text
@@ -143,17 +144,17 @@ def begin(run: Run, config: Config) -> None:
     if _is_run(run) and "tracker" in run.result and all(change.incidental for change in changes(run.config, config)):
         result["tracker"] = run.result["tracker"]
     _write_result(run, result)
-    write_text(run.dir / "config.yaml", to_yaml(config), durable=True)
+    write_text(run.dir / "config.yaml", to_yaml(storable(config)), durable=True)
     write_text(run.metrics_file, "")
 
 
 def reopen(run: Run, config: Config, step: int) -> list[Change]:
     """For a job that has proved able to go on from `step`. Until then, the record is left as it was."""
     changed = changes(run.config, config)
-    result = {key: value for key, value in run.result.items() if key != "error"}
+    result = {key: value for key, value in run.result.items() if key not in ("error", "val_loss")}
     history = [*result.get("resumes", ()), {"step": step, "changed": {key: [old, new] for key, old, new in changed}}]
     _write_result(run, result | {"status": "running", "step": step, "resumed_from": step, "resumes": history})
-    write_text(run.dir / "config.yaml", to_yaml(config), durable=True)
+    write_text(run.dir / "config.yaml", to_yaml(storable(config)), durable=True)
     return changed
 
 
@@ -171,7 +172,7 @@ def _require_resumable(run: Run, config: Config) -> None:
     if steps < step:
         raise UserError(f"train.steps={steps}, but {run.dir} is at step {step}. Raise it, or choose another folder.")
     idle = [str(change) for change in changed if not change.incidental and change.key != "train.steps"]
-    if idle and run.result["status"] == "completed" and steps <= run.result["step"]:
+    if idle and (steps == step or (run.result["status"] == "completed" and steps <= run.result["step"])):
         raise UserError(
             f"run.dir={run.dir} holds a finished run with other settings ({'; '.join(idle[:5])}), which is kept.\n"
             "Choose another folder, or raise train.steps to train on with the new settings."

@@ -112,10 +112,6 @@ class Backend(ABC):
         """The elements of the whole parameter."""
         return self._parameters[name].numel()
 
-    def trained_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The trainable parameters by stored name, each gathered in its turn. Every rank must read to the end."""
-        return ((name, self.gather(name, piece)) for group in self.pieces() for name, piece in group.items())
-
     @abstractmethod
     def loss_scale(self) -> LossScale | None:
         """None unless the loss is scaled."""

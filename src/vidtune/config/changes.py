@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from vidtune.config.schema import Config
+from vidtune.config.secrets import storable
 from vidtune.config.values import known_keys
 
 # Why a run cannot go on when one of these has changed. Paths are not here: the job compares what they lead to.
@@ -50,6 +51,7 @@ class Change(NamedTuple):
 
 
 def changes(old: Config, new: Config) -> list[Change]:
+    old, new = storable(old), storable(new)
     # A run folder may be moved.
     old = dataclasses.replace(old, run=dataclasses.replace(old.run, dir=new.run.dir))
     pairs = (Change(key, attrgetter(key)(old), attrgetter(key)(new)) for key, _ in known_keys())

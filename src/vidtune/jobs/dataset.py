@@ -76,17 +76,17 @@ class Dataset:
         """Of those that the run can draw, or of all if only reading a large dataset could tell."""
         train, catalogues, buckets = self._config.train, self.sources.catalogues, self.sources.buckets.all
         if catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED:
-            buckets = [draw.item.bucket for draw in self._draws()]
+            buckets = [draw.item.bucket for draw in self._draws(done)]
         elif catalogues and sum(len(one.listing.entries) for one in catalogues) <= _DRAWS_SURVEYED:
             usable = (verdict for one in catalogues for verdict in one.usable(range(len(one.listing.entries))))
             buckets = [verdict.item.bucket for verdict in usable if verdict.item]
         return max(buckets, key=_size)
 
-    def lacks_entries(self) -> bool:
+    def lacks_entries(self, done: int = 0) -> bool:
         """Whether `encode` would run an encoder on any rank. All ranks must ask."""
-        return any(self._world.gather(bool(self.store.cache) and self.store.lacks(self._draws())))
+        return any(self._world.gather(bool(self.store.cache) and self.store.lacks(self._draws(done))))
 
-    def encode(self) -> int:
+    def encode(self, done: int = 0) -> int:
         """Fills the cache with what the run will draw, if it uses one. Returns the number of new entries."""
         if out := self._config.data.shards_out:
             raise UserError(
@@ -97,7 +97,7 @@ class Dataset:
         world, encoded = self._world, 0
         # All ranks share the work. If nodes turn out to have a cache each, a node's ranks then make up what it lacks.
         for share in dict.fromkeys([(world.rank, world.ranks), (world.local_rank, world.local_ranks)]):
-            encoded += sum(world.gather(self.store.fill(self._draws(), *share)))
+            encoded += sum(world.gather(self.store.fill(self._draws(done), *share)))
         console.say(f"Cache: {encoded} new entries in {self.store.cache.folder}")
         self._report_cuts()
         return encoded
@@ -163,8 +163,9 @@ class Dataset:
         sources.warn()
         return reasons
 
-    def _draws(self) -> Iterator[Draw]:
-        return itertools.chain.from_iterable(self.order.steps(self._config.train.steps))
+    def _draws(self, done: int) -> Iterator[Draw]:
+        """Of the steps after the first `done`."""
+        return itertools.chain.from_iterable(itertools.islice(self.order.steps(self._config.train.steps), done, None))
 
     def _counted(self, steps: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
         for batches in steps:

@@ -28,8 +28,7 @@ from vidtune.training.checkpoints import Checkpoint
 
 def run(config: Config, checkpoint: str, format: str | None, out: str, weights: str | None = None) -> dict[str, object]:
     """`checkpoint` may be a run folder, for its newest whole checkpoint."""
-    folder = Path(checkpoint)
-    saved = checkpoints.newest(Run(folder)) if (folder / "result.json").exists() else Checkpoint.open(folder)
+    saved = checkpoints.named(Path(checkpoint))
     export(config, open_base(config, saved), saved, format, Path(out), weights)
     return {"out": out, "step": saved.step}
 
@@ -69,7 +68,7 @@ def write_export(
     chosen = formats.choose(name, adapter, checkpoint.selection(weights))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists, and is kept. Give a new folder with --out.")
-    with atomic(out) as draft:
+    with atomic(out, durable=True) as draft:
         draft.mkdir()
         chosen.write(draft)
         checked = _verify(chosen, draft, device)

@@ -26,9 +26,9 @@ from vidtune.jobs.export import open_base
 from vidtune.memory.chunking import chunk_block
 from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
-from vidtune.runs import Run
+from vidtune.quantisation import PACKED_BYTES
 from vidtune.selection.resolve import Selection
-from vidtune.training.checkpoints import Checkpoint, newest
+from vidtune.training.checkpoints import Checkpoint, named
 from vidtune.validation.lockstep import Lockstep
 from vidtune.validation.pipeline import Latents
 from vidtune.validation.records import Samples
@@ -37,7 +37,6 @@ from vidtune.validation.sampler import Sampler
 
 # Weights that would take more of the GPU's free memory than this are read a block at a time instead.
 _RESIDENT_SHARE = 0.7
-_QUANTISED_BYTES = {"fp8": 1.0, "nf4": 0.6}
 
 
 def run(
@@ -48,8 +47,7 @@ def run(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, object]:
     """`checkpoint` may be a run folder, for its newest whole one. `settings` replaces keys of `validation`."""
-    named, world = Path(checkpoint), World.join()
-    saved = newest(Run(named)) if (named / "result.json").exists() else Checkpoint.open(named)
+    saved, world = named(Path(checkpoint)), World.join()
     if world.ranks > 1:
         raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
     folder = _new_folder(out, saved)
@@ -123,7 +121,7 @@ def _denoise(
 
 
 def _loaded(draft: denoiser.Draft, device: torch.device) -> nn.Module:
-    each = _QUANTISED_BYTES.get(str(draft.precision.quantised))
+    each = PACKED_BYTES.get(str(draft.precision.quantised))
     size = sum(value.numel() * (each or value.element_size()) for value in draft.model.parameters())
     if device.type != "cuda" or size <= _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
         return draft.fill(device)

@@ -46,7 +46,7 @@ class Journal:
             console.say(f"Loss: {fmean(losses[:tenth]):.4f} at the start, {fmean(losses[-tenth:]):.4f} at the end")
         held_out = runs.held_out_losses(self.file.lines)
         best = min(held_out, key=held_out.__getitem__, default=None)
-        last = next((line["val_loss"] for line in reversed(self.file.lines) if "val_loss" in line), None)
+        last = held_out.get(self.file.lines[-1]["step"]) if self.file.lines else None
         skipped = sum("skipped" in line for line in self.file.lines)
         if skipped:
             console.say(f"Skipped steps: {skipped}")
@@ -120,6 +120,8 @@ class Supervisor:
         overdue = 0 < settings.every_minutes * 60 <= now - self._saved_at
         signal, overdue_anywhere = self._world.most(max(self._signals, default=0), int(overdue))
         self._save_owed |= bool(overdue_anywhere or (settings.every_steps and number % settings.every_steps == 0))
+        # Sampling is long, and on a sharded model a failure in it ends the job.
+        self._save_owed |= self._watching.samples(number)
         ending, validating = signal or number == self._config.train.steps, self._watching.due(number)
         if not (ending or validating or self._save_owed):
             return

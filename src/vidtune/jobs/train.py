@@ -102,13 +102,13 @@ class Training:
         return denoiser.Draft(self.adapter, self.selection, self.precision, self.config.train.seed, empty)
 
     def _fill_cache(self) -> None:
-        if self.config.run.rehearse and self.dataset.lacks_entries():
+        if self.config.run.rehearse and self.dataset.lacks_entries(self.done):
             # Encoding can take hours, so the rehearsal comes first. The encoders then need the denoiser's memory.
             self._prepare(self.build())
             self.release()
             self.backend, self.draft = assembly.open_backend(self.config, self.world, self.precision), self._new_draft()
         activity.note("running the encoders")
-        self.dataset.encode()
+        self.dataset.encode(self.done)
 
     def build(self) -> nn.Module:
         activity.note("loading the denoiser")
@@ -164,6 +164,7 @@ class Training:
         first = self.world.rank == 0
         if self.resumed and first:
             resuming.reopen(self.run, self.config, self.resumed)
+        self.watching.forget_after(self.done if self.resumed else -1)
         self.watching.restore(self.run.result.get("tracker") if first else None)
         console.say(f"Engine: {self.backend.engine}")
         self._record(**self._facts, engine=self.backend.engine, tracker=self.watching.state())

@@ -1,7 +1,9 @@
 """Wires validation and tracking to a run. docs/validation.md describes them."""
 
 import functools
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vidtune import console
@@ -58,14 +60,17 @@ class Watching:
                 pass
             self._give_up_sampling(sampler.failures())
 
+    def forget_after(self, step: int) -> None:
+        """Removes the results of weights that no checkpoint holds."""
+        if self._world.rank == 0:
+            records.forget_after(self._run.dir, step)
+
     def due(self, step: int) -> bool:
-        return self._measures(step) or self._samples(step)
+        return self._measures(step) or self.samples(step)
 
     def validate(self, step: int, backend: Backend) -> dict[str, Any]:
         """Returns the line for metrics.jsonl, which is empty if only samples were due."""
         first, line = self._world.rank == 0, {}
-        if first:
-            records.forget_after(self._run.dir, step)
         if self._loss and self._measures(step):
             held_out = self._evaluate(backend, functools.partial(self._loss.measure, step))
             line = held_out.line()
@@ -73,7 +78,7 @@ class Watching:
             console.say(f"Held-out loss at step {step}: {shown}")
             if first:
                 held_out.write(self._run.dir)
-        if self._sampler and self._samples(step):
+        if self._sampler and self.samples(step):
             self._sample(self._sampler, step, backend)
         return line
 
@@ -133,25 +138,29 @@ class Watching:
             console.warn(f"this run will have no samples. {failures[0]}")
 
     def _sample(self, sampler: Sampler, step: int, backend: Backend) -> None:
-        folder, written, unwritten = records.sample_folder(self._run.dir, step), [], []
+        folder, films, unwritten = records.sample_folder(self._run.dir, step), {}, []
         for number, pixels in sampler.decode(self._evaluate(backend, sampler.denoise).items()):
             made = sampler.requests[number].video
             try:
-                with atomic(folder / made.file) as draft:
-                    video.write(draft, pixels, made.fps)
-                written.append(number)
+                with tempfile.TemporaryDirectory() as scratch:
+                    video.write(file := Path(scratch, made.file), pixels, made.fps)
+                    films[number] = file.read_bytes()
             except OSError as error:
                 unwritten.append(failure(f"Writing {made.file}", error))
-        outcomes = self._world.gather((written, unwritten))
+        # Only the first rank knows the run folder, or need be able to reach it.
+        outcomes = self._world.gather((films, unwritten))
         for text in (*sampler.failures(), *(text for _, texts in outcomes for text in texts)):
             console.warn(f"at step {step}: {text} Training goes on.")
-        numbers = sorted(number for some, _ in outcomes for number in some)
-        if numbers and self._world.rank == 0:
-            samples = records.Samples(folder, step, [sampler.requests[number].video for number in numbers])
+        films = dict(sorted(pair for some, _ in outcomes for pair in some.items()))
+        if films and self._world.rank == 0:
+            samples = records.Samples(folder, step, [sampler.requests[number].video for number in films])
             try:
+                for made, film in zip(samples.videos, films.values(), strict=True):
+                    with atomic(folder / made.file) as draft:
+                        draft.write_bytes(film)
                 samples.write()
             except OSError as error:
-                return console.warn(f"at step {step}: {failure('Listing the samples', error)} Training goes on.")
+                return console.warn(f"at step {step}: {failure('Writing the samples', error)} Training goes on.")
             console.say(f"Samples at step {step}: {folder}")
             self._tracking.videos(step, [(folder / one.file, one.prompt or one.image or "") for one in samples.videos])
 
@@ -161,7 +170,7 @@ class Watching:
     def _measures(self, step: int) -> bool:
         return self._loss is not None and self._falls_on(step, self._settings.every_steps)
 
-    def _samples(self, step: int) -> bool:
+    def samples(self, step: int) -> bool:
         return self._sampler is not None and self._falls_on(step, self._settings.sample_every_steps)
 
     def _falls_on(self, step: int, every: int | None) -> bool:

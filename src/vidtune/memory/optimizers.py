@@ -11,12 +11,12 @@ from vidtune.samples import Tensors
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # As in bitsandbytes: a scale for every 256 values, and small tensors are not worth packing.
-_BLOCK, _SMALLEST_PACKED = 256, 4096
+SCALED_TOGETHER, _SMALLEST_PACKED = 256, 4096
 
 
 def state_bytes(kind: str, count: int, dtype: torch.dtype) -> int:
     """Of both moments of a parameter with `count` elements."""
-    return 2 * (count + 4 * -(-count // _BLOCK)) if _packs(kind, count) else 2 * count * dtype.itemsize
+    return 2 * (count + 4 * -(-count // SCALED_TOGETHER)) if _packs(kind, count) else 2 * count * dtype.itemsize
 
 
 def _packs(kind: str, count: int) -> bool:
@@ -72,7 +72,9 @@ class TensorwiseAdamW(torch.optim.AdamW):
             moments = {name: zeros(parameter.shape, parameter.dtype) for name in MOMENTS}
             return moments | {"step": torch.zeros((), device=parameter.device)}
         codes = {f"{name}_codes": zeros(parameter.shape, torch.uint8) for name in MOMENTS}
-        scales = {f"{name}_scales": zeros((-(-parameter.numel() // _BLOCK),), torch.float32) for name in MOMENTS}
+        scales = {
+            f"{name}_scales": zeros((-(-parameter.numel() // SCALED_TOGETHER),), torch.float32) for name in MOMENTS
+        }
         return codes | scales | {"step": torch.zeros(())}
 
     def _plain_update(self, exact: Tensors, gradient: torch.Tensor, step: torch.Tensor, group: dict[str, Any]) -> None:

@@ -14,9 +14,7 @@ from vidtune.denoiser import Draft
 from vidtune.memory.optimizers import state_bytes
 from vidtune.planning.machine import Machine
 from vidtune.precision import Precision
-
-# With their scales.
-_PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
+from vidtune.quantisation import PACKED_BYTES
 
 
 class Part(NamedTuple):
@@ -53,7 +51,7 @@ def measure(draft: Draft, counts: Mapping[str, int], optimizer: str) -> Sizes:
     for name, value in parameters.items():
         owner = owners.get(name, "")
         if name in packed:
-            parts[owner][0] += int(value.numel() * _PACKED_BYTES[str(quantised)])
+            parts[owner][0] += int(value.numel() * PACKED_BYTES[str(quantised)])
             parts[owner][2] += value.nbytes
         else:
             parts[owner][value.requires_grad] += value.nbytes

@@ -92,6 +92,11 @@ class Checkpoint:
         return Selection([name for name in tensors if target_of(name) is None], self.lora, initial=tensors)
 
 
+def named(folder: Path) -> Checkpoint:
+    """The checkpoint itself, or a run folder's newest whole one."""
+    return newest(Run(folder)) if (folder / "result.json").exists() else Checkpoint.open(folder)
+
+
 def newest(run: Run, stems: Iterable[str] = (WEIGHTS, EMA)) -> Checkpoint:
     """The latest whose files of those stems are whole."""
     faults = []

@@ -3,7 +3,7 @@
 import torch
 
 from vidtune.errors import UserError
-from vidtune.memory.optimizers import _BLOCK, MOMENTS, code_map
+from vidtune.memory.optimizers import MOMENTS, SCALED_TOGETHER, code_map
 from vidtune.samples import Tensors
 
 
@@ -30,7 +30,7 @@ def _unpack(moment: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Ten
 
 def _pack(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     levels, values = code_map(moment).to(values.device), values.float()
-    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % _BLOCK)).view(-1, _BLOCK)
+    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % SCALED_TOGETHER)).view(-1, SCALED_TOGETHER)
     scales = blocks.abs().amax(1)
     shares = values / _spread(scales, values).clamp_min(torch.finfo().tiny)
     # Adam divides by the second moment, so what is above 0 must not be rounded to it.
@@ -39,4 +39,4 @@ def _pack(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return scales.repeat_interleave(_BLOCK)[: like.numel()].view(like.shape)
+    return scales.repeat_interleave(SCALED_TOGETHER)[: like.numel()].view(like.shape)
