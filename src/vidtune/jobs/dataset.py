@@ -76,7 +76,7 @@ class Dataset:
         """Of those that the run can draw, or of all if only reading a large dataset could tell."""
         train, catalogues, buckets = self._config.train, self.sources.catalogues, self.sources.buckets.all
         if catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED:
-            buckets = [draw.item.bucket for draw in self._draws(done)]
+            buckets = [draw.item.bucket for draw in self._draws(0)]
         elif catalogues and sum(len(one.listing.entries) for one in catalogues) <= _DRAWS_SURVEYED:
             usable = (verdict for one in catalogues for verdict in one.usable(range(len(one.listing.entries))))
             buckets = [verdict.item.bucket for verdict in usable if verdict.item]

@@ -1,5 +1,6 @@
 """TensorBoard's event files, in the run folder."""
 
+import dataclasses
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-
 from torch.utils.tensorboard import SummaryWriter
 
 from vidtune.config.schema import Config
+from vidtune.config.secrets import storable
 from vidtune.data import video
-from vidtune.tracking.settings import shareable
 
 # TensorBoard plays only GIFs, which are large.
 _LONGEST_SIDE = 384
@@ -23,7 +24,11 @@ class TensorBoardTracker:
     def __init__(self, config: Config, folder: Path, first_step: int) -> None:
         # Purging hides what an earlier attempt logged beyond the checkpoint that this one goes on from.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=_FLUSH_SECONDS)
-        self._text("config", yaml.safe_dump(shareable(config), sort_keys=False, allow_unicode=True), first_step)
+        self._text(
+            "config",
+            yaml.safe_dump(dataclasses.asdict(storable(config)), sort_keys=False, allow_unicode=True),
+            first_step,
+        )
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():

@@ -1,5 +1,6 @@
 """Weights & Biases. The key comes from `wandb login` or WANDB_API_KEY, and is never a setting."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ import wandb
 
 from vidtune import console
 from vidtune.config.schema import Config
-from vidtune.tracking.settings import shareable
+from vidtune.config.secrets import storable
 
 
 class WandbTracker:
@@ -26,7 +27,7 @@ class WandbTracker:
             group=logger.group or environment.get("WANDB_RUN_GROUP") or (_short(sweep) if sweep else None),
             name=logger.run_name or environment.get("WANDB_NAME") or _short(folder),
             tags=logger.tags or None,
-            config=shareable(config),
+            config=dataclasses.asdict(storable(config)),
             resume="allow",
             allow_val_change=True,
             # A git remote's address can hold a token, and so can the console's output.
