@@ -133,6 +133,17 @@ def test_training_from_a_url_opens_only_the_shards_it_needs(jobs, server, tmp_pa
     assert len(run.metrics) == 2 and len(set(server.requests)) <= 3
 
 
+def test_a_urls_password_stays_out_of_the_run_folder_and_may_change(jobs, shards, server):
+    def train(password, steps):
+        path = server.path.replace("://", f"://me:{password}@")
+        return jobs.train("wan_t2v", "data=webdataset", path, f"train.steps={steps}", f"run.dir={jobs.folder / 'run'}")
+
+    train("first-secret", 1)
+    run = train("second-secret", 2)
+    assert "data.path" not in run.result["resumes"][0]["changed"]
+    assert not any(b"-secret" in file.read_bytes() for file in run.dir.rglob("*") if file.is_file())
+
+
 def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
     alone = list(batches(jobs, dataset(jobs, *overrides)))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vidtune
-from harness import ROOT, Jobs, assert_identical, largest_difference, steps_of, trained_weights, write_clip
+from harness import ROOT, Jobs, assert_identical, command, largest_difference, steps_of, trained_weights, write_clip
 from layouts import shards_of
 from vidtune import runs
 from vidtune.backends.base import LossScale
@@ -79,6 +79,13 @@ def test_a_run_folder_runs_no_code(jobs, stopped, tmp_path):
     with pytest.raises(vidtune.UserError, match=r"config\.yaml cannot be read"):
         resume(jobs, stopped)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_job_imports_nothing_from_the_folder_that_it_is_started_in(stopped, tmp_path):
+    (stopped.dir / "torch.py").write_text("raise SystemExit('imported')")
+    command("export", ".", "--out", tmp_path / "out", cwd=stopped.dir)
+    assert (tmp_path / "out" / "README.md").is_file()
 
 
 def truncate(path):

@@ -9,10 +9,10 @@ from PIL import Image
 
 from harness import command
 from vidtune import runs
+from vidtune.config.secrets import storable
 from vidtune.config.values import to_yaml
 from vidtune.jobs import train
 from vidtune.tracking import Tracking
-from vidtune.tracking.settings import shareable
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +100,7 @@ def test_wandb_without_a_key_goes_offline_and_asks_nothing(jobs, wandb, monkeypa
 
 def test_a_tracker_is_not_told_a_urls_secrets(jobs):
     config = jobs.config("wan_t2v", "data=webdataset", f"data.path='https://me:{TOKEN}@example.com/0.tar?sig={TOKEN}'")
-    assert TOKEN in to_yaml(config) and TOKEN not in json.dumps(shareable(config))
+    assert TOKEN in to_yaml(config) and TOKEN not in to_yaml(storable(config))
 
 
 def test_tensorboard_gets_metrics_and_moving_samples(jobs):
