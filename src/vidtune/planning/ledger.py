@@ -9,7 +9,7 @@ from vidtune.planning.machine import GIB, Machine
 CUDA_CONTEXT = 1.0 * GIB
 NCCL_BUFFERS = 1.0 * GIB
 FRAGMENTATION = 0.05
-PROCESS_ON_CPU = 0.6 * GIB
+PROCESS_ON_CPU = 0.55 * GIB  # The peak of a job on a miniature.
 PROCESS_WITH_CUDA = 3.0 * GIB
 
 TRACED, COUNTED, MODELLED, ALLOWED = "traced", "counted", "modelled", "allowance"

@@ -145,8 +145,10 @@ def _zero(config: Config, sizes: Sizes, machine: Machine, precision: Precision, 
     # Even in fp32 the optimizer updates a copy of its share of the weights, from a flat copy of their gradients.
     layout = Layout(whole.whole, own + sizes.optimizer // machine.ranks, own, update=own, ema=_ema(config, own))
     # Gradients wait beside their bucket until it is full. On a host, the part that is never written takes no memory.
-    layout.passing = min(bucket, whole.trainable) + (bucket if machine.gpu else min(bucket, whole.trainable))
+    waiting = min(bucket, whole.trainable)
+    layout.passing = waiting + (bucket if machine.gpu else waiting)
     if strategy.stage == 1:
+        layout.passing -= waiting  # This stage keeps them all anyway.
         layout.gradients, layout.gradual = (whole.trainable, 0) if accumulates else (0, 1)
     elif strategy.stage == 2:
         layout.gradients += own * accumulates
