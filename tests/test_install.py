@@ -59,7 +59,10 @@ def test_the_demo_runs_from_a_wheel(repository, tmp_path):
     assert last.mean < 0.8 * first.mean and (folder / "report.html").as_uri() in said
     before, *_, after = records.samples(folder)
     assert max(brightness(before)) < 70 and min(brightness(after)) > 130, "night turns to day"
-    exec("\n".join(line.strip() for line in said.partition("Load it with:")[2].splitlines()), names := {})
+    exec(
+        "\n".join(line.strip() for line in said.partition("Load it with:")[2].split("\n\n")[1].splitlines()),
+        names := {},
+    )
     frames = names["pipe"]("a red ball moves left", height=64, width=64, num_frames=9, num_inference_steps=2).frames
     assert frames.shape == (1, 9, 64, 64, 3)
 

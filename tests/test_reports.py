@@ -102,6 +102,12 @@ def test_losses_that_measure_different_things_are_never_ranked_together(tmp_path
     assert "ranked apart" in report([tmp_path])
 
 
+def test_a_run_that_went_on_without_validation_is_not_ranked(tmp_path):
+    (write_run(tmp_path) / "result.json").write_text('{"format_version": 1, "status": "completed", "step": 40}')
+    ranked = rank(read_runs([tmp_path]))
+    assert not ranked.tables and "from step 20" in ranked.unranked[0][1]
+
+
 @pytest.fixture
 def mixed(tmp_path):
     sweep = tmp_path / "sweep <b>"

@@ -55,6 +55,16 @@ def test_a_job_is_found_by_its_settings_and_named_safely(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_signed_url_stays_out_of_a_sweeps_names_notes_and_page(tmp_path):
+    # Both jobs are refused, so nothing is fetched.
+    urls = ",".join(f"'https://me:hunter2@localhost/{name}.tar?sig=hunter2'" for name in "ab")
+    _, answer = sweep("data=webdataset", f"data.path={urls}", "select=regex", cwd=tmp_path, check=False)
+    command("report", answer["dir"], cwd=tmp_path)
+    kept = [f"{path} {path.read_text()}" for name in ("job.json", "report.html") for path in tmp_path.rglob(name)]
+    assert len(kept) == 3 and all(".tar" in text and "hunter2" not in text for text in kept)
+
+
+@pytest.mark.slow
 def test_a_sweep_survives_failures_and_the_same_command_finishes_it(tmp_path):
     (tmp_path / "crashing.py").write_text(CRASHING)
     (tmp_path / "fuse").touch()

@@ -87,6 +87,8 @@ def _unrankable(run: Record) -> str | None:
         return f"{run.status}{reached}" + (f": {run.error}" if run.error else "")
     if not run.held_out:
         return "completed, with no held-out loss"
+    if (step := run.held_out[-1].step) != run.result.get("step"):
+        return f"completed, but its last held-out loss is from step {step}"
     return "completed, with a held-out loss that is not finite" if run.val_loss is None else None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from vidtune.config.compose import parse_override
+from vidtune.config.secrets import without_secrets
 
 _READABLE = 80
 
@@ -34,6 +35,8 @@ def _canonical(overrides: Iterable[str]) -> list[str]:
 
 
 def _name(words: Iterable[str], identity: list[str]) -> str:
+    # A URL that has been signed anew is still the same data.
+    words, identity = map(without_secrets, words), list(map(without_secrets, identity))
     # No = or comma: a name has to pass as a value in an override, such as model.path=FOLDER/export.
     readable = "_".join(re.sub(r"[^A-Za-z0-9._]+", "-", word).strip("-.") for word in words)[:_READABLE]
     return f"{readable}_{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]}".lstrip("_")

@@ -18,6 +18,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from vidtune import console
+from vidtune.config.secrets import without_secrets
 from vidtune.launch import gpu_count
 from vidtune.processes import STOP_SIGNALS, Interrupted, catching_signals, end_with_parent
 
@@ -87,7 +88,7 @@ class Pool:
             return None
         gpus = [gpu for gpu, _ in free.most_common(wanted)]
         place = f" on GPU {','.join(gpus)}" if gpus else ""
-        console.say(f"[{number}] Starting{place}: {' '.join(filter_overrides(overrides))}")
+        console.say(f"[{number}] Starting{place}: {without_secrets(' '.join(filter_overrides(overrides)))}")
         (output, written), (returned, sent) = os.pipe(), _FORK.Pipe(duplex=False)
         process = _FORK.Process(target=self._job, args=(config, gpus, threads, written, sent, os.getpid()))
         process.start()

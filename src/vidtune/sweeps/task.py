@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from vidtune import cluster, console
 from vidtune.config.compose import to_config
 from vidtune.config.schema import Config
+from vidtune.config.secrets import without_secrets
 from vidtune.errors import UserError
 from vidtune.reports.jobs import JobNote
 from vidtune.sweeps.names import job_folder
@@ -43,13 +44,13 @@ class Task:
         folder = Path(hydra.runtime.output_dir)
         if hydra.sweep.subdir == ".":
             folder = job_folder(folder, overrides, self.swept)
-        note = JobNote(overrides, self.launch)
+        note = JobNote(list(map(without_secrets, overrides)), self.launch)
         with _taking_turns(folder):
             note.write(folder)
             try:
                 note.answer = self._run(composed, folder)
             except UserError as error:
-                note.error = str(error)
+                note.error = without_secrets(str(error))
                 cluster.report(note.error)
             note.write(folder)
         if self.optimising and note.answer is not None and not held_out(folder):
