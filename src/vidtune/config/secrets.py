@@ -20,5 +20,6 @@ def storable(config: Config) -> Config:
         keys = (key for key in ("path", "holdout_path") if isinstance(dataset.get(key), str))
         return dataset | {key: without_secrets(dataset[key]) for key in keys}
 
-    data = cleaned(dataclasses.asdict(config.data)) | {"mix": config.data.mix and [*map(cleaned, config.data.mix)]}
+    data = cleaned(dataclasses.asdict(config.data))
+    data["mix"] = config.data.mix and [*map(cleaned, config.data.mix)]
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **data))

@@ -112,6 +112,7 @@ def _replicated(config: Config, sizes: Sizes, machine: Machine, precision: Preci
         layout.passing += layout.update
     elif machine.ranks > 1:
         layout.buffers = trainable  # DDP's buckets, of which the gradients are views.
+        layout.update = max(layout.update, trainable)  # After the first step it moves them to new ones.
     elif accumulates:
         layout.gradients = trainable
     else:
