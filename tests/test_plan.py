@@ -17,6 +17,7 @@ from vidtune.planning.machine import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import Search
 from vidtune.planning.tracer import Tracer
+from vidtune.training.batches import MicroBatch
 
 RECIPES = sorted(set(group_options([])["experiment"]) - {"smoke"})
 
@@ -40,9 +41,12 @@ def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda value: setattr(value, "grad", None))
     with Tracer(gpu=False) as real:
-        batch.tensors = {name: tensor.clone() for name, tensor in batch.tensors.items()}
-        batch.loss(step.model, step.adapter, step.device, torch.float32).backward()
-    assert peak(Planner(config, machine_for(config)).trace(config)) == pytest.approx(real.peak, rel=0.03)
+        # The device's copy of a batch lasts only for the call.
+        copy = MicroBatch([], {name: tensor.clone() for name, tensor in batch.tensors.items()})
+        loss = copy.loss(step.model, step.adapter, step.device, torch.float32)
+        del copy
+        loss.backward()
+    assert peak(Planner(config, machine_for(config)).trace(config)) == pytest.approx(real.peak, rel=0.01)
 
 
 @pytest.mark.slow

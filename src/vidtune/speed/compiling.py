@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from vidtune.config.checks import own_cache_dir
 from vidtune.errors import UserError
@@ -62,7 +63,8 @@ def _run(forward: Callable[..., Any], kernel: Kernel, carried: Container[int | s
     def alike(key: int | str, value: Any) -> Any:
         """The first block would otherwise be compiled apart, for inputs with other strides and no gradient."""
         if key not in carried:
-            return value
+            # A rotary table is a view of a grid, and the compiler would tell apart each shape of that grid.
+            return tree_map_only(torch.Tensor, lambda part: part if part.requires_grad else part.detach(), value)
         value = value.reshape(-1).view(value.shape)
         return value if value.requires_grad else value.detach().requires_grad_()
 
