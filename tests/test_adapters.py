@@ -12,9 +12,9 @@ from vidtune.data.buckets import Buckets
 from vidtune.jobs import check
 from vidtune.models.attention import route_attention
 from vidtune.models.encoders import ModelEncoder
+from vidtune.models.filling import CPU
 from vidtune.models.masks import KINDS, MaskMix
 from vidtune.models.opening import open_adapter
-from vidtune.models.parts import CPU
 from vidtune.precision import Precision
 from vidtune.selection.resolve import Selection, resolve
 

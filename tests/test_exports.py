@@ -11,7 +11,7 @@ from miniatures import FAMILIES
 from vidtune.exports import formats
 from vidtune.exports.verify import relative_error, respond
 from vidtune.jobs import export
-from vidtune.models.parts import CPU
+from vidtune.models.filling import CPU
 
 # A scale of 1/4, and enough training that applying it at 1 would show.
 LORA = ("select=lora", "select.rank=8", "select.alpha=2", "optim.lr=3e-2", "train.steps=3")

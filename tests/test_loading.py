@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import vidtune
 from miniatures import FAMILIES
 from vidtune import denoiser
+from vidtune.models.filling import CPU
 from vidtune.models.hub import HubParts
-from vidtune.models.parts import CPU
 from vidtune.precision import Precision
 from vidtune.selection.resolve import Selection
 from vidtune.shards import read_shards, write_shards

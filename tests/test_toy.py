@@ -9,8 +9,8 @@ import vidtune
 from mosaic import Mosaic, join, split
 from vidtune.data.sources.shapes import COLOURS, DIRECTIONS, SUBJECTS
 from vidtune.models.encoders import ModelEncoder
+from vidtune.models.filling import CPU
 from vidtune.models.opening import TOY, open_adapter
-from vidtune.models.parts import CPU
 from vidtune.models.synthetic import bundled
 
 

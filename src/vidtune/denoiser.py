@@ -13,7 +13,7 @@ from torch import nn
 from vidtune.errors import UserError
 from vidtune.freeing import trim_heap
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import Place, assign, read_ahead, stays_fp32, storage_dtype
+from vidtune.models.filling import Place, assign, read_ahead, stays_fp32, storage_dtype
 from vidtune.precision import Precision
 from vidtune.quantisation import quantiser
 from vidtune.selection import lora

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune import cluster, console, runs
+from vidtune.activity import last_activity
 from vidtune.config.amend import amended
 from vidtune.config.changes import changes
 from vidtune.config.schema import Config
@@ -22,7 +23,7 @@ from vidtune.config.validate import finalise
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError, out_of_memory
 from vidtune.files import read_json
-from vidtune.processes import RESUMABLE, Ending, Interrupted, last_activity, run_ranks
+from vidtune.processes import RESUMABLE, Ending, Interrupted, run_ranks
 
 # Torch is the only authority on which GPUs a job can use, and this process must not import it.
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"

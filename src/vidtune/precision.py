@@ -12,7 +12,7 @@ from vidtune import console
 from vidtune.config.schema import PrecisionConfig
 from vidtune.config.validate import QUANTISED
 from vidtune.errors import UserError
-from vidtune.models.parts import replace_forward, stays_fp32
+from vidtune.models.filling import replace_forward, stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}

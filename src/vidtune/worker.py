@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from vidtune import cluster
+from vidtune.activity import activity
 from vidtune.config.values import read_yaml
 from vidtune.errors import UserError, out_of_memory
 from vidtune.files import read_json, write_text
-from vidtune.processes import RESUMABLE, STOP_SIGNALS, Interrupted, activity, end_with_parent
+from vidtune.processes import RESUMABLE, STOP_SIGNALS, Interrupted, end_with_parent
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 

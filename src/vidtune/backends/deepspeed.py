@@ -17,7 +17,7 @@ from vidtune.backends.world import World, require_process_group
 from vidtune.backends.zero_state import SplitGroups, SplitParameters
 from vidtune.config.schema import Config
 from vidtune.errors import UserError, import_extra
-from vidtune.models.parts import assign
+from vidtune.models.filling import assign
 from vidtune.precision import Precision
 from vidtune.samples import Tensors
 

@@ -15,7 +15,7 @@ from vidtune.backends.world import World, require_process_group
 from vidtune.config.schema import Config
 from vidtune.denoiser import Draft
 from vidtune.errors import UserError
-from vidtune.models.parts import assign
+from vidtune.models.filling import assign
 from vidtune.precision import Precision
 
 

@@ -12,7 +12,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from vidtune import randomness
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import LazyParts
-from vidtune.models.parts import assign, placeholder
+from vidtune.models.filling import assign, placeholder
 from vidtune.samples import Clip, Tensors
 
 SAMPLING_STEPS = 10

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vidtune.errors import UserError
-from vidtune.models.parts import assign
+from vidtune.models.filling import assign
 from vidtune.selection import lora
 from vidtune.shards import save_tensors
 

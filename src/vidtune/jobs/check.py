@@ -8,9 +8,9 @@ from vidtune.checking.proof import prove
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.errors import UserError
 from vidtune.models.encoders import ModelEncoder
+from vidtune.models.filling import CPU
 from vidtune.models.hub import is_downloaded
 from vidtune.models.opening import open_adapter, uses_preset_weights
-from vidtune.models.parts import CPU
 
 
 def run(config: Config) -> dict[str, object]:

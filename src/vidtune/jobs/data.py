@@ -22,8 +22,8 @@ from vidtune.errors import UserError
 from vidtune.jobs.dataset import buckets_for
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import TokenCounter
+from vidtune.models.filling import CPU
 from vidtune.models.opening import open_adapter, uses_preset_weights
-from vidtune.models.parts import CPU
 from vidtune.samples import Bucket
 
 Row = dict[str, Any]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +22,7 @@ from vidtune.data.order import Choices, Draw, Order
 from vidtune.data.prefetch import prefetch
 from vidtune.data.store import SampleStore
 from vidtune.data.streams.lanes import Places, StreamOrder
+from vidtune.data.summary import DRAWS_SURVEYED, describe_data
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
@@ -30,9 +31,6 @@ from vidtune.samples import Bucket, Tensors
 from vidtune.training.batches import Feeder, MicroBatch, same_shape, split
 
 POSITION_VERSION = 1
-# The summary describes this many draws, so that a large dataset is not opened whole before the first step.
-_DRAWS_SURVEYED = 2000
-_SAMPLES_PEEKED = 16
 
 
 def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
@@ -61,23 +59,14 @@ class Dataset:
         self._step, self._places, self._cuts_said = 0, Places(), 0
 
     def describe(self) -> None:
-        sources, fps = self.sources, self._config.data.fps
-        for source, weight in zip(sources.all, sources.weights, strict=True):
-            share = f", {weight / sum(sources.weights):.0%} of draws" * (len(sources.all) > 1)
-            console.say(f"Source: {source.layout}{share}")
-        manner = f"at {f'{fps:g}' if fps else 'their own'} fps, with {self.choices.dropout:.0%} of conditions dropped"
-        if sources.streams:
-            self._describe_streams(manner)
-        else:
-            self._describe_listings(manner)
-        sources.warn()
+        describe_data(self._config, self.sources, self.order, self.choices, "text" in self.encoder.stages)
 
     def largest_bucket(self) -> Bucket:
         """Of those that the run can draw, or of all if only reading a large dataset could tell."""
         train, catalogues, buckets = self._config.train, self.sources.catalogues, self.sources.buckets.all
-        if catalogues and train.steps * train.batch_size <= _DRAWS_SURVEYED:
+        if catalogues and train.steps * train.batch_size <= DRAWS_SURVEYED:
             buckets = [draw.item.bucket for draw in self._draws(0)]
-        elif catalogues and sum(len(one.listing.entries) for one in catalogues) <= _DRAWS_SURVEYED:
+        elif catalogues and sum(len(one.listing.entries) for one in catalogues) <= DRAWS_SURVEYED:
             usable = (verdict for one in catalogues for verdict in one.usable(range(len(one.listing.entries))))
             buckets = [verdict.item.bucket for verdict in usable if verdict.item]
         return max(buckets, key=_size)
@@ -218,38 +207,3 @@ class Dataset:
         if (total := sum(count for count, _ in cuts)) > self._cuts_said:
             self._cuts_said, example = total, next(caption for count, caption in cuts if count)
             console.warn(f"{total} captions were truncated to what the text encoder reads, such as {example[:60]!r}….")
-
-    def _describe_streams(self, manner: str) -> None:
-        """Reads a few samples, so that a wrong address or missing captions show before any weight is loaded."""
-        for stream in self.sources.streams:
-            found = [one for one in itertools.islice(stream.verdicts(stream.addresses[0]), _SAMPLES_PEEKED) if one.item]
-            if found and "text" in self.encoder.stages and not any(one.entry.captions for one in found):
-                raise UserError(
-                    f"None of the first clips in {stream.layout} has a caption. Expected 0001.txt beside 0001.mp4.\n"
-                    "Name another member with data.caption_suffix, or a field of the .json with data.caption_column."
-                )
-        console.say(f"Data: {sum(len(stream.addresses) for stream in self.sources.streams)} shards, streamed {manner}")
-
-    def _describe_listings(self, manner: str) -> None:
-        catalogues = self.sources.catalogues
-        steps = min(self._config.train.steps, math.ceil(_DRAWS_SURVEYED / self.choices.batch_size))
-        items = {draw.item.entry.path: draw.item for batch in self.order.steps(steps) for draw in batch}
-        uncaptioned = [path for path, item in items.items() if not item.entry.captions]
-        if uncaptioned and "text" in self.encoder.stages:
-            if len(uncaptioned) == len(items) and not any(
-                e.captions for one in catalogues for e in one.listing.entries
-            ):
-                raise UserError(
-                    f"No video has a caption. Write one in {Path(str(uncaptioned[0])).with_suffix('.txt')} and so on, "
-                    "or set data.caption_column, data.caption_suffix or data.trigger.\n"
-                    "An empty file trains with no text."
-                )
-            console.warn(f"{len(uncaptioned)} without a caption will train with no text, such as {uncaptioned[0]}.")
-        total, skipped = (
-            sum(len(one.listing.entries) for one in catalogues),
-            sum(one.skips.skipped for one in catalogues),
-        )
-        console.say(f"Data: {total} videos, {skipped} skipped, {len(items)} drawn in {steps} steps; {manner}")
-        if absent := sum(len(one.listing.absent) for one in catalogues):
-            console.say(f"Data: {absent} more rows have no video on disk.")
-        console.table(("bucket (F×H×W)", "videos"), Counter(item.bucket for item in items.values()).most_common())

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from vidtune import console, denoiser
+from vidtune.activity import activity
 from vidtune.config.schema import Config
 from vidtune.data.memo import key_of
 from vidtune.errors import UserError
@@ -17,10 +18,9 @@ from vidtune.freeing import free_memory
 from vidtune.jobs import resuming
 from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import CPU
+from vidtune.models.filling import CPU
 from vidtune.models.synthetic import RandomParts
 from vidtune.precision import DTYPES, Precision
-from vidtune.processes import activity
 from vidtune.runs import Run
 from vidtune.training import checkpoints
 from vidtune.training.checkpoints import Checkpoint

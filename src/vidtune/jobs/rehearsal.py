@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vidtune import console
+from vidtune.activity import activity
 from vidtune.backends.base import Backend
 from vidtune.config.schema import Config
 from vidtune.exports.abridged import abridge
@@ -15,8 +16,7 @@ from vidtune.files import free_space, require_space, scratch
 from vidtune.jobs.export import write_export
 from vidtune.jobs.watching import Watching
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import CPU
-from vidtune.processes import activity
+from vidtune.models.filling import CPU
 from vidtune.runs import Run
 from vidtune.samples import Bucket
 from vidtune.selection.resolve import Selection

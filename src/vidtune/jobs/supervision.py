@@ -8,10 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from vidtune import console, runs
+from vidtune.activity import activity
 from vidtune.config.schema import Config
 from vidtune.files import remove
 from vidtune.jobs.watching import Watching
-from vidtune.processes import Interrupted, activity, catching_signals
+from vidtune.processes import Interrupted, catching_signals
 from vidtune.runs import Run
 from vidtune.training.checkpoints import Checkpoint
 from vidtune.training.guards import DivergenceGuard, SkipGuard, UpdateProbe

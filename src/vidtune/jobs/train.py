@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from vidtune import console, denoiser, precision, runs
+from vidtune.activity import activity
 from vidtune.backends.context_parallel import ContextParallel
 from vidtune.backends.world import World
 from vidtune.config.schema import Config
@@ -22,7 +23,7 @@ from vidtune.jobs.summary import describe_selection
 from vidtune.jobs.supervision import Supervisor
 from vidtune.jobs.watching import Watching
 from vidtune.objectives import Levels
-from vidtune.processes import Interrupted, activity
+from vidtune.processes import Interrupted
 from vidtune.quantisation import quantiser
 from vidtune.runs import Run
 from vidtune.selection.resolve import resolve

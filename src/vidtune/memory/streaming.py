@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vidtune.models.parts import assign, placeholder
+from vidtune.models.filling import assign, placeholder
 
 
 def stream_blocks(

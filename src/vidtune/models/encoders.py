@@ -14,7 +14,7 @@ from vidtune.errors import UserError
 from vidtune.freeing import free_memory
 from vidtune.hosting.weights import WeightStream
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import CPU, assign
+from vidtune.models.filling import CPU, assign
 from vidtune.samples import Bucket, Clip, Shapes, Tensors
 
 

@@ -16,7 +16,8 @@ from torch import nn
 
 from vidtune.errors import UserError
 from vidtune.files import read_json
-from vidtune.models.parts import CPU, LazyWeights, Parts, Weights
+from vidtune.models.filling import CPU
+from vidtune.models.parts import LazyWeights, Parts, Weights
 from vidtune.shards import StoredTensors, shard_files
 
 # Half-precision copies that some repositories keep beside their weights: model.fp16.safetensors.

@@ -17,8 +17,8 @@ from vidtune.denoiser import Draft, blocks
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import LazyParts, placement
+from vidtune.models.filling import CPU, readers_at_once
 from vidtune.models.opening import open_adapter
-from vidtune.models.parts import CPU, readers_at_once
 from vidtune.planning import stand_in
 from vidtune.planning.frozen import FrozenParts
 from vidtune.planning.ledger import COUNTED, MODELLED, TRACED, Item, Phase, Plan

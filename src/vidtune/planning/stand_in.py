@@ -11,7 +11,7 @@ from torch import nn
 
 from vidtune.denoiser import Draft
 from vidtune.models.adapter import Adapter
-from vidtune.models.parts import assign
+from vidtune.models.filling import assign
 from vidtune.precision import Precision
 from vidtune.selection.resolve import Selection
 

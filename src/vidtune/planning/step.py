@@ -18,7 +18,7 @@ from vidtune.backends.world import World
 from vidtune.config.schema import Config
 from vidtune.denoiser import Draft
 from vidtune.hosting.activations import ActivationOffload
-from vidtune.models.parts import CPU
+from vidtune.models.filling import CPU
 from vidtune.planning.stand_in import fill_with_fakes
 from vidtune.planning.tracer import Tracer, fake_mode
 from vidtune.samples import Bucket

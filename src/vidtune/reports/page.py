@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from vidtune.config.changes import as_text
 from vidtune.errors import UserError
 from vidtune.files import write_text
 from vidtune.reports import charts, gallery, intervals, ranking, summary
@@ -56,7 +56,7 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"embedded": gallery.embedded, "setting": _setting}
+    environment.filters |= {"embedded": gallery.embedded, "setting": as_text}
     environment.globals |= {"frame": charts, "confidence": f"{intervals.CONFIDENCE:.0%}", "apart": summary.APART}
     return environment.get_template(template).render(values)
 
@@ -92,7 +92,3 @@ def _strokes(ranked: ranking.Ranking) -> list[tuple[str, str]]:
     groups = [len(entry.runs) for table in ranked.tables for entry in table] + [1] * len(ranked.unranked)
     numbers = [number for number, size in enumerate(groups) for _ in range(size)]
     return [(COLOURS[n % len(COLOURS)], _DASHES[n // len(COLOURS) % len(_DASHES)]) for n in numbers]
-
-
-def _setting(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
-from vidtune.models.parts import replace_forward
+from vidtune.models.filling import replace_forward
 
 
 @torch.library.custom_op("vidtune::adapted_linear", mutates_args=())

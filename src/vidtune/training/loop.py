@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from vidtune import randomness
+from vidtune.activity import activity
 from vidtune.backends.base import Backend, Metrics
 from vidtune.config.schema import Config
-from vidtune.processes import activity
 from vidtune.training.batches import MicroBatch
 from vidtune.training.optim import rate_factor
 

@@ -20,7 +20,7 @@ from torch import nn
 from vidtune.config.watching import ValidationConfig
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter, Encoders
-from vidtune.models.parts import assign, placeholder
+from vidtune.models.filling import assign, placeholder
 from vidtune.samples import Tensors
 from vidtune.validation.requests import Request
 
