@@ -17,6 +17,7 @@ from vidtune import UserError, precision
 from vidtune.backends import equipping
 from vidtune.config.checks import own_cache_dir
 from vidtune.samples import Bucket
+from vidtune.speed import compiling
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
@@ -108,6 +109,25 @@ def test_compiled_blocks_equal_plain_ones(jobs, miniature, select, degree):
     plain, compiled = (Step(jobs.config(miniature, *common, f"speed.compile={on}")) for on in (False, True))
     assert relative_difference(compiled.gradients(), plain.gradients()) < 1e-4
     assert list((own_cache_dir() / "compiled").iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("miniature", FAMILIES[:2])
+def test_a_compiled_block_calls_the_chosen_kernel(jobs, monkeypatch, miniature):
+    def attend(*tensors):
+        return 2 * scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in tensors)).transpose(1, 2)
+
+    def loss(*overrides):
+        return float(Step(jobs.config(miniature, *overrides)).loss())
+
+    outside_library(monkeypatch, attend)
+    torch._dynamo.reset()
+    # What is called is settled when the graph is captured, so no code has to be generated.
+    captured = torch.compile(compiling._call, backend="eager", fullgraph=True)
+    monkeypatch.setattr(compiling, "_compiled", lambda: captured)
+    chosen = ("speed.attention=xformers", "memory.checkpointing=all")
+    assert loss(*chosen, "speed.compile=true") == pytest.approx(loss(*chosen), rel=1e-5)
+    assert loss(*chosen) != pytest.approx(loss(), rel=1e-4)
 
 
 @pytest.mark.exhaustive

@@ -40,7 +40,7 @@ def equip(
     model, memory, compute = draft.model, config.memory, draft.precision.compute
 
     def kernel_for(name: str) -> Kernel | None:
-        # A compiled checkpoint cannot start redirecting, so a compiled block does it for all that is inside.
+        # A compiled block routes all that is inside it.
         if config.speed.compile and name.startswith(tuple(f"{block}." for block in draft.blocks)):
             return None
         return context.attention(kernel) if context and re.search(context.plan.attention, name) else kernel

@@ -5,7 +5,8 @@ replacing a processor breaks the families that have their own. So the call itsel
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,18 +17,33 @@ from torch.overrides import TorchFunctionMode
 Kernel = Callable[..., torch.Tensor]
 
 
-class Redirect(TorchFunctionMode):
+class _Redirect(TorchFunctionMode):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not scaled_dot_product_attention:
-            return func(*args, **(kwargs or {}))
-        # Kernels get the three tensors by position, however the caller gave them.
-        options = dict(kwargs or {})
-        named = [options.pop(name) for name in ("query", "key", "value") if name in options]
-        return self.kernel(*args, *named, **options)
+        attend = by_position(self.kernel) if func is scaled_dot_product_attention else func
+        return attend(*args, **(kwargs or {}))
+
+
+def by_position(kernel: Kernel) -> Kernel:
+    """Kernels get the three tensors by position, however the caller gave them."""
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+        return kernel(query, key, value, *rest, **options)
+
+    return attend
+
+
+@contextmanager
+def substituted(attend: Kernel) -> Iterator[None]:
+    """For compiled code. The compiler switches a function mode off inside a checkpoint, so the name is rebound."""
+    nn.functional.scaled_dot_product_attention = attend  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
 
 
 def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]) -> None:
@@ -38,5 +54,5 @@ def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]
 
 
 def _call_with(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with Redirect(kernel):
+    with _Redirect(kernel):
         return forward(*args, **kwargs)

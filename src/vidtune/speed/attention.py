@@ -78,7 +78,7 @@ def _kernel(name: str) -> Kernel:
 
 
 def _built_in(order: list[SDPBackend], *tensors: Any, **options: Any) -> torch.Tensor:
-    # The compiler keeps which kernels are allowed but not their order, and would take FlashAttention for cuDNN.
+    # Named outright, so that the choice is part of the graph and of its key in the cache.
     named = torch.compiler.is_compiling() and tensors[0].is_cuda and order[0] != SDPBackend.MATH
     if named and _any_kernel_takes(tensors, options):
         query, key, value = (tensor.to(tensors[2].dtype) for tensor in tensors)

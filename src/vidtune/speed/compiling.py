@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from vidtune.config.checks import own_cache_dir
 from vidtune.errors import UserError
-from vidtune.models.attention import Kernel, Redirect
+from vidtune.models.attention import Kernel, by_position, substituted
 
 # A UNet has some twenty shapes of block. Each is compiled for the first bucket, and once more for all others.
 _GRAPHS = 256
@@ -42,7 +42,7 @@ def compile_block(block: nn.Module, kernel: Kernel, streams: Container[str]) -> 
     code = type(block).forward.__code__
     carried = {key for place, name in enumerate(code.co_varnames[1:]) if name in streams for key in (place, name)}
     trains = any(value.requires_grad for value in block.parameters())
-    block.forward = functools.partial(_run, block.forward, kernel, carried if trains else set())
+    block.forward = functools.partial(_run, block.forward, by_position(kernel), carried if trains else set())
 
 
 def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def _compiled() -> Callable[..., Any]:
 
 def _run(forward: Callable[..., Any], kernel: Kernel, carried: Container[int | str], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        with Redirect(kernel):
+        with substituted(kernel):
             return forward(*args, **kwargs)  # Validation is too rare to repay graphs of its own.
 
     def alike(key: int | str, value: Any) -> Any:
@@ -70,7 +70,7 @@ def _run(forward: Callable[..., Any], kernel: Kernel, carried: Container[int | s
 
     args, kwargs = tuple(map(alike, range(len(args)), args)), {key: alike(key, kwargs[key]) for key in kwargs}
     try:
-        with Redirect(kernel):
+        with substituted(kernel):
             return _compiled()(forward, *args, **kwargs)
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UserError(f"A block does not compile: {str(error).splitlines()[0]}\nSet speed.compile=false.") from error
