@@ -32,15 +32,13 @@ WORKLOADS = {
 }
 OURS = {
     "default": (),
-    "matmuls": ("memory.checkpointing=matmuls",),
     "unchecked": ("memory.checkpointing=none",),
-    "compiled": ("speed.compile=true",),
-    "roomy": ("speed.compile=true", f"memory.checkpointing={'matmuls' if CUDA else 'none'}"),
+    "compiled": ("speed.compile=true", f"memory.checkpointing={'matmuls' if CUDA else 'none'}"),
 }
 # What fits in ten minutes on an H100. The larger models' weights and optimizer do not fit on one for full training.
-GPU_ROWS = ["wan:lora:stock,peer,default,roomy", "wan:full:stock,default", "cogvideox:lora:stock,default"]
+GPU_ROWS = ["wan:lora:stock,peer,default,compiled", "wan:full:stock,default", "cogvideox:lora:stock,default"]
 GPU_ROWS += ["easyanimate:lora:stock,default", "svd:full:stock,default"]
-_ON_CPU = dict.fromkeys(WORKLOADS, "stock,default,matmuls,compiled,roomy") | {"svd": "stock,default,matmuls,unchecked"}
+_ON_CPU = dict.fromkeys(WORKLOADS, "stock,default,compiled") | {"svd": "stock,default,unchecked"}
 _ON_CPU["wan"] += ",peer"
 CPU_ROWS = [f"{family}:{select}:{names}" for family, names in _ON_CPU.items() for select in ("lora", "full")]
 # The first steps allocate, tune and compile.

@@ -75,7 +75,14 @@ def test_check_passes_with_options(jobs, miniature, option):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "miniature"), [(fault, name) for fault in FAULTS for name in FAULTS[fault][0]])
+@pytest.mark.parametrize(
+    ("fault", "miniature"),
+    [
+        pytest.param(fault, name, marks=[pytest.mark.exhaustive] * (place > 0))
+        for fault in FAULTS
+        for place, name in enumerate(FAULTS[fault][0])
+    ],
+)
 def test_check_finds_a_planted_fault(jobs, fault, miniature):
     adapter = f"model.adapter=planted.{fault}_{miniature.partition('_')[0]}"
     assert failures(jobs, miniature, adapter) & set(FAULTS[fault][1])

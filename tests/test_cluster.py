@@ -170,6 +170,7 @@ def test_what_a_strategy_cannot_do_is_refused_by_the_job(tmp_path, overrides, me
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_offload_works_on_one_device(tmp_path):
     run = vidtune.train(vidtune.compose("strategy=zero3_offload", "train.steps=2", f"run.dir={tmp_path}"))
     assert "parameters on cpu" in run.result["engine"] and run.result["processes"] == 1

@@ -59,6 +59,13 @@ EXACT = [
     ("wan_t2v", "ddp", "select=lora", "precision=fp8"),
     ("wan_t2v", "ddp", "select=lora", "precision=nf4"),
 ]
+# The rest of the cross-product, in a launch of its own.
+FURTHER = [
+    case
+    for case in EXACT
+    if (SHARING in case and case[1:3] in (("zero3", "select=lora"), ("fsdp", "select=full")))
+    or case[:3] in (("svd_i2v", "zero3", "select=full"), ("svd_i2v", "fsdp", "select=lora"))
+]
 HALF = [
     ("wan_t2v", name, "select=lora", f"precision={half}", "train.steps=4")
     for name in ("zero2", "zero3", "fsdp")
@@ -92,7 +99,12 @@ def launch(jobs, cases, count):
 
 @pytest.fixture(scope="module")
 def on_two(shared):
-    return launch(shared, EXACT + HALF, 2)
+    return launch(shared, [case for case in EXACT + HALF if case not in FURTHER], 2)
+
+
+@pytest.fixture(scope="module")
+def further_on_two(shared):
+    return launch(shared, FURTHER, 2)
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +132,11 @@ def assert_same(run, reference, weights=2e-6, metrics=1e-4):
     assert largest_difference(trained_weights(run), trained_weights(reference)) < weights
 
 
-@pytest.mark.parametrize("case", EXACT, ids=" ".join)
-def test_two_ranks_equal_one_process(on_two, alone, case):
-    run, strategy = on_two[case], case[1]
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in FURTHER)) for case in EXACT], ids=" ".join
+)
+def test_two_ranks_equal_one_process(request, alone, case):
+    run, strategy = request.getfixturevalue("further_on_two" if case in FURTHER else "on_two")[case], case[1]
     assert_same(run, alone(case))
     assert (run.result["engine"], run.result["processes"]) == (ENGINES[strategy], 2)
 

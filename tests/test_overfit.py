@@ -74,10 +74,10 @@ def sample_latents(pipe, image, frames):
     "miniature",
     [
         *FAMILIES,
-        "wan_i2v",
-        "cogvideox_i2v_1_5",
-        "easyanimate_inpaint",
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("wan_ti2v_image", "cogvideox_i2v")),
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint")
+        ),
     ],
 )
 def test_the_stock_pipeline_samples_the_clip(jobs, miniature):

@@ -94,14 +94,10 @@ def test_a_run_logs_its_speed_and_writes_a_profile(jobs):
     assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("miniature", "select", "degree"),
-    [
-        ("wan_t2v", "lora", "attention"),
-        pytest.param("cogvideox_t2v", "full", "matmuls", marks=pytest.mark.exhaustive),
-        pytest.param("easyanimate_t2v", "lora", "all", marks=pytest.mark.exhaustive),
-    ],
+    [("wan_t2v", "lora", "attention"), ("cogvideox_t2v", "full", "matmuls"), ("easyanimate_t2v", "lora", "all")],
 )
 def test_compiled_blocks_equal_plain_ones(jobs, miniature, select, degree):
     torch._dynamo.reset()

@@ -60,8 +60,14 @@ def test_the_table_covers_every_option():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("selection", SELECTIONS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "selection"),
+    [
+        pytest.param(family, selection, marks=[pytest.mark.exhaustive] * (family != "Wan" and selection != "temporal"))
+        for family in FAMILIES
+        for selection in SELECTIONS
+    ],
+)
 def test_the_docs_say_what_trains(jobs, family, selection):
     found, page = row(jobs, family, selection), PAGE.read_text()
     pattern = rf"^\| {family} \| {selection} \|.*$"
