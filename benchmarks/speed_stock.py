@@ -40,7 +40,7 @@ def prepared(overrides: tuple[str, ...]) -> tuple[Accelerator, torch.nn.Module, 
     for name in selection.parameters:
         model.get_parameter(name).requires_grad_()
     if selection.lora:
-        model.add_adapter(peft.LoraConfig(**selection.lora.peft_settings()))
+        peft.inject_adapter_in_model(peft.LoraConfig(**selection.lora.peft_settings()), model)
         for parameter in model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     model.enable_gradient_checkpointing()

@@ -1,0 +1,39 @@
+"""The share of a run's time that passes outside its forward passes, backward passes and updates."""
+
+import tempfile
+import time
+
+import vidtune
+from vidtune import runs
+from vidtune.jobs.train import Training
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        config = vidtune.compose(
+            "train.steps=60", "validation.enabled=false", "run.rehearse=false", f"run.dir={folder}"
+        )
+        with runs.start(config) as run:
+            job, inside = Training(config), []
+
+            def timed(method):
+                def call(*arguments, **keywords):
+                    started, result = time.perf_counter(), method(*arguments, **keywords)
+                    inside.append(time.perf_counter() - started)
+                    return result
+
+                return call
+
+            job.backend.accumulate, job.backend.step = timed(job.backend.accumulate), timed(job.backend.step)
+            job.fit(job.build())
+        # The toy takes its batch in one call, so each step has two timings.
+        lines = run.metrics[-50:]
+        whole, waited = (sum(line[key] for line in lines) for key in ("seconds", "data_wait"))
+        outside = 1 - sum(inside[-2 * len(lines) :]) / whole
+    print(
+        f"{1000 * whole / len(lines):.0f} ms a step: {outside:.2%} overhead, of which {waited / whole:.2%} is data wait"
+    )
+
+
+if __name__ == "__main__":
+    main()
