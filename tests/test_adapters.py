@@ -112,6 +112,7 @@ def test_every_preset_is_counted_here():
 
 
 @pytest.mark.parametrize("preset", PARAMETERS)
+@pytest.mark.slow
 def test_a_preset_builds_at_full_size_without_allocating(preset):
     config = vidtune.compose(f"model={preset}", "model.weights=random", "select=lora")
     adapter = open_adapter(config.model)
@@ -139,6 +140,7 @@ def backward_once(adapter, model):
 
 
 @pytest.mark.parametrize("miniature", ALL)
+@pytest.mark.slow
 def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature):
     adapter = jobs.adapter(miniature)
     model = denoiser.Draft(adapter, Selection([]), Precision()).fill(CPU).requires_grad_(True)

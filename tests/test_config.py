@@ -61,6 +61,7 @@ def test_a_mistake_is_refused_in_a_few_lines(overrides, message):
 
 
 @pytest.mark.parametrize(("group", "option"), [(g, o) for g, options in group_options().items() for o in options])
+@pytest.mark.slow
 def test_every_option_composes_and_survives_its_file(group, option, tmp_path):
     needs = {"regex": ["select.patterns=[attn]"], "fp8": ["select=lora"], "nf4": ["select=lora"]}
     config = vidtune.compose(

@@ -37,6 +37,7 @@ def draws(data, steps):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_each_layout_trains(jobs, tmp_path, name, monkeypatch):
     trained, loss = [], MicroBatch.loss
     monkeypatch.setattr(MicroBatch, "loss", lambda batch, *rest: trained.extend(batch.draws) or loss(batch, *rest))

@@ -144,6 +144,7 @@ def test_a_urls_password_stays_out_of_the_run_folder_and_may_change(jobs, shards
     assert not any(b"-secret" in file.read_bytes() for file in run.dir.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
     alone = list(batches(jobs, dataset(jobs, *overrides)))
@@ -158,6 +159,7 @@ def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["shards", "folder"])
+@pytest.mark.slow
 def test_a_position_resumes_exactly(jobs, shards, kind):
     overrides = ("train.steps=7", *((*shards, "data.shuffle_buffer=4") if kind == "shards" else ()))
     data = dataset(jobs, *overrides)
@@ -201,6 +203,7 @@ def test_shards_with_nothing_usable_stop_the_run(jobs, tmp_path):
         captions(dataset(jobs, "data=webdataset", f"data.path={path}", "data.max_skipped=1"), 1)
 
 
+@pytest.mark.slow
 def test_pre_encoded_shards_train_to_the_same_weights_with_no_encoder(jobs, shards, tmp_path):
     usual, out = ("data.variants=2", "train.condition_dropout=0.4", "run.export=false"), tmp_path / "encoded"
 

@@ -42,6 +42,7 @@ def output_of(pipe, adapter):
         ("svd_i2v", [], ["diffusers", "merged"]),
     ],
 )
+@pytest.mark.slow
 def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypatch, miniature, extra, kinds):
     job, model, _ = jobs.live(miniature, *LORA, *extra)
     live = respond(model, job.adapter, CPU)
@@ -54,6 +55,7 @@ def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypat
 
 
 @pytest.mark.parametrize("miniature", [*FAMILIES, "wan_i2v_two_experts"])
+@pytest.mark.slow
 def test_a_pipeline_export_gives_the_live_output_and_links_the_rest(jobs, folder_of, monkeypatch, miniature):
     job, model, _ = jobs.live(miniature, "select=temporal", "optim.lr=1e-2")
     pipe = diffusers.DiffusionPipeline.from_pretrained(job.run.export_dir)
@@ -126,6 +128,7 @@ def test_an_export_outlives_its_base_folder(jobs, folder_of, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16_pure", "fp8", "nf4"])
+@pytest.mark.slow
 def test_lossy_training_exports(jobs, precision):
     run = jobs.train("wan_t2v", *LORA, f"precision={precision}")
     assert diffusers.DiffusionPipeline.from_pretrained(jobs.export(run, "merged")).transformer.dtype == torch.float32

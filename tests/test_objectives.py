@@ -1,3 +1,4 @@
+import functools
 import math
 from statistics import fmean, pstdev
 
@@ -6,8 +7,9 @@ import pytest
 import torch
 
 from vidtune.config.schema import ObjectiveConfig, OptimConfig
+from vidtune.memory.optimizers import TensorwiseAdamW
 from vidtune.objectives import EDM, FlowMatching, Levels, VPrediction
-from vidtune.training.optim import RoundingAdamW, rate_factor
+from vidtune.training.optim import rate_factor
 
 QUANTILES = [(i + 0.5) / 2000 for i in range(2000)]
 CLEAN, NOISE, OUTPUT = torch.randn(3, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -89,5 +91,7 @@ def test_stochastic_rounding_keeps_what_plain_bf16_loses():
 
     torch.manual_seed(0)
     exact = after_small_steps(torch.optim.AdamW, torch.float32)
-    assert after_small_steps(RoundingAdamW, torch.bfloat16) == pytest.approx(exact, rel=0.1)
+    assert after_small_steps(functools.partial(TensorwiseAdamW, kind="adamw"), torch.bfloat16) == pytest.approx(
+        exact, rel=0.1
+    )
     assert after_small_steps(torch.optim.AdamW, torch.bfloat16)[0] == 0

@@ -125,6 +125,7 @@ def test_a_recipe_plans_as_fitting(name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_is_exact_unless_it_says_otherwise(name):
     config = vidtune.compose(f"experiment={name}")
     lossy = config.precision != vidtune.compose().precision or "8bit" in config.memory.optimizer

@@ -22,7 +22,8 @@ EXACT = [
 
 
 @pytest.mark.parametrize("select", ["lora", "full"])
-@pytest.mark.parametrize("miniature", [*FAMILIES[:3], pytest.param("svd_i2v", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.slow
 def test_exact_savers_give_the_same_gradients(jobs, miniature, select):
     def step(*savers):
         return Step(jobs.config(miniature, f"select={select}", *savers))

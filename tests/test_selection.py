@@ -81,6 +81,7 @@ def test_lora_dropout_takes_effect(jobs):
 
 
 @pytest.mark.parametrize(("kind", "format"), [("dora", "diffusers"), ("rslora", "diffusers"), ("rslora", "comfyui")])
+@pytest.mark.slow
 def test_training_can_start_from_an_existing_lora(jobs, kind, format):
     settings = ("select=lora", "select.rank=4", "select.alpha=12", f"select.{kind}=true", "optim.lr=3e-2")
     first = jobs.train("wan_t2v", *settings)
@@ -107,6 +108,7 @@ def test_an_existing_lora_that_does_not_fit_is_refused(jobs, tmp_path):
 
 @pytest.mark.parametrize("miniature", FAMILIES)
 @pytest.mark.parametrize("pattern", ["bias$", "norm.*weight$"])
+@pytest.mark.slow
 def test_half_of_a_layer_can_train_on_a_half_precision_base(jobs, miniature, pattern):
     settings = ("select=regex", f"select.patterns=['{pattern}']", "precision=bf16", "run.export=false")
     job, model, before = jobs.live(miniature, *settings, "train.steps=1")

@@ -19,6 +19,7 @@ COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.ma
 
 
 @pytest.mark.parametrize("miniature", [name for name in ALL if name not in FAMILIES])
+@pytest.mark.slow
 def test_every_other_variant_trains_and_exports(jobs, miniature):
     run = jobs.train(miniature, "precision=bf16", "train.micro_batch=2", "train.condition_dropout=0.5")
     assert run.result["status"] == "completed"
@@ -42,6 +43,7 @@ def test_the_seed_alone_decides_the_result(jobs):
 
 
 @pytest.mark.parametrize("miniature", ["wan_i2v", "svd_i2v", "easyanimate_inpaint"])
+@pytest.mark.slow
 def test_encoding_on_the_fly_equals_the_cache(jobs, miniature, tmp_path):
     cached = jobs.train(miniature, *COMPARABLE)
     live = jobs.train(miniature, *COMPARABLE, "data.cache=false", f"data.cache_dir={tmp_path / 'unused'}")
@@ -64,6 +66,7 @@ def test_no_encoder_stays_in_memory(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.slow
 def test_checkpointing_recomputes_every_block_and_changes_nothing(jobs, miniature):
     def calls(setting):
         config = jobs.config(miniature, "train.steps=1", "train.batch_size=1", f"memory.checkpointing={setting}")
