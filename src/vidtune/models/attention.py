@@ -39,7 +39,7 @@ def by_position(kernel: Kernel) -> Kernel:
 @contextmanager
 def substituted(attend: Kernel) -> Iterator[None]:
     """For compiled code. The compiler switches a function mode off inside a checkpoint, so the name is rebound."""
-    nn.functional.scaled_dot_product_attention = attend  # type: ignore[assignment]
+    nn.functional.scaled_dot_product_attention = attend
     try:
         yield
     finally:
