@@ -1,7 +1,7 @@
 """Plans every `experiment=` recipe, or runs the single-GPU ones on random weights within their card's memory.
 
 python benchmarks/recipes.py             # plans; needs no GPU
-python benchmarks/recipes.py --piece 1   # runs; each piece takes under ten minutes on one 80 GB card
+python benchmarks/recipes.py --piece 1   # runs; each piece is meant for ten minutes on one 80 GB card
 """
 
 import argparse

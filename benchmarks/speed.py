@@ -35,7 +35,7 @@ OURS = {
     "unchecked": ("memory.checkpointing=none",),
     "compiled": ("speed.compile=true", f"memory.checkpointing={'matmuls' if CUDA else 'none'}"),
 }
-# What fits in ten minutes on an H100. The larger models' weights and optimizer do not fit on one for full training.
+# Meant for ten minutes on an H100, on which the larger models do not fit for full training.
 GPU_ROWS = ["wan:lora:stock,peer,default,compiled", "wan:full:stock,default", "cogvideox:lora:stock,default"]
 GPU_ROWS += ["easyanimate:lora:stock,default", "svd:full:stock,default"]
 _ON_CPU = dict.fromkeys(WORKLOADS, "stock,default,compiled") | {"svd": "stock,default,unchecked"}
