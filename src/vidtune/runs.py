@@ -32,8 +32,7 @@ class Run:
     def config(self) -> Config:
         if not (self.dir / "result.json").is_file():
             raise UserError(f"{self.dir} is not a run folder: it has no result.json.")
-        if (version := self.result.get("format_version")) != FORMAT_VERSION:
-            raise UserError(f"{self.dir} has format version {version}, not {FORMAT_VERSION}. Upgrade vidtune.")
+        require_known_format(self)
         return read_yaml(self.dir / "config.yaml")
 
     @property
@@ -70,6 +69,11 @@ class Run:
     @property
     def export_dir(self) -> Path:
         return self.dir / "export"
+
+
+def require_known_format(run: Run) -> None:
+    if (version := run.result.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{run.dir} has format version {version}, not {FORMAT_VERSION}. Upgrade vidtune.")
 
 
 def step_of(checkpoint: Path) -> int:

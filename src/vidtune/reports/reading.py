@@ -104,8 +104,7 @@ def _read(folder: Path) -> Record:
 
 def _read_run(run: runs.Run, record: Record) -> None:
     record.result = result = run.result
-    if (version := result.get("format_version")) != runs.FORMAT_VERSION:
-        raise UserError(f"{run.dir} has format version {version}, not {runs.FORMAT_VERSION}. Upgrade vidtune.")
+    runs.require_known_format(run)
     record.status = str(result["status"])
     record.error = None if record.status == "completed" else record.error or result.get("error")
     # As plain values, so that runs whose configs have other keys can still be compared.
