@@ -6,12 +6,14 @@ import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations import hub_kernels
 
 import vidtune
 from miniatures import FAMILIES
 from vidtune import denoiser
 from vidtune.models.filling import CPU
 from vidtune.models.hub import HubParts
+from vidtune.models.opening import open_adapter
 from vidtune.precision import Precision
 from vidtune.selection.resolve import Selection
 from vidtune.shards import read_shards, write_shards
@@ -183,3 +185,19 @@ def test_a_part_that_only_the_export_needs_is_missed_before_training(jobs, folde
     with pytest.raises(vidtune.UserError, match=r"transformer_2.* is missing"):
         jobs.train("wan_t2v", f"model.path={experts}")
     assert vidtune.Run(tmp_path / "run0").metrics == []
+
+
+@pytest.mark.parametrize(
+    ("miniature", "part"), [(None, "text_encoder"), ("wan_i2v", "image_encoder"), ("easyanimate_t2v", "text_encoder")]
+)
+def test_a_stored_encoder_loads_on_an_offline_gpu_machine(jobs, monkeypatch, miniature, part):
+    """On CUDA, transformers would replace the encoder's activations with kernels that it downloads from the hub."""
+    parts = (jobs.adapter(miniature) if miniature else open_adapter(vidtune.compose().model)).parts
+    tokens, pixels = torch.tensor([[3, 4, 5]]), torch.ones(1, 3, *[getattr(parts.config(part), "image_size", 1)] * 2)
+    inputs = {"input_ids": tokens} if part == "text_encoder" else {"pixel_values": pixels}
+    expected = parts.load(part)(**inputs)[0]
+
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: "cuda", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_, **__: (9, 0))
+    assert huggingface_hub.constants.HF_HUB_OFFLINE
+    assert torch.equal(parts.load(part)(**inputs)[0], expected)

@@ -88,6 +88,8 @@ class FolderParts(Parts):
                 device_map=device,
                 variant=variant and variant[1],
                 use_safetensors=True,
+                # On a GPU, transformers would otherwise download native kernels from the hub and run them.
+                use_kernels=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
