@@ -14,12 +14,12 @@ hydra:
   job:
     name: vidtune
     chdir: false
-  # The run folder's config.yaml is the one record of a job's settings.
+  # Hydra writes no .hydra folder, because the run folder's config.yaml already records the job's settings.
   output_subdir: null
-  # Microseconds keep apart jobs that one shell loop starts.
+  # The microseconds give separate folders to jobs that start within the same second.
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
-  # Unless these are set, a sweep and its jobs are named after their overrides, so that a second try finds the first.
+  # With these values, vidtune names a sweep and its jobs after their overrides, so repeating the command resumes it.
   sweep:
     dir: ""
     subdir: .

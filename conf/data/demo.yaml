@@ -1,4 +1,4 @@
-# 48 generated clips of moving shapes in daylight. Going by file name holds out the same 12 on every machine.
+# 48 generated clips of moving shapes in daylight. The split goes by file name, so every machine holds out the same 12.
 source: demo
 holdout: 0.18
 holdout_group: '[^/]+$'

@@ -1,2 +1,2 @@
-# The videos, stills and folders of frames under data.path, each beside a .txt caption of the same name.
+# Reads the videos, still images and folders of frames under data.path. Each has a .txt caption of the same name.
 source: folder

@@ -1,2 +1,2 @@
-# Tar shards, streamed from the folder, glob, brace pattern or URL in data.path.
+# Streams tar shards from the folder, glob, brace pattern or URL in data.path.
 source: webdataset

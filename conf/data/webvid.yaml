@@ -1,2 +1,2 @@
-# A local copy of WebVid, at data.path, else $WEBVID_ROOT, else ./data/webvid.
+# Reads a local copy of WebVid from data.path, or else from $WEBVID_ROOT, or else from ./data/webvid.
 source: webvid

@@ -1,5 +1,5 @@
 # @package _global_
-# CogVideoX-5B, every weight, on one 16 GiB card.
+# Full fine-tuning of CogVideoX-5B on one 16 GiB GPU, with FSDP's CPU offload and VAE tiling.
 defaults:
   - override /model: cogvideox5b
   - override /strategy: fsdp_offload

@@ -1,5 +1,6 @@
 # @package _global_
-# CogVideoX-5B, every weight, on one 40 GiB card with the optimizer on it. Lossy: bf16 weights and 8-bit moments.
+# Full fine-tuning of CogVideoX-5B on one 40 GiB GPU, with the optimizer state on the GPU.
+# Two settings are lossy: the trainable weights are in bf16, and Adam's moments are in 8 bits.
 defaults:
   - override /model: cogvideox5b
   - override /precision: bf16_pure

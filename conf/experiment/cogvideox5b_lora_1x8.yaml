@@ -1,5 +1,6 @@
 # @package _global_
-# A LoRA for CogVideoX-5B on one 8 GiB card.
+# A LoRA for CogVideoX-5B on one 8 GiB GPU, with block swap, VAE tiling, and CPU offload of the activations and the
+# text encoder.
 defaults:
   - override /model: cogvideox5b
   - override /select: lora

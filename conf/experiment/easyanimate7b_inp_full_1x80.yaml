@@ -1,5 +1,6 @@
 # @package _global_
-# EasyAnimate 7B inpainting, every weight, at 960 × 960 on one 80 GiB card.
+# Full fine-tuning of EasyAnimate 7B inpainting at 960 × 960 on one 80 GiB GPU, with CPU offload of the activations
+# and the optimizer state.
 defaults:
   - override /model: easyanimate7b_inp
 data: {frames: 145, size: [960, 960]}

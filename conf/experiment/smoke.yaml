@@ -1,5 +1,6 @@
 # @package _global_
-# A few full-size steps on random weights: does the job run here, how fast, and in how much memory?
+# Takes four full-size steps on random weights, to show whether a job runs on this machine, how fast it is and how much
+# memory it needs.
 model:
   weights: random
 train:

@@ -1,5 +1,5 @@
 # @package _global_
-# SVD's temporal layers on one 12 GiB card.
+# Trains SVD's temporal layers at 320 × 512 on one 12 GiB GPU.
 defaults:
   - override /model: svd
   - override /select: temporal

@@ -1,5 +1,5 @@
 # @package _global_
-# SVD-XT's temporal layers at full size on one 24 GiB card.
+# Trains SVD-XT's temporal layers at full size on one 24 GiB GPU, with gradient checkpointing of whole blocks.
 defaults:
   - override /model: svd_xt
   - override /select: temporal

@@ -1,5 +1,5 @@
 # @package _global_
-# Wan 14B text-to-video, every weight, on 8 × 80 GiB with nothing offloaded.
+# Full fine-tuning of Wan 14B text-to-video on eight 80 GiB GPUs, with FSDP and no CPU offload.
 defaults:
   - override /model: wan14b
   - override /strategy: fsdp

@@ -1,5 +1,5 @@
 # @package _global_
-# Wan 14B image-to-video at 720p, every weight, on 8 × 80 GiB.
+# Full fine-tuning of Wan 14B image-to-video at 720p on eight 80 GiB GPUs, with FSDP and CPU offload of the activations.
 defaults:
   - override /model: wan14b_i2v_720p
   - override /strategy: fsdp

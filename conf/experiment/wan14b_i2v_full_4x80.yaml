@@ -1,5 +1,5 @@
 # @package _global_
-# Wan 14B image-to-video, every weight, on 4 × 80 GiB.
+# Full fine-tuning of Wan 14B image-to-video on four 80 GiB GPUs, with FSDP's CPU offload.
 defaults:
   - override /model: wan14b_i2v
   - override /strategy: fsdp_offload

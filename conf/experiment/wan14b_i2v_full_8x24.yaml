@@ -1,5 +1,5 @@
 # @package _global_
-# Wan 14B image-to-video, every weight, on 8 × 24 GiB.
+# Full fine-tuning of Wan 14B image-to-video on eight 24 GiB GPUs, with FSDP's CPU offload and offloaded activations.
 defaults:
   - override /model: wan14b_i2v
   - override /strategy: fsdp_offload

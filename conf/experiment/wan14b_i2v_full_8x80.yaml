@@ -1,5 +1,5 @@
 # @package _global_
-# Wan 14B image-to-video, every weight, on 8 × 80 GiB with nothing offloaded.
+# Full fine-tuning of Wan 14B image-to-video on eight 80 GiB GPUs, with FSDP and no CPU offload.
 defaults:
   - override /model: wan14b_i2v
   - override /strategy: fsdp

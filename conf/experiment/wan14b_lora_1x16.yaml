@@ -1,5 +1,5 @@
 # @package _global_
-# A LoRA for Wan 14B on one 16 GiB card.
+# A LoRA for Wan 14B on one 16 GiB GPU, with block swap and CPU offload of the activations.
 defaults:
   - override /model: wan14b
   - override /select: lora

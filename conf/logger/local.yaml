@@ -1,2 +1,2 @@
-# metrics.jsonl in the run folder.
+# Logs only to metrics.jsonl in the run folder.
 name: local

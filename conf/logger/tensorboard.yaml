@@ -1,2 +1,2 @@
-# Event files in the run folder's tensorboard/.
+# Also writes TensorBoard event files to tensorboard/ in the run folder.
 name: tensorboard

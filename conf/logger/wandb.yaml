@@ -1,2 +1,2 @@
-# Weights & Biases, beside the run folder's own files. The key comes from `wandb login` or WANDB_API_KEY.
+# Also logs to Weights & Biases. The API key comes from `wandb login` or WANDB_API_KEY.
 name: wandb

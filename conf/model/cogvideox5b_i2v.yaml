@@ -1,4 +1,4 @@
-# CogVideoX image-to-video, 5B. Its learned positions allow one size only.
+# CogVideoX image-to-video, 5B. It has learned position embeddings, so it trains at one clip size only.
 adapter: vidtune.models.cogvideox.CogVideoX
 path: THUDM/CogVideoX-5b-I2V
 architecture: cogvideox5b_i2v

@@ -1,4 +1,4 @@
-# Wan 2.2 TI2V, 5B. model.options.task=i2v trains it from a first frame.
+# Wan 2.2 text- and image-to-video, 5B. It trains text-to-video unless you set model.options.task=i2v.
 adapter: vidtune.models.wan.Wan
 path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
 architecture: wan22_5b

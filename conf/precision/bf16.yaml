@@ -1,4 +1,4 @@
-# Frozen weights and compute in bf16, trainable weights in fp32.
+# Mixed precision: frozen weights and computation are in bf16, and trainable weights are in fp32.
 frozen: bf16
 trainable: fp32
 compute: bf16

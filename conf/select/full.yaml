@@ -1,2 +1,2 @@
-# Every weight of the denoiser.
+# Full fine-tuning: every weight of the denoiser trains.
 mode: full

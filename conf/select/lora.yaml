@@ -1,5 +1,5 @@
 # @package _global_
-# Low-rank adapters on the family's usual layers, or on those that match select.patterns.
+# Trains a LoRA on the attention projections, or on the linear layers that match select.patterns.
 select:
   mode: lora
 optim:

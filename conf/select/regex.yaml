@@ -1,2 +1,2 @@
-# The parameters whose names match select.patterns.
+# Trains the parameters whose names match select.patterns.
 mode: regex

@@ -1,2 +1,2 @@
-# The fastest strategy and savers that fit, chosen by the planner before the run.
+# The planner picks the fastest strategy and memory optimizations that fit, before the run starts.
 backend: auto

@@ -1,2 +1,2 @@
-# One device, or a full copy of the model on each of several.
+# Trains on one device, or with data parallelism and a full copy of the model on each device.
 backend: accelerate

@@ -1,2 +1,2 @@
-# FSDP2: everything is sharded within a node, and replicated across nodes.
+# FSDP2 shards the weights, gradients and optimizer state within each node, and replicates them across nodes.
 backend: fsdp

@@ -1,3 +1,3 @@
-# fsdp, with the shards, their gradients and the update on the host.
+# FSDP2 with CPU offload: the shards and their gradients are in CPU memory, and the optimizer step runs on the CPU.
 backend: fsdp
 offload: true

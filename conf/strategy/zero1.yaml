@@ -1,3 +1,3 @@
-# DeepSpeed: optimizer state is sharded.
+# DeepSpeed ZeRO-1 shards the optimizer state.
 backend: deepspeed
 stage: 1

@@ -1,3 +1,3 @@
-# DeepSpeed: optimizer state and gradients are sharded.
+# DeepSpeed ZeRO-2 shards the optimizer state and the gradients.
 backend: deepspeed
 stage: 2

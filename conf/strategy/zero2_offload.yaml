@@ -1,4 +1,4 @@
-# zero2, with optimizer state and the update on the host.
+# DeepSpeed ZeRO-2 with CPU offload: the optimizer state is in CPU memory, and the optimizer step runs on the CPU.
 backend: deepspeed
 stage: 2
 offload: true

@@ -1,3 +1,3 @@
-# DeepSpeed: optimizer state, gradients and weights are sharded.
+# DeepSpeed ZeRO-3 shards the optimizer state, the gradients and the weights.
 backend: deepspeed
 stage: 3
