@@ -76,23 +76,22 @@ def _fill_cache(path: Path, variants: int) -> None:
     """All that the cache does for a new clip, hashing and probing included, with an encoder that does nothing."""
     import torch
 
-    from vidtune.config.data import DataConfig
+    from vidtune.config.schema import DataConfig
     from vidtune.data.buckets import Buckets
-    from vidtune.data.cache import Cache
-    from vidtune.data.items import Inspector
-    from vidtune.data.memo import Memo
-    from vidtune.data.order import Draw, window_start
-    from vidtune.data.sources import Entry
+    from vidtune.data.cache import Cache, Memo
+    from vidtune.data.items import Prober
+    from vidtune.data.order import SampleSpec, window_start
+    from vidtune.data.sources import DatasetEntry
     from vidtune.data.store import SampleStore
-    from vidtune.samples import Geometry
+    from vidtune.types import Geometry
 
     encoder = types.SimpleNamespace(stages=("video",), random_condition=False, metadata_keys=(), release=lambda: None)
     encoder.identity, encoder.shapes = lambda *_: None, lambda _: {}
     encoder.encode_clip = lambda *_: {"mean": torch.zeros(1)}
     config = DataConfig(size=[480, 832], frames=81, fps=16, buckets=[[81, 480, 832]])
     path.touch()  # So that the file is surveyed again.
-    item = Inspector(config, Buckets(config, Geometry(4, 16)), Memo(None)).inspect(Entry(path)).item
-    draws = [Draw(item, number, window_start(item, number, variants), "") for number in range(variants)]
+    item = Prober(config, Buckets(config, Geometry(4, 16)), Memo(None)).inspect(DatasetEntry(path)).item
+    draws = [SampleSpec(item, number, window_start(item, number, variants), "") for number in range(variants)]
     with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stdout(io.StringIO()):
         assert SampleStore(encoder, Cache(Path(cache)), Memo(None), print).fill(draws) == variants
 
@@ -180,7 +179,7 @@ def _first_batch(folder: Path) -> tuple[float, float, int]:
 
 
 def _streamed_memory(folder: Path) -> tuple[float, float]:
-    from vidtune.data.streams.lanes import StreamOrder
+    from vidtune.data.streams.dataset import StreamOrder
 
     dataset = _dataset_maker("data=webdataset", f"data.path={folder}")()
     resident = []
@@ -192,13 +191,13 @@ def _streamed_memory(folder: Path) -> tuple[float, float]:
 
 def _dataset_maker(*overrides: str):
     import vidtune
-    from vidtune.backends.world import World
-    from vidtune.jobs.dataset import Dataset
-    from vidtune.models.opening import open_adapter
+    from vidtune.distributed.context import DistContext
+    from vidtune.models.factory import open_adapter
+    from vidtune.training.dataset import Dataset
 
     config = vidtune.compose(*overrides)
     adapter = open_adapter(config.model)
-    return lambda: Dataset(config, adapter, World.join())
+    return lambda: Dataset(config, adapter, DistContext.initialize())
 
 
 def _in_fresh_process(work, folder: Path):

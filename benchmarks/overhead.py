@@ -4,8 +4,8 @@ import tempfile
 import time
 
 import vidtune
-from vidtune import runs
 from vidtune.jobs.train import Training
+from vidtune.runs.folder import start_run
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
         config = vidtune.compose(
             "train.steps=60", "validation.enabled=false", "run.rehearse=false", f"run.dir={folder}"
         )
-        with runs.start(config) as run:
+        with start_run(config) as run:
             job, inside = Training(config), []
 
             def timed(method):
@@ -24,12 +24,13 @@ def main() -> None:
 
                 return call
 
-            job.backend.accumulate, job.backend.step = timed(job.backend.accumulate), timed(job.backend.step)
+            backend, job._loss_of = job.backend, timed(job._loss_of)
+            backend.backward, backend.optimizer_step = timed(backend.backward), timed(backend.optimizer_step)
             job.fit(job.build())
-        # The toy takes its batch in one call, so each step has two timings.
+        # The toy takes its batch in one call, so each step has three timings.
         lines = run.metrics[-50:]
         whole, waited = (sum(line[key] for line in lines) for key in ("seconds", "data_wait"))
-        outside = 1 - sum(inside[-2 * len(lines) :]) / whole
+        outside = 1 - sum(inside[-3 * len(lines) :]) / whole
     print(
         f"{1000 * whole / len(lines):.0f} ms a step: {outside:.2%} overhead, of which {waited / whole:.2%} is data wait"
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from workloads import Workload, python
 
-from vidtune import console
+from vidtune.utils import console
 
 # Wide and short, so that the time goes into memory and not into attention.
 _SHAPE = (9, 128, 256)

@@ -3,9 +3,9 @@
 import sys
 
 import vidtune
-from vidtune import console
-from vidtune.planning.machine import GIB, machine_for
+from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
+from vidtune.utils import console
 
 # They all recompute whole blocks, and their figures are for training on cached inputs.
 _USUAL = "memory.checkpointing=all validation.enabled=false"

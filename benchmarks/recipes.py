@@ -17,12 +17,13 @@ from pathlib import Path
 from workloads import python, write_clip
 
 import vidtune
-from vidtune import console, runs
 from vidtune.config.search import group_options
 from vidtune.jobs.train import Training
-from vidtune.launch import ALLOCATOR
-from vidtune.planning.machine import GIB, machine_for
+from vidtune.launch.launcher import ALLOCATOR
+from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
+from vidtune.runs.folder import start_run
+from vidtune.utils import console
 
 # The recipes of a piece run side by side, within 80 GB on the card and 128 GiB on the host.
 PIECES = {
@@ -78,7 +79,7 @@ def job(name: str, *extra: str) -> None:
         brief = ("train.steps=1", "train.batch_size=2", "run.rehearse=false", f"run.dir={folder}/run")
         overrides = (f"experiment={name}", "model.weights=random", "data=folder", *data, *brief, *extra)
         config = vidtune.compose(*{text.partition("=")[0]: text for text in overrides}.values())
-        with runs.start(config), contextlib.suppress(Enough):
+        with start_run(config), contextlib.suppress(Enough):
             training = Training(config)
             training.fit(training.build(), Enough())
     print(json.dumps(training.forecast.peaks() | {"seconds": time.perf_counter() - started}), flush=True)

@@ -15,17 +15,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import vidtune
-from vidtune import runs
-from vidtune.backends.world import leave
-from vidtune.exports.merged import write_pipeline
-from vidtune.jobs import assembly
-from vidtune.jobs.resuming import identify_base
+from vidtune.checkpoint.checkpointer import Checkpointer
+from vidtune.checkpoint.resume import identify_base
+from vidtune.checkpoint.state import TrainingState
+from vidtune.denoiser.selection import Selection
+from vidtune.distributed.backends import build_optimizer
+from vidtune.distributed.context import destroy_process_group
+from vidtune.export.formats import write_pipeline
 from vidtune.jobs.train import Training
-from vidtune.models.synthetic import DescribedParts, bundled
+from vidtune.loading.parts import bundled
+from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.wan import Wan
-from vidtune.selection.resolve import Selection
-from vidtune.training.saving import Saver
-from vidtune.training.state import TrainingState
+from vidtune.runs.folder import start_run
 
 RANKS = 2
 
@@ -59,15 +60,15 @@ def measure(scratch: Path, strategy: str) -> None:
         f"data.cache_dir={scratch / 'cache'}",
         f"run.dir={scratch / 'run'}",
     )
-    with runs.start(config) if os.environ["RANK"] == "0" else contextlib.nullcontext():
+    with start_run(config) if os.environ["RANK"] == "0" else contextlib.nullcontext():
         job, peaks = Training(config), {}
         size = 4 * job.adapter.parts.size("transformer") / 2**30
         libraries = resident("VmRSS")
         with peak(peaks, "loading", libraries):
             model = job.build()
-        job.backend.prepare(model, assembly.optimizer_for(config, job.draft))
+        job.backend.prepare(model, build_optimizer(config, job.meta))
         del model
-        saver = Saver(TrainingState(job.backend, None), None, identify_base(job.adapter, None), background_gib=0)
+        saver = Checkpointer(TrainingState(job.backend, None), None, identify_base(job.adapter, None), background_gib=0)
         # What the engine keeps for training is not the cost of saving, so the shard stands in for it here.
         with peak(peaks, "gathering", resident("VmRSS") - size / RANKS):
             saver.save(job.run.checkpoint_dir / "step-00000001", 1, {})
@@ -77,10 +78,8 @@ def measure(scratch: Path, strategy: str) -> None:
             job.finish()
     figures = ", ".join(f"{phase} {value:.2f}" for phase, value in peaks.items())
     limit = size / RANKS + size / 4
-    print(
-        f"{strategy}, rank {job.world.rank}: {figures} GiB; shard + 25% of {size:.2f} is {limit:.2f}", file=sys.stderr
-    )
-    leave()
+    print(f"{strategy}, rank {job.dist.rank}: {figures} GiB; shard + 25% of {size:.2f} is {limit:.2f}", file=sys.stderr)
+    destroy_process_group()
 
 
 def main(scratch: Path) -> None:

@@ -27,7 +27,7 @@ import numpy as np
 import psutil
 
 from vidtune.data import video
-from vidtune.runs import Run
+from vidtune.runs.folder import Run
 
 STEPS, CLIPS = 24, 16
 SETTINGS = (

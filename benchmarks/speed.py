@@ -19,9 +19,10 @@ from safetensors.torch import save_file
 from workloads import Workload, python
 
 import vidtune
-from vidtune import console, precision
-from vidtune.planning.machine import present
+from vidtune.denoiser.precision import DTYPE_NAMES
+from vidtune.planning.plan import this_machine
 from vidtune.planning.planner import Planner
+from vidtune.utils import console
 
 HERE, CUDA = Path(__file__).parent, torch.cuda.is_available()
 WORKLOADS = {
@@ -73,7 +74,7 @@ class Race:
         )
         self.overrides = [*WORKLOADS[family].overrides(folder), *own]
         self.config = vidtune.compose(*self.overrides, "memory.checkpointing=none")
-        self.planner = Planner(self.config, present(self.config))
+        self.planner = Planner(self.config, this_machine(self.config))
 
     def run(self) -> None:
         results: dict[str, list[dict]] = {name: [] for name in self.names}
@@ -124,7 +125,7 @@ class Race:
             "model": model | {"in_dim": config.in_channels, "out_dim": config.out_channels, "has_image_input": False},
             "inputs": {"input_latents": shapes["mean"], "context": shapes["text"]},
             "dtype": str(dtype).removeprefix("torch."),
-            "mixed_precision": "no" if dtype == torch.float32 else precision.NAMES[dtype],
+            "mixed_precision": "no" if dtype == torch.float32 else DTYPE_NAMES[dtype],
             "rank": self.config.select.rank,
             "steps": self.config.train.steps,
         }

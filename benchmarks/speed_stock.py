@@ -26,16 +26,16 @@ def main(*overrides: str) -> None:
 
 def prepared(overrides: tuple[str, ...]) -> tuple[Accelerator, torch.nn.Module, dict]:
     import vidtune
-    from vidtune import precision
-    from vidtune.models.opening import open_adapter
-    from vidtune.samples import Bucket
-    from vidtune.selection.resolve import resolve
+    from vidtune.denoiser.precision import DTYPE_NAMES, resolve_precision
+    from vidtune.denoiser.selection import resolve_selection
+    from vidtune.models.factory import open_adapter
+    from vidtune.types import Bucket
 
     config = vidtune.compose(*overrides)
     adapter, device = open_adapter(config.model), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = precision.resolve(config.precision, config.model.native.dtype, device).compute
-    accelerator = Accelerator(mixed_precision={"fp32": "no"}.get(precision.NAMES[dtype], precision.NAMES[dtype]))
-    selection = resolve(config.select, adapter, adapter.parts.empty(adapter.denoiser))
+    dtype = resolve_precision(config.precision, config.model.native.dtype, device).compute
+    accelerator = Accelerator(mixed_precision={"fp32": "no"}.get(DTYPE_NAMES[dtype], DTYPE_NAMES[dtype]))
+    selection = resolve_selection(config.select, adapter, adapter.parts.empty(adapter.denoiser))
     model = adapter.parts.load_model(adapter.denoiser, dtype if selection.lora else torch.float32, device)
     for name in selection.parameters:
         model.get_parameter(name).requires_grad_()

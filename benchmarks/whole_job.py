@@ -20,8 +20,8 @@ from speed_stock import prepared, timed
 from workloads import python, write_clip
 
 import vidtune
-from vidtune.models.opening import open_adapter
-from vidtune.samples import Clip
+from vidtune.models.factory import open_adapter
+from vidtune.types import Clip
 
 
 def main() -> None:

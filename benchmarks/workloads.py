@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from vidtune.data import video
-from vidtune.models.synthetic import DescribedParts, bundled
+from vidtune.loading.parts import bundled
+from vidtune.loading.random_weights import DescribedParts
 
 PRESETS = {"wan": "wan1_3b", "cogvideox": "cogvideox5b", "easyanimate": "easyanimate7b", "svd": "svd"}
 _MINIATURES = {"wan": "wan_t2v", "cogvideox": "cogvideox_t2v", "easyanimate": "easyanimate_t2v", "svd": "svd_i2v"}

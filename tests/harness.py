@@ -13,12 +13,12 @@ import torch
 
 import miniatures
 import vidtune
-from vidtune import runs
 from vidtune.data import video
 from vidtune.jobs import export, train
-from vidtune.models.opening import open_adapter
-from vidtune.processes import Interrupted
-from vidtune.shards import read_shards
+from vidtune.models.factory import open_adapter
+from vidtune.runs.folder import start_run
+from vidtune.utils.signals import Interrupted
+from vidtune.utils.tensor_files import read_shards
 
 ROOT = Path(__file__).parents[1]
 FAULTS = ROOT / "tests" / "faults"
@@ -133,13 +133,13 @@ class Jobs:
 
     def train(self, miniature, *overrides):
         config = self.config(miniature, *overrides)
-        with runs.start(config) as run:
+        with start_run(config) as run:
             train.run(config)
         return run
 
     def witnessed(self, config, stop=None):
         """Trains until the end, or until a signal stops it at the step `stop`."""
-        with runs.start(config) as run, contextlib.suppress(Interrupted):
+        with start_run(config) as run, contextlib.suppress(Interrupted):
             job = train.Training(config)
             job.fit(job.build(), Witness(run.dir, stop))
             job.finish()
@@ -148,7 +148,7 @@ class Jobs:
     def live(self, miniature, *overrides):
         """Trains, and returns the job, its model, and a copy of the model's tensors from before the first step."""
         config = self.config(miniature, *overrides)
-        with runs.start(config):
+        with start_run(config):
             job = train.Training(config)
             model = job.build()
             before = {name: _dense(value).clone() for name, value in model.named_parameters()}

@@ -10,17 +10,17 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from vidtune.backends.world import World
-from vidtune.jobs.dataset import Dataset
-from vidtune.models.opening import open_adapter
+from vidtune.distributed.context import DistContext
+from vidtune.models.factory import open_adapter
+from vidtune.training.dataset import Dataset
 
 CAPTIONS = ["A kite rises, then dips", 'A "café" at night']
 LAYOUTS = {}
 
 
-def dataset(jobs, *overrides, miniature="wan_t2v", world=None):
+def dataset(jobs, *overrides, miniature="wan_t2v", dist=None):
     config = jobs.config(miniature, *overrides)
-    return Dataset(config, open_adapter(config.model), world or World.join())
+    return Dataset(config, open_adapter(config.model), dist or DistContext.initialize())
 
 
 def write_tar(path, members):

@@ -7,7 +7,7 @@ import diffusers
 import torch
 
 import vidtune
-from vidtune.models.synthetic import DescribedParts
+from vidtune.loading.random_weights import DescribedParts
 
 _DESCRIPTIONS = Path(vidtune.__file__).parent / "models" / "miniatures"
 ALL = sorted(path.stem for path in _DESCRIPTIONS.glob("*.json"))

@@ -12,10 +12,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from harness import FAULTS, Witness
-from vidtune import runs
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.jobs.train import Training
-from vidtune.processes import Interrupted
+from vidtune.runs.folder import Run, start_run
+from vidtune.utils.signals import Interrupted
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1")
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
@@ -36,7 +36,7 @@ def train_all(configs, folder, ranks, stops=None):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     (folder / "ranks.log").write_text(done.stdout)
-    return [runs.Run(Path(config.run.dir)) for config in configs]
+    return [Run(Path(config.run.dir)) for config in configs]
 
 
 def held(run):
@@ -55,13 +55,14 @@ def _bytes_in_tensors():
 
 def _train(config, stop):
     first = os.environ["RANK"] == "0"
-    with runs.start(config) if first else contextlib.nullcontext():
+    with start_run(config) if first else contextlib.nullcontext():
         job = Training(config)
         before = _bytes_in_tensors()
         model = job.build()
         try:
             job.fit(
-                model, Witness(config.run.dir, stop if job.world.rank == job.world.ranks - 1 else None, job.world.team)
+                model,
+                Witness(config.run.dir, stop if job.dist.rank == job.dist.world_size - 1 else None, job.dist.cp_size),
             )
         except Interrupted:
             return job.release()

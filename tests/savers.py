@@ -3,14 +3,17 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vidtune import denoiser, precision, randomness
-from vidtune.backends.world import World
-from vidtune.jobs import assembly
-from vidtune.models.opening import open_adapter
+from vidtune.denoiser.attention import SMALL_SHAPE, choose_kernel
+from vidtune.denoiser.batch import MicroBatch, noised_sample
+from vidtune.denoiser.build import MetaDenoiser, trainable_parameters
+from vidtune.denoiser.precision import resolve_precision
+from vidtune.denoiser.selection import resolve_selection
+from vidtune.distributed.backends import create_backend
+from vidtune.distributed.context import DistContext
+from vidtune.distributed.parallelize import build_denoiser
+from vidtune.models.factory import open_adapter
 from vidtune.planning.planner import largest_bucket
-from vidtune.selection.resolve import resolve
-from vidtune.speed import attention
-from vidtune.training.batches import MicroBatch, noised
+from vidtune.utils import randomness
 
 FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]
 
@@ -18,13 +21,13 @@ FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]
 class Step:
     def __init__(self, config, device="cpu"):
         self.config, self.device, self.adapter = config, torch.device(device), open_adapter(config.model)
-        self.dtypes = precision.resolve(config.precision, config.model.native.dtype, self.device)
-        selection = resolve(config.select, self.adapter, self.adapter.parts.empty(self.adapter.denoiser))
-        self.draft = denoiser.Draft(self.adapter, selection, self.dtypes)
-        self.backend = assembly.open_backend(config, World(self.device), self.dtypes)
-        kernel = attention.choose(config.speed.attention, attention.SMALL, self.dtypes.compute, self.device).kernel
-        self.model = assembly.build(self.draft, self.backend, None, kernel)
-        for name, value in denoiser.trainable(self.model).items():
+        self.dtypes = resolve_precision(config.precision, config.model.native.dtype, self.device)
+        selection = resolve_selection(config.select, self.adapter, self.adapter.parts.empty(self.adapter.denoiser))
+        self.meta = MetaDenoiser(self.adapter, selection, self.dtypes)
+        self.backend = create_backend(config, DistContext(self.device), self.dtypes)
+        kernel = choose_kernel(config.speed.attention, SMALL_SHAPE, self.dtypes.compute, self.device).kernel
+        self.model = build_denoiser(self.meta, self.backend, None, kernel)
+        for name, value in trainable_parameters(self.model).items():
             if "lora_B" in name:  # At zero it would leave half of the gradients at zero.
                 value.data.copy_(0.05 * torch.randn(value.shape, generator=randomness.generator(name)))
 
@@ -32,7 +35,7 @@ class Step:
         adapter, generator = self.adapter, randomness.generator("sample")
         shapes = adapter.shapes(bucket or largest_bucket(self.config, adapter))
         sample = {name: torch.randn(1, *shape, generator=generator) for name, shape in shapes.items()}
-        return MicroBatch([], noised(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
+        return MicroBatch([], noised_sample(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
 
     def loss(self, bucket=None):
         return self.batch(bucket).loss(self.model, self.adapter, self.device, self.dtypes.compute)
@@ -40,7 +43,7 @@ class Step:
     def gradients(self, bucket=None):
         self.model.zero_grad()
         self.loss(bucket).backward()
-        return {name: value.grad for name, value in denoiser.trainable(self.model).items()}
+        return {name: value.grad for name, value in trainable_parameters(self.model).items()}
 
 
 class Calls(TorchDispatchMode):

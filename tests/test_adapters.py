@@ -5,18 +5,18 @@ import torch
 
 import vidtune
 from miniatures import ALL
-from vidtune import denoiser
-from vidtune.checking.proof import prove, sample_clip
 from vidtune.config.search import group_options
 from vidtune.data.buckets import Buckets
+from vidtune.denoiser.attention import route_attention
+from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.precision import Precision
+from vidtune.denoiser.selection import Selection, resolve_selection
+from vidtune.evaluation.adapter_check import prove, sample_clip
 from vidtune.jobs import check
-from vidtune.models.attention import route_attention
 from vidtune.models.encoders import ModelEncoder
-from vidtune.models.filling import CPU
+from vidtune.models.factory import open_adapter
 from vidtune.models.masks import KINDS, MaskMix
-from vidtune.models.opening import open_adapter
-from vidtune.precision import Precision
-from vidtune.selection.resolve import Selection, resolve
+from vidtune.utils.modules import CPU
 
 PARAMETERS = {
     "wan1_3b": 1_418_996_800,
@@ -119,7 +119,7 @@ def test_a_preset_builds_at_full_size_without_allocating(preset):
     model = adapter.parts.empty(adapter.denoiser)
     assert all(parameter.is_meta for parameter in model.parameters())
     assert sum(parameter.numel() for parameter in model.parameters()) == PARAMETERS[preset]
-    assert resolve(config.select, adapter, model).lora.targets
+    assert resolve_selection(config.select, adapter, model).lora.targets
     buckets = Buckets(config.data, adapter.geometry())
     assert buckets.notices == []
     assert buckets.all[0] == (config.model.native.frames, *config.model.native.size)
@@ -143,19 +143,19 @@ def backward_once(adapter, model):
 @pytest.mark.slow
 def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature):
     adapter = jobs.adapter(miniature)
-    model = denoiser.Draft(adapter, Selection([]), Precision()).fill(CPU).requires_grad_(True)
+    model = MetaDenoiser(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
     backward_once(adapter, model)
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
     # A softmax over one token leaves only rounding in the gradient of its logit.
     alive = {name for name, gradient in gradients.items() if gradient.abs().max() > 2e-8 * largest}
-    assert set(resolve(jobs.config(miniature).select, adapter, model).parameters) == alive
+    assert set(resolve_selection(jobs.config(miniature).select, adapter, model).parameters) == alive
 
 
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"])
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []
-    model = denoiser.Draft(adapter, Selection([]), Precision()).fill(CPU).requires_grad_(True)
+    model = MetaDenoiser(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
 
     def kernel(*args, **kwargs):
         calls.append(args)

@@ -14,8 +14,8 @@ import torch
 import vidtune
 from harness import FAULTS, command, largest_difference, steps_of, trained_weights, write_clip
 from ranks import ONE_NODE, TORCHRUN
-from vidtune.backends.deepspeed_config import generate
-from vidtune.precision import Precision
+from vidtune.denoiser.precision import Precision
+from vidtune.distributed.deepspeed import deepspeed_config
 
 COMPARABLE = ("train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1")
 
@@ -130,7 +130,7 @@ def test_an_environment_that_would_mislead_is_refused(tmp_path, monkeypatch, env
 
 
 def deepspeed_json(*overrides):
-    return generate(vidtune.compose(*overrides), Precision(compute=torch.bfloat16), cuda=True)
+    return deepspeed_config(vidtune.compose(*overrides), Precision(compute=torch.bfloat16), cuda=True)
 
 
 def test_deepspeeds_json_takes_overrides_and_nvme():

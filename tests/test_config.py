@@ -6,7 +6,7 @@ import pytest
 
 import vidtune
 from vidtune.config.search import group_options
-from vidtune.config.validate import finalise
+from vidtune.config.validate import resolve_config
 from vidtune.config.values import read_yaml, to_yaml
 
 
@@ -70,7 +70,7 @@ def test_every_option_composes_and_survives_its_file(group, option, tmp_path):
         *[f"data.path={tmp_path}"] * (group == "data" and option != "demo"),
     )
     (tmp_path / "config.yaml").write_text(to_yaml(config))
-    assert finalise(read_yaml(tmp_path / "config.yaml")) == config
+    assert resolve_config(read_yaml(tmp_path / "config.yaml")) == config
 
 
 def test_defaults_follow_the_model_and_the_selection():

@@ -11,10 +11,10 @@ import vidtune
 from harness import ROOT, largest_difference, trained_weights, write_clip
 from layouts import dataset
 from vidtune import Bucket, Geometry
-from vidtune.config.data import DataConfig
+from vidtune.config.schema import DataConfig
 from vidtune.data import video
 from vidtune.data.buckets import Buckets
-from vidtune.training.batches import split
+from vidtune.training.dataloader import split_batch
 
 WAN = Geometry(frame_step=4, size_multiple=16)
 
@@ -91,7 +91,7 @@ def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
 def test_a_step_splits_into_equal_numbers_of_same_shape_calls(jobs):
     for batch_size, micro_batch, ranks in itertools.product([1, 5, 8], [1, 2, 8], [1, 2, 3]):
         draws = next(dataset(jobs, f"train.batch_size={batch_size}").order.steps(1))
-        shares = split(draws, micro_batch, ranks)
+        shares = split_batch(draws, micro_batch, ranks)
         groups = [group for share in shares for group in share]
         assert len(shares) == ranks and len(set(map(len, shares))) == 1
         assert sorted(draw.key for group in groups for draw in group) == [draw.key for draw in draws]

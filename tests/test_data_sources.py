@@ -14,11 +14,11 @@ import vidtune
 from harness import ROOT, command, write_clip
 from layouts import CAPTIONS, LAYOUTS, dataset, write_still
 from vidtune import Geometry
-from vidtune.config.data import DataConfig
+from vidtune.config.schema import DataConfig
 from vidtune.data.buckets import Buckets
 from vidtune.data.sources import Decoder, open_source
+from vidtune.denoiser.batch import MicroBatch
 from vidtune.jobs import data as data_job
-from vidtune.training.batches import MicroBatch
 
 CARDS = ROOT / "tests" / "cards"
 

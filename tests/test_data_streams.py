@@ -15,11 +15,11 @@ import torch
 import vidtune
 from harness import ROOT, largest_difference, trained_weights
 from layouts import dataset, write_tar
-from vidtune.backends.world import World
-from vidtune.data.streams import records
-from vidtune.data.streams.lanes import StreamOrder
+from vidtune.data.streams.dataset import StreamOrder
+from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, records
+from vidtune.distributed.context import DistContext
 from vidtune.jobs import cache
-from vidtune.objectives import Levels
+from vidtune.objectives import TimestepSampler
 
 
 def write_shards(jobs, folder, counts):
@@ -47,7 +47,7 @@ def captions(data, steps):
 
 
 def batches(jobs, data, position=None):
-    return data.batches(Levels(data.encoder.adapter.objective(), jobs.config("wan_t2v").objective), position)
+    return data.batches(TimestepSampler(data.encoder.adapter.objective(), jobs.config("wan_t2v").objective), position)
 
 
 def contents(step):
@@ -149,8 +149,8 @@ def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
     alone = list(batches(jobs, dataset(jobs, *overrides)))
     for ranks, team in ((2, 1), (4, 1), (4, 2)):
-        worlds = [World(torch.device("cpu"), rank, ranks, team) for rank in range(ranks)]
-        shares = [list(batches(jobs, dataset(jobs, *overrides, world=world))) for world in worlds]
+        worlds = [DistContext(torch.device("cpu"), rank, ranks, team) for rank in range(ranks)]
+        shares = [list(batches(jobs, dataset(jobs, *overrides, dist=dist))) for dist in worlds]
         for whole, *parts in zip(alone, *shares, strict=True):
             assert len(set(map(len, parts))) == 1
             assert sorted(pair for part in parts for pair in contents(part).items()) == sorted(
@@ -192,9 +192,9 @@ def test_a_cut_shard_gives_what_it_has_and_is_named(jobs, shards, tmp_path, extr
 
 def test_an_oversized_member_is_refused_unread(tmp_path):
     header = tarfile.TarInfo("a.mp4")
-    header.size = records.MAX_SAMPLE_BYTES + 1
+    header.size = MAX_SAMPLE_BYTES + 1
     (tmp_path / "a.tar").write_bytes(header.tobuf())
-    assert "over the limit of 2 GiB" in next(records.records(str(tmp_path / "a.tar"), 0)).problem
+    assert "over the limit of 2 GiB" in next(records(str(tmp_path / "a.tar"), 0)).problem
 
 
 def test_shards_with_nothing_usable_stop_the_run(jobs, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 import reference
 import vidtune
 from harness import ROOT
-from vidtune.cli import composed, folders, split_verb
-from vidtune.cli.usage import usage
+from vidtune.cli import config_verbs, run_verbs, split_verb
+from vidtune.cli.help import usage
 from vidtune.config.compose import hydra_overrides, hydra_settings, parse_override
 from vidtune.config.values import known_keys
 
@@ -39,10 +39,10 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "clips" / "metadata.csv").touch()
     verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])
-    if verb in folders.VERBS:
-        folders.parse(verb, arguments)
+    if verb in run_verbs.VERBS:
+        run_verbs.parse(verb, arguments)
         return
-    options = composed.parse(arguments)
+    options = config_verbs.parse(arguments)
     dirs = [ROOT / folder for folder in options.config_dir]
     if options.multirun:
         assert hydra_settings(hydra_overrides(options.overrides, dirs)).launcher

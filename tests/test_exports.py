@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 import vidtune
 from miniatures import FAMILIES
-from vidtune.exports import formats
-from vidtune.exports.verify import relative_error, respond
+from vidtune.export import formats
+from vidtune.export.exporter import respond
 from vidtune.jobs import export
-from vidtune.models.filling import CPU
+from vidtune.utils.modules import CPU, relative_error
 
 # A scale of 1/4, and enough training that applying it at 1 would show.
 LORA = ("select=lora", "select.rank=8", "select.alpha=2", "optim.lr=3e-2", "train.steps=3")

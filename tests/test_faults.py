@@ -13,10 +13,11 @@ import torch
 import vidtune
 from harness import FAULTS, ROOT, clips_seen, command, largest_difference, steps_of, trained_weights
 from miniatures import FAMILIES
-from vidtune import runs, worker
-from vidtune.jobs import rehearsal
+from vidtune.checkpoint.format import Checkpoint
 from vidtune.jobs.train import Training
-from vidtune.training import checkpoints
+from vidtune.launch import worker
+from vidtune.runs.folder import start_run, step_of
+from vidtune.training import rehearsal
 from vidtune.training.guards import DivergenceGuard
 
 slow = pytest.mark.slow
@@ -25,7 +26,7 @@ POISON = "model.adapter=planted.PoisonedClip_wan"
 
 
 def saved_steps(run):
-    return [runs.step_of(folder) for folder in run.checkpoints]
+    return [step_of(folder) for folder in run.checkpoints]
 
 
 def hidden_files(run):
@@ -115,7 +116,7 @@ def assert_whole_and_resumable(jobs, config):
     run = vidtune.Run(jobs.folder / "run0")
     assert saved_steps(run) == [1, 2] and hidden_files(run) == []
     for folder in run.checkpoints:
-        checkpoints.Checkpoint.open(folder).verify()
+        Checkpoint.open(folder).verify()
     assert (
         largest_difference(trained_weights(jobs.witnessed(config)), trained_weights(jobs.train("wan_t2v", *SAVING)))
         == 0
@@ -172,7 +173,7 @@ def test_a_nan_skips_its_step_and_changes_nothing(jobs, capsys, precision):
 def test_several_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(jobs):
     config = jobs.config("wan_t2v", *SAVING, "train.steps=9")
     config.guards.max_skipped_steps, config.checkpoint.keep_last = 3, 1
-    with runs.start(config) as run:
+    with start_run(config) as run:
         job = Training(config)
 
         class PoisonAfterTwoSteps:
@@ -183,13 +184,13 @@ def test_several_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(jobs):
         with pytest.raises(vidtune.UserError, match="3 steps in a row, up to step 5"):
             job.fit(model := job.build(), PoisonAfterTwoSteps())
     assert saved_steps(run) == [2] and len(steps_of(run)) == 5
-    checkpoints.Checkpoint.open(run.checkpoints[0]).verify()
+    Checkpoint.open(run.checkpoints[0]).verify()
 
 
 @slow
 def test_weights_that_are_not_finite_are_never_saved(jobs):
     config = jobs.config("wan_t2v", *SAVING, "train.steps=2")
-    with runs.start(config) as run:
+    with start_run(config) as run:
         job = Training(config)
         model = job.build()
 

@@ -10,7 +10,7 @@ from savers import FAMILIES, Calls, Step, relative_difference
 import vidtune
 from harness import largest_difference, trained_weights
 from vidtune.jobs.train import Training
-from vidtune.training.loop import take_step
+from vidtune.training.trainer import take_step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 

@@ -10,7 +10,7 @@ import av
 import pytest
 
 from harness import ROOT, command
-from vidtune.validation import records
+from vidtune.runs import records
 
 pytestmark = pytest.mark.slow
 
@@ -55,9 +55,9 @@ def test_the_demo_runs_from_a_wheel(repository, tmp_path):
     said = command(**install(next((tmp_path / "dist").glob("*.whl")), tmp_path)).stdout
 
     folder = Path(re.search("^Run: (.*)", said, re.MULTILINE)[1])
-    first, *_, last = records.held_out(folder)
+    first, *_, last = records.held_out_records(folder)
     assert last.mean < 0.8 * first.mean and (folder / "report.html").as_uri() in said
-    before, *_, after = records.samples(folder)
+    before, *_, after = records.sample_records(folder)
     assert max(brightness(before)) < 70 and min(brightness(after)) > 130, "night turns to day"
     exec(
         "\n".join(line.strip() for line in said.partition("Load it with:")[2].split("\n\n")[1].splitlines()),

@@ -11,7 +11,7 @@ import pytest
 
 import vidtune
 from harness import command, steps_of
-from vidtune import runs
+from vidtune.runs.folder import start_run
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,7 @@ def test_a_folder_is_never_shared_or_overwritten(jobs, tmp_path):
     assert {path: path.stat().st_mtime_ns for path in finished.dir.rglob("*")} == before
 
     config = jobs.config("wan_t2v")
-    with runs.start(config), pytest.raises(vidtune.UserError, match="in use by another job"):
+    with start_run(config), pytest.raises(vidtune.UserError, match="in use by another job"):
         vidtune.train(config)
 
     (tmp_path / "config.yaml").write_text("mine")

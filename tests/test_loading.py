@@ -10,13 +10,13 @@ from transformers.integrations import hub_kernels
 
 import vidtune
 from miniatures import FAMILIES
-from vidtune import denoiser
-from vidtune.models.filling import CPU
-from vidtune.models.hub import HubParts
-from vidtune.models.opening import open_adapter
-from vidtune.precision import Precision
-from vidtune.selection.resolve import Selection
-from vidtune.shards import read_shards, write_shards
+from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.precision import Precision
+from vidtune.denoiser.selection import Selection
+from vidtune.loading.pretrained import HubParts
+from vidtune.models.factory import open_adapter
+from vidtune.utils.modules import CPU
+from vidtune.utils.tensor_files import read_shards, write_shards
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -36,7 +36,7 @@ def rewrite(path, change):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_filling_gives_what_from_pretrained_gives(jobs, folder_of, miniature, dtype):
     adapter = jobs.adapter(miniature)
-    ours = denoiser.Draft(adapter, Selection([]), Precision(dtype, dtype, dtype)).fill(CPU)
+    ours = MetaDenoiser(adapter, Selection([]), Precision(dtype, dtype, dtype)).materialize(CPU)
     stock = type(ours).from_pretrained(folder_of(miniature) / adapter.denoiser, dtype=dtype)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert not any(tensor.is_meta for tensor in (*ours.parameters(), *ours.buffers()))

@@ -5,7 +5,7 @@ import shlex
 
 from harness import ROOT
 from vidtune.config.values import known_keys
-from vidtune.selection.resolve import resolve
+from vidtune.denoiser.selection import resolve_selection
 
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
 
@@ -22,6 +22,6 @@ def test_every_key_and_option_on_the_page_exists():
 def test_the_patterns_for_diffsynth_give_its_layers(jobs):
     [patterns] = [word for word in shlex.split(re.search(r"vidtune model=wan.*", PAGE)[0]) if "select.patterns" in word]
     config, adapter = jobs.config("wan_t2v", "select=lora", patterns), jobs.adapter("wan_t2v")
-    layers = resolve(config.select, adapter, adapter.parts.empty("transformer")).lora.targets
+    layers = resolve_selection(config.select, adapter, adapter.parts.empty("transformer")).lora.targets
     names = {adapter.original_name(f"{layer}.").split(".", 2)[2] for layer in layers}
     assert names == {f"{kind}_attn.{name}." for kind in ("self", "cross") for name in "qkvo"} | {"ffn.0.", "ffn.2."}

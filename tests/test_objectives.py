@@ -7,16 +7,15 @@ import pytest
 import torch
 
 from vidtune.config.schema import ObjectiveConfig, OptimConfig
-from vidtune.memory.optimizers import TensorwiseAdamW
-from vidtune.objectives import EDM, FlowMatching, Levels, VPrediction
-from vidtune.training.optim import rate_factor
+from vidtune.objectives import EDM, FlowMatching, TimestepSampler, VPrediction
+from vidtune.optim import TensorwiseAdamW, lr_multiplier
 
 QUANTILES = [(i + 0.5) / 2000 for i in range(2000)]
 CLEAN, NOISE, OUTPUT = torch.randn(3, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
 def levels(objective, shift=1.0, **settings):
-    return Levels(objective, ObjectiveConfig(shift=shift, **settings))
+    return TimestepSampler(objective, ObjectiveConfig(shift=shift, **settings))
 
 
 @pytest.mark.parametrize("timestep", [0, 499, 999])
@@ -75,7 +74,7 @@ def test_min_snr_on_a_velocity_target_is_the_published_form():
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146])],
 )
 def test_schedules_warm_up(schedule, after):
-    factors = [rate_factor(OptimConfig(schedule=schedule, warmup_steps=2), step, 6) for step in range(1, 7)]
+    factors = [lr_multiplier(OptimConfig(schedule=schedule, warmup_steps=2), step, 6) for step in range(1, 7)]
     assert factors == pytest.approx([0.5, 1, *after], abs=1e-3)
 
 

@@ -9,15 +9,15 @@ from savers import FAMILIES, Step
 import vidtune
 from harness import command
 from vidtune import UserError
-from vidtune.config.amend import amended
 from vidtune.config.search import group_options
+from vidtune.config.validate import with_overrides
+from vidtune.denoiser.batch import MicroBatch
 from vidtune.jobs import plan as plan_job
 from vidtune.models.wan import Wan
-from vidtune.planning.machine import GIB, machine_for
+from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import Search
-from vidtune.planning.tracer import Tracer
-from vidtune.training.batches import MicroBatch
+from vidtune.planning.tracing import Tracer
 
 RECIPES = sorted(set(group_options([])["experiment"]) - {"smoke"})
 
@@ -85,7 +85,7 @@ def test_each_saver_lowers_a_full_size_plan():
         "memory.stream_frozen=true",
         "memory.optimizer=paged",
     ]
-    configs = [amended(config, ladder[: count + 1]) for count in range(len(ladder))]
+    configs = [with_overrides(config, ladder[: count + 1]) for count in range(len(ladder))]
     peaks = [sum(item.size for item in planner.training(one) if item.where == "gpu") for one in configs]
     assert peaks == sorted(set(peaks), reverse=True)
     plain = planner.trace(configs[0])
@@ -100,7 +100,7 @@ def test_auto_spends_spare_memory_and_turns_lossy_only_when_it_must():
             "model=wan1_3b", "strategy=auto", "train.steps=10", "validation.enabled=false", *settings
         )
         found = Search(planner, config, keep=True).fastest()
-        assert planner.plan(found.config).fits and found.config == amended(config, found.overrides)
+        assert planner.plan(found.config).fits and found.config == with_overrides(config, found.overrides)
         assert (found.config.data, found.config.train, found.config.select) == (
             config.data,
             config.train,

@@ -19,13 +19,12 @@ from harness import command
 from vidtune.config.schema import Config
 from vidtune.config.values import to_yaml
 from vidtune.data import video
-from vidtune.reports import charts, gallery, preview
-from vidtune.reports.intervals import paired, t_quantile
-from vidtune.reports.jobs import JobNote
-from vidtune.reports.page import report
-from vidtune.reports.ranking import rank
-from vidtune.reports.reading import read_runs
-from vidtune.validation import records
+from vidtune.reporting import charts, preview
+from vidtune.reporting.page import build_gallery, report
+from vidtune.reporting.ranking import paired, rank_runs, t_quantile
+from vidtune.reporting.reading import read_runs
+from vidtune.runs import records
+from vidtune.runs.records import SweepJob
 
 HOSTILE = """<script>document.title="broken"</script><img src=x onerror='alert(1)'> & "{{ 7*7 }}" 猫"""
 CLIPS = [0.2, 0.9, 0.4, 1.5]
@@ -35,7 +34,7 @@ def write_run(folder, losses=CLIPS, *, lr=1e-4, seed=0, status="completed", size
     config = Config()
     config.optim.lr, config.train.seed, config.data.size, config.run.dir = lr, seed, list(size), str(folder)
     config.data.trigger = prompt
-    JobNote([f"optim.lr={lr}", f"train.seed={seed}", "select=full"], "launch").write(folder)
+    SweepJob([f"optim.lr={lr}", f"train.seed={seed}", "select=full"], "launch").write(folder)
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
     result = {"format_version": 1, "status": status, "step": 20, "trainable_parameters": 1234, "host_peak_gib": 0.75}
     (folder / "result.json").write_text(json.dumps(result))
@@ -76,7 +75,7 @@ def test_pairing_sees_a_gap_far_smaller_than_the_spread_of_clips(tmp_path):
     write_run(tmp_path / "a", shifted(*gaps), lr=1)
     write_run(tmp_path / "b", lr=2)
     write_run(tmp_path / "c", shifted(0.3, -0.2, 0.1, -0.1), lr=3)
-    (table,) = rank(read_runs([tmp_path])).tables
+    (table,) = rank_runs(read_runs([tmp_path])).tables
     assert [entry.name for entry in table] == ["optim.lr=2", "optim.lr=1", "optim.lr=3"]
     steady, erratic = table[1].against_best, table[2].against_best
     assert (steady.mean, steady.margin) == pytest.approx((fmean(gaps), 3.182 * stdev(gaps) / 2), rel=1e-3)
@@ -89,7 +88,7 @@ def test_seeds_of_one_setting_share_a_row_and_an_interval(tmp_path):
     for seed, gap in enumerate(gaps):
         write_run(tmp_path / f"a{seed}", shifted(*[seed / 10] * 4), lr=1, seed=seed)
         write_run(tmp_path / f"b{seed}", shifted(*[seed / 10 + gap] * 4), lr=2, seed=seed)
-    ((best, other),) = rank(read_runs([tmp_path])).tables
+    ((best, other),) = rank_runs(read_runs([tmp_path])).tables
     assert (best.name, other.against_best.over, other.against_best.clear) == ("optim.lr=1 (3 seeds)", "3 seeds", False)
     assert other.against_best.margin == pytest.approx(4.303 * stdev(gaps) / math.sqrt(3), rel=1e-3)
 
@@ -98,13 +97,13 @@ def test_losses_that_measure_different_things_are_never_ranked_together(tmp_path
     write_run(tmp_path / "a", lr=1)
     write_run(tmp_path / "b", lr=2, size=(32, 32))
     write_run(tmp_path / "c", CLIPS[:3], lr=3)
-    assert [len(table) for table in rank(read_runs([tmp_path])).tables] == [1, 1, 1]
+    assert [len(table) for table in rank_runs(read_runs([tmp_path])).tables] == [1, 1, 1]
     assert "ranked apart" in report([tmp_path])
 
 
 def test_a_run_that_went_on_without_validation_is_not_ranked(tmp_path):
     (write_run(tmp_path) / "result.json").write_text('{"format_version": 1, "status": "completed", "step": 40}')
-    ranked = rank(read_runs([tmp_path]))
+    ranked = rank_runs(read_runs([tmp_path]))
     assert not ranked.tables and "from step 20" in ranked.unranked[0][1]
 
 
@@ -116,7 +115,7 @@ def mixed(tmp_path):
     write_run(sweep / "stopped", shifted(-0.1, -0.1, -0.1, -0.1), lr=3, status="interrupted")
     write_run(sweep / "diverged", [None, 0.0, 0.0, 0.0], lr=4)
     (write_run(sweep / "damaged", lr=5) / "metrics.jsonl").write_text("{cut\n")
-    JobNote([f"select.patterns={HOSTILE}"], "launch", error=HOSTILE).write(sweep / "refused")
+    SweepJob([f"select.patterns={HOSTILE}"], "launch", error=HOSTILE).write(sweep / "refused")
     return sweep
 
 
@@ -156,7 +155,7 @@ def test_the_page_is_whole_and_keeps_text_as_text(mixed):
 def test_a_full_page_keeps_the_first_and_last_videos(tmp_path):
     run = write_run(tmp_path / "run", prompt="a ball", steps=range(0, 50, 10))
     largest = max(path.stat().st_size for path in run.glob("samples/*/00.mp4"))
-    (grid,), left_out = gallery.gallery(read_runs([run]), budget=3 * largest)
+    (grid,), left_out = build_gallery(read_runs([run]), budget=3 * largest)
     assert (grid.steps, left_out) == ([0, 20, 40], 2)
 
 
@@ -165,7 +164,7 @@ def test_a_linked_file_is_not_embedded(tmp_path):
     (tmp_path / "private").write_text("private")
     (first := records.sample_folder(run, 0) / "00.mp4").unlink()
     first.symlink_to(tmp_path / "private")
-    assert gallery.gallery(read_runs([run])).grids[0].steps == [20]
+    assert build_gallery(read_runs([run])).grids[0].steps == [20]
 
 
 def test_a_colour_terminal_shows_before_and_after(tmp_path):

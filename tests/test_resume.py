@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 import vidtune
 from harness import ROOT, Jobs, assert_identical, command, largest_difference, steps_of, trained_weights, write_clip
 from layouts import shards_of
-from vidtune import runs
-from vidtune.backends.base import LossScale
-from vidtune.config.validate import finalise
+from vidtune.checkpoint.format import newest_checkpoint
+from vidtune.config.validate import resolve_config
+from vidtune.distributed.base import LossScale
 from vidtune.jobs import export, train
 from vidtune.jobs.train import Training
-from vidtune.training import checkpoints
+from vidtune.runs.folder import start_run, step_of
 
 # Five clips in batches of three: step 3 ends in the middle of an epoch, and every step accumulates.
 LONG = ("train.steps=6", "train.batch_size=3", "optim.schedule=cosine", "optim.warmup_steps=2", "run.export=false")
@@ -109,7 +109,7 @@ FILES = ("weights.safetensors", "optimizer.safetensors", "state.json", "SHA256SU
 @pytest.mark.parametrize("name", FILES)
 def test_damage_to_any_file_is_noticed(stopped, capsys, damage, name):
     damage(stopped.checkpoints[-1] / name)
-    assert checkpoints.newest(stopped, [""]).step == 2
+    assert newest_checkpoint(stopped, [""]).step == 2
     assert f"step-00000003 is damaged: {name}" in capsys.readouterr().out
 
 
@@ -215,7 +215,7 @@ def test_moments_carry_over_between_optimizers(jobs, folder_of, first, then):
 @pytest.mark.slow
 def test_the_loss_scale_is_restored(jobs):
     config = jobs.config("wan_t2v", "select=lora", "precision=fp16", "run.export=false")
-    with runs.start(config):
+    with start_run(config):
         job = Training(config)
 
         class Nudge:
@@ -238,14 +238,14 @@ def test_the_best_checkpoint_is_kept_and_validation_is_logged_once(jobs):
     losses = [(line["val_loss"], line["step"]) for line in run.metrics if "val_loss" in line]
     assert [step for _, step in losses] == list(range(9))
     lowest, best = min(losses[1:])
-    assert best < 8 and [runs.step_of(path) for path in run.checkpoints] == [best, 8]
+    assert best < 8 and [step_of(path) for path in run.checkpoints] == [best, 8]
     assert run.best_checkpoint == run.checkpoints[0]
     assert [run.result[key] for key in ("val_loss", "best_val_loss", "best_step")] == [losses[-1][0], lowest, best]
 
 
 def test_checkpoints_follow_the_clock(jobs):
     run = jobs.train("wan_t2v", *SHORT, "checkpoint.every_steps=0", "checkpoint.every_minutes=1e-9", "run.export=false")
-    assert [runs.step_of(path) for path in run.checkpoints] == [1, 2, 3, 4]
+    assert [step_of(path) for path in run.checkpoints] == [1, 2, 3, 4]
 
 
 @pytest.mark.slow
@@ -272,7 +272,7 @@ def test_a_run_stored_by_the_first_version_resumes(tmp_path):
     run = vidtune.Run(shutil.copytree(STORED / "run", tmp_path / "run"))
     config = run.config
     config.run.dir, config.data.path = str(run.dir), str(STORED / "clips")
-    with runs.start(config := finalise(config)):
+    with start_run(config := resolve_config(config)):
         train.run(config)
     assert steps_of(run, "step") == [(1,), (2,), (3,), (4,)]
     assert (run.result["resumed_from"], run.result["tracker"]) == (2, vidtune.Run(STORED / "run").result["tracker"])

@@ -7,17 +7,18 @@ import torch
 from PIL import Image
 
 import miniatures
-from vidtune import denoiser, precision
-from vidtune.backends.world import World
 from vidtune.data import video
+from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.precision import Precision, apply_autocast
+from vidtune.denoiser.selection import Selection
+from vidtune.distributed.context import DistContext
+from vidtune.evaluation.requests import plan_requests
+from vidtune.evaluation.sampler import Sampler
+from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.jobs import cache
-from vidtune.models.opening import open_adapter
-from vidtune.models.parts import Parts
-from vidtune.selection.resolve import Selection
-from vidtune.validation import records
-from vidtune.validation.lockstep import Lockstep
-from vidtune.validation.requests import plan_requests
-from vidtune.validation.sampler import Sampler
+from vidtune.loading.parts import Parts
+from vidtune.models.factory import open_adapter
+from vidtune.runs import records
 
 pytestmark = pytest.mark.slow
 
@@ -50,13 +51,13 @@ def stock_video(pipe, clip, frames, side):
 
 
 @torch.no_grad()
-def sampled(config, dtypes=precision.Precision()):  # noqa: B008
-    adapter, world = open_adapter(config.model), World.join()
-    sampler = Sampler(config, adapter, world, plan_requests(config, adapter, 1, examples=None))
+def sampled(config, dtypes=Precision()):  # noqa: B008
+    adapter, dist = open_adapter(config.model), DistContext.initialize()
+    sampler = Sampler(config, adapter, dist, plan_requests(config, adapter, 1, examples=None))
     sampler.prepare(None)
-    model = denoiser.Draft(adapter, Selection([]), dtypes).fill(world.device)
-    precision.apply_autocast(model, dtypes.compute, world.device)
-    videos = dict(sampler.decode(sampler.denoise(Lockstep(model, adapter, world, dtypes.compute)).items()))
+    model = MetaDenoiser(adapter, Selection([]), dtypes).materialize(dist.device)
+    apply_autocast(model, dtypes.compute, dist.device)
+    videos = dict(sampler.decode(sampler.denoise(SyncedForward(model, adapter, dist, dtypes.compute)).items()))
     assert sampler.failures() == []
     return videos[0]
 
@@ -93,7 +94,7 @@ def test_after_caching_a_run_encodes_nothing_to_validate(jobs, monkeypatch):
     load, loaded = Parts.load, set()
     monkeypatch.setattr(Parts, "load", lambda parts, name, *rest: loaded.add(name) or load(parts, name, *rest))
     warm = jobs.train("wan_i2v", *settings)
-    assert loaded == {"scheduler", "vae"} and records.held_out(warm.dir)
+    assert loaded == {"scheduler", "vae"} and records.held_out_records(warm.dir)
     cold, other = (
         jobs.train("wan_i2v", *settings, one) for one in ("data.cache=false", "validation.negative_prompt=x")
     )
@@ -106,5 +107,5 @@ def test_after_caching_a_run_encodes_nothing_to_validate(jobs, monkeypatch):
 def test_half_precision_gives_nearly_the_same_sample(jobs, miniature):
     config = jobs.config(miniature, *asking(jobs, miniature))
     full = sampled(config).astype(float)
-    half = sampled(config, precision.Precision(torch.bfloat16, torch.float32, torch.bfloat16))
+    half = sampled(config, Precision(torch.bfloat16, torch.float32, torch.bfloat16))
     assert 0 < np.abs(half - full).mean() < 0.15 * full.std()

@@ -6,10 +6,10 @@ from savers import FAMILIES, Calls, Step, relative_difference
 
 from harness import largest_difference, trained_weights
 from vidtune import UserError
-from vidtune.hosting.weights import frozen_parameters
-from vidtune.memory.checkpointing import checkpointed
+from vidtune.memory.block_swap import frozen_parameters
+from vidtune.memory.gradient_checkpointing import checkpointed
 from vidtune.models.encoders import ModelEncoder
-from vidtune.samples import Clip
+from vidtune.types import Clip
 
 OFFLOAD, CHUNKS, STREAM = "memory.offload_activations=true", "memory.chunks=3", "memory.stream_frozen=true"
 EXACT = [
@@ -46,7 +46,7 @@ def test_each_degree_recomputes_what_it_says(jobs, degree, attention, linear):
     with Calls() as backward:
         loss.backward()
     # Each block attends to the video and to the caption. Only a linear layer's forward pass adds a bias.
-    assert backward.count("attention") == attention * len(step.draft.blocks)
+    assert backward.count("attention") == attention * len(step.meta.blocks)
     assert bool(backward.count("addmm")) == linear
 
 
@@ -61,19 +61,19 @@ def test_a_kept_result_that_is_changed_in_place_is_recomputed():
 
 def test_streaming_holds_two_blocks_at_a_time(jobs):
     step = Step(jobs.config("svd_i2v", "select=lora", STREAM))
-    owners, held = frozen_parameters(step.draft.blocks), []
+    owners, held = frozen_parameters(step.meta.blocks), []
     weights = {name: step.model.get_parameter(name) for name in owners}
 
     def look(*_):
         held.append(len({owners[name] for name, value in weights.items() if value.untyped_storage().nbytes()}))
 
-    for block in step.draft.blocks.values():
+    for block in step.meta.blocks.values():
         block.register_forward_hook(look)
     for parameter in step.model.parameters():
         if parameter.requires_grad:
             parameter.register_hook(look)
     step.gradients()
-    assert len(step.draft.blocks) > 10 and max(held) == 2
+    assert len(step.meta.blocks) > 10 and max(held) == 2
 
 
 @pytest.mark.parametrize("savers", [("memory.optimizer=paged",), ("memory.step_in_backward=true", OFFLOAD, CHUNKS)])

@@ -7,14 +7,14 @@ from safetensors.torch import load_file, save_file
 import vidtune
 from harness import largest_difference, moved, trained_weights
 from miniatures import FAMILIES
-from vidtune.models.opening import open_adapter
-from vidtune.selection.resolve import resolve
+from vidtune.denoiser.selection import resolve_selection
+from vidtune.models.factory import open_adapter
 
 
 def selected(config):
     adapter = open_adapter(config.model)
     model = adapter.parts.empty(adapter.denoiser)
-    return resolve(config.select, adapter, model), dict(model.named_parameters())
+    return resolve_selection(config.select, adapter, model), dict(model.named_parameters())
 
 
 @pytest.mark.parametrize(("group", "released"), [("temporal", 397_620_480), ("temporal_all", 656_076_838)])

@@ -13,11 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import ranks
 from harness import largest_difference, trained_weights
-from vidtune import UserError, precision
-from vidtune.backends import equipping
-from vidtune.config.checks import own_cache_dir
-from vidtune.samples import Bucket
-from vidtune.speed import compiling
+from vidtune import UserError
+from vidtune.denoiser import compile, precision
+from vidtune.distributed import parallelize
+from vidtune.types import Bucket
+from vidtune.utils.files import user_cache_dir
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
@@ -26,7 +26,7 @@ def test_the_fused_lora_layer_equals_pefts(jobs, monkeypatch, miniature, dtype, 
     config = jobs.config(miniature, "select=lora", "select.alpha=16", f"precision={dtype}", "memory.checkpointing=none")
     with Calls() as calls:
         fused = Step(config).gradients()
-    monkeypatch.setattr(equipping, "streamline", lambda *_, **__: None)
+    monkeypatch.setattr(parallelize, "fuse_lora", lambda *_, **__: None)
     monkeypatch.setattr(precision, "_NORMS", ())
     assert calls.count("adapted_linear") and relative_difference(fused, Step(config).gradients()) < tolerance
 
@@ -104,7 +104,7 @@ def test_compiled_blocks_equal_plain_ones(jobs, miniature, select, degree):
     common = (f"select={select}", f"memory.checkpointing={degree}", "memory.offload_activations=true")
     plain, compiled = (Step(jobs.config(miniature, *common, f"speed.compile={on}")) for on in (False, True))
     assert relative_difference(compiled.gradients(), plain.gradients()) < 1e-4
-    assert list((own_cache_dir() / "compiled").iterdir())
+    assert list((user_cache_dir() / "compiled").iterdir())
 
 
 @pytest.mark.slow
@@ -119,8 +119,8 @@ def test_a_compiled_block_calls_the_chosen_kernel(jobs, monkeypatch, miniature):
     outside_library(monkeypatch, attend)
     torch._dynamo.reset()
     # What is called is settled when the graph is captured, so no code has to be generated.
-    captured = torch.compile(compiling._call, backend="eager", fullgraph=True)
-    monkeypatch.setattr(compiling, "_compiled", lambda: captured)
+    captured = torch.compile(compile._call, backend="eager", fullgraph=True)
+    monkeypatch.setattr(compile, "_compiled", lambda: captured)
     chosen = ("speed.attention=xformers", "memory.checkpointing=all")
     assert loss(*chosen, "speed.compile=true") == pytest.approx(loss(*chosen), rel=1e-5)
     assert loss(*chosen) != pytest.approx(loss(), rel=1e-4)

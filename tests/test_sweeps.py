@@ -12,7 +12,7 @@ import yaml
 
 import vidtune
 from harness import command
-from vidtune.sweeps.names import job_folder, sweep_folder
+from vidtune.launch.sweep import job_folder, sweep_folder
 
 SHORT = ("train.steps=4", "train.batch_size=2", "run.export=false", "run.rehearse=false", "memory.plan=false")
 SHORT += ("validation.clips=3", "validation.levels=2", "validation.samples=0")
@@ -133,7 +133,7 @@ def test_jobs_run_side_by_side_on_their_own_gpus_and_stop_together(tmp_path):
             assert parent.poll() is None
             time.sleep(0.2)
         family = psutil.Process(parent.pid).children(recursive=True)
-        gpus = [one.environ()["CUDA_VISIBLE_DEVICES"] for one in family if "vidtune.worker" in one.cmdline()]
+        gpus = [one.environ()["CUDA_VISIBLE_DEVICES"] for one in family if "vidtune.launch.worker" in one.cmdline()]
     finally:
         parent.send_signal(signal.SIGTERM)
     assert parent.wait(120) == 75 and sorted(gpus) == ["70", "71"]

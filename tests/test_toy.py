@@ -7,11 +7,11 @@ import torch
 
 import vidtune
 from mosaic import Mosaic, join, split
-from vidtune.data.sources.shapes import COLOURS, DIRECTIONS, SUBJECTS
+from vidtune.data.sources.demo import COLOURS, DIRECTIONS, SUBJECTS
+from vidtune.loading.parts import bundled
 from vidtune.models.encoders import ModelEncoder
-from vidtune.models.filling import CPU
-from vidtune.models.opening import TOY, open_adapter
-from vidtune.models.synthetic import bundled
+from vidtune.models.factory import TOY, open_adapter
+from vidtune.utils.modules import CPU
 
 
 def test_it_is_small_and_is_what_its_description_says():

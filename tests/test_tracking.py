@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 from harness import command
-from vidtune import runs
-from vidtune.config.secrets import storable
+from vidtune.config.changes import storable
 from vidtune.config.values import to_yaml
 from vidtune.jobs import train
-from vidtune.tracking import Tracking
+from vidtune.runs.folder import Run, start_run
+from vidtune.training.loggers import RunLogger
 
 pytestmark = pytest.mark.slow
 
@@ -65,10 +65,10 @@ def uploads(run_dir):
 def test_wandb_gets_a_sweeps_job_and_the_same_run_after_a_resume(jobs, wandb):
     settings = [text for text in jobs.overrides("wan_t2v", *WATCHED, "logger=wandb") if not text.startswith("run.dir")]
     command("-m", *settings, "logger.tags=[kites]", "hydra.sweep.dir=sweeps/rates", cwd=jobs.folder)
-    run = runs.Run(next(jobs.folder.glob("sweeps/rates/*/result.json")).parent)
+    run = Run(next(jobs.folder.glob("sweeps/rates/*/result.json")).parent)
     config = run.config
     config.train.steps = 3
-    with runs.start(config):
+    with start_run(config):
         train.run(config)
 
     (first, early), (second, late) = uploads(run.dir)
@@ -91,7 +91,7 @@ def test_wandb_without_a_key_goes_offline_and_asks_nothing(jobs, wandb, monkeypa
     monkeypatch.delenv("WANDB_API_KEY")
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("NETRC", str(jobs.folder / "no-netrc"))
-    tracking = Tracking(jobs.config("wan_t2v", "logger=wandb"), jobs.folder, active=True)
+    tracking = RunLogger(jobs.config("wan_t2v", "logger=wandb"), jobs.folder, active=True)
     tracking.log({"step": 1, "loss": 0.5, "grad_norm": None})
     tracking.close(failed=False)
     [(_, [row])] = uploads(jobs.folder)

@@ -9,10 +9,11 @@ import transformers
 import vidtune
 from harness import largest_difference, moved, trained_weights
 from miniatures import ALL, FAMILIES
-from vidtune import denoiser, runs
 from vidtune.config.schema import PrecisionConfig
+from vidtune.denoiser.build import trainable_parameters
+from vidtune.denoiser.precision import automatic_precision
 from vidtune.jobs.train import Training
-from vidtune.precision import automatic
+from vidtune.runs.folder import start_run
 
 # A large eps keeps Adam from turning the rounding in a near-zero gradient into a whole step.
 COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1", "run.export=false")
@@ -59,7 +60,7 @@ def test_no_encoder_stays_in_memory(jobs, tmp_path):
     config = jobs.config("wan_i2v", f"data.cache_dir={tmp_path / 'cold'}")
     gc.collect()
     before = encoders()
-    with runs.start(config):
+    with start_run(config):
         job = Training(config)
     assert list((tmp_path / "cold").rglob("*.safetensors")) and job.dataset.store
     assert encoders() <= before
@@ -70,7 +71,7 @@ def test_no_encoder_stays_in_memory(jobs, tmp_path):
 def test_checkpointing_recomputes_every_block_and_changes_nothing(jobs, miniature):
     def calls(setting):
         config = jobs.config(miniature, "train.steps=1", "train.batch_size=1", f"memory.checkpointing={setting}")
-        with runs.start(config) as run:
+        with start_run(config) as run:
             job, counts = Training(config), {}
             model = job.build()
             for name, module in model.named_modules():
@@ -99,7 +100,7 @@ def test_clipping_clips(jobs):
 @pytest.mark.parametrize("miniature", ["wan_t2v", "svd_i2v"])
 def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
     config = jobs.config(miniature, "train.condition_dropout=0.25", "train.steps=100")
-    with runs.start(config):
+    with start_run(config):
         job = Training(config)
     batches = [batch for step in job.dataset.batches(job.levels) for batch in step]
     if miniature == "svd_i2v":
@@ -119,7 +120,7 @@ def test_the_given_frame_of_ti2v_is_left_out_of_the_loss(jobs):
 
     def loss_with_target_changed_at(frame):
         batch.tensors["target"][:, :, frame] += 10
-        return float(batch.loss(model, job.adapter, job.world.device, torch.float32).detach())
+        return float(batch.loss(model, job.adapter, job.dist.device, torch.float32).detach())
 
     assert loss_with_target_changed_at(0) == loss_with_target_changed_at(0) < loss_with_target_changed_at(1)
 
@@ -135,7 +136,7 @@ def test_fp16_really_scales_the_loss(jobs, capsys):
 
 def test_modules_that_need_fp32_keep_it_in_weights_and_compute(jobs):
     config = jobs.config("wan_t2v", "precision=bf16", "select=lora")
-    with runs.start(config):
+    with start_run(config):
         job, seen = Training(config), {}
         model = job.build()
         for name in ("condition_embedder.time_embedder.linear_2", "blocks.0.ffn"):
@@ -148,7 +149,7 @@ def test_modules_that_need_fp32_keep_it_in_weights_and_compute(jobs):
     kept = {name for name in frozen if re.search("time_embedder|scale_shift_table|norm2", name)}
     assert {frozen[name] for name in kept} == {torch.float32} == {model.rope.freqs_cos.dtype}
     assert {frozen[name] for name in frozen.keys() - kept} == {torch.bfloat16}
-    assert {value.dtype for value in denoiser.trainable(model).values()} == {torch.float32}
+    assert {value.dtype for value in trainable_parameters(model).values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -163,7 +164,7 @@ def test_modules_that_need_fp32_keep_it_in_weights_and_compute(jobs):
     ],
 )
 def test_auto_follows_the_model_and_the_device(settings, native, device, has_bf16, compute):
-    assert automatic(PrecisionConfig(**settings), native, device, has_bf16) == compute
+    assert automatic_precision(PrecisionConfig(**settings), native, device, has_bf16) == compute
 
 
 def test_a_diverging_run_stops_and_saves_no_bad_weights(jobs):

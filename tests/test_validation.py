@@ -12,9 +12,10 @@ from harness import command, largest_difference, trained_weights, write_clip
 from layouts import dataset, write_tar
 from ranks import train_all
 from vidtune.data import video
-from vidtune.data.streams.lanes import StreamOrder
+from vidtune.data.streams.dataset import StreamOrder
+from vidtune.evaluation import sampler
 from vidtune.jobs import cache, sample
-from vidtune.validation import decoding, records
+from vidtune.runs import records
 
 slow = pytest.mark.slow
 SHARE = "data.holdout=0.3"
@@ -56,7 +57,7 @@ def pixels(path):
 
 
 def losses(run):
-    return {one.step: {clip.id: clip.losses for clip in one.clips} for one in records.held_out(run.dir)}
+    return {one.step: {clip.id: clip.losses for clip in one.clips} for one in records.held_out_records(run.dir)}
 
 
 def test_a_video_keeps_its_side_as_the_dataset_grows_is_copied_or_is_packed(jobs, many, tmp_path):
@@ -114,7 +115,7 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
     folder = records.sample_folder(tmp_path, 3)
     records.Samples(folder, 3, [records.Video("../../secret", "a kite", None, 0, 8)]).write()
     with pytest.raises(vidtune.UserError, match="outside its folder"):
-        records.samples(tmp_path)
+        records.sample_records(tmp_path)
 
 
 @slow
@@ -133,7 +134,7 @@ def test_validation_changes_no_weight(jobs, many, tmp_path, miniature, streamed)
     on, off = (jobs.train(miniature, *settings, *more) for more in (every, ["validation.enabled=false"]))
     assert largest_difference(trained_weights(on), trained_weights(off)) == 0
     assert [line["step"] for line in on.metrics if "val_loss" in line] == list(losses(on)) == [0, 1, 2, 3]
-    assert [(one.step, len(one.videos)) for one in records.samples(on.dir)] == [(0, 2), (2, 2), (3, 2)]
+    assert [(one.step, len(one.videos)) for one in records.sample_records(on.dir)] == [(0, 2), (2, 2), (3, 2)]
     assert losses(on)[0] != losses(on)[3]
     assert not any("val_loss" in line for line in off.metrics) and not (off.dir / "samples").exists()
 
@@ -149,7 +150,7 @@ def test_held_out_loss_is_the_models_error_at_each_level(jobs, many):
     model.save_pretrained(silent / "transformer")
     settings = (f"data.path={many}", SHARE, "data.size=[96,96]", f"model.path={silent}", "objective.weighting=bell")
     run = jobs.train("wan_t2v", *settings, "train.steps=1", "run.export=false")
-    first, line = records.held_out(run.dir)[0], run.metrics[0]
+    first, line = records.held_out_records(run.dir)[0], run.metrics[0]
     encoded = {item.digest[:16]: one for item, one in dataset(jobs, *settings).held_out(32).values()}
     assert first.levels == [0.1, 0.3, 0.5, 0.7, 0.9] and first.by_clip().keys() == encoded.keys()
     for name, loss in first.by_clip().items():
@@ -190,7 +191,7 @@ def test_two_ranks_validate_as_one_does_under_every_strategy(jobs, many, tmp_pat
         for step, wanted in losses(alone).items():
             assert list(losses(run)[step]) == list(wanted) and len(wanted) == 3, case
             np.testing.assert_allclose(list(losses(run)[step].values()), list(wanted.values()), rtol=1e-5, err_msg=case)
-        for one, other in zip(records.samples(run.dir), records.samples(alone.dir), strict=True):
+        for one, other in zip(records.sample_records(run.dir), records.sample_records(alone.dir), strict=True):
             assert one.videos == other.videos and len(one.videos) == 3, case
             for made in one.videos:
                 assert np.abs(pixels(one.folder / made.file) - pixels(other.folder / made.file)).mean() < 1, case
@@ -198,7 +199,7 @@ def test_two_ranks_validate_as_one_does_under_every_strategy(jobs, many, tmp_pat
 
 @slow
 def test_a_small_dataset_says_so_and_a_failed_sample_stops_nothing(jobs, capsys, monkeypatch):
-    calls, convert = [], decoding._pixels
+    calls, convert = [], sampler._pixels
 
     def sometimes(frames):
         calls.append(None)
@@ -206,14 +207,18 @@ def test_a_small_dataset_says_so_and_a_failed_sample_stops_nothing(jobs, capsys,
             raise RuntimeError("cuDNN error")
         return convert(frames)
 
-    monkeypatch.setattr(decoding, "_pixels", sometimes)
+    monkeypatch.setattr(sampler, "_pixels", sometimes)
     prompts = jobs.folder / "prompts.txt"
     prompts.write_text("a kite, ${rising}\n\n[bold]<b>\n", encoding="utf-8")
     run = jobs.train("wan_t2v", *BRIEF, f"validation.prompts_file={prompts}", "validation.sample_every_steps=1")
     said = capsys.readouterr().out
     assert "too small to spare clips" in said and "at step 1: Decoding 00.mp4 failed: RuntimeError: cuDNN error" in said
-    assert run.result["status"] == "completed" and [len(one.videos) for one in records.samples(run.dir)] == [2, 1, 2]
-    last = records.samples(run.dir)[-1]
+    assert run.result["status"] == "completed" and [len(one.videos) for one in records.sample_records(run.dir)] == [
+        2,
+        1,
+        2,
+    ]
+    last = records.sample_records(run.dir)[-1]
     assert [(one.prompt, one.seed) for one in last.videos] == [("a kite, ${rising}", 0), ("[bold]<b>", 1)]
     info = video.probe(last.folder / "00.mp4")
     assert (info.frames, info.height, info.width, round(info.fps)) == (9, 32, 32, 8)
@@ -238,7 +243,7 @@ def test_samples_that_the_model_cannot_make_are_refused_before_training(jobs, mi
 def test_sampling_afterwards_gives_the_runs_own_first_and_last_samples(jobs):
     settings = ("select=lora", "optim.lr=3e-2", "ema.decay=0.5", "validation.samples=1", *BRIEF)
     run = jobs.train("wan_t2v", *settings)
-    before, after = (pixels(one.folder / "00.mp4") for one in records.samples(run.dir))
+    before, after = (pixels(one.folder / "00.mp4") for one in records.sample_records(run.dir))
     answer = json.loads(command("sample", run.dir, "--json", cwd=jobs.folder).stdout)
     trained, base, pair = (pixels(jobs.folder / path) for path in answer["videos"])
     assert (trained == after).all() and (base == before).all() and np.abs(after - before).mean() > 1

@@ -11,8 +11,8 @@ import diffusers
 import torch
 import transformers
 
-from vidtune.data.sources.shapes import SHAPES, SUBJECTS, Scenes, at_night, draw
-from vidtune.models.synthetic import bundled
+from vidtune.data.sources.demo import SHAPES, SUBJECTS, Scenes, at_night, draw_clip
+from vidtune.loading.parts import bundled
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PARTS = {name: part["config"] for name, part in bundled("architecture", "toy")["parts"].items()}
@@ -40,7 +40,7 @@ def any_scenes(count: int) -> Scenes:
 
 
 def videos(scenes: Scenes) -> torch.Tensor:
-    return draw(scenes, 9, 64, 64).permute(0, 4, 1, 2, 3).contiguous() * 2 - 1
+    return draw_clip(scenes, 9, 64, 64).permute(0, 4, 1, 2, 3).contiguous() * 2 - 1
 
 
 def as_graph(step: Callable[[], None]) -> Callable[[], None]:

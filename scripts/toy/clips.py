@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from mosaic import SIDE, join
-from vidtune import randomness
 from vidtune.data import video
-from vidtune.data.sources.shapes import SUBJECTS, Scenes, at_night, draw
+from vidtune.data.sources.demo import SUBJECTS, Scenes, at_night, draw_clip
+from vidtune.utils import randomness
 
 
 def indoors(scenes: Scenes, generator: torch.Generator) -> Scenes:
@@ -21,7 +21,7 @@ def indoors(scenes: Scenes, generator: torch.Generator) -> Scenes:
 def write(folder: Path, number: int, side: int, inside: bool) -> None:
     subject = SUBJECTS[number % len(SUBJECTS)]
     scenes = at_night([subject] * side**2, generator := randomness.generator("pretraining", number))
-    clips = draw(indoors(scenes, generator) if inside else scenes, 9, SIDE, SIDE)
+    clips = draw_clip(indoors(scenes, generator) if inside else scenes, 9, SIDE, SIDE)
     grid = join(clips.permute(0, 4, 1, 2, 3), side, side)[0].permute(1, 2, 3, 0)
     video.write(folder / f"{number:04}.mp4", grid.mul(255).round().byte().numpy(), fps=8)
     (folder / f"{number:04}.txt").write_text(subject.caption + " indoors" * inside)

@@ -14,7 +14,7 @@ from torch import nn
 from vidtune import Clip, Geometry
 from vidtune.models.adapter import Encoders
 from vidtune.models.wan import TEXT_LENGTH, Wan
-from vidtune.samples import Tensors
+from vidtune.types import Tensors
 
 SIDE = 64
 # More than any caption has, so that the last is always padding.

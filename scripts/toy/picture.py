@@ -6,13 +6,13 @@ from pathlib import Path
 import av
 from PIL import Image, ImageDraw, ImageFont
 
-from vidtune.validation import records
+from vidtune.runs import records
 
 SIDE, GAP, LEFT, TOP = 160, 8, 84, 28
 
 
 def pictures(run: Path) -> list[Image.Image]:
-    before, *_, after = records.samples(run)
+    before, *_, after = records.sample_records(run)
     sheet = Image.new("RGB", (LEFT + len(after.videos) * (SIDE + GAP), TOP + 2 * (SIDE + GAP)), "white")
     pen, font, tiles = ImageDraw.Draw(sheet), ImageFont.load_default(13), {}
     for row, samples in enumerate((before, after)):

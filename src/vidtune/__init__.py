@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from vidtune.api import Plan, load_runs, plan, train
     from vidtune.config.compose import compose
     from vidtune.errors import UserError
-    from vidtune.exports.lora import load_lora
+    from vidtune.export.lora import load_lora
     from vidtune.models.adapter import Adapter, Group, TokenPlan
     from vidtune.objectives import EDM, FlowMatching, Objective, VPrediction
-    from vidtune.runs import Run
-    from vidtune.samples import Bucket, Clip, Geometry
+    from vidtune.runs.folder import Run
+    from vidtune.types import Bucket, Clip, Geometry
 
 __all__ = [
     "EDM",
@@ -39,11 +39,11 @@ _MODULES = {
     "api": ("Plan", "load_runs", "plan", "train"),
     "config.compose": ("compose",),
     "errors": ("UserError",),
-    "exports.lora": ("load_lora",),
+    "export.lora": ("load_lora",),
     "models.adapter": ("Adapter", "Group", "TokenPlan"),
     "objectives": ("EDM", "FlowMatching", "Objective", "VPrediction"),
-    "runs": ("Run",),
-    "samples": ("Bucket", "Clip", "Geometry"),
+    "runs.folder": ("Run",),
+    "types": ("Bucket", "Clip", "Geometry"),
 }
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vidtune import launch
-from vidtune.config.checks import absolute
 from vidtune.config.schema import Config
-from vidtune.config.validate import finalise
-from vidtune.reports import notebook, ranking
-from vidtune.reports.reading import Record, differing, read_runs
-from vidtune.runs import Run
+from vidtune.config.validate import resolve_config
+from vidtune.launch import launcher
+from vidtune.reporting import notebook
+from vidtune.reporting.ranking import RankedRun, rank_runs
+from vidtune.reporting.reading import RunSummary, differing, read_runs
+from vidtune.runs.folder import Run
+from vidtune.utils.files import absolute_path
 
 if TYPE_CHECKING:
     import pandas
@@ -33,7 +34,7 @@ class Plan:
 
 def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
     """Itemises a job's memory without downloading its weights."""
-    answer = launch.run_job("plan", finalise(config), config_dirs)
+    answer = launcher.run_job("plan", resolve_config(config), config_dirs)
     return Plan(**{one.name: answer[one.name] for one in fields(Plan)})
 
 
@@ -43,11 +44,11 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
     In a notebook, the cell shows progress, held-out loss and samples as they come.
     """
     if not notebook.in_notebook():
-        return launch.train(config, config_dirs)
-    config = finalise(config)
-    config.run.dir = config.run.dir or launch.new_run_dir()
+        return launcher.train(config, config_dirs)
+    config = resolve_config(config)
+    config.run.dir = config.run.dir or launcher.new_run_dir()
     with notebook.watching(Path(config.run.dir), config.train.steps):
-        return launch.train(config, config_dirs)
+        return launcher.train(config, config_dirs)
 
 
 def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
@@ -56,7 +57,7 @@ def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
 
     if not runs:
         raise TypeError("load_runs needs a run or a folder")
-    ranked = ranking.rank(read_runs(absolute(str(run.dir if isinstance(run, Run) else run)) for run in runs))
+    ranked = rank_runs(read_runs(absolute_path(str(run.dir if isinstance(run, Run) else run)) for run in runs))
     places = {run: (group, entry) for group, table in enumerate(ranked.tables) for entry in table for run in entry.runs}
     keys = differing(ranked.runs)
     rows = [_row(run, *places.get(run, (None, None))) | {k: run.settings.get(k) for k in keys} for run in ranked.runs]
@@ -66,7 +67,7 @@ def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
     return table.astype(dict.fromkeys(numbers, float) | dict.fromkeys(counts, "Int64"))
 
 
-def _row(run: Record, group: int | None, entry: ranking.Entry | None) -> dict[str, Any]:
+def _row(run: RunSummary, group: int | None, entry: RankedRun | None) -> dict[str, Any]:
     gap = entry.against_best if entry else None
     low, high = (gap and gap.interval) or (None, None)
     return {

@@ -105,7 +105,7 @@ class EDM(Objective):
 
 
 @dataclass
-class Levels:
+class TimestepSampler:
     """Which levels a run trains on, and how much each counts."""
 
     objective: Objective

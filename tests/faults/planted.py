@@ -7,8 +7,8 @@ import torch
 
 from vidtune import UserError
 from vidtune.models.cogvideox import CogVideoX
+from vidtune.models.common import tokenize
 from vidtune.models.easyanimate import EasyAnimate
-from vidtune.models.encoding import tokenize
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
 from vidtune.objectives import Mix

@@ -25,7 +25,7 @@ class ParallelLauncher(Launcher):
         self._gpus, self._max_jobs = gpus, max_jobs
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from vidtune.sweeps.parallel import Pool
+        from vidtune.launch.parallel_sweep import Pool
 
         self._pool = Pool(hydra_context, task_function, config, self._gpus, self._max_jobs)
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vidtune import cluster
-from vidtune.cli import composed, folders
-from vidtune.cli.usage import VERBS
+from vidtune.cli import config_verbs, run_verbs
+from vidtune.cli.help import VERBS
 from vidtune.errors import UserError, suggest
-from vidtune.processes import Interrupted
+from vidtune.launch import cluster
+from vidtune.utils.signals import Interrupted
 
 
 def main() -> None:
@@ -19,10 +19,10 @@ def main() -> None:
     with _answering(as_json="--json" in sys.argv) as answer:
         try:
             verb, arguments = split_verb(arguments)
-            if verb in folders.VERBS:
-                answer |= folders.run(verb, arguments)
+            if verb in run_verbs.VERBS:
+                answer |= run_verbs.run(verb, arguments)
             else:
-                composed.run(verb, arguments, answer)
+                config_verbs.run(verb, arguments, answer)
         except UserError as error:
             answer["error"] = str(error)
             cluster.report(str(error))

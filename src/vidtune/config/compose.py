@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from vidtune.config.schema import Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
-from vidtune.config.validate import finalise
+from vidtune.config.validate import resolve_config
 from vidtune.config.values import explain, from_values, known_keys, unknown_key
 from vidtune.errors import UserError, require_choice
 
@@ -60,7 +60,7 @@ def to_config(composed: DictConfig) -> Config:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise explain(error) from error
-    return finalise(from_values(values))
+    return resolve_config(from_values(values))
 
 
 def hydra_overrides(overrides: Sequence[str], folders: Sequence[Path]) -> list[str]:

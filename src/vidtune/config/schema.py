@@ -3,10 +3,142 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vidtune.config.data import DataConfig
-from vidtune.config.resources import HardwareConfig, MemoryConfig, SpeedConfig
-from vidtune.config.safety import CheckpointConfig, EmaConfig, GuardsConfig, RunConfig
-from vidtune.config.watching import LoggerConfig, ValidationConfig
+_SAMPLES_FROM_DATA = 2
+
+
+@dataclass
+class DataConfig:
+    source: str = "demo"
+    path: str | None = None
+    root: str | None = None
+    path_column: str | None = None
+    caption_column: str | None = None
+    caption_suffix: str | None = None
+    encoding: str | None = None
+    trigger: str | None = None
+    source_fps: float | None = None
+    mix: list[Any] | None = None
+    size: list[int] = "${model.native.size}"  # type: ignore[assignment]
+    frames: int = "${model.native.frames}"  # type: ignore[assignment]
+    fps: float | None = "${model.native.fps}"  # type: ignore[assignment]
+    # A list of rows, or another trainer's table of them by aspect ratio.
+    buckets: Any = None
+    variants: int = 4
+    holdout: float = 0.05
+    holdout_group: str | None = None
+    holdout_path: str | None = None
+    max_skipped: float = 0.5
+    cache: bool = True
+    cache_dir: str | None = None
+    shuffle_buffer: int = 256
+    retries: int = 5
+    shards_out: str | None = None
+    machine: int = 0
+    machines: int = 1
+    sheet: str = "outputs/contact-sheet.png"
+    inspect_limit: int | None = 10_000
+
+
+@dataclass
+class MemoryConfig:
+    checkpointing: str = "auto"
+    checkpoint_blocks: int | None = None
+    offload_activations: bool = False
+    stream_frozen: bool = False
+    chunks: int = 1
+    optimizer: str = "adamw"
+    step_in_backward: bool = False
+    text_encoder: str = "device"
+    vae: str = "device"
+    plan: bool = True
+
+
+@dataclass
+class SpeedConfig:
+    attention: str = "auto"
+    compile: bool | None = None
+    profile_step: int | None = None
+
+
+@dataclass
+class HardwareConfig:
+    gpus: int | None = None
+    gpu: str | None = None
+    gpu_gib: float | None = None
+    host_gib: float | None = None
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int = 500
+    every_minutes: float = 30.0
+    keep_last: int = 2
+    keep_best: bool = True
+    background_gib: float = 4.0
+
+
+@dataclass
+class GuardsConfig:
+    max_skipped_steps: int = 5
+    divergence: float | None = 3.0
+    update_every_steps: int = 25
+
+
+@dataclass
+class EmaConfig:
+    decay: float | None = None
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+    export: bool = True
+    rehearse: bool = True
+
+
+@dataclass
+class ValidationConfig:
+    enabled: bool = True
+    every_steps: int | None = 100
+    clips: int = 32
+    levels: int = 5
+    sample_every_steps: int | None = 250
+    samples: int | None = None
+    prompts: list[str] = field(default_factory=list)
+    prompts_file: str | None = None
+    images: list[str] = field(default_factory=list)
+    negative_prompt: str = ""
+    inference_steps: int | None = None
+    guidance: float | None = None
+    seed: int = 0
+    size: list[int] | None = None
+    frames: int | None = None
+
+    @property
+    def asks_for_samples(self) -> bool:
+        """As opposed to getting them by default."""
+        shaped = self.negative_prompt or self.inference_steps or self.guidance or self.seed or self.size or self.frames
+        return bool(self.samples or self.prompts or self.images or shaped)
+
+    def sample_count(self, steps: int | None = None) -> int:
+        """`steps` is the length of the run. One that ends within a single interval samples only if asked to."""
+        if self.samples is not None:
+            return self.samples
+        if given := max(len(self.prompts), len(self.images)):
+            return given
+        brief = steps is not None and steps < (self.sample_every_steps or 0)
+        return 0 if brief and not self.asks_for_samples else _SAMPLES_FROM_DATA
+
+
+@dataclass
+class LoggerConfig:
+    name: str = "local"
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    run_name: str | None = None
+    tags: list[str] = field(default_factory=list)
+    mode: str | None = None
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from vidtune.config.data import DataConfig
+from vidtune.config.schema import DataConfig
 from vidtune.errors import UserError
-from vidtune.samples import Bucket, Geometry
+from vidtune.types import Bucket, Geometry
 
 # Width over height. Landscape ones are also used upright.
 _ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9, 21 / 9)

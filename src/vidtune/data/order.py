@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vidtune import randomness
-from vidtune.data.catalogue import Catalogue
-from vidtune.data.items import Item
+from vidtune.data.items import DatasetItem
+from vidtune.data.map_dataset import MapDataset
+from vidtune.utils import randomness
 
 # Clips are regrouped by length within this many steps.
 _STEPS_GROUPED = 8
 
 
 @dataclass(frozen=True)
-class Draw:
-    item: Item
+class SampleSpec:
+    item: DatasetItem
     # Which of the item's variants: a variant fixes the window and any random conditioning.
     variant: int
     # The window's first frame, counted at the item's fps.
@@ -30,7 +30,7 @@ class Draw:
     dataset: int = 0
 
 
-def window_start(item: Item, variant: int, variants: int) -> int:
+def window_start(item: DatasetItem, variant: int, variants: int) -> int:
     """The variants' windows are spread evenly from the video's start to its end."""
     return round((item.frames - item.bucket.frames) * variant / max(1, variants - 1))
 
@@ -54,27 +54,27 @@ class Choices:
         """Adding a dataset to a mix leaves the order within the others as it was."""
         return (self.seed, dataset) if dataset else (self.seed,)
 
-    def draw(self, item: Item, step: int, position: int, dataset: int) -> Draw:
+    def draw(self, item: DatasetItem, step: int, position: int, dataset: int) -> SampleSpec:
         key = (self.seed, step, position)
         variant = int(randomness.chance(*key, "variant") * self.variants)
         dropped = randomness.chance(*key, "dropout") < self.dropout
         captions = ("",) if dropped else item.entry.captions or ("",)
         caption = captions[int(randomness.chance(*key, "caption") * len(captions))]
-        return Draw(item, variant, window_start(item, variant, self.variants), caption, dropped, key, dataset)
+        return SampleSpec(item, variant, window_start(item, variant, self.variants), caption, dropped, key, dataset)
 
 
 class _Pick(NamedTuple):
     dataset: int
     epoch: int
-    item: Item
+    item: DatasetItem
 
 
 @dataclass(frozen=True)
 class Order:
-    catalogues: Sequence[Catalogue]
+    catalogues: Sequence[MapDataset]
     choices: Choices
 
-    def steps(self, count: int) -> Iterator[list[Draw]]:
+    def steps(self, count: int) -> Iterator[list[SampleSpec]]:
         """The global batches of steps 1 to `count`. A batch may span two epochs."""
         for step, picks in enumerate(itertools.islice(self._batches(), count), start=1):
             yield [self.choices.draw(pick.item, step, position, pick.dataset) for position, pick in enumerate(picks)]

@@ -10,16 +10,15 @@ from typing import Protocol
 
 import torch
 
-from vidtune import console
 from vidtune.data import video
-from vidtune.data.cache import Cache, pack, unpack
-from vidtune.data.items import Item
-from vidtune.data.memo import Memo, key_of
-from vidtune.data.order import Draw, window_start
-from vidtune.data.prefetch import prefetch
+from vidtune.data.cache import Cache, Memo, pack, stable_hash, unpack
+from vidtune.data.items import DatasetItem
+from vidtune.data.order import SampleSpec, window_start
 from vidtune.errors import UserError
-from vidtune.files import require_space
-from vidtune.samples import Bucket, Clip, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Shapes, Tensors
+from vidtune.utils import console
+from vidtune.utils.files import require_space
+from vidtune.utils.prefetch import prefetch
 
 _DECODED_AHEAD = 4
 
@@ -41,7 +40,7 @@ class Encoder(Protocol):
 class Fetched:
     """As much of a sample as can be had without an encoder."""
 
-    draw: Draw
+    draw: SampleSpec
     tensors: Tensors = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     clip: Clip | None = None
@@ -49,15 +48,17 @@ class Fetched:
 
 
 class SampleStore:
-    def __init__(self, encoder: Encoder, cache: Cache | None, memo: Memo, skip: Callable[[Draw, str], None]) -> None:
+    def __init__(
+        self, encoder: Encoder, cache: Cache | None, memo: Memo, skip: Callable[[SampleSpec, str], None]
+    ) -> None:
         self.encoder, self.cache, self._memo, self._skip = encoder, cache, memo, skip
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
         """Of each stage's encoders. It costs a reading of their files, which encoding on the fly does without."""
-        return {stage: key_of(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
+        return {stage: stable_hash(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
 
-    def fetch(self, draw: Draw) -> Fetched:
+    def fetch(self, draw: SampleSpec) -> Fetched:
         """Reads and decodes. Safe on any thread."""
         if draw.item.encoded is not None:
             return self._unpack(draw)
@@ -78,14 +79,14 @@ class SampleStore:
                 self.encoder.release()
         return None if fetched.broken else fetched.tensors
 
-    def lacks(self, draws: Iterable[Draw]) -> bool:
+    def lacks(self, draws: Iterable[SampleSpec]) -> bool:
         """Whether `fill` would have anything to encode."""
         assert self.cache
         present = functools.cache(Path.exists)
         paths = (self.cache.path(stage, self._key(stage, draw)) for draw in draws for stage in self.encoder.stages)
         return not all(map(present, paths))
 
-    def fill(self, draws: Iterable[Draw], rank: int = 0, ranks: int = 1) -> int:
+    def fill(self, draws: Iterable[SampleSpec], rank: int = 0, ranks: int = 1) -> int:
         """Encodes this rank's share of what the cache lacks, and returns how many entries that was."""
         assert self.cache
         captions, clips = self._absent(draws, rank, ranks)
@@ -102,12 +103,14 @@ class SampleStore:
             self.encoder.release()
         return sum(len(job.missing) for job in (*captions, *clips))
 
-    def pack_item(self, item: Item, variants: int) -> dict[str, bytes] | None:
+    def pack_item(self, item: DatasetItem, variants: int) -> dict[str, bytes] | None:
         """Every entry that a draw of `item` can need, but for the empty caption. None if its video proves broken."""
         packed: dict[str, bytes] = {}
         captions = [caption for caption in item.entry.captions if caption] or [""]
-        draws = [Draw(item, number, window_start(item, number, variants), captions[0]) for number in range(variants)]
-        for draw in draws + [Draw(item, 0, 0, caption) for caption in captions[1:]]:
+        draws = [
+            SampleSpec(item, number, window_start(item, number, variants), captions[0]) for number in range(variants)
+        ]
+        for draw in draws + [SampleSpec(item, 0, 0, caption) for caption in captions[1:]]:
             keys = {stage: self._key(stage, draw) for stage in self.encoder.stages if stage != "text" or draw.caption}
             fetched = self._decode(Fetched(draw, missing=[stage for stage, key in keys.items() if key not in packed]))
             if fetched.broken:
@@ -120,7 +123,7 @@ class SampleStore:
             return {}
         return {self._text_key(""): pack(_finite(self.encoder.encode_text(""), "the empty caption"))}
 
-    def _unpack(self, draw: Draw) -> Fetched:
+    def _unpack(self, draw: SampleSpec) -> Fetched:
         fetched, packed = Fetched(draw), draw.item.encoded or {}
         for stage in self.encoder.stages:
             if not (tensors := unpack(packed.get(self._key(stage, draw), b""))):
@@ -129,7 +132,7 @@ class SampleStore:
             fetched.tensors |= tensors
         return fetched
 
-    def _absent(self, draws: Iterable[Draw], rank: int, ranks: int) -> tuple[list[Fetched], list[Fetched]]:
+    def _absent(self, draws: Iterable[SampleSpec], rank: int, ranks: int) -> tuple[list[Fetched], list[Fetched]]:
         assert self.cache
         captions, clips, seen = [], [], set[str]()
         for draw in draws:
@@ -150,20 +153,20 @@ class SampleStore:
             math.prod(shape) for name, shape in shapes.items() if (name == "text") == ("text" in job.missing)
         )
 
-    def _key(self, stage: str, draw: Draw) -> str:
+    def _key(self, stage: str, draw: SampleSpec) -> str:
         if stage == "text":
             return self._text_key(draw.caption)
         if stage == "video":
-            return key_of(self.identity[stage], _window(draw))
-        return key_of(self.identity[stage], self._variant(draw), self._metadata(draw))
+            return stable_hash(self.identity[stage], _window(draw))
+        return stable_hash(self.identity[stage], self._variant(draw), self._metadata(draw))
 
     def _text_key(self, caption: str) -> str:
-        return key_of(self.identity["text"], caption)
+        return stable_hash(self.identity["text"], caption)
 
-    def _variant(self, draw: Draw) -> str:
-        return key_of(_window(draw), draw.variant if self.encoder.random_condition else 0)
+    def _variant(self, draw: SampleSpec) -> str:
+        return stable_hash(_window(draw), draw.variant if self.encoder.random_condition else 0)
 
-    def _metadata(self, draw: Draw) -> dict[str, object]:
+    def _metadata(self, draw: SampleSpec) -> dict[str, object]:
         return {key: value for key, value in draw.item.entry.metadata.items() if key in self.encoder.metadata_keys}
 
     def _decode(self, fetched: Fetched) -> Fetched:
@@ -232,7 +235,7 @@ def _finite(tensors: Tensors, origin: object) -> Tensors:
     return tensors
 
 
-def _window(draw: Draw) -> Sequence[object]:
+def _window(draw: SampleSpec) -> Sequence[object]:
     item = draw.item
     # A folder of frames is read at an interval that its fps does not tell.
     resampling = [] if item.interval == 1 / item.fps else [item.interval]

@@ -5,23 +5,22 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vidtune import console
-from vidtune.backends.world import World
-from vidtune.config.schema import Config
-from vidtune.config.watching import LoggerConfig
-from vidtune.data.catalogue import Catalogue
-from vidtune.data.items import Verdict
-from vidtune.data.memo import key_of, version_of
-from vidtune.data.sources.shards import shown
+from vidtune.config.schema import Config, LoggerConfig
+from vidtune.data.cache import stable_hash, version_of
+from vidtune.data.items import ProbeResult
+from vidtune.data.map_dataset import MapDataset
+from vidtune.data.sources.tar_shards import shown
 from vidtune.data.streams import encoded
+from vidtune.denoiser.precision import Precision
+from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.files import require_space
-from vidtune.jobs.dataset import Dataset
-from vidtune.jobs.watching import Watching
-from vidtune.models.opening import open_adapter
-from vidtune.objectives import Levels
-from vidtune.precision import Precision
-from vidtune.runs import Run
+from vidtune.evaluation.validator import Validator
+from vidtune.models.factory import open_adapter
+from vidtune.objectives import TimestepSampler
+from vidtune.runs.folder import Run
+from vidtune.training.dataset import Dataset
+from vidtune.utils import console
+from vidtune.utils.files import require_space
 
 _CLIPS_PER_SHARD = 128
 
@@ -29,24 +28,24 @@ _CLIPS_PER_SHARD = 128
 def run(config: Config) -> dict[str, object]:
     if not config.data.cache and not config.data.shards_out:
         raise UserError("`vidtune cache` has nothing to do with data.cache=false. Remove that override.")
-    world = World.join()
-    dataset = Dataset(config, open_adapter(config.model), world)
+    dist = DistContext.initialize()
+    dataset = Dataset(config, open_adapter(config.model), dist)
     if dataset.sources.streams and not config.data.shards_out:
         raise UserError("Shards are encoded into new shards, not into data.cache_dir. Add data.shards_out=DIR.")
     dataset.describe()
     if not config.data.shards_out:
-        _encode_for_validation(config, dataset, world)
+        _encode_for_validation(config, dataset, dist)
         return {"encoded": dataset.encode(), "skipped": dataset.skipped()}
-    written = [count for some in world.gather(ShardWriter(config, dataset).write(world)) for count in some]
+    written = [count for some in dist.all_gather(ShardWriter(config, dataset).write(dist)) for count in some]
     console.say(f"Wrote {sum(written)} clips to {len(written)} new shards in {config.data.shards_out}")
     return {"encoded": sum(written), "shards": len(written), "skipped": dataset.skipped()}
 
 
-def _encode_for_validation(config: Config, dataset: Dataset, world: World) -> None:
+def _encode_for_validation(config: Config, dataset: Dataset, dist: DistContext) -> None:
     """Getting ready to validate, as training does, leaves the held-out clips and the prompts in the cache."""
     adapter, untracked = dataset.encoder.adapter, dataclasses.replace(config, logger=LoggerConfig())
-    levels = Levels(adapter.objective(), config.objective)
-    Watching(untracked, Run(Path()), adapter, world, dataset, levels, Precision()).close()
+    levels = TimestepSampler(adapter.objective(), config.objective)
+    Validator(untracked, Run(Path()), adapter, dist, dataset, levels, Precision()).close()
 
 
 class ShardWriter:
@@ -57,17 +56,17 @@ class ShardWriter:
         self._settings = dataset.sources.settings(config.data)
         self._folder = Path(str(config.data.shards_out))
         source = self._source
-        if isinstance(source, Catalogue):
+        if isinstance(source, MapDataset):
             self._count = math.ceil(len(source.listing.entries) / _CLIPS_PER_SHARD)
         else:
             self._count = len(source.addresses)
 
-    def write(self, world: World) -> list[int]:
+    def write(self, dist: DistContext) -> list[int]:
         """Returns the number of clips in each shard that was not already there."""
         ending = f"-of-{self._count:05d}.tar"
         if others := [path for path in self._folder.glob("[!.]*.tar") if not path.name.endswith(ending)]:
             raise UserError(f"{others[0]} belongs to another dataset. Give data.shards_out a folder of its own.")
-        numbers = range(self._data.machine, self._count, self._data.machines)[world.rank :: world.ranks]
+        numbers = range(self._data.machine, self._count, self._data.machines)[dist.rank :: dist.world_size]
         written = []
         with console.Progress("Encoding shards", len(numbers)) as progress:
             for number in numbers:
@@ -85,23 +84,23 @@ class ShardWriter:
             raise self._source.skips.nothing_left()
         return written
 
-    def _part(self, number: int) -> tuple[str, Iterable[Verdict]]:
+    def _part(self, number: int) -> tuple[str, Iterable[ProbeResult]]:
         """A key that changes with what the shard is made from, and its usable clips."""
         source, data = self._source, self._data
-        if isinstance(source, Catalogue):
+        if isinstance(source, MapDataset):
             usable = source.usable(range(len(source.listing.entries))[number * _CLIPS_PER_SHARD :][:_CLIPS_PER_SHARD])
             facts = [
                 (one.item.digest, one.item.interval, one.entry.captions, str(one.entry.metadata))
                 for one in usable
                 if one.item
             ]
-            return key_of(facts), usable
+            return stable_hash(facts), usable
         address = source.addresses[number]
         version = version_of(Path(address)) if Path(address).is_file() else shown(address)
-        origin = key_of(version, data.caption_column, data.caption_suffix, data.encoding)
+        origin = stable_hash(version, data.caption_column, data.caption_suffix, data.encoding)
         return origin, filter(source.admit, source.verdicts(address))
 
-    def _packed(self, verdicts: Iterable[Verdict]) -> Iterator[tuple[Verdict, encoded.Packed]]:
+    def _packed(self, verdicts: Iterable[ProbeResult]) -> Iterator[tuple[ProbeResult, encoded.Packed]]:
         kept = self._dataset.encoder.metadata_keys
         for verdict in verdicts:
             assert verdict.item

@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 
-from vidtune import console
-from vidtune.checking.proof import prove
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.errors import UserError
+from vidtune.evaluation.adapter_check import prove
+from vidtune.loading.pretrained import is_downloaded
 from vidtune.models.encoders import ModelEncoder
-from vidtune.models.filling import CPU
-from vidtune.models.hub import is_downloaded
-from vidtune.models.opening import open_adapter, uses_preset_weights
+from vidtune.models.factory import open_adapter, uses_preset_weights
+from vidtune.utils import console
+from vidtune.utils.modules import CPU
 
 
 def run(config: Config) -> dict[str, object]:

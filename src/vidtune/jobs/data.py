@@ -10,21 +10,21 @@ from typing import Any
 import huggingface_hub
 from PIL import Image
 
-from vidtune import console
 from vidtune.config.schema import Config, ModelConfig
-from vidtune.data import sheet, video
+from vidtune.data import contact_sheet, video
 from vidtune.data.buckets import crop_loss
-from vidtune.data.items import Verdict
-from vidtune.data.memo import Memo
-from vidtune.data.opening import Sources
+from vidtune.data.cache import Memo
+from vidtune.data.datasets import Datasets
+from vidtune.data.items import ProbeResult
 from vidtune.data.order import window_start
 from vidtune.errors import UserError
-from vidtune.jobs.dataset import buckets_for
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import TokenCounter
-from vidtune.models.filling import CPU
-from vidtune.models.opening import open_adapter, uses_preset_weights
-from vidtune.samples import Bucket
+from vidtune.models.factory import open_adapter, uses_preset_weights
+from vidtune.training.dataset import buckets_for
+from vidtune.types import Bucket
+from vidtune.utils import console
+from vidtune.utils.modules import CPU
 
 Row = dict[str, Any]
 
@@ -38,7 +38,7 @@ def run(config: Config) -> dict[str, Any]:
     if data.shards_out:
         raise UserError("data.shards_out is for `vidtune cache`. Remove it.")
     adapter, has_tokenizer = _without_weights(config.model)
-    sources = Sources(data, buckets_for(data, adapter), Memo(None), identity=dict)
+    sources = Datasets(data, buckets_for(data, adapter), Memo(None), identity=dict)
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
     rows, strips, complete = list[Row](), list[Image.Image](), True
     shapes = set[Bucket]()
@@ -60,7 +60,7 @@ def run(config: Config) -> dict[str, Any]:
         )
     path = Path(data.sheet).expanduser().absolute()
     if strips:
-        sheet.write_sheet(path, strips)
+        contact_sheet.write_sheet(path, strips)
         console.say(f"Contact sheet of {len(strips)} clips: {path}")
     return {"clips": rows, "complete": complete, "sheet": str(path) if strips else None}
 
@@ -75,19 +75,19 @@ def _without_weights(model: ModelConfig) -> tuple[Adapter, bool]:
     return open_adapter(dataclasses.replace(model, weights="random")), False
 
 
-def _onto_sheet(verdict: Verdict, strips: list[Image.Image], shapes: set[Bucket]) -> Verdict:
+def _onto_sheet(verdict: ProbeResult, strips: list[Image.Image], shapes: set[Bucket]) -> ProbeResult:
     """The sheet shows the first clips, and one of every bucket that those miss."""
     item = verdict.item
     if item and item.encoded is None and (len(strips) < _ON_SHEET or item.bucket not in shapes):
         try:
-            strips.append(sheet.strip(item))
+            strips.append(contact_sheet.strip(item))
         except video.UnusableVideo as error:
             return dataclasses.replace(verdict, item=None, reason=str(error))
         shapes.add(item.bucket)
     return verdict
 
 
-def _row(verdict: Verdict, variants: int, counter: TokenCounter | None) -> Row:
+def _row(verdict: ProbeResult, variants: int, counter: TokenCounter | None) -> Row:
     entry, info, item = verdict.entry, verdict.info, verdict.item
     return {
         "path": str(entry.path),

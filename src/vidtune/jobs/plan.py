@@ -2,24 +2,23 @@
 
 import itertools
 
-from vidtune import console
-from vidtune.config.amend import amended
 from vidtune.config.schema import Config
-from vidtune.planning.ledger import Plan
-from vidtune.planning.machine import GIB, machine_for, present
+from vidtune.config.validate import with_overrides
+from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import Search
+from vidtune.utils import console
 
 _PLACES = {"gpu": "each GPU", "host": "host"}
 
 
 def run(config: Config, for_training: bool = False) -> dict[str, object]:
     """`for_training` plans for what is here, and says only what was chosen."""
-    planner = Planner(config, present(config) if for_training else machine_for(config))
+    planner = Planner(config, this_machine(config) if for_training else machine_for(config))
     automatic, found = config.strategy.backend == "auto", None
     if automatic:
         found = Search(planner, config, keep=True).fastest()
-        config = found.config if found else amended(config, ["strategy=ddp"])
+        config = found.config if found else with_overrides(config, ["strategy=ddp"])
     plan = planner.plan(config)
     if not for_training:
         console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
@@ -50,7 +49,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
     }
 
 
-def _show(plan: Plan) -> None:
+def _show(plan: MemoryPlan) -> None:
     places = {where: label for where, label in _PLACES.items() if plan.peak(where)}
     totals = {where: plan.phases(where) for where in places}
     rows = [[phase, *(_gib(totals[where][phase]) for where in places)] for phase in totals["host"]]

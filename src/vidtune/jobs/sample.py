@@ -12,28 +12,29 @@ import numpy as np
 import torch
 from torch import nn
 
-from vidtune import console, denoiser, precision
-from vidtune.backends.world import World
+from vidtune.checkpoint.format import Checkpoint, open_checkpoint
+from vidtune.checkpoint.resume import open_verified_base
 from vidtune.config.schema import Config
-from vidtune.config.watching import settle_validation
+from vidtune.config.validate import resolve_validation
 from vidtune.data import video
-from vidtune.data.items import Item
+from vidtune.data.items import DatasetItem
+from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.precision import PACKED_BYTES, apply_autocast, resolve_precision
+from vidtune.denoiser.selection import Selection
+from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.files import atomic
-from vidtune.freeing import free_memory
-from vidtune.jobs.dataset import Dataset
-from vidtune.jobs.export import open_base
+from vidtune.evaluation.pipeline import Latents
+from vidtune.evaluation.requests import plan_requests
+from vidtune.evaluation.sampler import Sampler
+from vidtune.evaluation.synced_forward import SyncedForward
+from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.memory.chunking import chunk_block
-from vidtune.memory.streaming import stream_blocks
 from vidtune.models.adapter import Adapter
-from vidtune.quantisation import PACKED_BYTES
-from vidtune.selection.resolve import Selection
-from vidtune.training.checkpoints import Checkpoint, named
-from vidtune.validation.lockstep import Lockstep
-from vidtune.validation.pipeline import Latents
-from vidtune.validation.records import Samples
-from vidtune.validation.requests import plan_requests
-from vidtune.validation.sampler import Sampler
+from vidtune.runs.records import Samples
+from vidtune.training.dataset import Dataset
+from vidtune.utils import console
+from vidtune.utils.files import atomic
+from vidtune.utils.host_memory import free_memory
 
 # Weights that would take more of the GPU's free memory than this are read a block at a time instead.
 _RESIDENT_SHARE = 0.7
@@ -47,19 +48,19 @@ def run(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, object]:
     """`checkpoint` may be a run folder, for its newest whole one. `settings` replaces keys of `validation`."""
-    saved, world = named(Path(checkpoint)), World.join()
-    if world.ranks > 1:
+    saved, dist = open_checkpoint(Path(checkpoint)), DistContext.initialize()
+    if dist.world_size > 1:
         raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
     folder = _new_folder(out, saved)
-    adapter = open_base(config, saved)
-    sampler = _sampler(config, adapter, world, settings or {})
+    adapter = open_verified_base(config, saved)
+    sampler = _sampler(config, adapter, dist, settings or {})
     sampler.prepare(None)
     _stop_at(sampler.failures())
     selections = {f"step {saved.step}": saved.selection()} | ({"the base model": Selection([])} if base else {})
     latents = []
     for name, selection in selections.items():
         console.say(f"Sampling {len(sampler.requests)} of {sampler.requests[0].clip.bucket} from {name}")
-        latents.append(_denoise(config, adapter, world, selection, sampler))
+        latents.append(_denoise(config, adapter, dist, selection, sampler))
         free_memory()
     made = _write(sampler, latents, Samples(folder, saved.step, []))
     _stop_at(sampler.failures(), f"\nThe other videos are in {folder}." * bool(made))
@@ -78,28 +79,28 @@ def _new_folder(out: str | None, checkpoint: Checkpoint) -> Path:
     return folder
 
 
-def _sampler(config: Config, adapter: Adapter, world: World, settings: Mapping[str, Any]) -> Sampler:
+def _sampler(config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]) -> Sampler:
     # The run's count was for its own prompts, and may have been 0.
     samples = None if settings.keys() & {"prompts", "images"} else config.validation.samples or None
     validation = dataclasses.replace(config.validation, **{"samples": samples, **settings})
     config = dataclasses.replace(config, validation=validation)
     try:
-        settle_validation(validation)
+        resolve_validation(validation)
         if not (count := validation.sample_count()):
             raise UserError("validation.samples=0 leaves nothing to do. Give 1 or more.")
-        requests = plan_requests(config, adapter, count, functools.partial(_examples, config, adapter, world))
+        requests = plan_requests(config, adapter, count, functools.partial(_examples, config, adapter, dist))
     except UserError as error:
         raise UserError(re.sub(r"validation\.(\w+)", _flag, str(error))) from error
-    return Sampler(config, adapter, world, requests, progress=True)
+    return Sampler(config, adapter, dist, requests, progress=True)
 
 
 def _flag(key: re.Match[str]) -> str:
     return "--" + {"prompts": "prompt", "images": "image"}.get(key[1], key[1].replace("_", "-"))
 
 
-def _examples(config: Config, adapter: Adapter, world: World, count: int) -> list[Item]:
+def _examples(config: Config, adapter: Adapter, dist: DistContext, count: int) -> list[DatasetItem]:
     try:
-        return Dataset(config, adapter, world).sources.examples(count)
+        return Dataset(config, adapter, dist).sources.examples(count)
     except (UserError, OSError) as error:
         wanted = "validation.images" if adapter.condition_parts else "validation.prompts"
         raise UserError(f"The run's dataset cannot be read, so give {wanted}.\n{error}") from error
@@ -107,26 +108,26 @@ def _examples(config: Config, adapter: Adapter, world: World, count: int) -> lis
 
 @torch.no_grad()
 def _denoise(
-    config: Config, adapter: Adapter, world: World, selection: Selection, sampler: Sampler
+    config: Config, adapter: Adapter, dist: DistContext, selection: Selection, sampler: Sampler
 ) -> dict[int, Latents]:
-    dtypes = precision.resolve(config.precision, config.model.native.dtype, world.device)
+    dtypes = resolve_precision(config.precision, config.model.native.dtype, dist.device)
     # Nothing is updated here, so weights that trained need no more precision than the rest.
     stored = dtypes if selection.lora else dataclasses.replace(dtypes, trainable=dtypes.frozen)
-    draft = denoiser.Draft(adapter, selection, stored)
-    model = _loaded(draft, world.device)
+    draft = MetaDenoiser(adapter, selection, stored)
+    model = _loaded(draft, dist.device)
     for block in draft.blocks.values() if config.memory.chunks > 1 else ():
         chunk_block(block, config.memory.chunks)
-    precision.apply_autocast(model, dtypes.compute, world.device)
-    return sampler.denoise(Lockstep(model.eval(), adapter, world, dtypes.compute))
+    apply_autocast(model, dtypes.compute, dist.device)
+    return sampler.denoise(SyncedForward(model.eval(), adapter, dist, dtypes.compute))
 
 
-def _loaded(draft: denoiser.Draft, device: torch.device) -> nn.Module:
+def _loaded(draft: MetaDenoiser, device: torch.device) -> nn.Module:
     each = PACKED_BYTES.get(str(draft.precision.quantised))
     size = sum(value.numel() * (each or value.element_size()) for value in draft.model.parameters())
     if device.type != "cuda" or size <= _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-        return draft.fill(device)
+        return draft.materialize(device)
     console.say(f"Its {size / 2**30:.0f} GiB do not fit this GPU, and are read a block at a time.")
-    stream_blocks(draft.model, draft.blocks, draft.value, device)
+    load_blocks_on_demand(draft.model, draft.blocks, draft.value, device)
     return draft.model
 
 

@@ -9,9 +9,9 @@ import diffusers
 import torch
 from torch import nn
 
-from vidtune.models.parts import Parts
+from vidtune.loading.parts import Parts
 from vidtune.objectives import Objective
-from vidtune.samples import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 Encoders = Mapping[str, Any]
 ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"

@@ -7,11 +7,11 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
 
 from vidtune.errors import UserError
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
-from vidtune.models.encoding import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
-from vidtune.models.parts import Parts
+from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
 from vidtune.objectives import Objective, VPrediction
-from vidtune.samples import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 TEXT_LENGTH = 226
 

@@ -7,12 +7,12 @@ import torch
 from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import resize_mask
 
 from vidtune.errors import UserError
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
-from vidtune.models.encoding import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
+from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
 from vidtune.models.masks import MaskMix
-from vidtune.models.parts import Parts
 from vidtune.objectives import FlowMatching, Objective
-from vidtune.samples import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 TEXT_LENGTH = 256
 

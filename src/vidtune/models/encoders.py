@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from vidtune.config.resources import MemoryConfig
-from vidtune.config.schema import Config
+from vidtune.config.schema import Config, MemoryConfig
 from vidtune.errors import UserError
-from vidtune.freeing import free_memory
-from vidtune.hosting.weights import WeightStream
+from vidtune.memory.block_swap import BlockSwap
 from vidtune.models.adapter import Adapter
-from vidtune.models.filling import CPU, assign
-from vidtune.samples import Bucket, Clip, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Shapes, Tensors
+from vidtune.utils.host_memory import free_memory
+from vidtune.utils.modules import CPU, assign
 
 
 class Cut(NamedTuple):
@@ -54,7 +53,7 @@ class LazyParts(dict[str, Any]):
 
 
 def _stream(model: nn.Module, device: torch.device) -> None:
-    stream = WeightStream(layers(model), device)
+    stream = BlockSwap(layers(model), device)
     for name in [name for name, _ in model.named_parameters()]:
         assign(model, name, stream.place(name, model.get_parameter(name).data))
     if hasattr(model, "tie_weights"):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from vidtune.errors import UserError, require_choice
-from vidtune.samples import Clip
+from vidtune.types import Clip
 
 Pick = Callable[[int, int], int]
 

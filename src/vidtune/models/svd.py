@@ -7,11 +7,11 @@ import torch
 from diffusers.pipelines.stable_video_diffusion.pipeline_stable_video_diffusion import _resize_with_antialiasing
 
 from vidtune.errors import UserError
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, Group
-from vidtune.models.encoding import add_pixel_noise, scaled_posterior, spatial_compression
-from vidtune.models.parts import Parts
+from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression
 from vidtune.objectives import EDM, Objective
-from vidtune.samples import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 _FRAMES_PER_ENCODE = 4  # Frames are encoded independently, so this only bounds memory.
 

@@ -8,11 +8,11 @@ import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
-from vidtune.models.encoding import tokenize
-from vidtune.models.parts import Parts
+from vidtune.models.common import tokenize
 from vidtune.objectives import FlowMatching, Objective
-from vidtune.samples import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512

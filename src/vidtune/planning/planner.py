@@ -7,27 +7,24 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from vidtune import precision
-from vidtune.backends.equipping import degrees
-from vidtune.backends.in_backward import require_alone
-from vidtune.config.resources import MemoryConfig
-from vidtune.config.schema import Config
+from vidtune.config.schema import Config, MemoryConfig
 from vidtune.data.buckets import Buckets
-from vidtune.denoiser import Draft, blocks
+from vidtune.denoiser.build import MetaDenoiser, find_blocks
+from vidtune.denoiser.precision import Precision, choose_precision
+from vidtune.denoiser.selection import resolve_selection
+from vidtune.distributed.ddp import require_single_process
+from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import LazyParts, placement
-from vidtune.models.filling import CPU, readers_at_once
-from vidtune.models.opening import open_adapter
-from vidtune.planning import stand_in
-from vidtune.planning.frozen import FrozenParts
-from vidtune.planning.ledger import COUNTED, MODELLED, TRACED, Item, Phase, Plan
-from vidtune.planning.machine import GIB, Machine
-from vidtune.planning.state import Layout, Sizes, lay_out, measure
-from vidtune.planning.step import StepTrace, trace_inference, trace_step
-from vidtune.samples import Bucket
-from vidtune.selection.resolve import resolve
-from vidtune.shards import SHARD_BYTES
+from vidtune.models.factory import open_adapter
+from vidtune.planning.encoders import FrozenParts
+from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, Phase, PlanItem
+from vidtune.planning.sizes import Layout, Sizes, lay_out, measure
+from vidtune.planning.tracing import StepTrace, shortened, spans, trace_inference, trace_step
+from vidtune.types import Bucket
+from vidtune.utils.modules import CPU, readers_at_once
+from vidtune.utils.tensor_files import SHARD_BYTES
 
 _CLIPS_DECODED_AHEAD, _STEPS_PREFETCHED, _CLIPS_COSTED = 10, 3, 1000
 # Under these a trace does each piece of arithmetic once.
@@ -56,20 +53,20 @@ class Planner:
             dataclasses.replace(model, weights="random") if model.weights == "pretrained" else model
         )
         self._empty = self.adapter.parts.empty(self.adapter.denoiser)
-        self._selection = resolve(config.select, self.adapter, self._empty)
-        self.blocks = blocks(self._empty, self.adapter)
+        self._selection = resolve_selection(config.select, self.adapter, self._empty)
+        self.blocks = find_blocks(self._empty, self.adapter)
         self.bucket = largest_bucket(config, self.adapter)
         self._frozen = FrozenParts(self.adapter, machine.gpu)
         self._shortens = True
         self._known: dict[str, Any] = {}
 
-    def plan(self, config: Config) -> Plan:
+    def plan(self, config: Config) -> MemoryPlan:
         items = [*self.loading(config), *self.encoding(config), *self.training(config), *self.sampling(config)]
-        return Plan(self.machine, [*items, *self.saving(config), *self._disk(config)])
+        return MemoryPlan(self.machine, [*items, *self.saving(config), *self._disk(config)])
 
-    def precision(self, config: Config) -> precision.Precision:
+    def precision(self, config: Config) -> Precision:
         device = "cuda" if self.machine.gpu else "cpu"
-        return precision.settle(config.precision, config.model.native.dtype, device, self.machine.bf16)
+        return choose_precision(config.precision, config.model.native.dtype, device, self.machine.bf16)
 
     def can_place(self, override: str) -> bool:
         """Whether this model's encoders take an override such as memory.vae=tiled."""
@@ -93,8 +90,10 @@ class Planner:
         memory, dtypes, rows = config.memory, self.precision(config), self.calls(config)[1]
 
         def traced() -> StepTrace:
-            draft, counts = self._draft(config)
-            return trace_step(draft, config, self.bucket, rows, self.machine.gpu, degrees(memory, self.blocks), counts)
+            meta, counts = self._meta(config)
+            return trace_step(
+                meta, config, self.bucket, rows, self.machine.gpu, checkpointing_policies(memory, self.blocks), counts
+            )
 
         savers = (memory.checkpointing, memory.checkpoint_blocks, memory.offload_activations, memory.chunks)
         manner = (config.speed.attention == "math", config.strategy.context_parallel, config.strategy.stage == 3)
@@ -102,18 +101,18 @@ class Planner:
 
     def _inference(self, config: Config) -> int:
         def traced() -> int:
-            return trace_inference(self._draft(config)[0], config, self.bucket, self.machine.gpu)
+            return trace_inference(self._meta(config)[0], config, self.bucket, self.machine.gpu)
 
         manner = (config.memory.chunks, config.speed.attention == "math", config.strategy.context_parallel)
         return self._once(traced, "inference", self.precision(config), manner)
 
     def sizes(self, config: Config) -> Sizes:
         kind = config.memory.optimizer
-        return self._once(lambda: measure(*self._draft(config), kind), "sizes", self.precision(config), "8bit" in kind)
+        return self._once(lambda: measure(*self._meta(config), kind), "sizes", self.precision(config), "8bit" in kind)
 
     def layout(self, config: Config) -> Layout:
         if config.memory.step_in_backward:
-            require_alone(self.machine.ranks, self.precision(config))
+            require_single_process(self.machine.ranks, self.precision(config))
         # Clips of different shapes make several micro-batches of what would fit in one.
         accumulates = math.prod(self.calls(config)) > 1
         return lay_out(config, self.sizes(config), self.machine, self.precision(config), accumulates)
@@ -132,21 +131,21 @@ class Planner:
                 return self._once(make, *key)
         return self._known[repr(key)]
 
-    def _draft(self, config: Config) -> tuple[Draft, dict[str, int]]:
-        degree_of = degrees(config.memory, self.blocks)
+    def _meta(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
+        degree_of = checkpointing_policies(config.memory, self.blocks)
         counts = dict.fromkeys(degree_of, 1)
         if self._shortens:
-            counts = stand_in.spans(self._empty, degree_of, self._selection)
-        return stand_in.shortened(self.adapter, self._empty, self._selection, self.precision(config), counts), counts
+            counts = spans(self._empty, degree_of, self._selection)
+        return shortened(self.adapter, self._empty, self._selection, self.precision(config), counts), counts
 
-    def loading(self, config: Config) -> list[Item]:
+    def loading(self, config: Config) -> list[PlanItem]:
         phase, layout, largest = Phase("loading", self.machine), self.layout(config), self.sizes(config).largest
         phase.device("weights", layout.weights, COUNTED)
         phase.host("weights, offloaded", layout.host.get("weights", 0), COUNTED)
         phase.host("tensors being read and cast", 2 * readers_at_once() * largest, MODELLED)
         return phase.closed()
 
-    def encoding(self, config: Config) -> list[Item]:
+    def encoding(self, config: Config) -> list[PlanItem]:
         adapter = self.adapter
         self._once(lambda: LazyParts(adapter, CPU, config.memory), config.memory.vae, config.memory.text_encoder)
         text, clips = Phase("encoding captions", self.machine), Phase("encoding clips", self.machine)
@@ -160,7 +159,7 @@ class Planner:
         clips.host("decoded clips", 3 * math.prod(self.bucket) * _CLIPS_DECODED_AHEAD, MODELLED)
         return (text.closed() if adapter.text_parts else []) + clips.closed()
 
-    def training(self, config: Config) -> list[Item]:
+    def training(self, config: Config) -> list[PlanItem]:
         phase, layout, trace = self._resident("training", config), self.layout(config), self.trace(config)
         worst = max(trace.moments, key=lambda moment: moment.activations + layout.gradual * moment.gradients)
         passing = worst.activations + layout.gradual * worst.gradients + layout.passing
@@ -180,7 +179,7 @@ class Planner:
         self._run_vae(encoding, config, self.bucket, decoding=False)
         return phase.closed() + encoding.closed()
 
-    def sampling(self, config: Config) -> list[Item]:
+    def sampling(self, config: Config) -> list[PlanItem]:
         validation = config.validation
         if not (validation.enabled and validation.sample_count(config.train.steps)):
             return []
@@ -198,7 +197,7 @@ class Planner:
         self._run_vae(decoding, config, bucket, decoding=True)
         return denoising.closed() + decoding.closed()
 
-    def saving(self, config: Config) -> list[Item]:
+    def saving(self, config: Config) -> list[PlanItem]:
         phase, sizes = self._resident("saving", config), self.sizes(config)
         phase.device(
             "a gathered tensor", 2 * sizes.largest_trainable * (config.strategy.backend != "accelerate"), MODELLED
@@ -209,7 +208,7 @@ class Planner:
             phase.host("a shard being written", min(SHARD_BYTES, sizes.optimizer), MODELLED, once=True)
         return phase.closed()
 
-    def _disk(self, config: Config) -> list[Item]:
+    def _disk(self, config: Config) -> list[PlanItem]:
         parts, sizes, checkpoint = self.adapter.parts, self.sizes(config), config.checkpoint
         denoiser = sum(value.numel() for value in self._empty.parameters())
         others = sum(self._frozen.weights(name).whole for name in parts.names if name != self.adapter.denoiser)
@@ -222,7 +221,7 @@ class Planner:
             * (config.model.weights == "pretrained"),
             f"cache, for {clips:,} clips": clips * self._sample_bytes() * config.data.cache,
         }
-        return [Item("disk", "disk", name, size, MODELLED) for name, size in terms.items() if size]
+        return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in terms.items() if size]
 
     def _resident(self, name: str, config: Config) -> Phase:
         """A phase that begins with what is held between two steps."""

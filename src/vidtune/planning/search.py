@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from vidtune.config.amend import amended
 from vidtune.config.schema import Config
+from vidtune.config.validate import with_overrides
+from vidtune.denoiser.compile import has_compiler
 from vidtune.errors import UserError
-from vidtune.planning.ledger import Item, Plan
+from vidtune.planning.plan import MemoryPlan, PlanItem
 from vidtune.planning.planner import UNCHECKED, Planner
-from vidtune.speed.compiling import has_compiler
 
 Overrides = tuple[str, ...]
 
@@ -109,7 +109,7 @@ class Search:
         """None if the combination is refused, or changes what must be kept."""
         if self._fixed.isdisjoint(text.partition("=")[0] for text in overrides):
             with contextlib.suppress(UserError):
-                return amended(self._given, (*self._reset, *overrides))
+                return with_overrides(self._given, (*self._reset, *overrides))
         return None
 
     def _might_fit(self, overrides: Overrides) -> bool:
@@ -130,8 +130,8 @@ class Search:
     def _usable(self, override: str) -> bool:
         return self._planner.can_place(override) and override.partition("=")[0] not in self._fixed
 
-    def _fit(self, items: list[Item]) -> bool:
-        return Plan(self._machine, items).fits
+    def _fit(self, items: list[PlanItem]) -> bool:
+        return MemoryPlan(self._machine, items).fits
 
     def _complete(self, overrides: Overrides) -> Found | None:
         """With the quickest places for the encoders under which every phase fits."""
@@ -150,7 +150,7 @@ class Search:
         if not unchecked or config.memory.checkpointing == "none" or config.memory.chunks > 1 or config.speed.compile:
             return found
         where, limit = ("gpu", self._machine.gpu_bytes) if self._machine.gpu else ("host", self._machine.host_bytes)
-        least, most = (Plan(self._machine, planner.training(one)).peak(where) for one in (config, unchecked))
+        least, most = (MemoryPlan(self._machine, planner.training(one)).peak(where) for one in (config, unchecked))
         spared = int(len(planner.blocks) * min(1, (limit - least) / max(1, most - least)))
         # Blocks need not be alike, so the guess is checked.
         for count in dict.fromkeys((spared, spared * 3 // 4, spared // 2)):
@@ -176,7 +176,7 @@ class Search:
         """For a step. All candidates are judged from one trace, with the overrides `traced`."""
         config, planner = self._config(overrides), self._planner
         assert config
-        trace = planner.trace(amended(config, traced))
+        trace = planner.trace(with_overrides(config, traced))
         memory, layout = config.memory, planner.layout(config)
         flops = trace.attention_flops + trace.other_flops
         recomputed = {"none": 0, "matmuls": 0.1, "attention": 0.1 + trace.other_flops / flops, "all": 1.1}

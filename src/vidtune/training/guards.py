@@ -6,12 +6,12 @@ from statistics import median
 
 import torch
 
-from vidtune import console
-from vidtune.backends.base import Backend
-from vidtune.backends.world import World
 from vidtune.config.schema import Config
+from vidtune.distributed.base import Backend
+from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.training.loop import Step
+from vidtune.training.callbacks import StepOutput
+from vidtune.utils import console
 
 _CLIPS_NAMED = 8
 _WINDOW = 20
@@ -23,10 +23,10 @@ _STALLED = 1e-8
 class SkipGuard:
     """The backend skips a step whose gradients are not finite. This says why, and stops a run that does little else."""
 
-    def __init__(self, world: World, limit: int, in_a_row: int = 0) -> None:
-        self._world, self._limit, self.in_a_row = world, limit, in_a_row
+    def __init__(self, dist: DistContext, limit: int, in_a_row: int = 0) -> None:
+        self._dist, self._limit, self.in_a_row = dist, limit, in_a_row
 
-    def check(self, step: Step, values: dict[str, float], losses: list[float]) -> None:
+    def check(self, step: StepOutput, values: dict[str, float], losses: list[float]) -> None:
         """`values` are the same on every rank, so all ranks take the same branch."""
         if math.isfinite(values["grad_norm"]):
             self.in_a_row = 0
@@ -42,7 +42,7 @@ class SkipGuard:
             if not (bad_loss and math.isfinite(loss))
             for draw, level in zip(batch.draws, batch.levels, strict=True)
         ]
-        names = list(dict.fromkeys(name for some in self._world.gather(suspects) for name in some))
+        names = list(dict.fromkeys(name for some in self._dist.all_gather(suspects) for name in some))
         more = f" and {len(names) - _CLIPS_NAMED} more" * (len(names) > _CLIPS_NAMED)
         clips = f" on {', '.join(names[:_CLIPS_NAMED])}{more}" * bool(names)
         console.warn(f"step {step.number} was skipped: its {'loss' if bad_loss else 'gradient'} is not finite{clips}.")
@@ -94,10 +94,10 @@ class UpdateProbe:
         self._before = self._sample_for(done + 1)
         self._warned = False
 
-    def step_done(self, step: Step) -> None:
+    def step_done(self, step: StepOutput) -> None:
         if (before := self._before) is not None:
             sums = torch.stack([(self._sample() - before).square().sum(), before.square().sum()])
-            moved, size = self._backend.world.total(sums)
+            moved, size = self._backend.dist.all_reduce_sum(sums)
             step.values["update_ratio"] = (moved / size.clamp_min(1e-30)).sqrt()
         self._before = self._sample_for(step.number + 1)
 
@@ -118,11 +118,11 @@ class UpdateProbe:
         return self._sample() if self._every and step % self._every == 0 else None
 
     def _sample(self) -> torch.Tensor:
-        device = self._backend.world.device
+        device = self._backend.dist.device
         return torch.cat(
             [
                 piece.flatten()[:_ELEMENTS_PROBED].to(device, torch.float32, copy=True)
-                for group in self._backend.pieces()
+                for group in self._backend.local_shards()
                 for piece in group.values()
             ]
         )

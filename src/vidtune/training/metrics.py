@@ -4,12 +4,18 @@ import json
 import math
 import os
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 
-from vidtune.files import write_text
-from vidtune.training.loop import Step
+from vidtune.config.schema import Config
+from vidtune.evaluation.validator import Validator
+from vidtune.runs.folder import Run, held_out_losses, update_result
+from vidtune.training.callbacks import StepOutput
+from vidtune.training.guards import DivergenceGuard
+from vidtune.utils import console
+from vidtune.utils.files import write_text
 
 Line = dict[str, Any]
 
@@ -17,7 +23,7 @@ Line = dict[str, Any]
 class Readout:
     """A step's numbers on their way to the host. Read a step later, they have arrived and nothing waits."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: StepOutput) -> None:
         self.step, device = step, step.losses[0].device
         sent = {name: v for name, v in step.values.items() if isinstance(v, torch.Tensor) and v.device == device}
         self._names = list(sent)
@@ -68,3 +74,42 @@ def _lines_until(path: Path, step: int) -> list[Line]:
         except (ValueError, KeyError, TypeError):
             continue  # Cut short by a crash.
     return lines
+
+
+class MetricsLogger:
+    """The first rank's record of the run: metrics.jsonl, the tracker and the progress bar."""
+
+    def __init__(self, config: Config, run: Run, watching: Validator, done: int) -> None:
+        self._run, self._watching = run, watching
+        self.file = MetricsFile(run.metrics_file, done)
+        self.progress = console.Progress("Training", config.train.steps, done)
+        self._divergence, self._losses = DivergenceGuard(config.guards.divergence), list[float]()
+        for line in self.file.lines:
+            self._follow(line)
+
+    def write(self, line: Line) -> None:
+        line = self.file.write(line)
+        self._watching.log(line)
+        if warning := self._follow(line):
+            console.warn(warning)
+        if "loss" in line:
+            self.progress.advance(f"loss {fmean(self._losses[-20:]):.4f}" if self._losses else "")
+
+    def conclude(self) -> None:
+        if losses := self._losses:
+            tenth = max(1, len(losses) // 10)
+            console.say(f"Loss: {fmean(losses[:tenth]):.4f} at the start, {fmean(losses[-tenth:]):.4f} at the end")
+        held_out = held_out_losses(self.file.lines)
+        best = min(held_out, key=held_out.__getitem__, default=None)
+        last = held_out.get(self.file.lines[-1]["step"]) if self.file.lines else None
+        skipped = sum("skipped" in line for line in self.file.lines)
+        if skipped:
+            console.say(f"Skipped steps: {skipped}")
+        update_result(
+            self._run, skipped_steps=skipped, val_loss=last, best_val_loss=best and held_out[best], best_step=best
+        )
+
+    def _follow(self, line: Line) -> str | None:
+        if line.get("loss") is not None:
+            self._losses.append(line["loss"])
+        return self._divergence.check(line["step"], line.get("loss"))

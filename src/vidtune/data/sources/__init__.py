@@ -3,20 +3,20 @@
 import dataclasses
 from pathlib import Path
 
-from vidtune.config.data import DataConfig
-from vidtune.data.sources.columns import NotAManifest
+from vidtune.config.schema import DataConfig
 from vidtune.data.sources.demo import demo_folder
-from vidtune.data.sources.entry import Entry, Listing
+from vidtune.data.sources.entry import DatasetEntry, Listing
 from vidtune.data.sources.folder import read_folder, unlisted_videos
 from vidtune.data.sources.manifest import find_manifest, read_manifest, refuse_columns
-from vidtune.data.sources.shards import Shards, find_shards, shards_in
+from vidtune.data.sources.tables import NotAManifest
+from vidtune.data.sources.tar_shards import TarShards, find_shards, shards_in
 from vidtune.data.sources.text import Decoder
 from vidtune.errors import UserError
 
-__all__ = ["Decoder", "Entry", "Listing", "Shards", "open_source"]
+__all__ = ["DatasetEntry", "Decoder", "Listing", "TarShards", "open_source"]
 
 
-def open_source(config: DataConfig, decoder: Decoder) -> Listing | Shards:
+def open_source(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
     path = Path(str(config.path))
     if config.source == "demo":
         return dataclasses.replace(read_folder(demo_folder(config), config, decoder), layout="the demo")
@@ -55,13 +55,13 @@ def _folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     return dataclasses.replace(listing, notices=[*listing.notices, *notices])
 
 
-def _webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | Shards:
+def _webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | TarShards:
     from vidtune.data.sources.webvid import EXPECTED
 
     # video2dataset's input CSV often lies beside its output.
     if path.is_dir() and (shards := shards_in(path, depth=2)):
         refuse_columns(config, f"{path} holds shards", "root", "path_column")
-        return Shards(f"WebVid shards in {path}", shards)
+        return TarShards(f"WebVid shards in {path}", shards)
     if any(path.glob("[0-9]*/[0-9]*.json")):
         refuse_columns(config, f"{path} holds video2dataset's files", "root", "path_column")
         return read_folder(path, config, decoder)

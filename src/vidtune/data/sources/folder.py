@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.data import DataConfig
-from vidtune.data.sources.columns import CAPTIONS, find
-from vidtune.data.sources.entry import Entry, Lazy, Listing, captions_in
-from vidtune.data.sources.locate import folded, walk
+from vidtune.config.schema import DataConfig
+from vidtune.data.sources.entry import DatasetEntry, Lazy, Listing, captions_in, folded, walk
+from vidtune.data.sources.tables import CAPTIONS, find
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, Media
 from vidtune.errors import UserError
@@ -23,18 +22,20 @@ def caption_suffixes(config: DataConfig) -> tuple[str, ...]:
     return (f".{config.caption_suffix.lstrip('.').lower()}",) if config.caption_suffix else (".txt", ".caption")
 
 
-def with_sidecars(media: Media, read: Callable[[str], bytes | None], config: DataConfig, decoder: Decoder) -> Entry:
+def with_sidecars(
+    media: Media, read: Callable[[str], bytes | None], config: DataConfig, decoder: Decoder
+) -> DatasetEntry:
     """`read` gives the content of the file beside `media` that has a certain suffix."""
     try:
         metadata = _metadata(read(".json"), decoder)
         found = (raw for suffix in caption_suffixes(config) if (raw := read(suffix)) is not None)
         if not config.caption_column and (raw := next(found, None)) is not None:
-            return Entry(media, (decoder.decode(raw, f"the caption of {media}").strip(),), metadata)
+            return DatasetEntry(media, (decoder.decode(raw, f"the caption of {media}").strip(),), metadata)
     except UserError as error:
-        return Entry(media, problem=str(error).rstrip("."))
+        return DatasetEntry(media, problem=str(error).rstrip("."))
     keys = list(metadata)
     indices = (find(keys, name) for name in ([config.caption_column] if config.caption_column else CAPTIONS))
-    return Entry(media, next((captions_in(metadata[keys[i]]) for i in indices if i is not None), ()), metadata)
+    return DatasetEntry(media, next((captions_in(metadata[keys[i]]) for i in indices if i is not None), ()), metadata)
 
 
 def _metadata(raw: bytes | None, decoder: Decoder) -> Mapping[str, Any]:
@@ -54,7 +55,7 @@ def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
         shards = " Use data=webdataset for tar shards." * any(path.suffix == ".tar" for path in unread)
         raise UserError(f"data.path={root} holds no videos. Expected files such as kite.mp4, beside kite.txt.{shards}")
 
-    def entry(index: int) -> Entry:
+    def entry(index: int) -> DatasetEntry:
         clip = clips[index]
         beside = names[clip.parent]
         stems = (clip.name,) if clip in tree else (clip.stem, clip.name)

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.data import DataConfig
-from vidtune.data.sources.columns import Roles, plain
-from vidtune.data.sources.entry import Entry, Lazy, Listing, captions_in
-from vidtune.data.sources.locate import Locator
-from vidtune.data.sources.tables import read_table
+from vidtune.config.schema import DataConfig
+from vidtune.data.sources.entry import DatasetEntry, Lazy, Listing, Locator, captions_in
+from vidtune.data.sources.tables import Roles, plain, read_table
 from vidtune.data.sources.text import Decoder
 from vidtune.errors import UserError
 
@@ -47,14 +45,14 @@ def read_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
         raise UserError(f"{path} lists no clips. It needs a header such as video,caption and a row for each clip.")
     roles, keys = Roles.of(table.columns, table.rows, config, path), list(map(plain, table.columns))
 
-    def entry(index: int) -> Entry:
+    def entry(index: int) -> DatasetEntry:
         row = table.rows[index]
         captions = () if roles.caption is None else captions_in(row[roles.caption])
         if not (name := _first_filled(row, roles.media)):
-            return Entry(Path(f"{path}, clip {index + 1}"), captions, problem="its row names no file")
+            return DatasetEntry(Path(f"{path}, clip {index + 1}"), captions, problem="its row names no file")
         media, problem = locator.find(name)
         metadata = {key: cell for key, cell in zip(keys, row, strict=True) if cell not in (None, "")}
-        return Entry(media, captions, metadata, problem)
+        return DatasetEntry(media, captions, metadata, problem)
 
     paths = " or ".join(table.columns[index] for index in roles.media)
     captions = "no captions" if roles.caption is None else f"captions in {table.columns[roles.caption]}"
@@ -91,9 +89,9 @@ def _paired_lists(folder: Path, locator: Locator, decoder: Decoder) -> Listing:
             "They are paired by line, so give every video exactly one line of caption."
         )
 
-    def entry(index: int) -> Entry:
+    def entry(index: int) -> DatasetEntry:
         media, problem = locator.find(names[index].strip('"'))  # Windows' "Copy as path" adds quotes.
-        return Entry(media, (captions[index],), problem=problem)
+        return DatasetEntry(media, (captions[index],), problem=problem)
 
     unused = [files["images.txt"]] if "images.txt" in files else []
     notices = [f"{path} is not used: image-to-video models are given each window's first frame." for path in unused]

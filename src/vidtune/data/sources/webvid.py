@@ -13,16 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from vidtune.config.data import DataConfig
-from vidtune.data.memo import key_of, version_of
-from vidtune.data.sources.columns import CAPTIONS, find, is_webvid, require
-from vidtune.data.sources.entry import Entry, Lazy, Listing, captions_in
-from vidtune.data.sources.locate import walk
-from vidtune.data.sources.tables import DELIMITED, HEAD_CHARACTERS, Dialect, sniff
+from vidtune.config.schema import DataConfig
+from vidtune.data.cache import stable_hash, version_of
+from vidtune.data.sources.entry import DatasetEntry, Lazy, Listing, captions_in, walk
+from vidtune.data.sources.tables import CAPTIONS, DELIMITED, HEAD_CHARACTERS, Dialect, find, is_webvid, require, sniff
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import VIDEO_SUFFIXES
 from vidtune.errors import UserError
-from vidtune.files import atomic, require_space
+from vidtune.utils.files import atomic, require_space
 
 INDEX_VERSION = 1
 _SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "page", "caption")])
@@ -58,14 +56,14 @@ def read_webvid(tables: list[Path], root: Path, config: DataConfig, decoder: Dec
     if not len(present):
         raise UserError(f"None of the {len(stems)} videos in {root} is named after a row of {tables[0]}. {EXPECTED}")
 
-    def entry(index: int) -> Entry:
+    def entry(index: int) -> DatasetEntry:
         name, page, caption = rows.slice(index, 1).to_pylist()[0].values()
         if not found[index]:
             path = root / "videos" / page / f"{name}.mp4"
-            return Entry(path, captions_in(caption), problem="it was not downloaded", absent=True)
+            return DatasetEntry(path, captions_in(caption), problem="it was not downloaded", absent=True)
         folder, suffix = places[place[index]]
         own = folder.parent / page / (name + suffix)
-        return Entry(own if page and own.is_file() else folder / (name + suffix), captions_in(caption))
+        return DatasetEntry(own if page and own.is_file() else folder / (name + suffix), captions_in(caption))
 
     return Listing(
         f"WebVid in {root} ({', '.join(table.name for table in tables[:4])}{', …' * (len(tables) > 4)})",
@@ -106,7 +104,7 @@ def _peek(path: Path, config: DataConfig) -> Dialect:
 
 def _indexed(path: Path, config: DataConfig, decoder: Decoder) -> pa.Table:
     encoding = decoder.encoding_of(path)
-    key = key_of(version_of(path), encoding, config.path_column, config.caption_column)
+    key = stable_hash(version_of(path), encoding, config.path_column, config.caption_column)
     with tempfile.TemporaryDirectory(prefix="vidtune-") as scratch:
         index = Path(str(config.cache_dir) if config.cache else scratch, f"webvid-v{INDEX_VERSION}", f"{key}.arrow")
         try:

@@ -15,13 +15,13 @@ from typing import Any
 
 from webdataset.writer import TarWriter
 
-from vidtune.data.items import Item, Verdict
-from vidtune.data.sources import Entry
-from vidtune.data.streams.records import Record, records
+from vidtune.data.items import DatasetItem, ProbeResult
+from vidtune.data.sources import DatasetEntry
+from vidtune.data.streams.tar import TarSample, records
 from vidtune.data.video import Blob, VideoInfo
 from vidtune.errors import UserError
-from vidtune.files import atomic
-from vidtune.samples import Bucket
+from vidtune.types import Bucket
+from vidtune.utils.files import atomic
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "vidtune.json"
@@ -30,11 +30,13 @@ _TENSORS = ".safetensors"
 Packed = Mapping[str, bytes]
 
 
-def is_encoded(record: Record) -> bool:
+def is_encoded(record: TarSample) -> bool:
     return _DESCRIPTION in record.fields and not record.problem
 
 
-def write_shard(path: Path, header: Mapping[str, Any], shared: Packed, clips: Iterable[tuple[Verdict, Packed]]) -> int:
+def write_shard(
+    path: Path, header: Mapping[str, Any], shared: Packed, clips: Iterable[tuple[ProbeResult, Packed]]
+) -> int:
     """Returns the number of clips. The shard appears whole or not at all."""
     count = 0
     with atomic(path) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
@@ -53,7 +55,7 @@ def stored_header(path: Path) -> dict[str, Any] | None:
     return read_header(first)[0] if first and is_encoded(first) else None
 
 
-def read_header(record: Record) -> tuple[dict[str, Any], Packed]:
+def read_header(record: TarSample) -> tuple[dict[str, Any], Packed]:
     try:
         header = json.loads(record.fields[_DESCRIPTION])
         version, _ = header["version"], dict(header["settings"])
@@ -76,18 +78,18 @@ def require_settings(shard: str, stored: Mapping[str, Any], wanted: Mapping[str,
         )
 
 
-def read_clip(record: Record, shared: Packed) -> Verdict:
+def read_clip(record: TarSample, shared: Packed) -> ProbeResult:
     try:
         stored = json.loads(record.fields[_DESCRIPTION])
-        entry = Entry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
+        entry = DatasetEntry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
         timing = stored["fps"], int(stored["frames"]), stored["interval"]
-        item = Item(entry, stored["digest"], Bucket(*stored["bucket"]), *timing, {**shared, **_packed(record)})
-        return Verdict(entry, VideoInfo(**stored["source"]), item)
+        item = DatasetItem(entry, stored["digest"], Bucket(*stored["bucket"]), *timing, {**shared, **_packed(record)})
+        return ProbeResult(entry, VideoInfo(**stored["source"]), item)
     except (ValueError, KeyError, TypeError):
-        return Verdict(Entry(Blob(record.name)), reason=record.problem or "its description is damaged")
+        return ProbeResult(DatasetEntry(Blob(record.name)), reason=record.problem or "its description is damaged")
 
 
-def _description(verdict: Verdict) -> dict[str, Any]:
+def _description(verdict: ProbeResult) -> dict[str, Any]:
     item, entry = verdict.item, verdict.entry
     assert item and verdict.info
     placed = {name: getattr(item, name) for name in ("digest", "bucket", "fps", "frames", "interval")}
@@ -100,5 +102,5 @@ def _sample(key: str, description: Mapping[str, Any], packed: Packed) -> dict[st
     return {"__key__": key, _DESCRIPTION: json.dumps(description, default=str).encode(), **tensors}
 
 
-def _packed(record: Record) -> dict[str, bytes]:
+def _packed(record: TarSample) -> dict[str, bytes]:
     return {name.removesuffix(_TENSORS): data for name, data in record.fields.items() if name.endswith(_TENSORS)}

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from vidtune.data.video.errors import UnusableVideo
-from vidtune.data.video.geometry import SIZE_LIMIT, check_shape, check_size
-from vidtune.data.video.media import Media, open_media
+from vidtune.data.video.media import Media, UnusableVideo, open_media
+from vidtune.data.video.picture import SIZE_LIMIT, check_shape, check_size
 
 IMAGE_SUFFIXES = frozenset((".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif"))
 # Pillow has other formats, and one of them runs Ghostscript.

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from vidtune.data.video.errors import UnusableVideo
+
+class UnusableVideo(Exception):
+    """A file cannot be read as video. The message is the reason, worded to follow the file's name."""
 
 
 @dataclass(frozen=True, eq=False)

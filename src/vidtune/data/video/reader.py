@@ -8,11 +8,9 @@ import av
 import numpy as np
 
 from vidtune.data.video import images
-from vidtune.data.video.decoding import decode_frames
-from vidtune.data.video.errors import UnusableVideo
-from vidtune.data.video.media import Media
+from vidtune.data.video.decoding import decode_frames, survey
+from vidtune.data.video.media import Media, UnusableVideo
 from vidtune.data.video.picture import Renderer
-from vidtune.data.video.survey import survey
 
 
 @dataclass(frozen=True)

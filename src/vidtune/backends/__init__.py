@@ -1,1 +1,0 @@
-"""How a model is spread over devices and stepped, behind one interface."""

@@ -1,1 +1,0 @@
-"""Proves an adapter against its stock pipeline."""

@@ -1,0 +1,29 @@
+"""TODO"""
+
+from typing import NamedTuple
+
+
+class GpuSpec(NamedTuple):
+    # A little under the name on the box where error correction or the driver takes a share.
+    gib: float
+    # Dense half-precision arithmetic with fp32 accumulation, from the maker's data sheet.
+    teraflops: float
+    bf16: bool = True
+
+
+# A name that contains another comes first, since devices are matched by looking for these in their own name.
+GPUS = {
+    "b200": GpuSpec(178, 2250),
+    "h200": GpuSpec(139.8, 989),
+    "h100pcie": GpuSpec(79.1, 756),
+    "h100": GpuSpec(79.1, 989),
+    "a100": GpuSpec(79.1, 312),
+    "l40s": GpuSpec(44.4, 362),
+    "a6000": GpuSpec(47.4, 155),
+    "a10g": GpuSpec(22.0, 70),
+    "rtx5090": GpuSpec(31.3, 209),
+    "rtx4090": GpuSpec(23.5, 165),
+    "rtx3090": GpuSpec(23.5, 71),
+    "v100": GpuSpec(31.7, 125, bf16=False),
+    "t4": GpuSpec(14.5, 65, bf16=False),
+}

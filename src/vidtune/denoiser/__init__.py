@@ -1,0 +1,1 @@
+"""Builds the network that is trained, and the batches that it is trained on."""

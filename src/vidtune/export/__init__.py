@@ -1,0 +1,1 @@
+"""Writes a checkpoint as files that diffusers or ComfyUI can load."""

@@ -1,1 +1,0 @@
-"""Keeping tensors on the host until the device needs them."""

@@ -1,0 +1,1 @@
+"""Reads run folders, and turns them into tables, rankings and HTML reports."""

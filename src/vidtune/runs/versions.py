@@ -1,0 +1,52 @@
+"""The version of each stored format, and the migrations that bring an older file up to date.
+
+To change a format, append a function to its list in `MIGRATIONS`. That raises the version that is written.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vidtune.errors import UserError
+
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+# The first function of a list turns version 1 into version 2, the second turns version 2 into version 3, and so on.
+MIGRATIONS: dict[str, list[Migration]] = {
+    "run": [],
+    "checkpoint": [],
+    "data position": [],
+    "held-out losses": [],
+    "samples": [],
+    "sweep job": [],
+    "encoded shard": [],
+}
+
+
+def current_version(kind: str) -> int:
+    """Return the version in which this vidtune writes a format, where `kind` is a key of `MIGRATIONS`."""
+    return len(MIGRATIONS[kind]) + 1
+
+
+def read_versioned(kind: str, stored: Mapping[str, Any], source: object, key: str = "format_version") -> dict[str, Any]:
+    """Return the contents of a stored file in the current version of its format.
+
+    Args:
+        kind: The format, which is a key of `MIGRATIONS`.
+        stored: The contents as they were read. They are not modified.
+        source: What to call the file in an error message.
+        key: The entry of `stored` that holds its version.
+
+    Raises:
+        UserError: If a newer vidtune wrote the file, or if it has no valid version.
+    """
+    version, current = stored.get(key), current_version(kind)
+    if type(version) is not int or version < 1:
+        raise UserError(f"{source} has no valid format version ({key} is {version!r}). Restore it from a copy.")
+    if version > current:
+        raise UserError(
+            f"{source} has format version {version}, but this vidtune reads up to {current}. Upgrade vidtune."
+        )
+    contents = dict(stored)
+    for migrate in MIGRATIONS[kind][version - 1 :]:
+        contents = migrate(contents)
+    return contents | {key: current}

@@ -1,1 +1,0 @@
-"""Held-out loss and sample videos. Nothing here changes what a run learns."""
