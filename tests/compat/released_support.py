@@ -9,18 +9,18 @@ from unittest import mock
 
 import torch
 
-from vidtune import runs
-from vidtune.config.validate import finalise
+from vidtune.config.validate import resolve_config
 from vidtune.jobs import cache as cache_job
 from vidtune.jobs import train as train_job
 from vidtune.models.encoders import ModelEncoder
+from vidtune.runs.folder import start_run
 
 RELEASED = Path(__file__).parent / "released"
 
 
 def train(config):
     """Trains or resumes in this process, and returns the run."""
-    with runs.start(config := finalise(config)) as run:
+    with start_run(config := resolve_config(config)) as run:
         train_job.run(config)
     return run
 
