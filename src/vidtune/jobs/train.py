@@ -63,6 +63,7 @@ class Training:
         self.resumed = resumed = find_checkpoint(self.run, dist)
         self.done = resumed.step if resumed else 0
         self.forecast = MemoryMonitor(config, dist)
+        self.forecast.start()
         self.adapter = adapter = open_base(config.model, resumed)
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
         if self.precision.quantised:

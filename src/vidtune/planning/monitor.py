@@ -28,12 +28,20 @@ class SampleCost(NamedTuple):
 
 class MemoryMonitor:
     def __init__(self, config: Config, dist: DistContext) -> None:
-        """Downloads no weights."""
-        self._config, self._device, self._machine = config, dist.device, this_machine(config)
+        self._config = config
+        self._dist = dist
+        self._device = dist.device
         self._plan: MemoryPlan | None = None
         self._reserved = 0
+
+    def start(self) -> None:
+        """Limit the GPU's memory to what `hardware.*` describes, then plan on the first rank and print the plan.
+
+        Every rank calls this once, before it loads anything. It downloads no weights.
+        """
+        self._machine = this_machine(self._config)
         self._hold_to_the_described_hardware()
-        if config.memory.plan and dist.rank == 0:
+        if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()
 
     @functools.cached_property
