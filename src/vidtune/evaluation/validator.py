@@ -45,6 +45,7 @@ class Validator:
         self._config, self._run, self._adapter, self._dist = config, run, adapter, dist
         self._compute, self._settings = precision.compute, config.validation
         self._tracking = RunLogger(config, run.dir, active=dist.rank == 0)
+        self._tracking.require_installed()
         self._loss: HeldOutLoss | None = None
         self._sampler: Sampler | None = None
         if self._settings.enabled:

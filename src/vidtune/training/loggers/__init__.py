@@ -27,6 +27,9 @@ class RunLogger:
         self._active, self._warned = active and self._name != "local", False
         self._id = uuid.uuid4().hex[:12]
         self._tracker: Logger | None = None
+
+    def require_installed(self) -> None:
+        """Raise UserError if the logger's library does not import. Call this before the job does any slow work."""
         if self._active:
             import_extra(self._name, self._name)
 
