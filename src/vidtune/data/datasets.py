@@ -26,11 +26,27 @@ Identity = Callable[[], Mapping[str, str]]
 
 
 class Datasets:
-    def __init__(self, data: DataConfig, buckets: Buckets, memo: Memo, identity: Identity) -> None:
-        """`identity` is that of each stage's encoders, and is asked for only if pre-encoded shards are met."""
+    """The datasets of a run. Create it with `Datasets.open`."""
+
+    def __init__(self, buckets: Buckets, memo: Memo, identity: Identity) -> None:
         self.buckets = buckets
-        self._memo, self._identity, self._said = memo, identity, set[str]()
+        self._memo = memo
+        self._identity = identity
+        self.all: list[MapDataset | StreamingDataset] = []
+        self.weights: list[float] = []
+        self.catalogues: list[MapDataset] = []
+        self.streams: list[StreamingDataset] = []
+        self._apart: MapDataset | StreamingDataset | None = None
         self._decoders: list[Decoder] = []
+        self._said: set[str] = set()
+
+    @classmethod
+    def open(cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: Identity) -> "Datasets":
+        """List the files or tar shards of every dataset in `data`, and print the warnings that this raises.
+
+        `identity` returns the identity of each stage's encoders. It is called only if an encoded shard is met.
+        """
+        self = cls(buckets, memo, identity)
         self.weights = [weight for _, weight in datasets(data)]
         self.all = [self._open(config) for config, _ in datasets(data)]
         self.catalogues = [source for source in self.all if isinstance(source, MapDataset)]
@@ -40,11 +56,12 @@ class Datasets:
                 f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.catalogues[0].layout}).\n"
                 "Turn the files into shards with `vidtune cache data.shards_out=DIR`, and mix those."
             )
-        own = dataclasses.replace(data, mix=None, path=data.holdout_path)
-        self._apart = self._open(own) if data.holdout_path else None
+        if data.holdout_path:
+            self._apart = self._open(dataclasses.replace(data, mix=None, path=data.holdout_path))
         if not self.streams:
             _refuse_stream_keys(data)
         self.warn()
+        return self
 
     def held_out(self, count: int) -> list[DatasetItem]:
         """Up to `count` videos that never train, from each dataset by its weight. The same ones in every run."""

@@ -38,7 +38,7 @@ def run(config: Config) -> dict[str, Any]:
     if data.shards_out:
         raise UserError("data.shards_out is for `vidtune cache`. Remove it.")
     adapter, has_tokenizer = _without_weights(config.model)
-    sources = Datasets(data, buckets_for(data, adapter), Memo(None), identity=dict)
+    sources = Datasets.open(data, buckets_for(data, adapter), Memo(None), identity=dict)
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
     rows, strips, complete = list[Row](), list[Image.Image](), True
     shapes = set[Bucket]()

@@ -47,7 +47,7 @@ class Dataset:
         self.encoder = ModelEncoder(adapter, config, dist.device)
         cache = Cache(Path(str(data.cache_dir))) if data.cache else None
         self._memo = memo = Memo(cache.folder / "memo" if cache else None)
-        self.sources = sources = Datasets(data, buckets_for(data, adapter), memo, lambda: self.store.identity)
+        self.sources = sources = Datasets.open(data, buckets_for(data, adapter), memo, lambda: self.store.identity)
         # A stream is too large to keep: its cache is a set of pre-encoded shards.
         keep = cache if sources.catalogues and not data.shards_out else None
         self.store: SampleStore = SampleStore(self.encoder, keep, memo, self._fail)
