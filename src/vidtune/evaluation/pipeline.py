@@ -94,26 +94,20 @@ class StockPipeline:
             *((self._hollow[name], "forward", self._passing_on(name, denoise)) for name in adapter.denoisers()),
         ]
         with _patched(patches), contextlib.suppress(_Stop):
-            pipeline(**self._arguments(request, pipeline, steps))
+            pipeline(**self._arguments(request, steps))
         return arrived[0] if arrived else None
 
     def _passing_on(self, name: str, denoise: Denoise) -> Callable[..., tuple[torch.Tensor]]:
         signature = inspect.signature(self._hollow[name].forward)
         return lambda *args, **kwargs: (denoise(name, dict(signature.bind(*args, **kwargs).arguments)),)
 
-    def _arguments(self, request: Request, pipeline: Any, steps: int | None) -> dict[str, Any]:
+    def _arguments(self, request: Request, steps: int | None) -> dict[str, Any]:
         settings = self._settings
-        arguments = self._adapter.pipeline_inputs(request.clip, request.video.prompt or "", 0.0)
-        arguments.pop("noise_aug_strength", None)  # The pipeline's own, which is what users of the export get.
-        if "mask_video" in arguments:
-            arguments["mask_video"].fill_(255)[:, :, 0] = 0  # Only the first frame is given.
-        if "negative_prompt" in arguments:
-            arguments["negative_prompt"] = settings.negative_prompt
+        arguments = self._adapter.sampling_inputs(
+            request.clip, request.video.prompt or "", settings.negative_prompt, settings.guidance
+        )
         if steps := steps or settings.inference_steps:
             arguments["num_inference_steps"] = steps
-        if settings.guidance is not None:
-            ramped = "max_guidance_scale" in inspect.signature(pipeline.__call__).parameters
-            arguments["max_guidance_scale" if ramped else "guidance_scale"] = settings.guidance
         # On the CPU, a seed gives the same noise whatever device samples.
         return arguments | {"generator": torch.Generator().manual_seed(request.video.seed)}
 

@@ -111,9 +111,7 @@ class LoraFile(Format):
 
     def write(self, folder: Path) -> None:
         assert self.trained.lora
-        # Pipelines read the second expert's LoRA under the first one's prefix.
-        prefix = "unet" if self.adapter.denoiser == "unet" else "transformer"
-        write_lora(folder, self.trained.lora, self.trained.initial, prefix, self.adapter.parts.origin)
+        write_lora(folder, self.trained.lora, self.trained.initial, self.adapter.lora_prefix, self.adapter.parts.origin)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         adapter = self.adapter

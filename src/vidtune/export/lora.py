@@ -10,6 +10,7 @@ import torch
 
 from vidtune.denoiser import lora
 from vidtune.errors import UserError
+from vidtune.models.adapter import stock_denoiser_name
 from vidtune.utils.modules import assign
 from vidtune.utils.tensor_files import save_tensors
 
@@ -23,7 +24,7 @@ def write_lora(folder: Path, settings: lora.Lora, tensors: Mapping[str, torch.Te
 
 def load_lora(pipeline: Any, path: str | Path) -> None:
     """Puts an exported LoRA (its folder or file) on a pipeline. For SVD and EasyAnimate, which cannot load one."""
-    model = pipeline.unet if "unet" in pipeline.components else pipeline.transformer
+    model = getattr(pipeline, stock_denoiser_name(pipeline.components))
     if lora.adapter_parameters(model):
         raise UserError("This pipeline already has a LoRA. Load a fresh pipeline first.")
     settings, tensors = lora.read_lora(Path(path))

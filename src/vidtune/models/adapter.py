@@ -1,8 +1,9 @@
 """The interface between a model family and everything else. docs/adding-a-model.md walks through it."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import diffusers
@@ -167,6 +168,25 @@ class Adapter(ABC):
         frames, height, width = clip.bucket
         return {"prompt": caption, "negative_prompt": "", "num_frames": frames, "height": height, "width": width}
 
+    def sampling_inputs(self, clip: Clip, prompt: str, negative_prompt: str, guidance: float | None) -> dict[str, Any]:
+        """Return the keyword arguments with which the stock pipeline generates a sample video."""
+        inputs = self.pipeline_inputs(clip, prompt, 0.0)
+        inputs.pop("noise_aug_strength", None)  # The pipeline's default is what users of the export get.
+        if "mask_video" in inputs:
+            inputs["mask_video"].fill_(255)
+            inputs["mask_video"][:, :, 0] = 0  # Only the first frame is given.
+        if "negative_prompt" in inputs:
+            inputs["negative_prompt"] = negative_prompt
+        if guidance is not None:
+            accepted = inspect.signature(self.pipeline_class().__call__).parameters
+            inputs["max_guidance_scale" if "max_guidance_scale" in accepted else "guidance_scale"] = guidance
+        return inputs
+
+    @property
+    def lora_prefix(self) -> str:
+        """The first word of each key in a LoRA file, without the dot."""
+        return stock_denoiser_name([self.denoiser])
+
     def lora_loader_options(self) -> dict[str, Any]:
         """What the stock `load_lora_weights` needs to be told to put a LoRA on this denoiser."""
         return {}
@@ -174,3 +194,8 @@ class Adapter(ABC):
     def original_name(self, name: str) -> str | None:
         """A tensor's name in the family's original format, which ComfyUI reads. None if that is not supported."""
         return None
+
+
+def stock_denoiser_name(component_names: Collection[str]) -> str:
+    """Return what diffusers calls the denoiser among these components of a pipeline: `unet` or `transformer`."""
+    return "unet" if "unet" in component_names else "transformer"
