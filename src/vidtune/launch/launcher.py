@@ -1,4 +1,8 @@
-"""Runs each job in fresh processes, so that a crash costs one job and no state leaks between jobs."""
+"""The parent's side of a job: describes it in a job folder, starts its workers and reads how they ended.
+
+Each job runs in fresh processes, so that a crash costs one job and no state leaks between jobs. `worker` is the other
+side, and lists the files of the job folder.
+"""
 
 import contextlib
 import json
@@ -20,25 +24,29 @@ from vidtune.config.validate import resolve_config, with_overrides
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError, out_of_memory
 from vidtune.launch import cluster
-from vidtune.launch.processes import Ending, run_ranks
-from vidtune.runs.folder import Run, begin_run, is_finished, lock_run, step_of, update_result
+from vidtune.launch.processes import JobExit, run_ranks
+from vidtune.runs.folder import Run, claim_run, is_finished, step_of, update_result
 from vidtune.utils import console
 from vidtune.utils.console import last_activity
 from vidtune.utils.files import read_json
 from vidtune.utils.signals import RESUMABLE, Interrupted
 
-# Torch is the only authority on which GPUs a job can use, and this process must not import it.
-_COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
-# Left over from another launcher, these would make a lone process wait for partners.
-_PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-# Buckets of many sizes would otherwise leave the GPU's memory in pieces that no plan can foresee.
+# Without this, buckets of many sizes would fragment the GPU's memory in ways that the memory plan cannot foresee.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# If another launcher has left these set, they would make a single process wait for ranks that do not exist.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
-    """Trains in a child process and returns the finished run. A `run.dir` that holds part of the run is resumed.
+    """Train in child processes and return the finished run. If `run.dir` holds part of the run, it is resumed.
 
-    Raises UserError if the job fails, and a KeyboardInterrupt if a signal stops it.
+    Args:
+        config: The job's config. Without `run.dir`, the run gets a new folder under `outputs/`.
+        config_dirs: The folders given with `--config-dir`, from which the workers may import an adapter.
+
+    Raises:
+        UserError: If the job is refused or fails.
+        Interrupted: If a signal stops the job. This is a KeyboardInterrupt.
     """
     config = resolve_config(config)
     cluster.refuse_conflicts(config.strategy.processes)
@@ -46,92 +54,24 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         raise UserError("strategy=auto needs to start the ranks itself. Use the overrides that `vidtune plan` prints.")
     config.run.dir = config.run.dir or new_run_dir()
     run = Run(Path(config.run.dir))
+
     if cluster.rank() != 0:
-        # Only the first rank touches the run folder, so the ranks need not agree on its name.
+        # Only rank 0 touches the run folder, so the ranks need not agree on its name.
         run_job("train", config, config_dirs)
-    elif is_finished(run, config):
-        _say_finished(run, config)
+        return run
+
+    if is_finished(run, config):
+        _say_already_finished(run, config)
         if cluster.under_launcher():
-            run_job("train", config, config_dirs)  # The other ranks are waiting to be told.
-    else:
-        config = _with_a_strategy(run, config, config_dirs)
-        with lock_run(run) as lock:
-            begin_run(run, config)
-            _supervise(run, config, config_dirs, lock)
+            # The other ranks have started their workers, which wait for rank 0 to tell them that the run is finished.
+            run_job("train", config, config_dirs)
+        return run
+
+    if config.strategy.backend == "auto":
+        config = _choose_strategy(run, config, config_dirs)
+    with claim_run(run, config) as lock:
+        _run_training_job(run, config, config_dirs, lock)
     return run
-
-
-def _with_a_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
-    if config.strategy.backend != "auto":
-        return config
-    if run.checkpoints:
-        # Whatever rounding was chosen at the start is part of the run, on any hardware.
-        before, stock = run.config, Config()
-        config.precision = before.precision if config.precision == stock.precision else config.precision
-        for key, word in (("optimizer", "8bit"), ("vae", "tiled")):
-            if word in getattr(before.memory, key) and getattr(config.memory, key) == getattr(stock.memory, key):
-                setattr(config.memory, key, getattr(before.memory, key))
-    plan = run_job("plan", config, config_dirs, for_training=True)
-    if not plan["fits"]:
-        raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
-    return with_overrides(config, plan["overrides"])
-
-
-def new_run_dir() -> str:
-    return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
-
-
-def _say_finished(run: Run, config: Config) -> None:
-    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
-    if unused := changes(run.config, config):
-        console.say(f"So these had no effect: {'; '.join(map(str, unused))}")
-
-
-def _supervise(run: Run, config: Config, config_dirs: Iterable[str | Path], lock: int) -> None:
-    try:
-        # Ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
-        run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
-    except UserError as error:
-        if _record_end(run, status="failed", error=str(error)) and 0 < _saved_step(run) < config.train.steps:
-            error.args = (f"{error}\n{_way_on(run)}",)
-        raise
-    except Interrupted as stop:
-        _record_end(run, status="interrupted")
-        stop.args = (f"{stop} {_way_on(run)}",)
-        raise
-
-
-def _record_end(run: Run, **fields: str) -> bool:
-    """False, with the record left as it was, if the job was a resume that never got as far as reopening it."""
-    if run.result["status"] != "running":
-        return False
-    with contextlib.suppress(OSError):  # On a full disk, the job's own error matters more.
-        update_result(run, **fields)
-    return True
-
-
-def _saved_step(run: Run) -> int:
-    return max(map(step_of, run.checkpoints), default=0)
-
-
-def _way_on(run: Run) -> str:
-    saved = f"Step {step} is saved" if (step := _saved_step(run)) else "No step is saved yet"
-    return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
-
-
-def process_count(config: Config) -> int:
-    """How many processes this one has to start."""
-    if cluster.under_launcher():
-        return 1
-    return config.strategy.processes or max(1, gpu_count())
-
-
-def gpu_count() -> int:
-    if not Path("/dev/nvidiactl").exists():
-        return 0
-    counted = subprocess.run([sys.executable, "-P", "-c", _COUNT_GPUS], capture_output=True, text=True)
-    # If torch does not import, the job itself will say why.
-    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
 
 
 def run_job(
@@ -142,45 +82,178 @@ def run_job(
     inherited: Sequence[int] = (),
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Returns what the job has to tell a program."""
+    """Call `vidtune.jobs.VERB.run(config, **arguments)` in child processes, and wait for them to end.
+
+    Args:
+        verb: The name of a module in `vidtune.jobs`.
+        config: The job's resolved config.
+        config_dirs: The folders given with `--config-dir`, from which the workers may import an adapter.
+        processes: How many ranks to start.
+        inherited: File descriptors that stay open in the workers.
+        **arguments: Further arguments of the job's `run`, which must be serializable as JSON.
+
+    Returns:
+        What the job's `run` returned on rank 0, which is what `--json` prints. Under an outside launcher, the other
+        ranks get an empty dictionary.
+
+    Raises:
+        UserError: If any rank fails. It carries the message of the first one that did.
+        Interrupted: If a signal stops the job.
+    """
     cluster.refuse_conflicts(config.strategy.processes)
     with tempfile.TemporaryDirectory(prefix="vidtune-") as name:
-        folder = Path(name)
-        (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-        request = {"verb": verb, "import_dirs": [str(path) for path in outside_dirs(config_dirs)], "with": arguments}
-        (folder / "request.json").write_text(json.dumps(request | {"parent": os.getpid()}))
-        # -P: the working directory may be someone else's run folder, from which nothing must be imported.
-        ending = run_ranks(
-            [sys.executable, "-P", "-m", "vidtune.launch.worker", name], _environments(processes, folder), inherited
-        )
-        _require_success(verb, folder, ending)
-        return read_json(folder / "answer.json") if cluster.rank() == 0 else {}
+        job_folder = Path(name)
+        request = {
+            "verb": verb,
+            "import_dirs": [str(path) for path in outside_dirs(config_dirs)],
+            "arguments": arguments,
+            "parent": os.getpid(),
+        }
+        (job_folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+        (job_folder / "request.json").write_text(json.dumps(request))
+
+        # -P keeps the working directory off sys.path. It may be someone else's run folder, whose code must not run.
+        command = [sys.executable, "-P", "-m", "vidtune.launch.worker", name]
+        job_exit = run_ranks(command, _worker_environments(processes, job_folder), inherited)
+
+        _require_success(verb, job_folder, job_exit)
+        return read_json(job_folder / "answer.json") if cluster.rank() == 0 else {}
 
 
-def _environments(processes: int, folder: Path) -> list[dict[str, str]]:
-    # Accelerate would read these as a second config. Those that conflict with ours have been refused.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & inherited.keys():
-        inherited |= ALLOCATOR
+def new_run_dir() -> str:
+    """Return an absolute path for a new run under `outputs/`, named by date and time. The folder is not created."""
+    return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
+
+
+def process_count(config: Config) -> int:
+    """Return how many workers this process has to start. By default that is one for each GPU, or one on a CPU."""
+    if cluster.under_launcher():
+        return 1
+    return config.strategy.processes or max(1, gpu_count())
+
+
+def gpu_count() -> int:
+    """Return the number of CUDA devices that a job can use."""
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    # Only torch knows which GPUs it can use, and this process must not import it.
+    script = "import torch; print(torch.cuda.device_count())"
+    counted = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    # If torch does not import, the job itself will say why.
+    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
+
+
+def _say_already_finished(run: Run, config: Config) -> None:
+    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
+    ignored = changes(run.config, config)
+    if ignored:
+        console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
+
+
+def _choose_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
+    """Replace `strategy=auto` with the settings that a `plan` job finds to fit this machine."""
+    if run.checkpoints:
+        _keep_numerics(run.config, config)
+    plan = run_job("plan", config, config_dirs, for_training=True)
+    if not plan["fits"]:
+        raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
+    return with_overrides(config, plan["overrides"])
+
+
+def _keep_numerics(previous: Config, config: Config) -> None:
+    """Copy the precision, the 8-bit optimizer and VAE tiling of a run's last job into `config`, in place.
+
+    These change the results, so what was chosen at the start is part of the run, on whichever hardware it resumes.
+    A setting that the user has changed from its default is left alone.
+    """
+    defaults = Config()
+    if config.precision == defaults.precision:
+        config.precision = previous.precision
+    if "8bit" in previous.memory.optimizer and config.memory.optimizer == defaults.memory.optimizer:
+        config.memory.optimizer = previous.memory.optimizer
+    if "tiled" in previous.memory.vae and config.memory.vae == defaults.memory.vae:
+        config.memory.vae = previous.memory.vae
+
+
+def _run_training_job(run: Run, config: Config, config_dirs: Iterable[str | Path], lock: int) -> None:
+    """Run the job. If it does not finish, record that in result.json and add how to resume to the error's message."""
+    try:
+        # The ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
+        run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
+    except UserError as error:
+        recorded = _record_end(run, status="failed", error=str(error))
+        if recorded and 0 < _last_saved_step(run) < config.train.steps:
+            error.args = (f"{error}\n{_how_to_resume(run)}",)
+        raise
+    except Interrupted as stop:
+        _record_end(run, status="interrupted")
+        stop.args = (f"{stop} {_how_to_resume(run)}",)
+        raise
+
+
+def _record_end(run: Run, **fields: str) -> bool:
+    """Add the fields to result.json if it says that the run is running, and return whether it did say so.
+
+    It does not if the job ended before it had reopened the run to resume it. The earlier job's result is then kept.
+    """
+    if run.result["status"] != "running":
+        return False
+    # On a full disk, the job's own error matters more than this one.
+    with contextlib.suppress(OSError):
+        update_result(run, **fields)
+    return True
+
+
+def _last_saved_step(run: Run) -> int:
+    return max(map(step_of, run.checkpoints), default=0)
+
+
+def _how_to_resume(run: Run) -> str:
+    step = _last_saved_step(run)
+    saved = f"Step {step} is saved" if step else "No step is saved yet"
+    return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
+
+
+def _worker_environments(processes: int, job_folder: Path) -> list[dict[str, str]]:
+    """Return the environment variables of each worker, in the order of their ranks."""
+    # Accelerate would read its variables as a second config. Those that conflict with ours have been refused.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
+    if "PYTORCH_ALLOC_CONF" not in environment and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
+        environment |= ALLOCATOR
+
     if processes == 1:
-        return [inherited if cluster.under_launcher() else {k: v for k, v in inherited.items() if k not in _PLACE}]
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
-    shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
-    shared["VIDTUNE_RENDEZVOUS"] = f"file://{folder}/rendezvous"
-    return [threads | inherited | shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
+        if not cluster.under_launcher():
+            for name in _RANK_VARIABLES:
+                environment.pop(name, None)
+        return [environment]
+
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
+    environment["WORLD_SIZE"] = str(processes)
+    environment["LOCAL_WORLD_SIZE"] = str(processes)
+    # The ranks meet through a file, so jobs that run side by side need no free port.
+    environment["VIDTUNE_RENDEZVOUS"] = f"file://{job_folder}/rendezvous"
+    return [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
 
 
-def _require_success(verb: str, folder: Path, ending: Ending) -> None:
-    if ending.status == -signal.SIGKILL and not ending.signal:
-        activity = last_activity(folder, ending.rank)
+def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
+    """Raise the exception that explains how the job ended, unless it succeeded."""
+    if job_exit.status == -signal.SIGKILL and not job_exit.signal:
+        activity = last_activity(job_folder, job_exit.rank)
         raise UserError(
             out_of_memory("The job was killed, most often because the host ran out of memory", activity, True)
         )
-    # When one rank ends the others fail after it, for want of a partner.
-    first = min(folder.glob("end-*"), default=None)
-    if first and first.suffix == ".error":
-        raise UserError(first.read_text(encoding="utf-8"))
-    if number := ending.signal or (first and int(first.read_text())):
-        raise Interrupted(number, RESUMABLE if verb == "train" else 128 + number)
-    if ending.status:
-        raise UserError(f"The job ended with status {ending.status} and left no message.")
+
+    # When one rank ends, the others fail in their next collective call. So only the earliest message gives the cause.
+    first_end = min(job_folder.glob("end-*"), default=None)
+    if first_end and first_end.suffix == ".error":
+        raise UserError(first_end.read_text(encoding="utf-8"))
+
+    # The signal may have been sent to this process, or directly to a worker.
+    signal_number = job_exit.signal
+    if not signal_number and first_end:
+        signal_number = int(first_end.read_text())
+    if signal_number:
+        raise Interrupted(signal_number, RESUMABLE if verb == "train" else 128 + signal_number)
+
+    if job_exit.status:
+        raise UserError(f"The job ended with status {job_exit.status} and left no message.")

@@ -1,4 +1,8 @@
-"""Runs a sweep's jobs side by side on this machine, each on GPUs of its own."""
+"""`hydra/launcher=parallel`, which runs a sweep's jobs side by side on this machine, each on its own GPUs.
+
+Each job gets a fork of this process, which goes on to start the job's workers as any single job does. The fork sends
+its output and its result back through two pipes.
+"""
 
 import contextlib
 import math
@@ -11,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Self
 
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides, run_job, setup_globals
 from hydra.errors import CompactHydraException
@@ -23,129 +28,193 @@ from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
 from vidtune.utils.signals import STOP_SIGNALS, Interrupted, catching_signals
 
-# This process has no torch and no threads, so it forks safely, and nothing has to be pickled on the way in.
+# This process has no torch and no threads, so it is safe to fork, and a job's arguments need not be pickled.
 _FORK = multiprocessing.get_context("fork")
+_DEFAULT_MAX_CPU_JOBS = 4
 
 
 @dataclass
-class _Running:
+class _RunningJob:
     number: int
     gpus: list[str]
     process: BaseProcess
-    output: int
-    returned: Connection
+    # The file descriptor from which the job's stdout and stderr are read.
+    output_pipe: int
+    result_pipe: Connection
+    # This stays None if the process dies before it sends a result.
     result: JobReturn | None = None
-    unfinished_line: bytes = b""
+    # What the job has printed since its last newline.
+    partial_line: bytes = b""
 
 
-class Pool:
+class JobPool:
+    """Starts a sweep's jobs in order, each as soon as enough GPUs are free. Create one with `for_this_machine`.
+
+    Args:
+        context: Hydra's context, with which each job's config is composed.
+        task: The function that Hydra calls for each job.
+        config: The sweep's config, including its `hydra` node.
+        gpu_slots: How many jobs each GPU takes at once, by its id in CUDA_VISIBLE_DEVICES. It is empty on a CPU.
+        max_jobs: The largest number of jobs that run at once.
+    """
+
     def __init__(
-        self,
+        self, context: HydraContext, task: TaskFunction, config: DictConfig, gpu_slots: Counter[str], max_jobs: int
+    ) -> None:
+        self._context = context
+        self._task = task
+        self._config = config
+        self._gpu_slots = gpu_slots
+        self._max_jobs = max_jobs
+
+    @classmethod
+    def for_this_machine(
+        cls,
         context: HydraContext,
         task: TaskFunction,
         config: DictConfig,
         gpus: Sequence[str] | None,
         max_jobs: int | None,
-    ) -> None:
+    ) -> Self:
+        """Create a pool from `hydra.launcher.gpus` and `hydra.launcher.max_jobs`.
+
+        A GPU that is listed twice takes two jobs. By default the pool runs one job on each visible GPU, or without GPUs
+        one on each core, up to four.
+        """
         if max_jobs is not None and max_jobs < 1:
             raise CompactHydraException(f"Error: hydra.launcher.max_jobs={max_jobs} must be above 0.")
-        self._context, self._task, self._config = context, task, config
-        # A GPU that is listed twice takes two jobs.
-        self._gpus = Counter(_visible_gpus() if gpus is None else gpus)
-        self._max_jobs = max_jobs or self._gpus.total() or min(4, _cores())
+        gpu_slots = Counter(_visible_gpus() if gpus is None else gpus)
+        if max_jobs is None:
+            max_jobs = gpu_slots.total() or min(_DEFAULT_MAX_CPU_JOBS, _core_count())
+        return cls(context, task, config, gpu_slots, max_jobs)
 
-    def run(self, jobs: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+    def run(self, jobs: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        """Run one job for each list of overrides, numbered from `first_number`, and return their results in order.
+
+        A signal to stop is passed on to the running jobs and no more are started. Once they have ended, this raises
+        Interrupted.
+        """
         setup_globals()
-        waiting = deque(enumerate(jobs, first))
-        running: list[_Running] = []
+        waiting = deque(enumerate(jobs, first_number))
+        running: list[_RunningJob] = []
         results: dict[int, JobReturn] = {}
-        threads, passed_on = max(1, _cores() // min(self._max_jobs, len(jobs))), 0
+        threads = max(1, _core_count() // min(self._max_jobs, len(jobs)))
+        signals_forwarded = 0
         with catching_signals() as received:
             while running or (waiting and not received):
-                while waiting and not received and (job := self._start(*waiting[0], running, threads)):
+                while waiting and not received:
+                    number, overrides = waiting[0]
+                    started = self._try_to_start(number, overrides, running, threads)
+                    if started is None:
+                        break
                     waiting.popleft()
-                    running.append(job)
-                for number in received[passed_on:]:
-                    passed_on += 1
+                    running.append(started)
+                for signal_number in received[signals_forwarded:]:
+                    signals_forwarded += 1
                     for job in running:
-                        os.kill(job.process.pid or 0, number)
-                for job in _attend(running):
+                        assert job.process.pid is not None
+                        os.kill(job.process.pid, signal_number)
+                for job in _poll(running):
                     running.remove(job)
-                    results[job.number] = job.result or _lost(job, quietly=bool(received))
+                    results[job.number] = job.result or _result_of_dead_job(job, quiet=bool(received))
         if received:
             raise Interrupted(received[0])
         return [results[number] for number in sorted(results)]
 
-    def _start(self, number: int, overrides: Sequence[str], running: list[_Running], threads: int) -> _Running | None:
-        """None if the job has to wait its turn."""
-        free = self._gpus - Counter(gpu for job in running for gpu in job.gpus)
-        if len(running) >= self._max_jobs or (self._gpus and not free):
+    def _try_to_start(
+        self, number: int, overrides: Sequence[str], running: list[_RunningJob], threads: int
+    ) -> _RunningJob | None:
+        """Start a job, or return None if it has to wait for others to end."""
+        free_slots = self._gpu_slots - Counter(gpu for job in running for gpu in job.gpus)
+        if len(running) >= self._max_jobs or (self._gpu_slots and not free_slots):
             return None
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
-        wanted = min(config.strategy.processes or config.strategy.context_parallel, len(self._gpus))
-        if len(free) < wanted:
+            config.hydra.job.id = number
+            config.hydra.job.num = number
+        # A job that wants more GPUs than the pool has gets all of them, and does not wait forever.
+        needed = min(config.strategy.processes or config.strategy.context_parallel, len(self._gpu_slots))
+        if len(free_slots) < needed:
             return None
-        gpus = [gpu for gpu, _ in free.most_common(wanted)]
-        place = f" on GPU {','.join(gpus)}" if gpus else ""
-        console.say(f"[{number}] Starting{place}: {without_secrets(' '.join(filter_overrides(overrides)))}")
-        (output, written), (returned, sent) = os.pipe(), _FORK.Pipe(duplex=False)
-        process = _FORK.Process(target=self._job, args=(config, gpus, threads, written, sent, os.getpid()))
-        process.start()
-        os.close(written)
-        sent.close()
-        return _Running(number, gpus, process, output, returned)
+        gpus = [gpu for gpu, _ in free_slots.most_common(needed)]
 
-    def _job(
-        self, config: DictConfig, gpus: list[str], threads: int, output: int, sent: Connection, parent: int
+        where = f" on GPU {','.join(gpus)}" if gpus else ""
+        console.say(f"[{number}] Starting{where}: {without_secrets(' '.join(filter_overrides(overrides)))}")
+        output_reader, output_writer = os.pipe()
+        result_reader, result_writer = _FORK.Pipe(duplex=False)
+        arguments = (config, gpus, threads, output_writer, result_writer, os.getpid())
+        process = _FORK.Process(target=self._run_in_fork, args=arguments)
+        process.start()
+        # A pipe reports its end only when every process has closed the side that writes.
+        os.close(output_writer)
+        result_writer.close()
+        return _RunningJob(number, gpus, process, output_reader, result_reader)
+
+    def _run_in_fork(
+        self, config: DictConfig, gpus: list[str], threads: int, output_pipe: int, result_pipe: Connection, parent: int
     ) -> None:
-        # Outside the terminal's group it gets each Ctrl-C once, from its parent. A second would drop the step.
+        # Outside the terminal's process group, the job gets each Ctrl-C only once, from the pool. A second one would
+        # make it drop the step that it is saving.
         os.setpgid(0, 0)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         for stream in (sys.stdout, sys.stderr):
-            os.dup2(output, stream.fileno())
+            os.dup2(output_pipe, stream.fileno())
         end_with_parent(parent)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads // (config.strategy.processes or 1))))
         try:
-            sent.send(run_job(self._task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self._context))
+            result_pipe.send(run_job(self._task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self._context))
         except Interrupted as stop:
             sys.exit(stop.exit_code)
 
 
-def _attend(running: Sequence[_Running]) -> list[_Running]:
-    """Passes on what the jobs print, each line under its job's number. Returns those that have ended."""
-    results = [job.returned for job in running if not job.returned.closed]
-    ready, ended = wait([*results, *(job.output for job in running)], timeout=0.2), []
+def _poll(running: Sequence[_RunningJob]) -> list[_RunningJob]:
+    """Wait briefly for the jobs' results and output, and return the jobs that have ended."""
+    result_pipes = [job.result_pipe for job in running if not job.result_pipe.closed]
+    output_pipes = [job.output_pipe for job in running]
+    ready = wait([*result_pipes, *output_pipes], timeout=0.2)
+    ended = []
     for job in running:
-        if job.returned in ready:
-            with job.returned, contextlib.suppress(EOFError):
-                job.result = job.returned.recv()
-        elif job.output in ready:
-            chunk = os.read(job.output, 2**16)
-            *lines, job.unfinished_line = (job.unfinished_line + (chunk or b"\n")).split(b"\n")
-            for line in filter(None, lines):
-                console.say(f"[{job.number}] {line.decode(errors='replace')}")
+        # The result is read first, so that a job whose output has ended has nothing more to give.
+        if job.result_pipe in ready:
+            with job.result_pipe, contextlib.suppress(EOFError):
+                job.result = job.result_pipe.recv()
+        elif job.output_pipe in ready:
+            chunk = os.read(job.output_pipe, 2**16)
+            # At the end of the output, a newline completes the last line.
+            _print_output(job, chunk or b"\n")
             if not chunk:
-                os.close(job.output)
+                os.close(job.output_pipe)
                 job.process.join()
                 ended.append(job)
     return ended
 
 
-def _lost(job: _Running, quietly: bool) -> JobReturn:
-    if not quietly:
+def _print_output(job: _RunningJob, chunk: bytes) -> None:
+    """Print each line that `chunk` completes, after the job's number."""
+    *lines, job.partial_line = (job.partial_line + chunk).split(b"\n")
+    for line in lines:
+        if line:
+            console.say(f"[{job.number}] {line.decode(errors='replace')}")
+
+
+def _result_of_dead_job(job: _RunningJob, quiet: bool) -> JobReturn:
+    """Return a result for a job that sent none. It counts as an infinite loss, since a failure would end the sweep."""
+    if not quiet:
         console.say(f"[{job.number}] Ended with status {job.process.exitcode}, unfinished.")
     return JobReturn(status=JobStatus.COMPLETED, _return_value=math.inf)
 
 
 def _visible_gpus() -> list[str]:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]
-    return [str(index) for index in range(gpu_count())]
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(index) for index in range(gpu_count())]
+    return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _core_count() -> int:
+    """Return the number of cores that this process may use, which a scheduler may have limited."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

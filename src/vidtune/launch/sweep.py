@@ -1,4 +1,8 @@
-"""A whole sweep: its folder, the hand-over to Hydra, and the table and exit status that end it."""
+"""A sweep (`--multirun`): the names of its folders, the hand-over to Hydra, and the ranking that ends it.
+
+Folders are named after the overrides and not after the time. Repeating a command therefore finds the same runs, skips
+those that have finished and resumes the others.
+"""
 
 import contextlib
 import fcntl
@@ -31,74 +35,112 @@ from vidtune.runs.records import SWEEP_JOB_FILE, SweepJob, held_out_records
 from vidtune.utils import console
 from vidtune.utils.signals import Interrupted
 
-_READABLE = 80
+# A function that runs one job and returns its answer, or raises UserError.
+StartJob = Callable[[Config], dict[str, Any]]
 
-
-def sweep_folder(overrides: Sequence[str], swept: Collection[str]) -> Path:
-    """The swept values do not count, so a sweep that is widened or narrowed keeps its folder."""
-    fixed = [text for text in overrides if job_key(text) not in swept and not job_key(text).startswith("hydra")]
-    return Path("multirun", _name(swept, [*_canonical(fixed), *sorted(swept)]))
-
-
-def job_folder(sweep: Path, overrides: Sequence[str], swept: Collection[str]) -> Path:
-    name = _name([text for text in overrides if job_key(text) in swept], _canonical(overrides))
-    # The same job may have been part of a sweep over other keys.
-    return next(sweep.glob(f"*{name[-8:]}"), sweep / name)
-
-
-def job_key(text: str) -> str:
-    return parse_override(text).key_or_group
-
-
-def _canonical(overrides: Iterable[str]) -> list[str]:
-    """Neither their order nor the spelling of a number matters."""
-    parsed = {override.key_or_group: override for override in map(parse_override, overrides)}
-    return [f"{'~' * one.is_delete()}{key}={one.get_value_element_as_str()}" for key, one in sorted(parsed.items())]
-
-
-def _name(words: Iterable[str], identity: list[str]) -> str:
-    # A URL that has been signed anew is still the same data.
-    words, identity = map(without_secrets, words), list(map(without_secrets, identity))
-    # No = or comma: a name has to pass as a value in an override, such as model.path=FOLDER/export.
-    readable = "_".join(re.sub(r"[^A-Za-z0-9._]+", "-", word).strip("-.") for word in words)[:_READABLE]
-    return f"{readable}_{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]}".lstrip("_")
-
-
-Start = Callable[[Config], dict[str, Any]]
-_NO_LOSS = (
+# A folder's name is a readable part followed by a hash. Changing either length would orphan existing sweeps.
+_READABLE_LENGTH = 80
+_HASH_LENGTH = 8
+_NO_LOSS_MESSAGE = (
     "Error: This job has no held-out loss for the sweeper to minimise.\n"
     "Keep validation on, and give it clips with data.holdout or data.holdout_path."
 )
 
 
+def sweep(verb: str, start: StartJob, overrides: list[str], settings: DictConfig, answer: dict[str, Any]) -> None:
+    """Run every job of a sweep. A job that fails does not stop the others. After training, print the ranked runs.
+
+    Args:
+        verb: What each job does, such as "train" or "plan".
+        start: The function that runs one job.
+        overrides: The command's overrides, including those that list several values.
+        settings: The `hydra` node of the composed config.
+        answer: What `--json` prints. It is filled in place, so that it has the jobs even when this function raises.
+
+    Raises:
+        UserError: If the sweep cannot start, or at its end if any job failed.
+        Interrupted: If a signal stops the sweep.
+    """
+    # Any sweeper but Hydra's own chooses the next jobs by the losses of earlier ones, as Optuna's does.
+    optimising = not settings.sweeper._target_.endswith(".BasicSweeper")
+    _require_sweepable(verb, overrides, optimising)
+
+    all_overrides = [*_sweeper_overrides(settings), *overrides]
+    swept_keys = _swept_keys(all_overrides)
+    task = SweepTask(start, swept_keys, launch=uuid.uuid4().hex, optimising=optimising)
+
+    with contextlib.ExitStack() as stack:
+        if verb == "train" or settings.sweep.dir:
+            folder = Path(settings.sweep.dir or sweep_folder(all_overrides, swept_keys)).expanduser().absolute()
+        else:
+            # Other verbs leave nothing worth keeping. A cluster's nodes can reach the working directory, unlike /tmp.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".sweep-", dir=Path.cwd())))
+        _make_folder(folder)
+        try:
+            quoted_folder = QuotedString(literal(str(folder)), Quote.single).with_quotes()
+            through_hydra(task, ["--multirun", *overrides, f"hydra.sweep.dir={quoted_folder}"])
+        except Interrupted as stop:
+            # The first sentence names the signal. The rest says how to resume one job, which does not apply here.
+            cause = str(stop).partition(".")[0]
+            stop.args = (f"{cause}. The same command goes on from where the sweep stopped.",)
+            raise
+        finally:
+            jobs = _read_jobs(folder, task.launch)
+            answer["jobs"] = [{"overrides": job.overrides, "error": job.error, **(job.answer or {})} for job in jobs]
+            if verb == "train" and jobs:
+                answer["dir"] = str(folder)
+                print_ranking(rank_runs(read_runs([folder])))
+                console.say(f"For curves and samples side by side: vidtune report {shlex.quote(str(folder))}")
+
+    failed = [job for job in jobs if job.answer is None]
+    if failed:
+        message = f"{len(failed)} of the sweep's {len(jobs)} jobs failed."
+        if verb == "train":
+            message += " The same command tries them again, and skips the rest."
+        raise UserError(message)
+    if verb == "plan":
+        answer["fits"] = all(job["fits"] for job in answer["jobs"])
+
+
 @dataclass(frozen=True)
-class Task:
-    start: Start
-    swept: list[str]
+class SweepTask:
+    """The function that Hydra calls for each job. A launcher may pickle it and call it on another node."""
+
+    start: StartJob
+    swept_keys: list[str]
+    # The id that marks the job.json files of this command's jobs.
     launch: str
-    # Whether the sweeper chooses the next jobs by what these return.
+    # Whether the sweeper chooses the next jobs by what this task returns.
     optimising: bool
 
     def __call__(self, composed: DictConfig) -> float:
-        """The held-out loss. A failed job gives infinity, because an exception or a NaN would end a study."""
+        """Run one job, record it in its job.json and return its held-out loss.
+
+        A job that fails or has no loss gives infinity, because an exception or a NaN would end an Optuna study.
+        """
         hydra = HydraConfig.get()
-        # Unresolved: an override may hold an interpolation that means something only in the job's config.
+        # These stay unresolved, since an override may hold an interpolation that works only in the job's config.
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         folder = Path(hydra.runtime.output_dir)
+        # "." is vidtune's default. A user who sets hydra.sweep.subdir names the jobs' folders instead.
         if hydra.sweep.subdir == ".":
-            folder = job_folder(folder, overrides, self.swept)
-        note = SweepJob(list(map(without_secrets, overrides)), self.launch)
-        with _taking_turns(folder):
-            note.write(folder)
+            folder = job_folder(folder, overrides, self.swept_keys)
+
+        job = SweepJob([without_secrets(text) for text in overrides], self.launch)
+        with _wait_for_folder(folder):
+            job.write(folder)
             try:
-                note.answer = self._run(composed, folder)
+                job.answer = self._run(composed, folder)
             except UserError as error:
-                note.error = without_secrets(str(error))
-                cluster.report(note.error)
-            note.write(folder)
-        if self.optimising and note.answer is not None and not held_out_records(folder):
-            raise CompactHydraException(_NO_LOSS)
-        loss = (note.answer or {}).get("val_loss")
+                job.error = without_secrets(str(error))
+                cluster.report(job.error)
+            job.write(folder)
+
+        if job.answer is None:
+            return math.inf
+        if self.optimising and not held_out_records(folder):
+            raise CompactHydraException(_NO_LOSS_MESSAGE)
+        loss = job.answer.get("val_loss")
         return math.inf if loss is None else loss
 
     def _run(self, composed: DictConfig, folder: Path) -> dict[str, Any]:
@@ -106,14 +148,93 @@ class Task:
         if config.run.dir is not None:
             raise UserError(f"run.dir={config.run.dir} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
         if self.optimising and not (config.validation.enabled and config.validation.clips):
-            raise CompactHydraException(_NO_LOSS)
+            # Unlike a UserError, this ends the whole study.
+            raise CompactHydraException(_NO_LOSS_MESSAGE)
         config.run.dir = str(folder)
         return self.start(config)
 
 
+def sweep_folder(overrides: Sequence[str], swept: Collection[str]) -> Path:
+    """Return a sweep's default folder under `multirun/`, given its overrides and the keys that it sweeps.
+
+    The name depends on the fixed overrides and on which keys are swept, but not on their values or on Hydra's settings.
+    So a sweep that is widened or narrowed keeps its folder.
+    """
+    fixed = [text for text in overrides if _key(text) not in swept and not _key(text).startswith("hydra")]
+    return Path("multirun", _folder_name(swept, [*_canonical(fixed), *sorted(swept)]))
+
+
+def job_folder(sweep: Path, overrides: Sequence[str], swept: Collection[str]) -> Path:
+    """Return the run folder of one job inside the sweep's folder, given the job's overrides and the swept keys."""
+    swept_overrides = [text for text in overrides if _key(text) in swept]
+    name = _folder_name(swept_overrides, _canonical(overrides))
+    # If the same job was part of a sweep over other keys, its folder has the same hash after another readable part.
+    return next(sweep.glob(f"*{name[-_HASH_LENGTH:]}"), sweep / name)
+
+
+def _folder_name(labels: Iterable[str], identity: Iterable[str]) -> str:
+    """Return a name that shows the labels, and ends in a hash of `identity`."""
+    # The name must be valid in an override such as model.path=FOLDER/export, so it can hold no "=" and no comma.
+    words = [re.sub(r"[^A-Za-z0-9._]+", "-", without_secrets(label)).strip("-.") for label in labels]
+    readable = "_".join(words)[:_READABLE_LENGTH]
+    # A URL with a new signature still leads to the same data, so secrets are left out of the hash too.
+    hashed = json.dumps([without_secrets(text) for text in identity])
+    digest = hashlib.sha256(hashed.encode()).hexdigest()[:_HASH_LENGTH]
+    return f"{readable}_{digest}".lstrip("_")
+
+
+def _canonical(overrides: Iterable[str]) -> list[str]:
+    """Return the overrides in a form that depends neither on their order nor on how a number is spelled."""
+    # Of several overrides of one key, the last one wins.
+    by_key = {override.key_or_group: override for override in map(parse_override, overrides)}
+    canonical = []
+    for key, override in sorted(by_key.items()):
+        prefix = "~" if override.is_delete() else ""
+        canonical.append(f"{prefix}{key}={override.get_value_element_as_str()}")
+    return canonical
+
+
+def _key(override: str) -> str:
+    return parse_override(override).key_or_group
+
+
+def _require_sweepable(verb: str, overrides: Sequence[str], optimising: bool) -> None:
+    if cluster.under_launcher():
+        raise UserError("A sweep starts its own processes. Run it without torchrun or `accelerate launch`.")
+    for text in overrides:
+        if _key(text) == "run.dir":
+            raise UserError(f"{text} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
+    if optimising and verb != "train":
+        raise UserError(f"That sweeper minimises held-out loss, which `vidtune {verb}` does not measure. Remove it.")
+
+
+def _sweeper_overrides(settings: DictConfig) -> list[str]:
+    """Return the overrides that a config file lists under `hydra.sweeper.params`."""
+    sweeper: Any = OmegaConf.to_container(settings.sweeper)
+    params = sweeper.get("params") or {}
+    return [f"{key}={value}" for key, value in params.items()]
+
+
+def _swept_keys(overrides: Iterable[str]) -> list[str]:
+    """Return the keys that are given several values, each once, in the order in which they first appear."""
+    keys = [override.key_or_group for override in map(parse_override, overrides) if override.is_sweep_override()]
+    return list(dict.fromkeys(keys))
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"hydra.sweep.dir={folder} cannot be made: {error.strerror}. Choose another folder.") from error
+
+
 @contextlib.contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
-    """A study may suggest one job twice in a batch. The second then waits, and finds it finished."""
+def _wait_for_folder(folder: Path) -> Iterator[None]:
+    """Hold a lock on a job's folder, waiting first for any other job of a sweep that holds it.
+
+    An Optuna study may suggest the same job twice in one batch. The second then waits and finds the run finished,
+    whereas the run's own lock would refuse it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".turn").open("w") as file:
         try:
@@ -126,61 +247,12 @@ def _taking_turns(folder: Path) -> Iterator[None]:
         yield
 
 
-def sweep(verb: str, start: Start, overrides: list[str], settings: DictConfig, answer: dict[str, Any]) -> None:
-    """Fills `answer` even when it raises, as it does if any job failed. `settings` is the `hydra` node."""
-    if cluster.under_launcher():
-        raise UserError("A sweep starts its own processes. Run it without torchrun or `accelerate launch`.")
-    if placed := [text for text in overrides if job_key(text) == "run.dir"]:
-        raise UserError(f"{placed[0]} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
-    optimising = not settings.sweeper._target_.endswith(".BasicSweeper")
-    if optimising and verb != "train":
-        raise UserError(f"That sweeper minimises held-out loss, which `vidtune {verb}` does not measure. Remove it.")
-    params: Any = OmegaConf.to_container(settings.sweeper).get("params") or {}  # type: ignore[union-attr]
-    listed = [*(f"{key}={value}" for key, value in params.items()), *overrides]
-    swept = list(dict.fromkeys(job_key(text) for text in listed if parse_override(text).is_sweep_override()))
-    task = Task(start, swept, uuid.uuid4().hex, optimising)
-    with contextlib.ExitStack() as stack:
-        folder = Path(settings.sweep.dir or sweep_folder(listed, swept)).expanduser().absolute()
-        if verb != "train" and not settings.sweep.dir:
-            # Such jobs leave nothing worth keeping. It is made here, where a cluster's nodes can reach it.
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".sweep-", dir=Path.cwd())))
-        _make(folder)
-        try:
-            place = QuotedString(literal(str(folder)), Quote.single).with_quotes()
-            through_hydra(task, ["--multirun", *overrides, f"hydra.sweep.dir={place}"])
-        except Interrupted as stop:
-            stop.args = (f"{str(stop).partition('.')[0]}. The same command goes on from where the sweep stopped.",)
-            raise
-        finally:
-            notes = _notes(folder, task.launch)
-            answer["jobs"] = [{"overrides": n.overrides, "error": n.error, **(n.answer or {})} for n in notes]
-            if verb == "train" and notes:
-                answer["dir"] = str(folder)
-                _show_ranking(folder)
-    if failed := [note for note in notes if note.answer is None]:
-        again = " The same command tries them again, and skips the rest." * (verb == "train")
-        raise UserError(f"{len(failed)} of the sweep's {len(notes)} jobs failed.{again}")
-    if verb == "plan":
-        answer["fits"] = all(job["fits"] for job in answer["jobs"])
-
-
-def _make(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"hydra.sweep.dir={folder} cannot be made: {error.strerror}. Choose another folder.") from error
-
-
-def _notes(folder: Path, launch: str) -> Sequence[SweepJob]:
-    """Of this command's jobs, in the order in which they ended."""
-    notes = []
+def _read_jobs(folder: Path, launch: str) -> list[SweepJob]:
+    """Return the records of the jobs that this command started, in the order in which they ended."""
     files = [found / SWEEP_JOB_FILE for found in run_folders(folder) if (found / SWEEP_JOB_FILE).is_file()]
+    jobs = []
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
-        with contextlib.suppress(UserError):  # A damaged note is from an earlier command, and the table names it.
-            notes.append(SweepJob.read(file.parent))
-    return [note for note in notes if note.launch == launch]
-
-
-def _show_ranking(folder: Path) -> None:
-    print_ranking(rank_runs(read_runs([folder])))
-    console.say(f"For curves and samples side by side: vidtune report {shlex.quote(str(folder))}")
+        # A damaged record is from an earlier command, and the ranking names it.
+        with contextlib.suppress(UserError):
+            jobs.append(SweepJob.read(file.parent))
+    return [job for job in jobs if job.launch == launch]

@@ -1,4 +1,14 @@
-"""The child process: runs the job that `launch` described in a folder, and leaves any error there."""
+"""The child's side of a job: one rank, which `launcher` starts as `python -m vidtune.launch.worker JOB_FOLDER`.
+
+The job folder is temporary, and is not the run folder. It holds these files:
+
+    config.yaml        From the parent: the resolved config.
+    request.json       From the parent: the verb, its arguments, the folders to import from and the parent's process id.
+    answer.json        From rank 0: what the job returned.
+    end-TIME.error     From a rank that failed: the message for the user.
+    end-TIME.signal    From a rank that a signal stopped: the signal's number.
+    activity-RANK      From each rank: what it is doing, in case it is killed before it can write an error.
+"""
 
 import contextlib
 import errno
@@ -12,6 +22,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 from vidtune.config.values import read_yaml
@@ -23,76 +34,94 @@ from vidtune.utils.files import read_json, write_text
 from vidtune.utils.signals import RESUMABLE, STOP_SIGNALS, Interrupted
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+# Importing torchao, which diffusers does if it is installed, makes these warn about kernels that are for other GPUs.
+_NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 
 
-def main(folder: Path) -> int:
+def main(job_folder: Path) -> int:
+    """Run the job and return 0. If it fails or is stopped, leave the reason in the job folder and exit at once."""
     # Ctrl-C reaches the parent too, which passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, _interrupt)
-        _work(folder)
+            signal.signal(number, _raise_interrupted)
+        _run_job(job_folder)
     except Interrupted as stop:
-        _end(folder, "signal", str(stop.number), RESUMABLE)
+        _exit_with_reason(job_folder, "signal", str(stop.number), RESUMABLE)
     except Exception as error:
         if "TORCHELASTIC_ERROR_FILE" in os.environ:
-            # Under torchrun, report before the other ranks can notice and fail in turn.
+            # Under torchrun, report the error before the other ranks can notice it and fail in turn.
             cluster.report(describe(error))
-        _end(folder, "error", describe(error), 1)
+        _exit_with_reason(job_folder, "error", describe(error), 1)
     return 0
 
 
-def _work(folder: Path) -> None:
-    request = read_json(folder / "request.json")
+def describe(error: Exception) -> str:
+    """Return the message that a user sees for an exception. Only an unexpected one is shown with its traceback."""
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+    if isinstance(error, UserError):
+        return f"{error}{notes}"
+    # The class is matched by name because this module must not import torch.
+    if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
+        # The second and third sentences of torch's message say how much was asked for and how much was free.
+        sentences = str(error).partition("\n")[0].split(". ")
+        sizes = ". ".join(sentences[1:3])
+        what = f"The GPU ran out of memory ({sizes})" if sizes else "The GPU ran out of memory"
+        return out_of_memory(what, activity.text, False) + notes
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error):
+        return out_of_memory("The host ran out of memory", activity.text, True) + notes
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space.{notes}"
+    return "The job crashed.\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+def _run_job(job_folder: Path) -> None:
+    request = read_json(job_folder / "request.json")
     end_with_parent(request["parent"])
-    activity.keep_in(folder, 0 if cluster.under_launcher() else int(os.environ.get("RANK", "0")))
-    # Importing torchao, which diffusers does if it is installed, reports kernels for other GPUs as failures.
-    for name in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
+    # Under an outside launcher, each parent has one worker and knows it as process 0.
+    index = 0 if cluster.under_launcher() else int(os.environ.get("RANK", "0"))
+    activity.keep_in(job_folder, index)
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
     sys.path += request["import_dirs"]
     job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
-    gc.freeze()  # Jobs collect garbage to free their models, and need not walk the libraries each time.
-    answer = job.run(read_yaml(folder / "config.yaml"), **request["with"])
-    _ignore_signals()
+    # Jobs collect garbage to free their models. Freezing spares each collection a walk through the imported libraries.
+    gc.freeze()
+    answer = job.run(read_yaml(job_folder / "config.yaml"), **request["arguments"])
+
+    # The work is done, so a signal that arrives now must not turn it into an interruption.
+    _ignore_stop_signals()
     if os.environ.get("RANK", "0") == "0":
-        write_text(folder / "answer.json", json.dumps(answer or {}))
+        write_text(job_folder / "answer.json", json.dumps(answer or {}))
+    # This is imported by name because it needs torch, and nothing in this package may.
     importlib.import_module("vidtune.distributed.context").destroy_process_group()
 
 
-def _interrupt(number: int, _: object) -> None:
-    """Outside the training loop there is nothing to save. Leaving by exception removes half-written files."""
+def _raise_interrupted(number: int, frame: FrameType | None) -> None:
+    """Handle a signal outside the training loop, where there is nothing to save.
+
+    Leaving by an exception removes half-written files. The loop installs its own handler, so that it can save first.
+    """
     raise Interrupted(number)
 
 
-def _ignore_signals() -> None:
+def _ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _end(folder: Path, kind: str, text: str, status: int) -> NoReturn:
-    _ignore_signals()
+def _exit_with_reason(job_folder: Path, kind: str, text: str, status: int) -> NoReturn:
+    """Write `text` to the file `end-TIME.KIND` for the parent to read, and exit with `status`."""
+    _ignore_stop_signals()
     try:
-        write_text(folder / f"end-{time.time_ns()}.{kind}", text)
+        write_text(job_folder / f"end-{time.time_ns()}.{kind}", text)
     except OSError:
         print(text, file=sys.stderr)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     # An orderly exit would wait for collective calls that the other ranks will never make.
     os._exit(status)
-
-
-def describe(error: Exception) -> str:
-    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-    if isinstance(error, UserError):
-        return f"{error}{notes}"
-    if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
-        detail = ". ".join(str(error).partition("\n")[0].split(". ")[1:3])
-        return out_of_memory("The GPU ran out of memory" + f" ({detail})" * bool(detail), activity.text, False) + notes
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error):
-        return out_of_memory("The host ran out of memory", activity.text, True) + notes
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space.{notes}"
-    return "The job crashed.\n" + "".join(traceback.format_exception(error)).rstrip()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A run's progress, held-out loss and videos, shown in a notebook's cell while it trains."""
+"""The live view that `vidtune.train` shows in a notebook's cell: the run's progress, its loss curve and its videos."""
 
 import contextlib
 import os
@@ -15,75 +15,102 @@ from vidtune.reporting.page import COLOURS, build_gallery, held_out_chart, rende
 from vidtune.reporting.reading import RunSummary, read_runs
 
 _REFRESH_SECONDS = 2
-# A notebook keeps its outputs, so it gets fewer videos than a report does.
-_VIDEO_BYTES = 8 * 2**20
-_LOG_BYTES = 2**15
+# A notebook stores its outputs, so it gets fewer videos than a report does.
+_FINAL_VIDEO_BYTES = 8 * 2**20
+# While the job runs it gets fewer still, since each refresh sends them again.
+_LIVE_VIDEO_BYTES = 2**20
+_LOG_TAIL_BYTES = 2**15
 
 
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    """Return whether this process is a Jupyter kernel. IPython in a terminal does not count."""
+    if "IPython" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 @contextlib.contextmanager
 def watching(folder: Path, steps: int) -> Iterator[None]:
-    """What the job's processes print goes into the view, and not to the terminal that started Jupyter."""
+    """Show the run in `folder` in the current cell, and keep the view up to date until the block ends.
+
+    `steps` is the length of the progress bar. What the job's processes print inside the block goes into the view, and
+    not to the terminal that started Jupyter.
+    """
     from IPython.display import display
 
     done = threading.Event()
-    with tempfile.TemporaryFile() as log, _output_to(log):
+    with tempfile.TemporaryFile() as log, _redirect_output(log):
+        first_view = _render_view(folder, steps, _read_tail(log), final=False)
+        handle = display(first_view, raw=True, display_id=True)
 
-        def view(final: bool) -> dict[str, str]:
-            size = os.fstat(log.fileno()).st_size
-            text = os.pread(log.fileno(), _LOG_BYTES, max(0, size - _LOG_BYTES)).decode(errors="replace")
-            return _view(folder, steps, text, final)
-
-        handle = display(shown := view(final=False), raw=True, display_id=True)
-
-        def refresh(shown: dict[str, str]) -> None:
+        def refresh() -> None:
+            shown = first_view
             while not done.wait(_REFRESH_SECONDS):
-                if (latest := view(final=False)) != shown:
-                    handle.update(shown := latest, raw=True)
+                latest = _render_view(folder, steps, _read_tail(log), final=False)
+                if latest != shown:
+                    handle.update(latest, raw=True)
+                    shown = latest
 
-        (thread := threading.Thread(target=refresh, args=(shown,), daemon=True)).start()
+        thread = threading.Thread(target=refresh, daemon=True)
+        thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
-            handle.update(view(final=True), raw=True)
+            handle.update(_render_view(folder, steps, _read_tail(log), final=True), raw=True)
 
 
 @contextlib.contextmanager
-def _output_to(log: IO[bytes]) -> Iterator[None]:
-    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+def _redirect_output(log: IO[bytes]) -> Iterator[None]:
+    """Point the file descriptors of stdout and stderr at `log`, so that child processes write to it too."""
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
-        for descriptor in kept:
+        for descriptor in originals:
             os.dup2(log.fileno(), descriptor)
         yield
     finally:
-        for descriptor, original in kept.items():
+        for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)
 
 
-def _view(folder: Path, steps: int, log: str, final: bool) -> dict[str, str]:
+def _read_tail(log: IO[bytes]) -> str:
+    size = os.fstat(log.fileno()).st_size
+    # `pread` does not move the file's offset, which the processes that write to it share.
+    tail = os.pread(log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
+    return tail.decode(errors="replace")
+
+
+def _render_view(folder: Path, steps: int, log: str, final: bool) -> dict[str, str]:
+    """Return the view by MIME type, as IPython displays it. `final` says that the job has ended."""
     try:
         run = read_runs([folder])[0]
     except UserError:
+        # The job has not created its run yet, or was refused.
         run = RunSummary(folder)
-    step, lines = run.steps[-1]["step"] if run.steps else 0, log.splitlines()
+    step = run.steps[-1]["step"] if run.steps else 0
+    log_lines = log.splitlines()
+
     status = f"{folder.name}: step {step} of {steps}"
     if run.val_loss is not None:
         status += f", held-out loss {run.val_loss:.4g}"
-    if final or not step:
-        status += f" ({run.status if final or not lines else lines[-1]})"
-    # Until the end only small videos are shown, since each refresh sends them again.
-    grids = build_gallery([run], _VIDEO_BYTES if final else _VIDEO_BYTES // 8).grids
+    if final:
+        status += f" ({run.status})"
+    elif not step:
+        # Before the first step, the log's last line says what the job is busy with.
+        status += f" ({log_lines[-1] if log_lines else run.status})"
+
     chart = held_out_chart([run]) or charts.chart("Training loss", "step", {0: charts.averaged(run.curve("loss"))})
-    warnings = [line for line in lines if line.startswith("Warning:")]
-    values = {"status": status, "step": step, "steps": steps, "chart": chart, "grids": grids, "warnings": warnings}
-    return {
-        "text/plain": status,
-        "text/html": render("notebook.html", **values, log=log, strokes=[(COLOURS[0], "none")]),
-    }
+    html = render(
+        "notebook.html",
+        status=status,
+        step=step,
+        steps=steps,
+        chart=chart,
+        strokes=[(COLOURS[0], "none")],
+        grids=build_gallery([run], _FINAL_VIDEO_BYTES if final else _LIVE_VIDEO_BYTES).grids,
+        warnings=[line for line in log_lines if line.startswith("Warning:")],
+        log=log,
+    )
+    return {"text/plain": status, "text/html": html}

@@ -1,4 +1,8 @@
-"""The ranked table that ends a sweep."""
+"""Ranks runs by held-out loss, with a confidence interval for each run's difference from the best.
+
+Comparable runs have seen the same clips with the same noise, so their losses are compared in pairs. That reveals gaps
+which are far smaller than the spread between clips. docs/sweeps.md explains how to read the results.
+"""
 
 import json
 import math
@@ -11,189 +15,252 @@ from vidtune.reporting.reading import RunSummary
 from vidtune.utils import console
 
 CONFIDENCE = 0.95
-# Each clip's held-out loss, for each training seed.
-Losses = Mapping[int, Mapping[str, float]]
+RANKED_APART_NOTE = (
+    "These runs differ in model, clip size, noise levels or held-out clips, so each kind is ranked apart."
+)
+
+# Held-out losses by training seed, and then by clip id.
+LossesBySeed = Mapping[int, Mapping[str, float]]
+
+_SEED_KEY = "train.seed"
+# These keys change the latents, the target or the conditioning, and so the scale of the loss.
+_LOSS_SCALE_KEYS = re.compile(r"model\.(?!native\.)|data\.(size|frames|fps|buckets)$")
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The mean of paired differences in held-out loss, with its Student's t interval."""
+
     mean: float
-    # None if there is only one pair.
+    # Half the width of the interval, or None if there is only one pair.
     margin: float | None
+    # The number of pairs, and whether they are "clips" or "seeds".
     count: int
-    # What the interval covers: "clips" or "seeds".
     unit: str
 
     @property
     def interval(self) -> tuple[float, float] | None:
+        """The lower and upper end of the confidence interval, or None if there is only one pair."""
         return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
 
     @property
     def clear(self) -> bool:
-        """Whether the interval leaves out zero."""
+        """Whether the difference is significant, which means that its interval excludes zero."""
         return self.margin is not None and abs(self.mean) > self.margin
 
     @property
     def over(self) -> str:
-        return f"{self.count} {self.unit if self.count > 1 else self.unit[:-1]}"
+        """What the interval covers, such as "4 clips" or "3 seeds"."""
+        unit = self.unit if self.count > 1 else self.unit.removesuffix("s")
+        return f"{self.count} {unit}"
 
     def __str__(self) -> str:
         if not self.margin:
             return f"{self.mean:+.3g}"
-        # Both to the margin's second figure.
+        # Both numbers are rounded to the margin's second significant digit.
         places = min(8, max(0, 1 - math.floor(math.log10(self.margin))))
         return f"{self.mean:+.{places}f} ± {self.margin:.{places}f}"
 
 
-def paired(losses: Losses, reference: Losses) -> Difference:
-    """`losses` minus `reference`, on the same clips: seed by seed if they share several, and otherwise clip by clip."""
-    if len(seeds := sorted(losses.keys() & reference.keys())) > 1:
-        return _summed_up([fmean(losses[seed].values()) - fmean(reference[seed].values()) for seed in seeds], "seeds")
-
-    def at(side: Losses, clip: str) -> float:
-        return fmean(side[seed][clip] for seed in seeds or side)
-
-    return _summed_up([at(losses, clip) - at(reference, clip) for clip in next(iter(losses.values()))], "clips")
-
-
-def _summed_up(differences: Sequence[float], unit: str) -> Difference:
-    count = len(differences)
-    margin = t_quantile(count - 1) * stdev(differences) / math.sqrt(count) if count > 1 else None
-    return Difference(fmean(differences), margin, count, unit)
-
-
-def t_quantile(freedom: int) -> float:
-    """The t within which CONFIDENCE of the distribution lies, by bisection on the angle atan(t / √freedom)."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _share_within(angle, freedom) < CONFIDENCE else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
-
-
-def _share_within(angle: float, freedom: int) -> float:
-    """The t distribution's closed form for whole degrees of freedom, which spares the command line SciPy."""
-    odd = freedom % 2
-    term, total = math.cos(angle) ** odd, 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
-
-
-_SEED = "train.seed"
-# These change the latents, the target or the conditioning, and so the scale of the loss.
-_MEASURE = re.compile(r"model\.(?!native\.)|data\.(size|frames|fps|buckets)$")
-
-
 @dataclass(eq=False)
 class RankedRun:
-    """Runs that differ only in their seed."""
+    """One row of a ranking. It holds one run, or several that differ only in their training seed."""
 
     runs: list[RunSummary] = field(default_factory=list)
+    # The best row has rank 1.
     rank: int = 0
-    # None for the best itself.
+    # This row's loss minus the best row's. It is None for the best row itself.
     against_best: Difference | None = None
 
     @property
     def name(self) -> str:
+        """The run's name, or for several seeds the part of the name that they share and their number."""
+        first = self.runs[0]
         if len(self.runs) == 1:
-            return self.runs[0].name
-        shared = [word for word in self.runs[0].words if all(word in run.words for run in self.runs)]
-        return f"{' '.join(shared) or self.runs[0].name.partition(f'{_SEED}=')[0] or 'all'} ({len(self.runs)} seeds)"
+            return first.name
+        shared = [part for part in first.name_parts if all(part in run.name_parts for run in self.runs)]
+        label = " ".join(shared) or first.name.partition(f"{_SEED_KEY}=")[0] or "all"
+        return f"{label} ({len(self.runs)} seeds)"
 
     @property
     def val_loss(self) -> float:
+        """The last held-out loss, averaged over the clips and then over the seeds."""
         return fmean(fmean(clips.values()) for clips in self.losses().values())
 
     @property
     def against_start(self) -> Difference | None:
-        """What training changed, from step 0."""
-        ends = [(run.held_out[0], run.held_out[-1]) for run in self.runs]
-        if any(
-            first.step or first.levels != last.levels or first.by_clip().keys() != last.by_clip().keys()
-            for first, last in ends
-        ):
-            return None
+        """The last held-out loss minus the base model's, or None unless step 0 measured the same clips and levels."""
+        for run in self.runs:
+            first, last = run.held_out[0], run.held_out[-1]
+            if first.step != 0 or first.levels != last.levels or first.by_clip().keys() != last.by_clip().keys():
+                return None
         return paired(self.losses(), self.losses(0))
 
-    def losses(self, index: int = -1) -> Losses:
-        return {run.settings[_SEED]: run.held_out[index].by_clip() for run in self.runs}
+    def losses(self, index: int = -1) -> LossesBySeed:
+        """Return each clip's loss under each seed. `index` picks one of the validations, by default the last."""
+        return {run.settings[_SEED_KEY]: run.held_out[index].by_clip() for run in self.runs}
 
 
 @dataclass(frozen=True)
 class Ranking:
-    # Each is ranked apart, best first. There are several if the runs differ in model, clip size or held-out clips.
+    """A set of runs, sorted by held-out loss wherever their losses can be compared."""
+
+    # Each table is sorted best first. There are several if the runs differ in model, clip size or held-out clips.
     tables: list[list[RankedRun]]
-    # With the reason for each.
+    # The runs that have no final held-out loss, each with the reason.
     unranked: list[tuple[RunSummary, str]]
 
     @property
     def runs(self) -> list[RunSummary]:
-        ranked = [run for table in self.tables for entry in table for run in entry.runs]
-        return ranked + [run for run, _ in self.unranked]
+        """All the runs: those of each table, best first, and then the unranked ones."""
+        runs = []
+        for table in self.tables:
+            for row in table:
+                runs += row.runs
+        return runs + [run for run, _ in self.unranked]
 
 
-def rank_runs(found: Sequence[RunSummary]) -> Ranking:
+def rank_runs(runs: Sequence[RunSummary]) -> Ranking:
+    """Group the finished runs into tables of comparable losses, and sort each table by its last held-out loss."""
     tables: dict[str, list[RankedRun]] = {}
     unranked = []
-    for run in found:
-        if reason := _unrankable(run):
+    for run in runs:
+        reason = _why_unranked(run)
+        if reason:
             unranked.append((run, reason))
-            continue
-        table = tables.setdefault(_measure(run), [])
-        if not (entry := next((entry for entry in table if _is_another_seed(run, entry)), None)):
-            table.append(entry := RankedRun())
-        entry.runs.append(run)
+        else:
+            _add_to_table(tables.setdefault(_comparison_key(run), []), run)
+
     for table in tables.values():
-        table.sort(key=lambda entry: entry.val_loss)
-        for place, entry in enumerate(table, 1):
-            entry.rank = place
-            entry.against_best = paired(entry.losses(), table[0].losses()) if place > 1 else None
+        table.sort(key=lambda row: row.val_loss)
+        best = table[0]
+        for rank, row in enumerate(table, 1):
+            row.rank = rank
+            if row is not best:
+                row.against_best = paired(row.losses(), best.losses())
     return Ranking(list(tables.values()), unranked)
 
 
-def _unrankable(run: RunSummary) -> str | None:
-    if run.status != "completed":
-        reached = f" at step {run.steps[-1]['step']}" if run.steps else ""
-        return f"{run.status}{reached}" + (f": {run.error}" if run.error else "")
-    if not run.held_out:
-        return "completed, with no held-out loss"
-    if (step := run.held_out[-1].step) != run.result.get("step"):
-        return f"completed, but its last held-out loss is from step {step}"
-    return "completed, with a held-out loss that is not finite" if run.val_loss is None else None
-
-
-def _measure(run: RunSummary) -> str:
-    last = run.held_out[-1]
-    settings = {key: value for key, value in run.settings.items() if _MEASURE.match(key)}
-    return json.dumps([settings, last.levels, sorted(last.by_clip())], sort_keys=True, default=str)
-
-
-def _is_another_seed(run: RunSummary, entry: RankedRun) -> bool:
-    same = run.settings | {_SEED: None} == entry.runs[0].settings | {_SEED: None}
-    return same and all(other.settings[_SEED] != run.settings[_SEED] for other in entry.runs)
-
-
-APART = "These runs differ in model, clip size, noise levels or held-out clips, so each kind is ranked apart."
-
-
 def print_ranking(ranking: Ranking) -> None:
+    """Print the tables that end a sweep, followed by a line for each run that is not ranked."""
     console.say()
     if len(ranking.tables) > 1:
-        console.say(APART)
+        console.say(RANKED_APART_NOTE)
     for table in ranking.tables:
-        console.table(("#", "run", "held-out", "minus the best", "s/step", "GiB"), map(_row, table))
-        if over := sorted({entry.against_best.over for entry in table if entry.against_best}):
+        console.table(("#", "run", "held-out", "minus the best", "s/step", "GiB"), [_cells(row) for row in table])
+        over = sorted({row.against_best.over for row in table if row.against_best})
+        if over:
             console.say(f"± is a {CONFIDENCE:.0%} interval of the paired difference over {' or '.join(over)}.")
     for run, reason in ranking.unranked:
         console.say(f"Not ranked: {run.name}: {reason.splitlines()[0]}")
 
 
-def _row(entry: RankedRun) -> tuple[object, ...]:
-    figures = [run.figures for run in entry.runs]
-    seconds = [one["seconds_per_step"] or 0 for one in figures]
-    peak = max(one["gpu_peak_gib"] or one["host_peak_gib"] or 0 for one in figures)
-    difference = entry.against_best
-    gap = f"{difference}{'' if difference.clear else ' (unclear)'}" if difference else ""
-    return entry.rank, entry.name, f"{entry.val_loss:.4g}", gap, f"{fmean(seconds):.3g}", f"{peak:.1f}"
+def paired(losses: LossesBySeed, reference: LossesBySeed) -> Difference:
+    """Return `losses` minus `reference`, which must cover the same clips.
+
+    If the two share several training seeds, each seed gives one pair. Otherwise each clip does, with its loss under the
+    one shared seed, or with its mean over each side's own seeds if they share none.
+    """
+    shared_seeds = sorted(losses.keys() & reference.keys())
+    if len(shared_seeds) > 1:
+        by_seed = [fmean(losses[seed].values()) - fmean(reference[seed].values()) for seed in shared_seeds]
+        return _mean_with_interval(by_seed, "seeds")
+
+    def clip_loss(side: LossesBySeed, clip: str) -> float:
+        seeds = shared_seeds or list(side)
+        return fmean(side[seed][clip] for seed in seeds)
+
+    clips = next(iter(losses.values()))
+    by_clip = [clip_loss(losses, clip) - clip_loss(reference, clip) for clip in clips]
+    return _mean_with_interval(by_clip, "clips")
+
+
+def t_quantile(degrees_of_freedom: int) -> float:
+    """Return the t for which the share `CONFIDENCE` of Student's t distribution lies between -t and t.
+
+    It is computed here so that the command line does not need SciPy. The search is a bisection on the angle
+    atan(t / √degrees_of_freedom), which unlike t has a finite range.
+    """
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        angle = (low + high) / 2
+        if _t_probability_within(angle, degrees_of_freedom) < CONFIDENCE:
+            low = angle
+        else:
+            high = angle
+    return math.sqrt(degrees_of_freedom) * math.tan(low)
+
+
+def _t_probability_within(angle: float, degrees_of_freedom: int) -> float:
+    """Return P(|T| < t) for t = √degrees_of_freedom · tan(angle).
+
+    For whole degrees of freedom this is a finite series in cos(angle): of its odd powers if they are odd, and of its
+    even powers otherwise.
+    """
+    first_power = degrees_of_freedom % 2
+    term = math.cos(angle) ** first_power
+    series = 0.0
+    for power in range(first_power, degrees_of_freedom - 1, 2):
+        series += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    if first_power == 1:
+        return (angle + math.sin(angle) * series) * 2 / math.pi
+    return math.sin(angle) * series
+
+
+def _mean_with_interval(differences: Sequence[float], unit: str) -> Difference:
+    count = len(differences)
+    margin = t_quantile(count - 1) * stdev(differences) / math.sqrt(count) if count > 1 else None
+    return Difference(fmean(differences), margin, count, unit)
+
+
+def _why_unranked(run: RunSummary) -> str | None:
+    """Return why a run cannot be ranked, or None if it can."""
+    if run.status != "completed":
+        reason = run.status
+        if run.steps:
+            reason += f" at step {run.steps[-1]['step']}"
+        if run.error:
+            reason += f": {run.error}"
+        return reason
+    if not run.held_out:
+        return "completed, with no held-out loss"
+    validated_step = run.held_out[-1].step
+    if validated_step != run.result.get("step"):
+        return f"completed, but its last held-out loss is from step {validated_step}"
+    if run.val_loss is None:
+        return "completed, with a held-out loss that is not finite"
+    return None
+
+
+def _comparison_key(run: RunSummary) -> str:
+    """Return a string that is equal for two runs if their held-out losses measure the same thing."""
+    last = run.held_out[-1]
+    settings = {key: value for key, value in run.settings.items() if _LOSS_SCALE_KEYS.match(key)}
+    return json.dumps([settings, last.levels, sorted(last.by_clip())], sort_keys=True, default=str)
+
+
+def _add_to_table(table: list[RankedRun], run: RunSummary) -> None:
+    """Add the run to the first row of which it is another seed, or else to a new row."""
+    for row in table:
+        same_but_for_seed = _without_seed(run) == _without_seed(row.runs[0])
+        if same_but_for_seed and all(other.settings[_SEED_KEY] != run.settings[_SEED_KEY] for other in row.runs):
+            row.runs.append(run)
+            return
+    table.append(RankedRun([run]))
+
+
+def _without_seed(run: RunSummary) -> dict[str, object]:
+    return {key: value for key, value in run.settings.items() if key != _SEED_KEY}
+
+
+def _cells(row: RankedRun) -> tuple[object, ...]:
+    """Return the cells of one row of the printed table."""
+    seconds_per_step = fmean(run.figures["seconds_per_step"] or 0 for run in row.runs)
+    peak_gib = max(run.figures["gpu_peak_gib"] or run.figures["host_peak_gib"] or 0 for run in row.runs)
+    gap = ""
+    if row.against_best:
+        gap = str(row.against_best)
+        if not row.against_best.clear:
+            gap += " (unclear)"
+    return row.rank, row.name, f"{row.val_loss:.4g}", gap, f"{seconds_per_step:.3g}", f"{peak_gib:.1f}"

@@ -1,4 +1,4 @@
-"""Finds runs and reads what they recorded. A damaged one is listed as such, and spoils nothing else."""
+"""Finds run folders and reads what they recorded. A damaged run is listed as such, and does not affect the others."""
 
 import functools
 import os
@@ -12,121 +12,168 @@ import yaml
 
 from vidtune.errors import UserError
 from vidtune.runs import records
-from vidtune.runs.folder import Run, require_known_format
+from vidtune.runs.folder import Run
 from vidtune.runs.records import SWEEP_JOB_FILE, SweepJob
 
-# Where things are kept says nothing about what was trained.
-_PLACES = ("run.", "logger.", "data.cache_dir", "data.sheet")
+# These settings say where things are kept and not what was trained, so comparisons leave them out.
+_IGNORED_KEY_PREFIXES = ("run.", "logger.", "data.cache_dir", "data.sheet")
+# The figures that are copied from result.json.
+_RESULT_FIGURES = (
+    "trainable_parameters",
+    "denoiser_parameters",
+    "processes",
+    "gpu_peak_gib",
+    "planned_gpu_peak_gib",
+    "host_peak_gib",
+    "planned_host_peak_gib",
+)
 
 
 @dataclass(eq=False)
 class RunSummary:
+    """Everything that tables and reports show about one run, as it was when the folder was read.
+
+    A sweep's job that has no run yet, or was refused, has a summary too. Summaries compare and hash by identity.
+    """
+
     dir: Path
-    # What tells it from the runs that it was read with.
-    words: list[str] = field(default_factory=list)
+    # The parts of its name: the overrides or the path that tell it from the runs that it was read with.
+    name_parts: list[str] = field(default_factory=list)
+    # This is None unless the run is a sweep's job.
     overrides: list[str] | None = None
+    # The status in result.json. Without that file it is "waiting" or "failed", and a damaged run is "unreadable".
     status: str = "waiting"
     error: str | None = None
+    # The config by dotted key, such as "optim.lr".
     settings: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
-    # The training lines of metrics.jsonl.
+    # The lines of metrics.jsonl that training steps wrote. This list and the next two are oldest first.
     steps: list[dict[str, Any]] = field(default_factory=list)
     held_out: list[records.HeldOut] = field(default_factory=list)
     samples: list[records.Samples] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return " ".join(self.words)
+        """The run's label in tables and legends."""
+        return " ".join(self.name_parts)
 
     @property
     def val_loss(self) -> float | None:
-        """The latest."""
+        """The latest held-out loss, or None if there is none or it was not finite."""
         return self.held_out[-1].mean if self.held_out else None
 
     def curve(self, key: str) -> list[tuple[int, float]]:
+        """Return the (step, value) pairs of a training metric, for the steps at which it is a number."""
         return [(line["step"], line[key]) for line in self.steps if isinstance(line.get(key), int | float)]
 
     @functools.cached_property
     def figures(self) -> dict[str, float | None]:
-        """Size, memory and speed. None where the run has no such figure."""
-        recorded = ["trainable_parameters", "denoiser_parameters", "processes"]
-        recorded += [f"{kind}{where}_peak_gib" for where in ("gpu", "host") for kind in ("", "planned_")]
-        seconds, tokens = ([value for _, value in self.curve(key)] for key in ("seconds", "tokens_per_second"))
-        return {key: value if isinstance(value := self.result.get(key), int | float) else None for key in recorded} | {
-            "seconds_per_step": median(seconds) if seconds else None,
-            "tokens_per_second": median(tokens) if tokens else None,
-            "train_seconds": sum(seconds) if seconds else None,
-        }
-
-
-def run_folders(root: Path) -> Iterator[Path]:
-    for name, children, files in os.walk(root):
-        if found := SWEEP_JOB_FILE in files or {"result.json", "config.yaml"} <= set(files):
-            yield Path(name)
-        children[:] = [] if found else sorted(child for child in children if not child.startswith("."))
+        """The run's size, memory and speed. Every run has the same keys, with None for a figure that it lacks."""
+        figures: dict[str, float | None] = {}
+        for key in _RESULT_FIGURES:
+            value = self.result.get(key)
+            figures[key] = value if isinstance(value, int | float) else None
+        seconds = [value for _, value in self.curve("seconds")]
+        throughputs = [value for _, value in self.curve("tokens_per_second")]
+        figures["seconds_per_step"] = median(seconds) if seconds else None
+        figures["tokens_per_second"] = median(throughputs) if throughputs else None
+        figures["train_seconds"] = sum(seconds) if seconds else None
+        return figures
 
 
 def read_runs(roots: Iterable[Path]) -> list[RunSummary]:
+    """Read every run in these folders, at any depth, and give the runs names that tell them apart.
+
+    Raises:
+        UserError: If one of the folders holds no run. A damaged run does not raise, and gets the status "unreadable".
+    """
     folders: list[Path] = []
     for root in roots:
-        if not (found := list(run_folders(root))):
+        found = list(run_folders(root))
+        if not found:
             problem = "holds no run: no folder in it has a result.json" if root.is_dir() else "is not a folder"
             raise UserError(f"{root} {problem}. Give a run's folder, a sweep's, or one that holds some.")
         folders += found
-    found_runs = [_read(folder) for folder in dict.fromkeys(folders)]
-    _name(found_runs)
-    return found_runs
+    summaries = [_read_summary(folder) for folder in dict.fromkeys(folders)]
+    _assign_names(summaries)
+    return summaries
 
 
-def differing(found: Sequence[RunSummary]) -> list[str]:
-    """The keys whose values are not the same in all runs that have a config."""
-    configs = [run.settings for run in found if run.settings]
+def run_folders(root: Path) -> Iterator[Path]:
+    """Yield each folder that holds a run or a sweep's job, in the order of their names, `root` included.
+
+    The search does not go into hidden folders, or into a run.
+    """
+    for name, children, files in os.walk(root):
+        run = Run(Path(name))
+        if SWEEP_JOB_FILE in files or (run.result_file.name in files and run.config_file.name in files):
+            yield run.dir
+            children.clear()
+        else:
+            children[:] = sorted(child for child in children if not child.startswith("."))
+
+
+def differing(runs: Sequence[RunSummary]) -> list[str]:
+    """Return the config keys whose values are not the same in all the runs that have a config."""
+    configs = [run.settings for run in runs if run.settings]
     keys = dict.fromkeys(key for settings in configs for key in settings)
     return [key for key in keys if any(settings.get(key) != configs[0].get(key) for settings in configs)]
 
 
-def _read(folder: Path) -> RunSummary:
-    record = RunSummary(folder)
+def _read_summary(folder: Path) -> RunSummary:
+    run = Run(folder)
+    summary = RunSummary(folder)
     try:
         if (folder / SWEEP_JOB_FILE).is_file():
-            note = SweepJob.read(folder)
-            record.overrides, record.error = note.overrides, note.error
-            record.status = "failed" if note.error else "waiting"
-        if (folder / "result.json").is_file():
-            _read_run(Run(folder), record)
+            job = SweepJob.read(folder)
+            summary.overrides = job.overrides
+            summary.error = job.error
+            summary.status = "failed" if job.error else "waiting"
+        if run.result_file.is_file():
+            _fill_from_run(summary, run)
     except UserError as error:
-        return RunSummary(folder, overrides=record.overrides, status="unreadable", error=str(error))
+        return RunSummary(folder, overrides=summary.overrides, status="unreadable", error=str(error))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         reason = f"A file in {folder} is damaged ({type(error).__name__}: {error})."
-        return RunSummary(folder, overrides=record.overrides, status="unreadable", error=reason)
-    return record
+        return RunSummary(folder, overrides=summary.overrides, status="unreadable", error=reason)
+    return summary
 
 
-def _read_run(run: Run, record: RunSummary) -> None:
-    record.result = result = run.result
-    require_known_format(run)
-    record.status = str(result["status"])
-    record.error = None if record.status == "completed" else record.error or result.get("error")
-    # As plain values, so that runs whose configs have other keys can still be compared.
-    config = yaml.safe_load((run.dir / "config.yaml").read_text(encoding="utf-8"))
-    record.settings = {key: value for key, value in _flattened(config) if not key.startswith(_PLACES)}
-    record.steps = [line for line in run.metrics if "loss" in line]
-    record.held_out, record.samples = records.held_out_records(run.dir), records.sample_records(run.dir)
+def _fill_from_run(summary: RunSummary, run: Run) -> None:
+    summary.result = run.result
+    summary.status = str(summary.result["status"])
+    if summary.status == "completed":
+        summary.error = None
+    elif not summary.error:
+        summary.error = summary.result.get("error")
+    # The config is read without the schema, so that runs whose configs have other keys can still be compared.
+    config = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
+    summary.settings = {key: value for key, value in _flatten(config) if not key.startswith(_IGNORED_KEY_PREFIXES)}
+    summary.steps = [line for line in run.metrics if "loss" in line]
+    summary.held_out = records.held_out_records(run.dir)
+    summary.samples = records.sample_records(run.dir)
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a nested mapping with its dotted key."""
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
-def _name(found: Sequence[RunSummary]) -> None:
-    """A sweep's job goes by the overrides that set it apart, and any other run by its folder."""
-    swept = [set(run.overrides) for run in found if run.overrides is not None]
-    shared = set.intersection(*swept) if swept else set()
-    top = Path(os.path.commonpath([run.dir.parent for run in found]))
-    own = [[text for text in run.overrides or () if text not in shared] for run in found]
-    for run, words in zip(found, own, strict=True):
-        run.words = words if words and own.count(words) == 1 else [str(run.dir.relative_to(top)), *words]
+def _assign_names(runs: Sequence[RunSummary]) -> None:
+    """Name a sweep's job by the overrides that set it apart. Any run that this does not identify gets its path too."""
+    override_sets = [set(run.overrides) for run in runs if run.overrides is not None]
+    shared = set.intersection(*override_sets) if override_sets else set()
+    own_overrides = []
+    for run in runs:
+        own_overrides.append([text for text in run.overrides or () if text not in shared])
+
+    common_parent = Path(os.path.commonpath([run.dir.parent for run in runs]))
+    for run, own in zip(runs, own_overrides, strict=True):
+        if own and own_overrides.count(own) == 1:
+            run.name_parts = own
+        else:
+            run.name_parts = [str(run.dir.relative_to(common_parent)), *own]

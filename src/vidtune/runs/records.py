@@ -1,58 +1,92 @@
-"""job.json: what a sweep knows of one of its jobs, even of one that was refused before it had a run."""
+"""The small JSON files in a run folder: held-out losses, the index of sample videos and a sweep's job.json.
+
+The field names of these dataclasses are the keys of the stored files, so renaming a field changes the format.
+docs/validation.md and docs/sweeps.md describe the files.
+"""
 
 import dataclasses
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from vidtune.errors import UserError
+from vidtune.runs.folder import Run, step_name
+from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils.files import read_json, write_text
 
-FORMAT_VERSION = 1
-_INDEX = "index.json"
+SWEEP_JOB_FILE = "job.json"
+_SAMPLE_INDEX_FILE = "index.json"
 
 
 @dataclass(frozen=True)
 class ClipLoss:
-    # From the video's content. Two runs that have an id in common gave that clip the same noise.
+    """The held-out loss of one clip at each noise level."""
+
+    # This is derived from the video's content. Two runs that have an id in common gave that clip the same noise.
     id: str
     name: str
-    # At each level, or None where it was not finite.
+    # There is one loss for each noise level, which is None if it was not finite.
     losses: list[float | None]
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The losses of all held-out clips at one step, as stored in `validation/step-N.json`."""
+
     step: int
+    # The noise levels, in the order of each clip's losses.
     levels: list[float]
     clips: list[ClipLoss]
 
     @property
     def mean(self) -> float | None:
-        return _mean([loss for clip in self.clips for loss in clip.losses])
+        """The mean over all clips and noise levels, or None if any loss was not finite."""
+        return _mean_if_finite([loss for clip in self.clips for loss in clip.losses])
 
     def by_clip(self) -> dict[str, float]:
-        """Each clip's mean over the levels, by id, where it is finite."""
-        return {clip.id: mean for clip in self.clips if (mean := _mean(clip.losses)) is not None}
+        """Return each clip's mean over the noise levels, by id. A clip with a loss that was not finite is left out."""
+        means = {}
+        for clip in self.clips:
+            mean = _mean_if_finite(clip.losses)
+            if mean is not None:
+                means[clip.id] = mean
+        return means
 
     def line(self) -> dict[str, Any]:
-        """For metrics.jsonl."""
-        columns = zip(self.levels, *(clip.losses for clip in self.clips), strict=True)
-        by_level = {f"val_loss/{level:.4g}": _mean(losses) for level, *losses in columns}
-        return {"step": self.step, "val_loss": self.mean, **by_level}
+        """Return the line for metrics.jsonl, which has `step`, `val_loss` and a `val_loss/LEVEL` for each level."""
+        line = {"step": self.step, "val_loss": self.mean}
+        losses_by_clip = [clip.losses for clip in self.clips]
+        for level, *losses in zip(self.levels, *losses_by_clip, strict=True):
+            line[f"val_loss/{level:.4g}"] = _mean_if_finite(losses)
+        return line
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read one step's file. Raises UserError if it is damaged or from a newer vidtune."""
+        stored = _read_record("held-out losses", path)
+        try:
+            return cls(int(stored["step"]), list(stored["levels"]), [ClipLoss(**clip) for clip in stored["clips"]])
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is not a record of held-out losses. Delete it.") from error
 
     def write(self, run_dir: Path) -> None:
-        _write(run_dir / "validation" / f"{_name(self.step)}.json", dataclasses.asdict(self))
+        """Write this step's file in a run folder."""
+        path = Run(run_dir).validation_dir / f"{step_name(self.step)}.json"
+        _write_record("held-out losses", path, dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
 class Video:
+    """One sample video, and what it was sampled from."""
+
+    # The file's name, which is in the same folder as the index.
     file: str
     prompt: str | None
-    # Where its first frame came from.
+    # Where the first frame came from, for an image-to-video model.
     image: str | None
     seed: int
     fps: float
@@ -60,106 +94,109 @@ class Video:
 
 @dataclass(frozen=True)
 class Samples:
+    """The videos that were sampled at one step, as listed by the index.json in their folder."""
+
     folder: Path
     step: int
     videos: list[Video]
 
     @classmethod
-    def open(cls, folder: Path) -> "Samples":
-        stored = _read(folder / _INDEX)
+    def open(cls, folder: Path) -> Self:
+        """Read a folder's index. Raises UserError if it is damaged or from a newer vidtune."""
+        path = folder / _SAMPLE_INDEX_FILE
+        stored = _read_record("samples", path)
         try:
             videos = [Video(**video) for video in stored["videos"]]
-            # A run folder may come from anyone, and a report embeds the files that it names.
+            # A run folder may come from anyone, and a report embeds the files that the index names.
             if any(Path(video.file).name != video.file for video in videos):
-                raise UserError(f"{folder / _INDEX} names a video outside its folder. Delete it.")
+                raise UserError(f"{path} names a video outside its folder. Delete it.")
             return cls(folder, int(stored["step"]), videos)
         except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{folder / _INDEX} is not an index of samples. Delete it.") from error
+            raise UserError(f"{path} is not an index of samples. Delete it.") from error
 
     def write(self) -> None:
-        """After the videos, so that an index names only whole files."""
-        _write(self.folder / _INDEX, {"step": self.step, "videos": list(map(dataclasses.asdict, self.videos))})
-
-
-def held_out_records(run_dir: Path) -> list[HeldOut]:
-    """Oldest first."""
-    return list(map(_read_held_out, sorted(run_dir.glob("validation/step-*.json"))))
-
-
-def sample_records(run_dir: Path) -> list[Samples]:
-    """Oldest first."""
-    return [Samples.open(index.parent) for index in sorted(run_dir.glob(f"samples/step-*/{_INDEX}"))]
-
-
-def sample_folder(run_dir: Path, step: int) -> Path:
-    return run_dir / "samples" / _name(step)
-
-
-def forget_after(run_dir: Path, step: int) -> None:
-    """What lies beyond the step that a run has reached came from weights that were never saved."""
-    digits = "[0-9]" * 8
-    for file in run_dir.glob(f"validation/step-{digits}.json"):
-        if file.stem > _name(step):
-            file.unlink()
-    for folder in run_dir.glob(f"samples/step-{digits}"):
-        if folder.name > _name(step):
-            shutil.rmtree(folder)
-
-
-def _read_held_out(path: Path) -> HeldOut:
-    stored = _read(path)
-    try:
-        return HeldOut(int(stored["step"]), list(stored["levels"]), [ClipLoss(**clip) for clip in stored["clips"]])
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a record of held-out losses. Delete it.") from error
-
-
-def _mean(losses: list[float | None]) -> float | None:
-    """Leaving out a loss that is not finite would flatter a broken model."""
-    finite = [loss for loss in losses if loss is not None]
-    return fmean(finite) if finite and len(finite) == len(losses) else None
-
-
-def _name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def _write(path: Path, values: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1, ensure_ascii=False) + "\n")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    stored = read_json(path)
-    if (version := stored.get("format_version")) != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade vidtune.")
-    return stored
-
-
-SWEEP_JOB_VERSION = 1
-SWEEP_JOB_FILE = "job.json"
+        """Write the index. Call this after writing the videos, so that an index names only complete files."""
+        videos = [dataclasses.asdict(video) for video in self.videos]
+        _write_record("samples", self.folder / _SAMPLE_INDEX_FILE, {"step": self.step, "videos": videos})
 
 
 @dataclass
 class SweepJob:
+    """What a sweep knows about one of its jobs, as stored in job.json.
+
+    The file is written before the job starts, so it exists even for a job that was refused before it had a run.
+    """
+
     overrides: list[str]
-    # Shared by the jobs that one command started.
+    # An id that is shared by all the jobs that one command started.
     launch: str
-    # Both are None until the job has ended.
+    # A job that failed has an error, and one that succeeded has an answer. Both are None until the job has ended.
     error: str | None = None
     answer: dict[str, Any] | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "SweepJob":
-        stored = read_json(folder / SWEEP_JOB_FILE)
-        if (version := stored.pop("format_version", None)) != SWEEP_JOB_VERSION:
-            raise UserError(
-                f"{folder / SWEEP_JOB_FILE} has format version {version}, not {SWEEP_JOB_VERSION}. Upgrade vidtune."
-            )
+    def read(cls, folder: Path) -> Self:
+        """Read the job.json in a job's folder. Raises UserError if it is damaged or from a newer vidtune."""
+        path = folder / SWEEP_JOB_FILE
+        stored = _read_record("sweep job", path)
         try:
             return cls(**stored)
         except TypeError as error:
-            raise UserError(f"{folder / SWEEP_JOB_FILE} is not a sweep's record of a job. Delete it.") from error
+            raise UserError(f"{path} is not a sweep's record of a job. Delete it.") from error
 
     def write(self, folder: Path) -> None:
-        stored = {"format_version": SWEEP_JOB_VERSION, **dataclasses.asdict(self)}
-        write_text(folder / SWEEP_JOB_FILE, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
+        """Write job.json in the job's folder."""
+        _write_record("sweep job", folder / SWEEP_JOB_FILE, dataclasses.asdict(self), indent=2)
+
+
+def held_out_records(run_dir: Path) -> list[HeldOut]:
+    """Return the held-out losses of every step that measured them, oldest first."""
+    paths = sorted(Run(run_dir).validation_dir.glob("step-*.json"))
+    return [HeldOut.read(path) for path in paths]
+
+
+def sample_records(run_dir: Path) -> list[Samples]:
+    """Return the index of every step that sampled videos during training, oldest first."""
+    paths = sorted(Run(run_dir).samples_dir.glob(f"step-*/{_SAMPLE_INDEX_FILE}"))
+    return [Samples.open(path.parent) for path in paths]
+
+
+def sample_folder(run_dir: Path, step: int) -> Path:
+    """Return the folder for the videos that training samples at `step`."""
+    return Run(run_dir).samples_dir / step_name(step)
+
+
+def forget_after(run_dir: Path, step: int) -> None:
+    """Delete the held-out losses and the samples of all steps after `step`.
+
+    When a run resumes from `step`, anything later came from weights that were never saved.
+    """
+    run = Run(run_dir)
+    # With a fixed number of digits, names compare in the order of their steps.
+    pattern = "step-" + "[0-9]" * 8
+    for file in run.validation_dir.glob(f"{pattern}.json"):
+        if file.stem > step_name(step):
+            file.unlink()
+    for folder in run.samples_dir.glob(pattern):
+        if folder.name > step_name(step):
+            shutil.rmtree(folder)
+
+
+def _mean_if_finite(losses: Sequence[float | None]) -> float | None:
+    """Return the mean, or None if any loss is missing. Averaging only the rest would flatter a broken model."""
+    finite = [loss for loss in losses if loss is not None]
+    if not finite or len(finite) < len(losses):
+        return None
+    return fmean(finite)
+
+
+def _read_record(kind: str, path: Path) -> dict[str, Any]:
+    """Return a file's fields in the current version of its format, without the version itself."""
+    fields = read_versioned(kind, read_json(path), path)
+    del fields["format_version"]
+    return fields
+
+
+def _write_record(kind: str, path: Path, fields: dict[str, Any], indent: int = 1) -> None:
+    stored = {"format_version": current_version(kind), **fields}
+    write_text(path, json.dumps(stored, indent=indent, ensure_ascii=False) + "\n")

@@ -1,8 +1,10 @@
 """The version of each stored format, and the migrations that bring an older file up to date.
 
 To change a format, append a function to its list in `MIGRATIONS`. That raises the version that is written.
+A file is migrated in memory each time it is read, and reading never changes it on disk.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 # The first function of a list turns version 1 into version 2, the second turns version 2 into version 3, and so on.
 MIGRATIONS: dict[str, list[Migration]] = {
+    # The version of a run folder is stored in its result.json, and that is the file that these migrations receive.
     "run": [],
     "checkpoint": [],
     "data position": [],
@@ -36,10 +39,15 @@ def read_versioned(kind: str, stored: Mapping[str, Any], source: object, key: st
         source: What to call the file in an error message.
         key: The entry of `stored` that holds its version.
 
+    Returns:
+        A new dictionary, in which `key` holds the current version.
+
     Raises:
         UserError: If a newer vidtune wrote the file, or if it has no valid version.
     """
-    version, current = stored.get(key), current_version(kind)
+    version = stored.get(key)
+    current = current_version(kind)
+    # `isinstance` would accept True.
     if type(version) is not int or version < 1:
         raise UserError(f"{source} has no valid format version ({key} is {version!r}). Restore it from a copy.")
     if version > current:
@@ -48,5 +56,6 @@ def read_versioned(kind: str, stored: Mapping[str, Any], source: object, key: st
         )
     contents = dict(stored)
     for migrate in MIGRATIONS[kind][version - 1 :]:
-        contents = migrate(contents)
+        # A migration may edit its argument in place, at any depth.
+        contents = migrate(copy.deepcopy(contents))
     return contents | {key: current}
