@@ -1,4 +1,8 @@
-"""Copies a run's metrics and samples to a tracker. The run folder has them all, whatever happens here."""
+"""Sends a run's metrics and sample videos to Weights & Biases or TensorBoard.
+
+The trainer talks to `RunLogger`, which drives the `Logger` that `logger.name` selects. The run folder gets every metric
+and video in any case, so a logger that fails never stops a job.
+"""
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -9,24 +13,42 @@ from vidtune.config.schema import Config
 from vidtune.errors import import_extra
 from vidtune.utils import console
 
-# A file, with its caption.
+# The path of each video file, with its caption.
 Videos = Sequence[tuple[Path, str]]
 
 
 class Logger(Protocol):
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
-    def videos(self, step: int, videos: Videos) -> None: ...
-    def close(self, failed: bool) -> None: ...
+    """A connection to one logging library. Any method may raise, and `RunLogger` turns that into a warning."""
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Record scalars by name. One step may be logged several times, and a resumed run repeats earlier steps."""
+
+    def videos(self, step: int, videos: Videos) -> None:
+        """Record the MP4 files that were sampled at a step."""
+
+    def close(self, failed: bool) -> None:
+        """Flush everything and end the run, marking it as failed if the library has such a state."""
 
 
 class RunLogger:
-    """Starts its tracker with the first thing to log, so that a run which is refused leaves nothing there."""
+    """Passes metrics and videos on to the logger that the config names, and shields the job from its failures.
+
+    The logger is started by the first thing that is logged, so a job that is refused leaves no empty run in it.
+
+    Args:
+        config: The job's config. With `logger.name=local`, nothing is sent anywhere.
+        folder: The run folder, in which the logger keeps its own files.
+        active: Whether this process logs. Pass True on rank 0 only.
+    """
 
     def __init__(self, config: Config, folder: Path, active: bool) -> None:
-        self._config, self._folder, self._name = config, folder, config.logger.name
-        self._active, self._warned = active and self._name != "local", False
-        self._id = uuid.uuid4().hex[:12]
-        self._tracker: Logger | None = None
+        self._config = config
+        self._folder = folder
+        self._name = config.logger.name
+        self._active = active and self._name != "local"
+        self._run_id = uuid.uuid4().hex[:12]
+        self._logger: Logger | None = None
+        self._warned = False
 
     def require_installed(self) -> None:
         """Raise UserError if the logger's library does not import. Call this before the job does any slow work."""
@@ -34,45 +56,56 @@ class RunLogger:
             import_extra(self._name, self._name)
 
     def state(self) -> dict[str, Any]:
-        return {"run_id": self._id}
+        """Return what a later job has to `restore` in order to log to the same wandb run."""
+        return {"run_id": self._run_id}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        # It comes from a run folder, and becomes part of a file name.
-        if str(stored := state.get("run_id", "")).isalnum():
-            self._id = str(stored)
+        """Continue the run that `state` came from. Call this before logging anything. An empty state is ignored."""
+        run_id = str(state.get("run_id", ""))
+        # The id comes from a run folder, which may be anyone's, and becomes part of a file name.
+        if run_id.isalnum():
+            self._run_id = run_id
 
     def log(self, line: Mapping[str, Any]) -> None:
-        if numbers := {
-            name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"
-        }:
-            self._send(line["step"], lambda tracker: tracker.log(line["step"], numbers))
+        """Send the numbers in one line of metrics.jsonl, at the line's `step`. Other values are left out."""
+        numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+        if numbers:
+            step = line["step"]
+            self._send(step, lambda logger: logger.log(step, numbers))
 
     def videos(self, step: int, videos: Videos) -> None:
-        self._send(step, lambda tracker: tracker.videos(step, videos))
+        """Send the videos that were sampled at a step."""
+        self._send(step, lambda logger: logger.videos(step, videos))
 
     def close(self, failed: bool) -> None:
-        if self._tracker:
-            self._send(0, lambda tracker: tracker.close(failed))
-        self._tracker, self._active = None, False
+        """Close the logger if it was started. Whatever is logged after this is dropped."""
+        if self._logger is not None:
+            self._send(0, lambda logger: logger.close(failed))
+        self._logger = None
+        self._active = False
 
-    def _send(self, step: int, use: Callable[[Logger], None]) -> None:
+    def _send(self, step: int, call: Callable[[Logger], None]) -> None:
+        """Apply `call` to the logger, starting it at `step` if necessary. Only the first failure is reported."""
         if not self._active:
             return
         try:
-            self._tracker = self._tracker or self._start(step)
-            use(self._tracker)
+            if self._logger is None:
+                self._logger = self._start_logger(step)
+            call(self._logger)
         except Exception as error:
-            # One that has started may recover. Trying to start again could cost a timeout at every step.
-            self._active = self._tracker is not None
+            # A logger that has started may recover, but trying again to start one could cost a timeout at every step.
+            if self._logger is None:
+                self._active = False
             if not self._warned:
                 self._warned = True
                 console.warn(f"{self._name} failed ({type(error).__name__}: {error}). The run folder has everything.")
 
-    def _start(self, step: int) -> Logger:
+    def _start_logger(self, first_step: int) -> Logger:
+        # Both libraries are optional, so each module is imported only when it is chosen.
         if self._name == "wandb":
             from vidtune.training.loggers.wandb import WandbLogger
 
-            return WandbLogger(self._config, self._folder, self._id)
+            return WandbLogger.start(self._config, self._folder, self._run_id)
         from vidtune.training.loggers.tensorboard import TensorBoardLogger
 
-        return TensorBoardLogger(self._config, self._folder, step)
+        return TensorBoardLogger.start(self._config, self._folder, first_step)

@@ -1,10 +1,11 @@
-"""TensorBoard's event files, in the run folder."""
+"""The logger for TensorBoard, which writes event files to `tensorboard/` in the run folder."""
 
 import dataclasses
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import yaml
 from PIL import Image
@@ -15,45 +16,57 @@ from vidtune.config.changes import storable
 from vidtune.config.schema import Config
 from vidtune.data import video
 
-# TensorBoard plays only GIFs, which are large.
-_LONGEST_SIDE = 384
+# TensorBoard plays only GIFs, which are large, so videos are scaled down to at most this many pixels a side.
+_MAX_GIF_SIDE = 384
 _FLUSH_SECONDS = 10
 
 
 class TensorBoardLogger:
-    def __init__(self, config: Config, folder: Path, first_step: int) -> None:
-        # Purging hides what an earlier attempt logged beyond the checkpoint that this one goes on from.
-        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=_FLUSH_SECONDS)
-        self._text(
-            "config",
-            yaml.safe_dump(dataclasses.asdict(storable(config)), sort_keys=False, allow_unicode=True),
-            first_step,
-        )
+    """A `Logger` that writes through a `SummaryWriter`. Create one with `start`."""
+
+    def __init__(self, writer: SummaryWriter) -> None:
+        self._writer = writer
+
+    @classmethod
+    def start(cls, config: Config, folder: Path, first_step: int) -> Self:
+        """Open a new event file in the run folder, and log the config as text at `first_step`."""
+        # Purging hides what an earlier job logged after the checkpoint from which this one resumes.
+        writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=_FLUSH_SECONDS)
+        logger = cls(writer)
+        config_text = yaml.safe_dump(dataclasses.asdict(storable(config)), sort_keys=False, allow_unicode=True)
+        logger._add_text("config", config_text, first_step)
+        return logger
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Write each value as a scalar."""
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
 
     def videos(self, step: int, videos: Sequence[tuple[Path, str]]) -> None:
+        """Write each video as an animated GIF, and its caption as text."""
         for path, caption in videos:
+            tag = f"samples/{path.stem}"
             # `add_video` writes the same summary, but needs moviepy to make the GIF.
-            summary = Summary(value=[Summary.Value(tag=f"samples/{path.stem}", image=_gif(path))])
+            summary = Summary(value=[Summary.Value(tag=tag, image=_to_gif(path))])
             self._writer._get_file_writer().add_summary(summary, step)
-            self._text(f"samples/{path.stem}/caption", caption, step)
+            self._add_text(f"{tag}/caption", caption, step)
 
     def close(self, failed: bool) -> None:
+        """Flush and close the event file. TensorBoard does not record whether a run failed."""
         self._writer.close()
 
-    def _text(self, tag: str, text: str, step: int) -> None:
-        # Indented, it is shown as it is and not read as Markdown.
+    def _add_text(self, tag: str, text: str, step: int) -> None:
+        # TensorBoard reads text as Markdown, in which an indented block is shown as it is.
         self._writer.add_text(tag, textwrap.indent(text, "    "), step)
 
 
-def _gif(path: Path) -> Summary.Image:
+def _to_gif(path: Path) -> Summary.Image:
     info = video.probe(path)
-    scale = min(1, _LONGEST_SIDE / max(info.height, info.width))
-    height, width = (max(1, round(side * scale)) for side in (info.height, info.width))
-    pixels = video.read(path, [(frame + 0.5) / info.fps for frame in range(info.frames)], (height, width))
-    first, *rest = map(Image.fromarray, pixels)
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000 / info.fps, loop=0)
-    return Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=file.getvalue())
+    scale = min(1, _MAX_GIF_SIDE / max(info.height, info.width))
+    height = max(1, round(info.height * scale))
+    width = max(1, round(info.width * scale))
+    times = [(frame + 0.5) / info.fps for frame in range(info.frames)]
+    first, *rest = [Image.fromarray(frame) for frame in video.read(path, times, (height, width))]
+    gif = io.BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 / info.fps, loop=0)
+    return Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif.getvalue())
