@@ -1,4 +1,4 @@
-"""Errors that a user can mend. They are shown as a few lines, without a traceback."""
+"""`UserError`, for problems that the user can mend, and helpers that word the common ones."""
 
 import difflib
 import importlib
@@ -7,11 +7,15 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """Names the key or file, the value and the way out."""
+    """A problem that the user can mend, such as a wrong setting or a missing file.
+
+    The command line shows it as a few lines, without a traceback. Its message should name the config key or the file,
+    the offending value and a way out.
+    """
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or all of them when none is near."""
+    """Return a sentence that offers the choice nearest to `word`, or all the choices if none is near."""
     options = sorted(choices)
     near = difflib.get_close_matches(word, options, n=1)
     if near:
@@ -20,22 +24,32 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
+    """Raise a `UserError` with a suggestion, unless the `value` of the config `key` is one of `choices`."""
     options = list(choices)
     if value not in options:
         raise UserError(f"{key}={value} is not known. {suggest(str(value), options)}")
 
 
 def out_of_memory(what: str, activity: str, host: bool) -> str:
-    """`activity` is what the job was doing, if that is known."""
-    offloading = "\nOffloading, the encoders and checkpoint.background_gib take host memory too." if host else ""
-    return (
-        f"{what}{f', while {activity}' if activity else ''}.\n"
-        "`vidtune plan` shows where the memory goes, and strategy=auto finds settings that fit.\n"
-        f"By hand: train.micro_batch=1, select=lora, precision=fp8, or a smaller data.size or data.frames.{offloading}"
-    )
+    """Return the message for a job that ran out of memory, with advice.
+
+    Args:
+        what: What happened, as a sentence without its full stop.
+        activity: What the job was doing, to follow the word "while". It is empty if that is not known.
+        host: Whether it was the host's memory that ran out, rather than the GPU's.
+    """
+    lines = [
+        f"{what}, while {activity}." if activity else f"{what}.",
+        "`vidtune plan` shows where the memory goes, and strategy=auto finds settings that fit.",
+        "By hand: train.micro_batch=1, select=lora, precision=fp8, or a smaller data.size or data.frames.",
+    ]
+    if host:
+        lines.append("Offloading, the encoders and checkpoint.background_gib take host memory too.")
+    return "\n".join(lines)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise a `UserError` that says to install it or vidtune's `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

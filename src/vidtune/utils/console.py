@@ -1,4 +1,7 @@
-"""What each rank is doing, for the message that explains a failure."""
+"""What a job tells its user: messages, tables, progress bars, and what each rank was doing when it failed.
+
+Only rank 0 prints. Text is printed as it is, with none of rich's markup.
+"""
 
 import contextlib
 import os
@@ -17,15 +20,18 @@ _LOG_EVERY_SECONDS = 15
 
 
 def say(text: str = "") -> None:
+    """Print a line. Characters that cannot be encoded, as in a badly encoded file name, are escaped."""
     # Soft wrapping keeps paths and code whole for copying.
     _console.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)
 
 
 def warn(text: str) -> None:
+    """Print `text` after "Warning: "."""
     say(f"Warning: {text}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print an indented table without borders. A cell that is too wide is folded rather than cut."""
     grid = Table(*header, box=None, padding=(0, 0, 0, 2))
     for column in grid.columns:
         column.overflow = "fold"
@@ -35,7 +41,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 class Progress:
-    """A bar with the time left on a terminal, and a line now and then in a log."""
+    """A progress display, used as a context manager, that counts from `done` up to `total`.
+
+    On a terminal it is a bar with the time left. In a log it is a line now and then, and one at the end.
+    """
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self._bar = progress.Progress(
@@ -50,42 +59,54 @@ class Progress:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task(title, total=total, completed=done, note="")
-        self._live = _console.is_terminal and total > 0
-        self._logged = monotonic()
+        self._show_bar = _console.is_terminal and total > 0
+        self._last_logged = monotonic()
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self._show_bar:
             self._bar.start()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if self._live:
+        if self._show_bar:
             self._bar.stop()
 
     def advance(self, note: str = "") -> None:
+        """Count one more unit as done, and show `note` beside the count."""
         self._bar.update(self._task, advance=1, note=note)
+        if self._show_bar:
+            return
         task = self._bar.tasks[0]
-        if not self._live and (task.finished or monotonic() - self._logged > _LOG_EVERY_SECONDS):
-            self._logged = monotonic()
-            left = f"{task.time_remaining:.0f} s left" if task.time_remaining else ""
-            say("  ".join(filter(None, (f"{task.description} {task.completed}/{task.total}", note, left))))
+        if task.finished or monotonic() - self._last_logged > _LOG_EVERY_SECONDS:
+            self._last_logged = monotonic()
+            parts = [f"{task.description} {task.completed}/{task.total}"]
+            if note:
+                parts.append(note)
+            if task.time_remaining:
+                parts.append(f"{task.time_remaining:.0f} s left")
+            say("  ".join(parts))
 
 
 class Activity:
-    """What this rank is doing. It is kept in a file too, since a rank that is killed has no last words."""
+    """What this rank is doing, for the message that explains a failure. Use the module's one instance, `activity`.
+
+    The text is kept in a file too, so that the launcher can read it after a rank has been killed without warning.
+    """
 
     def __init__(self) -> None:
         self.text = ""
-        self._file: int | None = None
+        self._descriptor: int | None = None
 
     def keep_in(self, folder: Path, rank: int) -> None:
-        self._file = os.open(folder / f"activity-{rank}", os.O_WRONLY | os.O_CREAT, 0o600)
+        """Write each later note to this rank's file in `folder`, where `last_activity` finds it."""
+        self._descriptor = os.open(_activity_file(folder, rank), os.O_WRONLY | os.O_CREAT, 0o600)
 
     def note(self, text: str) -> None:
-        """`text` goes after "while"."""
-        if text != self.text and self._file is not None:
+        """Record what the rank is doing now. `text` must read well after the word "while"."""
+        if text != self.text and self._descriptor is not None:
+            # The file is not truncated, so only its first line counts.
             with contextlib.suppress(OSError):
-                os.pwrite(self._file, f"{text}\n".encode(), 0)
+                os.pwrite(self._descriptor, f"{text}\n".encode(), 0)
         self.text = text
 
 
@@ -93,5 +114,13 @@ activity = Activity()
 
 
 def last_activity(folder: Path, rank: int) -> str:
-    path = folder / f"activity-{rank}"
-    return path.read_bytes().partition(b"\n")[0].decode(errors="replace") if path.exists() else ""
+    """Return the last note that a rank wrote to `folder`, or an empty string if it wrote none."""
+    path = _activity_file(folder, rank)
+    if not path.exists():
+        return ""
+    first_line = path.read_bytes().partition(b"\n")[0]
+    return first_line.decode(errors="replace")
+
+
+def _activity_file(folder: Path, rank: int) -> Path:
+    return folder / f"activity-{rank}"

@@ -1,7 +1,9 @@
-"""Writes that appear whole or not at all, and reads that explain a damaged file."""
+"""File helpers: atomic writes and deletions, reading JSON, free disk space and the user's cache folder.
+
+An atomic write first makes a draft, which is a hidden sibling of the final path, and then renames it.
+"""
 
 import errno
-import itertools
 import json
 import os
 import shutil
@@ -13,80 +15,71 @@ from typing import Any
 
 from vidtune.errors import UserError
 
+# The length of the random tag in a draft's name.
+_TAG_DIGITS = 12
+
 
 @contextmanager
 def atomic(path: Path, durable: bool = False) -> Iterator[Path]:
-    """Yields a hidden sibling to make a file or folder at. It becomes `path` if the block succeeds.
+    """Yield a path at which to make a file or a folder, which becomes `path` if the block succeeds.
 
-    That is proof against a killed process. `durable` makes it proof against a power cut too, and waits for the disk.
+    A killed process therefore never leaves `path` half written. With `durable`, neither does a power cut, at the price
+    of waiting for the disk.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _hidden(path)
+    draft = _draft_path(path)
     try:
         yield draft
-        for written in (*draft.rglob("*"), draft) if durable else ():
-            _sync(written)
+        if durable:
+            for written in (*draft.rglob("*"), draft):
+                _fsync(written)
         draft.replace(path)
         if durable:
-            _sync(path.parent)
+            _fsync(path.parent)
     finally:
         _delete(draft)
 
 
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    """Write a UTF-8 file through `atomic`. Characters that cannot be encoded are escaped."""
+    with atomic(path, durable) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
-    """Yields a hidden sibling of `path`, not yet made, which is deleted afterwards."""
+    """Yield a hidden sibling of `path` that does not exist yet, and delete whatever is made there afterwards."""
+    draft = _draft_path(path)
     try:
-        yield (draft := _hidden(path))
+        yield draft
     finally:
         _delete(draft)
 
 
 def remove(path: Path) -> None:
-    """A folder is never seen half deleted."""
-    _delete(path.rename(_hidden(path)))
+    """Delete a file or a folder. It is renamed first, so that a folder is never seen half deleted."""
+    _delete(path.rename(_draft_path(path)))
 
 
 def remove_drafts(path: Path) -> None:
-    """Deletes what killed processes left of `path`, whose name may be a glob."""
-    for draft in path.parent.glob(f".{'[0-9a-f]' * 12}.{path.name}"):
+    """Delete the drafts of `path` that killed processes left behind. The last component of `path` may be a glob."""
+    any_tag = "[0-9a-f]" * _TAG_DIGITS
+    for draft in path.parent.glob(f".{any_tag}.{path.name}"):
         _delete(draft)
 
 
 def set_aside(path: Path, name: str) -> Path:
-    """Renames `path`, with a number after `name` if that is taken."""
-    targets = (path.with_name(name + f"-{number}" * (number > 1)) for number in itertools.count(1))
-    return path.rename(next(target for target in targets if not target.exists()))
-
-
-def _hidden(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name}")
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def write_text(path: Path, text: str, durable: bool = False) -> None:
-    with atomic(path, durable) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    """Rename `path` to `name` in the same folder, or to `name-2`, `name-3`... if that is taken. Return the new path."""
+    target = path.with_name(name)
+    number = 1
+    while target.exists():
+        number += 1
+        target = path.with_name(f"{name}-{number}")
+    return path.rename(target)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object. A file that is missing, damaged or holds anything else raises a `UserError`."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -99,18 +92,46 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def free_space(folder: Path) -> int:
-    return shutil.disk_usage(next(parent for parent in (folder, *folder.parents) if parent.exists())).free
+    """Return the free bytes on the disk that holds `folder`, which need not exist yet."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(existing).free
 
 
 def require_space(folder: Path, size: int, what: str, remedy: str) -> None:
-    if size > (free := free_space(folder)):
+    """Raise a `UserError` unless `size` bytes fit in `folder`. Its message starts with `what` and ends in `remedy`."""
+    free = free_space(folder)
+    if size > free:
         raise UserError(f"{what} needs {size / 2**30:.1f} GiB in {folder}, which has {free / 2**30:.1f} free. {remedy}")
 
 
 def absolute_path(path: str) -> Path:
+    """Expand `~` and make the path absolute, without resolving symbolic links."""
     return Path(path).expanduser().absolute()
 
 
 def user_cache_dir() -> Path:
+    """Return `$VIDTUNE_CACHE`, or else the folder `vidtune` in `$XDG_CACHE_HOME` or in `~/.cache`."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vidtune")
     return absolute_path(os.environ.get("VIDTUNE_CACHE") or str(default))
+
+
+def _draft_path(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:_TAG_DIGITS]}.{path.name}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)

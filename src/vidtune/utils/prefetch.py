@@ -1,4 +1,4 @@
-"""Work done ahead of its use, on threads."""
+"""An ordered `map` that works ahead of its consumer, on threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -12,7 +12,11 @@ Out = TypeVar("Out")
 def prefetch(
     work: Callable[[In], Out], inputs: Iterable[In], ahead: int, threads: int | None = None
 ) -> Generator[Out, None, None]:
-    """`map(work, inputs)`, with up to `ahead` results made while the caller uses the present one."""
+    """Yield `work(value)` for each input, in order, making up to `ahead` more results while the caller uses one.
+
+    `threads` defaults to `ahead`. `inputs` is consumed on the caller's thread, and an error in `work` is raised when
+    its result is due. Closing the generator cancels the calls that have not started, and waits for the others.
+    """
     pool = ThreadPoolExecutor(threads or ahead)
     waiting: deque[Future[Out]] = deque()
     try:

@@ -1,4 +1,8 @@
-"""Many tensors as safetensors files in diffusers' layout, written and read in bounded memory."""
+"""Reads and writes safetensors files in diffusers' layout, without holding all the tensors in memory.
+
+A set of tensors is either `{stem}.safetensors`, or numbered files such as `{stem}-00001-of-00003.safetensors` with
+`{stem}.safetensors.index.json`. As in diffusers, these files are called shards. They have nothing to do with ranks.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +20,13 @@ SHARD_BYTES = 2**29
 
 
 class StoredTensors(Mapping[str, torch.Tensor]):
-    """Reads a tensor when it is asked for."""
+    """The tensors in some safetensors files, each read from disk whenever it is looked up.
+
+    The headers are read at once, so a damaged file raises a `UserError` before any weight is loaded.
+
+    Attributes:
+        shapes: The shape of every tensor, by name.
+    """
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._files: dict[str, Path] = {}
@@ -31,7 +41,7 @@ class StoredTensors(Mapping[str, torch.Tensor]):
             self._files |= dict.fromkeys(shapes, path)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # Opened for each tensor: the pages of a mapped file count as this process's memory until it is closed.
+        # The file is opened for each tensor, because its mapped pages count as this process's memory until it closes.
         with safe_open(self._files[name], "pt") as file:
             return file.get_tensor(name).clone()
 
@@ -46,49 +56,64 @@ class StoredTensors(Mapping[str, torch.Tensor]):
 
 
 def shard_files(folder: Path, stem: str) -> list[Path]:
+    """Return the paths of the shards that the index lists, or of the single file if there is no index."""
     index = folder / f"{stem}.safetensors.index.json"
     if not index.is_file():
         return [folder / f"{stem}.safetensors"]
-    return [folder / Path(file).name for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    file_names = set(read_json(index).get("weight_map", {}).values())
+    # Only the last component is used, so that an index cannot point outside its folder.
+    return [folder / Path(file_name).name for file_name in sorted(file_names)]
 
 
 def read_shards(folder: Path, stem: str) -> StoredTensors:
+    """Open the tensors that `write_shards` or diffusers wrote under `stem`."""
     return StoredTensors(shard_files(folder, stem))
 
 
 def write_shards(
     folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]], limit: int = SHARD_BYTES
 ) -> None:
-    """`stem.safetensors`, or numbered shards and their index if the tensors pass `limit` bytes."""
-    shards: list[list[str]] = []
-    held: dict[str, torch.Tensor] = {}
-    total = size = 0
+    """Write (name, tensor) pairs as one file, or as shards with an index if they take more than `limit` bytes.
+
+    The tensors may be on any device. Only one shard is in host memory at a time, and no tensor is split.
+    """
+    names_by_shard: list[list[str]] = []
+    pending: dict[str, torch.Tensor] = {}
+    pending_bytes = 0
+    total_bytes = 0
 
     def flush() -> None:
-        save_tensors(held, folder / f"{stem}.{len(shards)}")
-        shards.append(list(held))
-        held.clear()
+        # The final name includes the number of shards, which is not known yet.
+        save_tensors(pending, folder / f"{stem}.{len(names_by_shard)}")
+        names_by_shard.append(list(pending))
+        pending.clear()
 
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > limit:
+        if pending and pending_bytes + tensor.nbytes > limit:
             flush()
-            size = 0
-        held[name] = tensor.cpu()
-        size, total = size + tensor.nbytes, total + tensor.nbytes
+            pending_bytes = 0
+        pending[name] = tensor.cpu()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
     flush()
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-        (folder / f"{stem}.{number}").rename(folder / file)
-        places |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    if len(names_by_shard) == 1:
+        (folder / f"{stem}.0").rename(folder / f"{stem}.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(names_by_shard):
+        file_name = f"{stem}-{number + 1:05d}-of-{len(names_by_shard):05d}.safetensors"
+        (folder / f"{stem}.{number}").rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write one safetensors file. A failure, such as a full disk, raises a `UserError`."""
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
     try:
-        save_file({name: t.contiguous() for name, t in tensors.items()}, path, {"format": "pt", **(metadata or {})})
+        save_file(contiguous, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise UserError(f"{path.parent} could not be written: {error}. Check its disk's free space.") from error
     # safetensors makes its files private, whatever the umask; a folder's mode shows what the umask allows.
