@@ -1,1 +1,1 @@
-"""Ways to spend less memory on a step."""
+"""Memory optimizations: gradient checkpointing, CPU offload of activations, block swap and feed-forward chunking."""

@@ -1,104 +1,152 @@
-"""Runs a model for inference with one block in memory at a time."""
+"""Two ways to run a model while only one or two of its blocks have their weights on the device.
+
+`BlockSwap` holds the frozen weights in pinned host memory, and copies the next block in while the current one runs. It
+is fast and supports the backward pass, but the whole model must fit on the host. Training uses it for
+`memory.stream_frozen`, and so does a text encoder that is too large for the GPU.
+
+`load_blocks_on_demand` holds the weights nowhere. It reads a block from its files for each call, in fp32, and drops it
+afterwards. That is slow and for inference only, but needs little memory on the host too. It serves to check exports,
+to sample from a model that does not fit the GPU, and to run an expert that is not being trained.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
-from vidtune.memory.offload import CopyStream, Done, pinned
+from vidtune.memory.offload import CopyEvent, CopyStream, pinned
 from vidtune.utils.modules import assign, placeholder
-
-
-def frozen_parameters(blocks: Mapping[str, nn.Module]) -> dict[str, str]:
-    """The block that each belongs to, by name."""
-    return {
-        name: prefix
-        for prefix, block in blocks.items()
-        for name, value in block.named_parameters(prefix=prefix)
-        if not value.requires_grad
-    }
+from vidtune.utils.torch_compat import tensor_leaves
 
 
 class BlockSwap:
-    """The parameters stay on the device throughout, but have memory behind them only around their block's turn.
+    """Block swap: keeps the blocks' frozen weights on the host, and only the current and the next block on the device.
 
-    Resizing their storage, as FSDP does, keeps valid every view of them that autograd has saved.
+    Every tensor of the model must be passed through `place` as it is loaded. A swapped parameter always belongs to the
+    device, but has memory behind it only around its block's turn. Its storage is resized, as in FSDP, so that every
+    view of it that autograd has saved stays valid. Nothing is copied back, because frozen weights do not change.
     """
 
     def __init__(self, blocks: Mapping[str, nn.Module], device: torch.device) -> None:
-        self._link, self._owners = CopyStream(device), frozen_parameters(blocks)
-        self._pairs: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {name: [] for name in blocks}
-        self._present: dict[str, Done] = {}
-        # Learnt from the calls, since a UNet does not run its blocks in the order that it lists them.
-        self._after: dict[str | None, str] = {}
-        self._before: dict[str, str | None] = {}
-        self._last: str | None = None
-        for name, block in blocks.items():
-            block.register_forward_pre_hook(functools.partial(self._entering, name))
-            block.register_forward_hook(functools.partial(self._leaving, name))
+        self._copy_stream = CopyStream(device)
+        self._block_of = frozen_parameters(blocks)
+        # For each block, its weights as (device tensor, pinned host tensor).
+        self._weights: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {name: [] for name in blocks}
+        # The blocks that have device memory, each with the end of the copy that fills it.
+        self._resident: dict[str, CopyEvent] = {}
+        # The order is learnt from the calls, since a model need not run its blocks in the order that it lists them.
+        self._next: dict[str | None, str] = {}
+        self._previous: dict[str, str | None] = {}
+        self._last_called: str | None = None
+        self._register_hooks(blocks)
 
     def place(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor to put in the model, for one that has just been read."""
-        device = self._link.device
-        if name not in self._owners:
+        """Return the device tensor to put in the model under `name`, given the value that has just been read.
+
+        For a frozen parameter of a block the value is copied to pinned memory, and the result has an empty storage.
+        """
+        device = self._copy_stream.device
+        if name not in self._block_of:
             return tensor.to(device)
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-        # Writing through `.data` does not count as a change, which would make autograd refuse the saved weight.
-        self._pairs[self._owners[name]].append((empty.data, pinned(tensor.shape, tensor.dtype, device).copy_(tensor)))
-        empty.untyped_storage().resize_(0)
-        return empty
+        on_device = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        on_host = pinned(tensor.shape, tensor.dtype, device).copy_(tensor)
+        # Writing through `.data` does not count as an in-place change, which would make autograd refuse the weight.
+        self._weights[self._block_of[name]].append((on_device.data, on_host))
+        on_device.untyped_storage().resize_(0)
+        return on_device
 
-    def _entering(self, name: str, *_: Any) -> None:
-        self._after[self._last], self._before[name] = name, self._before.get(name, self._last)
-        self._last = name
-        self._visit(name, self._after.get(name))
+    def _register_hooks(self, blocks: Mapping[str, nn.Module]) -> None:
+        for name, block in blocks.items():
+            block.register_forward_pre_hook(functools.partial(self._before_forward, name))
+            block.register_forward_hook(functools.partial(self._after_forward, name))
 
-    def _leaving(self, name: str, block: nn.Module, arguments: Any, output: Any) -> None:
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
-                tensor.register_hook(lambda _: self._visit(name, self._before[name]))
+    def _before_forward(self, name: str, block: nn.Module, args: object) -> None:
+        self._next[self._last_called] = name
+        self._previous.setdefault(name, self._last_called)
+        self._last_called = name
+        self._swap_in(name, upcoming=self._next.get(name))
 
-    def _visit(self, name: str, upcoming: str | None) -> None:
-        for done in [other for other in self._present if other not in (name, upcoming)]:
-            self._link.wait(self._present.pop(done))
-            for target, _ in self._pairs[done]:
-                target.untyped_storage().resize_(0)
+    def _after_forward(self, name: str, block: nn.Module, args: object, output: object) -> None:
+        # The gradient of an output arrives just before the block's backward pass, which runs the blocks in reverse.
+        for tensor in tensor_leaves(output):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: self._swap_in(name, upcoming=self._previous[name]))
+
+    def _swap_in(self, name: str, upcoming: str | None) -> None:
+        """Make block `name` ready to run, start to copy `upcoming`, and free all other blocks."""
+        for other in list(self._resident):
+            if other not in (name, upcoming):
+                self._free(other)
         for wanted in (name, upcoming):
-            if wanted is not None and wanted not in self._present:
-                for target, _ in self._pairs[wanted]:
-                    target.untyped_storage().resize_(target.nbytes)
-                self._present[wanted] = self._link.copy(self._pairs[wanted])
-        self._link.wait(self._present[name])
+            if wanted is not None and wanted not in self._resident:
+                self._start_copy(wanted)
+        self._copy_stream.wait(self._resident[name])
+
+    def _start_copy(self, name: str) -> None:
+        for on_device, _ in self._weights[name]:
+            on_device.untyped_storage().resize_(on_device.nbytes)
+        self._resident[name] = self._copy_stream.copy(self._weights[name])
+
+    def _free(self, name: str) -> None:
+        self._copy_stream.wait(self._resident.pop(name))
+        for on_device, _ in self._weights[name]:
+            on_device.untyped_storage().resize_(0)
+
+
+def frozen_parameters(blocks: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Map the full name of each frozen parameter in `blocks` to the name of its block."""
+    block_of = {}
+    for block_name, block in blocks.items():
+        for name, parameter in block.named_parameters(prefix=block_name):
+            if not parameter.requires_grad:
+                block_of[name] = block_name
+    return block_of
 
 
 def load_blocks_on_demand(
     model: nn.Module, blocks: Mapping[str, nn.Module], value: Callable[[str], torch.Tensor], device: torch.device
 ) -> None:
-    """Fills an empty model in fp32, except for its blocks, whose parameters are read for each call and then dropped."""
-    streamed = {prefix: dict(block.named_parameters(prefix=prefix)) for prefix, block in blocks.items()}
-    inside = {name for names in streamed.values() for name in names}
-    stored = model.state_dict()
-    for name, tensor in (dict(model.named_buffers()) | stored).items():
-        if name in inside:
-            assign(model, name, placeholder(tensor.shape, device))
+    """Prepare a model on the meta device for inference in fp32, with one block in memory at a time.
+
+    `value(name)` reads one tensor of the state dict. Everything outside the blocks is loaded now. A block's parameters
+    are read before each of its calls and dropped after it.
+    """
+    names_by_block: dict[str, list[str]] = {}
+    on_demand: set[str] = set()
+    for block_name, block in blocks.items():
+        names_by_block[block_name] = [name for name, _ in block.named_parameters(prefix=block_name)]
+        on_demand.update(names_by_block[block_name])
+
+    state_dict = model.state_dict()
+
+    def read(name: str) -> torch.Tensor:
+        return _to_fp32(value(name), device)
+
+    def drop(name: str) -> torch.Tensor:
+        return placeholder(state_dict[name].shape, device)
+
+    for name, tensor in (dict(model.named_buffers()) | state_dict).items():
+        if name in on_demand:
+            assign(model, name, drop(name))
+        elif name in state_dict:
+            assign(model, name, read(name))
         else:
-            assign(model, name, _fp32(value(name) if name in stored else tensor, device))
-    for prefix, block in blocks.items():
-        # Held by object, because loading a LoRA afterwards renames them.
-        parameters = {name: model.get_parameter(name) for name in streamed[prefix]}
-        block.register_forward_pre_hook(functools.partial(_set, parameters, lambda name: _fp32(value(name), device)))
-        block.register_forward_hook(
-            functools.partial(_set, parameters, lambda name: placeholder(stored[name].shape, device))
-        )
+            # A buffer that is not persistent is not in the files. The model computed it when it was built.
+            assign(model, name, _to_fp32(tensor, device))
+
+    for block_name, block in blocks.items():
+        # The hooks hold the parameters themselves, because loading a LoRA afterwards changes their names.
+        parameters = {name: model.get_parameter(name) for name in names_by_block[block_name]}
+        block.register_forward_pre_hook(functools.partial(_set_data, parameters, read))
+        block.register_forward_hook(functools.partial(_set_data, parameters, drop))
 
 
-def _set(parameters: Mapping[str, nn.Parameter], value: Callable[[str], torch.Tensor], *_: Any) -> None:
+def _set_data(parameters: Mapping[str, nn.Parameter], value: Callable[[str], torch.Tensor], *hook_args: object) -> None:
     for name, parameter in parameters.items():
         parameter.data = value(name)
 
 
-def _fp32(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.to(device).float() if tensor.is_floating_point() else tensor.to(device)
+def _to_fp32(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = tensor.to(device)
+    return tensor.float() if tensor.is_floating_point() else tensor

@@ -1,8 +1,11 @@
-"""Runs the layers that treat each token alone on pieces of the sequence, in both directions."""
+"""Feed-forward chunking (`memory.chunks`): runs the layers that treat each token alone on parts of the sequence.
+
+Only one chunk's intermediate activations exist at a time, in the forward and in the backward pass. The price is one
+more forward pass through those layers.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,16 +13,23 @@ from torch.utils.checkpoint import checkpoint
 
 
 def chunk_block(block: nn.Module, chunks: int) -> None:
+    """Make the block's feed-forward layers, LayerNorms and RMSNorms process their input in `chunks` parts.
+
+    The setting is a number of chunks rather than a chunk length, because under ZeRO-3 every rank must make the same
+    calls, whatever the size of its bucket.
+    """
     for module in block.modules():
         if isinstance(module, nn.LayerNorm | nn.RMSNorm) or type(module).__name__ in ("FeedForward", "RMSNorm"):
-            module.forward = functools.partial(_in_pieces, module.forward, chunks)
+            module.forward = functools.partial(_chunked_forward, module.forward, chunks)
 
 
-def _in_pieces(forward: Callable[..., Any], chunks: int, tokens: torch.Tensor) -> torch.Tensor:
-    """A count, not a length: under ZeRO-3 every rank must make the same calls, whatever its bucket."""
+def _chunked_forward(forward: Callable[..., torch.Tensor], chunks: int, tokens: torch.Tensor) -> torch.Tensor:
+    """Apply `forward` to `tokens`, [..., channels], split along the longest axis other than the last."""
     axis = max(range(tokens.ndim - 1), key=tokens.size)
     length = tokens.size(axis)
-    pieces = tokens.split([length // chunks + (number < length % chunks) for number in range(chunks)], axis)
-    # Only the input is kept, and the backward pass recomputes one piece at a time.
-    run = functools.partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
-    return torch.cat([run(piece) for piece in pieces], axis)
+    # The first `length % chunks` chunks are one token longer than the rest.
+    sizes = [length // chunks + (index < length % chunks) for index in range(chunks)]
+    if torch.is_grad_enabled():
+        # Only the input is kept, and the backward pass recomputes one chunk at a time.
+        forward = functools.partial(checkpoint, forward, use_reentrant=False)
+    return torch.cat([forward(chunk) for chunk in tokens.split(sizes, axis)], axis)

@@ -1,114 +1,171 @@
-"""Recomputes a block in the backward pass, except for the results that are dear to compute and cheap to keep."""
+"""Gradient checkpointing (`memory.checkpointing`): saves memory by recomputing each block in the backward pass.
+
+A block always keeps its inputs. The policy says which expensive results it keeps too:
+
+- `all` keeps nothing more, and recomputes the whole block.
+- `attention` keeps the output of self-attention.
+- `matmuls` keeps the outputs of all attention, linear layers and convolutions.
+- `none` turns checkpointing off.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from vidtune.memory.offload import ActivationOffload
+from vidtune.utils.torch_compat import (
+    Operator,
+    TorchDispatchMode,
+    mutates_arguments,
+    operator_name,
+    set_compile_cache_key,
+    storage_id,
+    tree_flatten,
+    tree_unflatten,
+)
 
 # The operators behind SDPA's kernels, xformers and FlashAttention all have one of these in their names.
-_ATTENTION = ("attention", "flash_attn", "flash_fwd")
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::convolution", "vidtune::adapted_linear")
+_ATTENTION_WORDS = ("attention", "flash_attn", "flash_fwd")
+_MATMUL_OPERATORS = ("aten::mm", "aten::addmm", "aten::convolution", "vidtune::adapted_linear")
 
 
-def is_attention(operator: Any) -> bool:
-    return any(word in operator._name for word in _ATTENTION)
+def checkpoint_block(block: nn.Module, degree: str, offload: ActivationOffload | None) -> None:
+    """Checkpoint `block` under the policy named by `degree`. The results that it keeps go to `offload`, if given.
 
-
-def keeps(degree: str, operator: Any, args: Any) -> bool:
-    if degree == "matmuls":
-        return is_attention(operator) or operator._name in _PRODUCTS
-    # Attention to a caption costs no more than a linear layer, so it is recomputed like one.
-    return is_attention(operator) and args[0].shape == args[1].shape
+    This wraps `forward` rather than the module, so that the parameters keep their names. Diffusers' own
+    `enable_gradient_checkpointing` is not used, because it skips some blocks.
+    """
+    block.forward = functools.partial(checkpointed, block.forward, degree, offload)
 
 
 def checkpointed(
     forward: Callable[..., Any], degree: str, offload: ActivationOffload | None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Calls `forward` so that the backward pass calls it again."""
+    """Return `forward(*args, **kwargs)`, arranging for the backward pass to recompute what the policy does not keep."""
     if degree == "none" or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options: dict[str, Any] = {}
-    if degree != "all" and torch.compiler.is_compiling():
-        options["context_fn"] = _compiled_matmuls if degree == "matmuls" else _compiled_attention
-    elif degree != "all":
-        options["context_fn"] = functools.partial(_contexts, degree, offload)
-    # Tensors given by keyword would be held out of the offload's reach.
-    flat = functools.partial(_by_keyword, forward, tuple(kwargs))
-    # The reentrant kind would drop the gradients of a block whose inputs all come from frozen layers.
-    return checkpoint(flat, *args, *kwargs.values(), use_reentrant=False, **options)
+    if degree != "all":
+        if torch.compiler.is_compiling():
+            options["context_fn"] = _compiled_matmuls if degree == "matmuls" else _compiled_attention
+        else:
+            options["context_fn"] = functools.partial(_eager_contexts, degree, offload)
+    # Everything is passed by position, because `checkpoint` holds keyword arguments out of the offload's reach.
+    positional_forward = functools.partial(_call_with_keywords, forward, tuple(kwargs))
+    # Reentrant checkpointing would drop the gradients of a block whose inputs all come from frozen layers.
+    return checkpoint(positional_forward, *args, *kwargs.values(), use_reentrant=False, **options)
 
 
-def checkpoint_block(block: nn.Module, degree: str, offload: ActivationOffload | None) -> None:
-    """Diffusers' own switch skips some blocks. Wrapping `forward`, not the module, keeps parameter names."""
-    block.forward = functools.partial(checkpointed, block.forward, degree, offload)
+def _call_with_keywords(forward: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:
+    """Call `forward`, passing the last of `values` under the names in `keywords`."""
+    positional = len(values) - len(keywords)
+    return forward(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
 
-def _by_keyword(forward: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
-    count = len(values) - len(names)
-    return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+def is_attention(operator: Operator) -> bool:
+    """Return whether the operator is a fused attention kernel, forward or backward."""
+    name = operator_name(operator)
+    return any(word in name for word in _ATTENTION_WORDS)
 
 
-def _policy(degree: str, context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if keeps(degree, operator, args) else CheckpointPolicy.MUST_RECOMPUTE
+def _keeps_output(policy: str, operator: Operator, args: Sequence[Any]) -> bool:
+    """Return whether the policy `attention` or `matmuls` keeps the output of this call."""
+    if policy == "matmuls":
+        return is_attention(operator) or operator_name(operator) in _MATMUL_OPERATORS
+    # Self-attention has queries and keys of one shape. Cross-attention to a caption costs no more than a linear
+    # layer, so it is recomputed like one.
+    return is_attention(operator) and args[0].shape == args[1].shape
 
 
-def _compiled_attention() -> Any:
-    return create_selective_checkpoint_contexts(functools.partial(_policy, "attention"))
+# Selective checkpointing under torch.compile, which needs PyTorch's own contexts.
 
 
-def _compiled_matmuls() -> Any:
-    return create_selective_checkpoint_contexts(functools.partial(_policy, "matmuls"))
+def _compiled_policy(policy: str, context: object, operator: Operator, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if _keeps_output(policy, operator, args) else CheckpointPolicy.MUST_RECOMPUTE
 
 
-# The compiler takes only plain functions here, and caches their graphs only if they say what they are.
-_compiled_attention.cache_hash = f"attention {_ATTENTION}"  # type: ignore[attr-defined]
-_compiled_matmuls.cache_hash = f"matmuls {_ATTENTION} {_PRODUCTS}"  # type: ignore[attr-defined]
+def _compiled_attention() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    return create_selective_checkpoint_contexts(functools.partial(_compiled_policy, "attention"))
 
 
-def _contexts(degree: str, offload: ActivationOffload | None) -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """PyTorch's own pair holds its results where they cannot be offloaded, and fails if one is changed in place."""
-    kept: dict[int, Any] = {}
-    return _Record(degree, offload, kept), _Replay(degree, offload, kept)
+def _compiled_matmuls() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    return create_selective_checkpoint_contexts(functools.partial(_compiled_policy, "matmuls"))
 
 
-class _Selective(TorchDispatchMode):
-    def __init__(self, degree: str, offload: ActivationOffload | None, kept: dict[int, Any]) -> None:
+# The compiler takes only a plain function as `context_fn`, and caches the graph only if that function has a key.
+set_compile_cache_key(_compiled_attention, f"attention {_ATTENTION_WORDS}")
+set_compile_cache_key(_compiled_matmuls, f"matmuls {_ATTENTION_WORDS} {_MATMUL_OPERATORS}")
+
+
+# Selective checkpointing in eager mode. PyTorch's own contexts hold their results where these cannot be offloaded,
+# and fail if one is changed in place.
+
+
+class _KeptOutput(NamedTuple):
+    """An operator's output, flattened. The leaves at `tensor_indices` are tensors, or handles from the offload."""
+
+    leaves: list[Any]
+    structure: Any
+    tensor_indices: list[int]
+
+
+def _eager_contexts(policy: str, offload: ActivationOffload | None) -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """Return the contexts for one forward pass of a block and for its recomputation."""
+    kept: dict[int, _KeptOutput] = {}
+    return _KeepOutputs(policy, offload, kept), _ReuseOutputs(policy, offload, kept)
+
+
+class _SelectiveMode(TorchDispatchMode):
+    """The state of either pass. Both number the calls that the policy keeps from 1, and that number keys `kept`."""
+
+    def __init__(self, policy: str, offload: ActivationOffload | None, kept: dict[int, _KeptOutput]) -> None:
         super().__init__()
-        self.degree, self.offload, self.kept = degree, offload, kept
-        self.count = 0
-        self.made_by: dict[int, int] = {}
+        self.policy = policy
+        self.offload = offload
+        self.kept = kept
+        self.call_number = 0
 
 
-class _Record(_Selective):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable and args and isinstance(args[0], torch.Tensor):
-            self.kept.pop(self.made_by.get(args[0].untyped_storage()._cdata, 0), None)
+class _KeepOutputs(_SelectiveMode):
+    """Stores the outputs that the policy keeps, during the forward pass."""
+
+    def __init__(self, policy: str, offload: ActivationOffload | None, kept: dict[int, _KeptOutput]) -> None:
+        super().__init__(policy, offload, kept)
+        self.call_by_storage: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if mutates_arguments(func) and args and isinstance(args[0], torch.Tensor):
+            # An output that is changed in place is forgotten, and so will be recomputed.
+            producer = self.call_by_storage.get(storage_id(args[0].untyped_storage()))
+            if producer is not None:
+                self.kept.pop(producer, None)
         output = func(*args, **(kwargs or {}))
-        if keeps(self.degree, func, args):
-            self.count += 1
+        if _keeps_output(self.policy, func, args):
+            self.call_number += 1
             leaves, structure = tree_flatten(output)
-            tensors = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
-            for place, tensor in tensors.items():
-                self.made_by[tensor.untyped_storage()._cdata] = self.count
-                leaves[place] = self.offload.pack(tensor) if self.offload else tensor.detach()
-            self.kept[self.count] = (leaves, structure, tuple(tensors))
+            tensor_indices = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+            for index in tensor_indices:
+                tensor = leaves[index]
+                self.call_by_storage[storage_id(tensor.untyped_storage())] = self.call_number
+                leaves[index] = self.offload.pack(tensor) if self.offload else tensor.detach()
+            self.kept[self.call_number] = _KeptOutput(leaves, structure, tensor_indices)
         return output
 
 
-class _Replay(_Selective):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if keeps(self.degree, func, args):
-            self.count += 1
-            if self.count in self.kept:
-                leaves, structure, places = self.kept.pop(self.count)
-                for place in places if self.offload else ():
-                    leaves[place] = self.offload and self.offload.unpack(leaves[place])
+class _ReuseOutputs(_SelectiveMode):
+    """Returns the stored outputs in place of running their operators again, during the recomputation."""
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _keeps_output(self.policy, func, args):
+            self.call_number += 1
+            if self.call_number in self.kept:
+                leaves, structure, tensor_indices = self.kept.pop(self.call_number)
+                if self.offload:
+                    for index in tensor_indices:
+                        leaves[index] = self.offload.unpack(leaves[index])
                 return tree_unflatten(leaves, structure)
         return func(*args, **(kwargs or {}))

@@ -1,4 +1,7 @@
-"""Parks what checkpointed blocks keep for the backward pass on the host, and fetches it one block ahead."""
+"""CPU offload of activations (`memory.offload_activations`), with the pinned memory and copy stream that it needs.
+
+Block swap and the paged optimizer use the last two as well. On a CPU everything here still runs, with plain copies.
+"""
 
 import functools
 import mmap
@@ -8,42 +11,154 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from vidtune.errors import UserError
+from vidtune.utils.torch_compat import tensor_leaves
 
-Done = torch.cuda.Event | None
+# The end of a copy. It is None on a CPU, where a copy has ended when its call returns.
+CopyEvent = torch.cuda.Event | None
 
-_OWN_PAGES_FROM = 2**20
-
-
-def pinned(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory that `device` can copy from without waiting. Its contents are undefined."""
-    size = torch.Size(shape)
-    length = size.numel() * dtype.itemsize
-    if device.type != "cuda" or length < _OWN_PAGES_FROM:
-        return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
-    # PyTorch rounds pinned memory up to a power of two, which for a model's weights wastes tens of GiB.
-    pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    pages.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(pages, dtype=dtype).view(size)
-    if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), length, 0)):
-        raise UserError("The host refused to pin more memory. `vidtune plan` says how much this job needs.")
-    weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages, device).atexit = False
-    return tensor
+# Smaller buffers come from PyTorch's own allocator of pinned memory.
+_MIN_MAPPED_BYTES = 2**20
 
 
-def _unpin(address: int, pages: Any, device: torch.device) -> None:
-    """Holding `pages` keeps them mapped until the last copy has ended."""
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)
+class ActivationOffload:
+    """Moves the tensors that checkpointed blocks save for the backward pass to pinned host memory.
+
+    A block's tensors are copied out while the next block runs forward. In the backward pass they are prefetched one
+    block ahead. One instance serves all the blocks of a model.
+
+    Attributes:
+        host_bytes: The size of all host buffers, whether they are in use or spare.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.host_bytes = 0
+        self._copy_stream = CopyStream(device)
+        # Host buffers are reused, because pinning is slow. All copies share one stream, which keeps the uses in order.
+        self._spare_buffers: list[torch.Tensor] = []
+        # What the running block and the one before it have offloaded.
+        self._current_block: _BlockStorages = []
+        self._previous_block: _BlockStorages = []
+        # Several saved tensors may be views of one storage, which is copied only once.
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_OffloadedStorage]]
+        self._by_storage = weakref.WeakKeyDictionary()
+        # The running block's weights stay on the device, and so do tensors that are small beside its input.
+        self._weight_storages: set[torch.UntypedStorage] = set()
+        self._min_bytes = 0
+
+    def attach(self, block: nn.Module) -> None:
+        """Offload what `block` saves. Call it after checkpointing and compiling have wrapped the block's `forward`."""
+        block.forward = functools.partial(self._forward, block, block.forward)
+
+    def _forward(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        inputs = tensor_leaves((args, kwargs))
+        self._min_bytes = inputs[0].nbytes // 4
+        self._weight_storages = {parameter.untyped_storage() for parameter in block.parameters()}
+        self._previous_block = self._current_block
+        self._current_block = []
+        with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+            output = forward(*args, **kwargs)
+        # The previous block's copies have had this block's whole forward pass to finish.
+        for offloaded in _still_alive(self._previous_block):
+            offloaded.free_device_memory()
+        return output
+
+    def pack(self, tensor: torch.Tensor) -> "PackedTensor":
+        """Start to offload a saved tensor, and return the handle that `unpack` takes.
+
+        A weight or a small tensor stays on the device, and is its own handle.
+        """
+        storage = tensor.untyped_storage()
+        # A small slice of a large storage is not what keeps that storage alive, so offloading it would free nothing.
+        if tensor.nbytes < max(self._min_bytes, storage.nbytes() // 2, 1) or storage in self._weight_storages:
+            return tensor.detach()
+        offloaded = self._by_storage[storage]() if storage in self._by_storage else None
+        if offloaded is None or offloaded.on_host.dtype != tensor.dtype:
+            flat = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+            buffer = self._host_buffer(flat.nbytes)
+            offloaded = _OffloadedStorage(flat, buffer, self._copy_stream, self._previous_block)
+            offloaded.start_copy_to_host()
+            weakref.finalize(offloaded, self._spare_buffers.append, buffer)
+            self._by_storage[storage] = weakref.ref(offloaded)
+            self._current_block.append(self._by_storage[storage])
+        return offloaded, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def unpack(self, packed: "PackedTensor") -> torch.Tensor:
+        """Return the tensor behind a handle, on the device, and start to prefetch the previous block's tensors."""
+        if isinstance(packed, torch.Tensor):
+            return packed
+        offloaded, shape, stride, offset = packed
+        on_device = offloaded.prefetch()
+        for upcoming in _still_alive(offloaded.previous_block):
+            upcoming.prefetch()
+        self._copy_stream.wait(offloaded.last_copy)
+        return on_device.as_strided(shape, stride, offset)
+
+    def _host_buffer(self, size: int) -> torch.Tensor:
+        """Return the smallest spare uint8 buffer of at least `size` bytes, or else a new one."""
+        spare = self._spare_buffers
+        fitting = [(len(buffer), index) for index, buffer in enumerate(spare) if len(buffer) >= size]
+        if fitting:
+            _, index = min(fitting)
+            return spare.pop(index)
+        if spare:
+            # One that is too small is dropped. Otherwise buckets of rising size would each leave their buffers behind.
+            self.host_bytes -= len(spare.pop())
+        self.host_bytes += size
+        return pinned((size,), torch.uint8, self._copy_stream.device)
+
+
+class _OffloadedStorage:
+    """One storage, as a flat tensor. It is on the device until its copy has left, and again once it is prefetched."""
+
+    def __init__(
+        self, flat: torch.Tensor, buffer: torch.Tensor, copy_stream: "CopyStream", previous_block: "_BlockStorages"
+    ) -> None:
+        self._copy_stream = copy_stream
+        self.last_copy: CopyEvent = None
+        self.on_device: torch.Tensor | None = flat
+        self.on_host = buffer[: flat.nbytes].view(flat.dtype)
+        self.previous_block = previous_block
+
+    def start_copy_to_host(self) -> None:
+        assert self.on_device is not None
+        self.last_copy = self._copy_stream.copy([(self.on_host, self.on_device)])
+
+    def free_device_memory(self) -> None:
+        self._copy_stream.wait(self.last_copy)
+        self.on_device = None
+
+    def prefetch(self) -> torch.Tensor:
+        """Return the device tensor, starting the copy back if need be. Wait for `last_copy` before reading it."""
+        if self.on_device is None:
+            self.on_device = torch.empty_like(self.on_host, device=self._copy_stream.device, pin_memory=False)
+            self.last_copy = self._copy_stream.copy([(self.on_device, self.on_host)])
+        return self.on_device
+
+    def __del__(self) -> None:
+        # It may have been prefetched and never used, so its copy may still be running.
+        self._copy_stream.wait(self.last_copy)
+
+
+# The references are weak, because only the autograd graph may keep an activation alive.
+_BlockStorages = list[weakref.ref[_OffloadedStorage]]
+# A tensor that stayed on the device, or an offloaded storage with the shape, strides and offset of a view of it.
+PackedTensor = torch.Tensor | tuple[_OffloadedStorage, torch.Size, tuple[int, ...], int | torch.SymInt]
+
+
+def _still_alive(references: _BlockStorages) -> list[_OffloadedStorage]:
+    storages = [reference() for reference in references]
+    return [storage for storage in storages if storage is not None]
 
 
 class CopyStream:
-    """A queue of copies beside the compute stream.
+    """A CUDA stream on which copies between host and device overlap with the compute stream.
 
-    Device memory is allocated and freed by the compute stream alone. So whoever starts a copy must `wait` for it
-    before freeing either side, and the peak then does not depend on how far the host has run ahead.
+    Only the compute stream allocates and frees device memory, so that the peak does not depend on how far the CPU has
+    run ahead. Whoever starts a copy must therefore `wait` for it before freeing its source or its target.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -51,8 +166,8 @@ class CopyStream:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @torch.no_grad()
-    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Done:
-        """Fills each first tensor from its second, once the work queued so far has finished."""
+    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> CopyEvent:
+        """Queue a copy for each (target, source). The copies start once the compute queued so far has finished."""
         if self._stream is None:
             for target, source in pairs:
                 target.copy_(source)
@@ -63,93 +178,32 @@ class CopyStream:
                 target.copy_(source, non_blocking=True)
         return self._stream.record_event()
 
-    def wait(self, done: Done) -> None:
-        """Makes later device work wait. The host does not."""
-        if done is not None:
-            torch.cuda.current_stream(self.device).wait_event(done)
+    def wait(self, event: CopyEvent) -> None:
+        """Make later work on the compute stream wait for a copy. The CPU does not wait."""
+        if event is not None:
+            torch.cuda.current_stream(self.device).wait_event(event)
 
 
-class _Parked:
-    """One storage. It is on the device until its copy has left, and again once it has been fetched."""
-
-    def __init__(self, flat: torch.Tensor, buffer: torch.Tensor, link: CopyStream, earlier: "_Shelf") -> None:
-        self.on_device: torch.Tensor | None = flat
-        self.on_host = buffer[: flat.nbytes].view(flat.dtype)
-        self._link, self.earlier = link, earlier
-        self.done = link.copy([(self.on_host, flat)])
-
-    def __del__(self) -> None:
-        self._link.wait(self.done)  # It may have been fetched and never used.
-
-
-_Shelf = list[weakref.ref[_Parked]]
-
-
-class ActivationOffload:
-    def __init__(self, device: torch.device) -> None:
-        self._link = CopyStream(device)
-        # Host buffers are reused, because pinning is slow. One queue of copies keeps their uses in order.
-        self._spare: list[torch.Tensor] = []
-        self.host_bytes = 0
-        # What the running block and the one before it have parked.
-        self._shelf: _Shelf = []
-        self._earlier: _Shelf = []
-        self._known: weakref.WeakKeyDictionary[Any, weakref.ref[_Parked]] = weakref.WeakKeyDictionary()
-        self._weights: set[Any] = set()
-        self._smallest = 0
-
-    def attach(self, block: nn.Module) -> None:
-        block.forward = functools.partial(self._run, block, block.forward)
-
-    def _run(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        self._smallest = inputs[0].nbytes // 4
-        self._weights = {value.untyped_storage() for value in block.parameters()}
-        self._earlier, self._shelf = self._shelf, []
-        with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
-            output = forward(*args, **kwargs)
-        # The block before has had this one's whole turn to leave.
-        for parked in _living(self._earlier):
-            self._link.wait(parked.done)
-            parked.on_device = None
-        return output
-
-    def pack(self, tensor: torch.Tensor) -> Any:
-        storage = tensor.untyped_storage()
-        # A small slice of a large tensor is not what keeps that tensor alive.
-        if tensor.nbytes < max(self._smallest, storage.nbytes() // 2, 1) or storage in self._weights:
-            return tensor.detach()
-        parked = self._known[storage]() if storage in self._known else None
-        if parked is None or parked.on_host.dtype != tensor.dtype:
-            flat = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
-            buffer = self._buffer(flat.nbytes)
-            parked = _Parked(flat, buffer, self._link, self._earlier)
-            weakref.finalize(parked, self._spare.append, buffer)
-            self._known[storage] = weakref.ref(parked)
-            self._shelf.append(self._known[storage])
-        return parked, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-    def unpack(self, packed: Any) -> torch.Tensor:
-        if isinstance(packed, torch.Tensor):
-            return packed
-        parked, *layout = packed
-        for wanted in (parked, *_living(parked.earlier)):
-            if wanted.on_device is None:
-                wanted.on_device = torch.empty_like(wanted.on_host, device=self._link.device, pin_memory=False)
-                wanted.done = self._link.copy([(wanted.on_device, wanted.on_host)])
-        self._link.wait(parked.done)
-        return parked.on_device.as_strided(*layout)
-
-    def _buffer(self, size: int) -> torch.Tensor:
-        fitting = [(len(buffer), place) for place, buffer in enumerate(self._spare) if len(buffer) >= size]
-        if fitting:
-            return self._spare.pop(min(fitting)[1])
-        # One that is too small makes way, or buckets of rising size would each leave theirs behind.
-        self.host_bytes += size - (len(self._spare.pop()) if self._spare else 0)
-        return pinned((size,), torch.uint8, self._link.device)
+def pinned(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return an uninitialised host tensor for asynchronous copies to and from `device`. It is pinned only for CUDA."""
+    size = torch.Size(shape)
+    nbytes = size.numel() * dtype.itemsize
+    if device.type != "cuda" or nbytes < _MIN_MAPPED_BYTES:
+        return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
+    # PyTorch rounds pinned memory up to a power of two, which for a model's weights wastes tens of GiB. So a large
+    # tensor gets pages of its own, which are registered with CUDA.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    tensor = torch.frombuffer(pages, dtype=dtype).view(size)
+    error_code = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), nbytes, 0))
+    if error_code != 0:
+        raise UserError("The host refused to pin more memory. `vidtune plan` says how much this job needs.")
+    finalizer = weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages, device)
+    finalizer.atexit = False
+    return tensor
 
 
-def _living(shelf: _Shelf) -> list[_Parked]:
-    return [parked for reference in shelf if (parked := reference()) is not None]
+def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
+    """Unregister a freed tensor's memory. Holding `pages` keeps it mapped until the last copy has ended."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
