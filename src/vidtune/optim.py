@@ -1,116 +1,30 @@
-"""Carries Adam's moments between their plain and 8-bit forms, so that a run can be resumed with another optimizer."""
+"""The optimizer and its learning-rate schedule.
+
+The optimizer is always AdamW. It is PyTorch's fused one, unless bf16 weights, 8-bit or paged state, or stepping in the
+backward pass call for `TensorwiseAdamW`. A checkpoint's state can be converted between the plain and the 8-bit form,
+so that a run can be resumed with another `memory.optimizer`.
+"""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
 
 from vidtune.config.schema import MemoryConfig, OptimConfig
 from vidtune.errors import UserError, import_extra
 from vidtune.memory.offload import pinned
 from vidtune.types import Tensors
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-# As in bitsandbytes: a scale for every 256 values, and small tensors are not worth packing.
-SCALED_TOGETHER, _SMALLEST_PACKED = 256, 4096
-
-
-def state_bytes(kind: str, count: int, dtype: torch.dtype) -> int:
-    """Of both moments of a parameter with `count` elements."""
-    return 2 * (count + 4 * -(-count // SCALED_TOGETHER)) if _packs(kind, count) else 2 * count * dtype.itemsize
-
-
-def _packs(kind: str, count: int) -> bool:
-    return "8bit" in kind and count >= _SMALLEST_PACKED
-
-
-class TensorwiseAdamW(torch.optim.AdamW):
-    """`kind` is a value of `memory.optimizer`.
-
-    Results in bf16 are rounded stochastically. Rounding to nearest loses any change under 0.4%, which is most updates,
-    and all of the second moment's decay at β2 = 0.999. torchao and bitsandbytes round the moments to nearest.
-    Paging is explicit, where bitsandbytes leaves it to the driver, so that memory can be planned.
-    """
-
-    def __init__(self, groups: Any, kind: str, **settings: Any) -> None:
-        super().__init__(groups, **settings)
-        self._kind = kind
-        self._bnb = import_extra("bitsandbytes.functional", "8bit") if "8bit" in kind else None
-        self._maps: dict[torch.device, list[torch.Tensor]] = {}
-
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self.update(parameter, parameter.grad, group)
-        if "paged" in self._kind and torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # A checkpoint reads the host's copy.
-
-    @torch.no_grad()
-    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        state = self.state[parameter] = self.state[parameter] or self._new_state(parameter)
-        stored = {key: value for key, value in state.items() if key != "step"} | {"weight": parameter}
-        near = {key: value.to(parameter.device, non_blocking=True) for key, value in stored.items()}
-        exact = {key: value.float() if value.is_floating_point() else value for key, value in near.items()}
-        update = self._packed_update if _packs(self._kind, parameter.numel()) else self._plain_update
-        update(exact, gradient.float().contiguous(), state["step"], group)
-        for key, value in exact.items():
-            if stored[key].dtype == torch.bfloat16:
-                # bf16 is the upper half of an fp32: random lower bits carry into it with just the right probability.
-                bits = value.view(torch.int32)
-                bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-(1 << 16))
-                near[key].copy_(value)
-            if near[key] is not stored[key]:
-                stored[key].copy_(near[key], non_blocking=True)
-
-    def _new_state(self, parameter: torch.Tensor) -> Tensors:
-        def zeros(shape: Any, dtype: torch.dtype) -> torch.Tensor:
-            if "paged" in self._kind:
-                return pinned(shape, dtype, parameter.device).zero_()
-            return parameter.new_zeros(shape, dtype=dtype)
-
-        if not _packs(self._kind, parameter.numel()):
-            moments = {name: zeros(parameter.shape, parameter.dtype) for name in MOMENTS}
-            return moments | {"step": torch.zeros((), device=parameter.device)}
-        codes = {f"{name}_codes": zeros(parameter.shape, torch.uint8) for name in MOMENTS}
-        scales = {
-            f"{name}_scales": zeros((-(-parameter.numel() // SCALED_TOGETHER),), torch.float32) for name in MOMENTS
-        }
-        return codes | scales | {"step": torch.zeros(())}
-
-    def _plain_update(self, exact: Tensors, gradient: torch.Tensor, step: torch.Tensor, group: dict[str, Any]) -> None:
-        settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
-        first, second = ([exact[name]] for name in MOMENTS)
-        beta1, beta2 = group["betas"]
-        adamw([exact["weight"]], [gradient], first, second, [], [step], beta1=beta1, beta2=beta2, **settings)
-
-    def _packed_update(self, exact: Tensors, gradient: torch.Tensor, step: torch.Tensor, group: dict[str, Any]) -> None:
-        assert self._bnb
-        if gradient.device not in self._maps:
-            self._maps[gradient.device] = [code_map(name).to(gradient.device) for name in MOMENTS]
-        self._bnb.optimizer_update_8bit_blockwise(
-            *("adam", gradient, exact["weight"], *(exact[f"{name}_codes"] for name in MOMENTS)),
-            *(*group["betas"], 0.0, 0.0, group["eps"], int(step.add_(1)), group["lr"]),
-            *(*self._maps[gradient.device], *(exact[f"{name}_scales"] for name in MOMENTS)),
-            weight_decay=group["weight_decay"],
-        )
-
-
-def code_map(moment: str) -> torch.Tensor:
-    """The value that each of the 256 codes stands for, as a share of its block's scale."""
-    return import_extra("bitsandbytes.functional", "8bit").create_dynamic_map(signed=moment == "exp_avg")
-
-
-def lr_multiplier(config: OptimConfig, step: int, steps: int) -> float:
-    """What step 1, 2, … multiplies each learning rate by. It is never 0, so no step is wasted."""
-    warmup = config.warmup_steps or 0
-    if step <= warmup:
-        return step / warmup
-    done = (step - 1 - warmup) / (steps - warmup)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+# The keys of Adam's two moments in a parameter's state. In 8 bits, each becomes `{key}_codes`, uint8 and of the
+# parameter's shape, and `{key}_scales`, fp32 with one value for each block of the flattened parameter.
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# As in bitsandbytes, a block has 256 values, and a parameter of under 4096 is not worth quantising.
+_BLOCK_SIZE = 256
+_MIN_8BIT_NUMEL = 4096
 
 
 def make_optimizer(
@@ -120,28 +34,196 @@ def make_optimizer(
     config: OptimConfig,
     memory: MemoryConfig,
 ) -> torch.optim.Optimizer:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    """Return AdamW with one parameter group for each pair of learning rate and weight decay.
+
+    Each group keeps its learning rate under `base_lr` too, for the schedule to multiply.
+
+    Args:
+        parameters: The trainable parameters, by stored name.
+        matrices: The names of the parameters that get weight decay.
+        rate: Gives the learning rate for a name, or None for `optim.lr`.
+        config: The `optim` settings.
+        memory: The `memory` settings, which choose the implementation.
+    """
+    by_setting: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
+        lr = rate(name) or config.lr
         # Decay would pull gains, biases and mixing factors towards 0, which is not their neutral value.
-        decay = config.weight_decay if name in matrices else 0.0
-        groups.setdefault((rate(name) or config.lr, decay), []).append(parameter)
-    settings = [{"params": members, "lr": lr, "base_lr": lr, "weight_decay": d} for (lr, d), members in groups.items()]
-    shared: dict[str, Any] = {"betas": (config.betas[0], config.betas[1]), "eps": config.eps, "fused": True}
-    half = any(parameter.dtype == torch.bfloat16 for parameter in parameters.values())
-    if half or memory.optimizer != "adamw" or memory.step_in_backward:
-        return TensorwiseAdamW(settings, memory.optimizer, **shared)
-    return torch.optim.AdamW(settings, **shared)
+        weight_decay = config.weight_decay if name in matrices else 0.0
+        by_setting.setdefault((lr, weight_decay), []).append(parameter)
+    groups = [
+        {"params": members, "lr": lr, "base_lr": lr, "weight_decay": weight_decay}
+        for (lr, weight_decay), members in by_setting.items()
+    ]
+    defaults: dict[str, Any] = {"betas": (config.betas[0], config.betas[1]), "eps": config.eps, "fused": True}
+    has_bf16_weights = any(parameter.dtype == torch.bfloat16 for parameter in parameters.values())
+    if has_bf16_weights or memory.optimizer != "adamw" or memory.step_in_backward:
+        return TensorwiseAdamW(groups, memory.optimizer, **defaults)
+    return torch.optim.AdamW(groups, **defaults)
+
+
+def lr_multiplier(config: OptimConfig, step: int, steps: int) -> float:
+    """Return the factor on every learning rate at `step`, which counts from 1 to `steps`.
+
+    A linear warmup is followed by `optim.schedule`. The factor is never 0, so no step is wasted.
+    """
+    warmup = config.warmup_steps or 0
+    if step <= warmup:
+        return step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
+    multipliers = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return multipliers[config.schedule]
+
+
+class TensorwiseAdamW(torch.optim.AdamW):
+    """AdamW that updates one parameter at a time, in fp32, whatever its weights and moments are stored in.
+
+    Results that are stored in bf16 are rounded stochastically. Rounding to nearest loses any change under 0.4%, which
+    is most updates, and all of the second moment's decay at β2 = 0.999. torchao and bitsandbytes are not used for this,
+    because they round the moments to nearest.
+
+    `kind` is a value of `memory.optimizer`. With `8bit` in it, the moments are quantised as in bitsandbytes. With
+    `paged`, they stay in pinned host memory and are copied to the device for each update. bitsandbytes leaves paging
+    to the driver; here it is explicit, so that memory can be planned.
+    """
+
+    def __init__(self, groups: ParamsT, kind: str, **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        self._kind = kind
+        self._bnb = import_extra("bitsandbytes.functional", "8bit") if "8bit" in kind else None
+        self._code_maps: dict[torch.device, list[torch.Tensor]] = {}
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient. Closures are not supported."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self.update(parameter, parameter.grad, group)
+        if "paged" in self._kind and torch.cuda.is_initialized():
+            # The copies back to the host must end before a checkpoint reads the state there.
+            torch.cuda.synchronize()
+
+    @torch.no_grad()
+    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        """Update one parameter with the settings of its `group`. This may be called during the backward pass.
+
+        Paged state is copied back asynchronously, and only `step` waits for that.
+        """
+        if not self.state[parameter]:
+            self.state[parameter] = self._new_state(parameter)
+        state = self.state[parameter]
+
+        # A tensor that is already on the device, or already in fp32, is the same object in the next mapping.
+        stored = {key: tensor for key, tensor in state.items() if key != "step"}
+        stored["weight"] = parameter
+        on_device = {key: tensor.to(parameter.device, non_blocking=True) for key, tensor in stored.items()}
+        working = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in on_device.items()}
+
+        update = self._update_8bit if _is_8bit(self._kind, parameter.numel()) else self._update_plain
+        update(working, gradient.float().contiguous(), state["step"], group)
+
+        for key, tensor in working.items():
+            if stored[key].dtype == torch.bfloat16:
+                _round_stochastically_to_bf16(tensor)
+                on_device[key].copy_(tensor)
+            if on_device[key] is not stored[key]:
+                stored[key].copy_(on_device[key], non_blocking=True)
+
+    def _new_state(self, parameter: torch.Tensor) -> Tensors:
+        def zeros(shape: Iterable[int], dtype: torch.dtype) -> torch.Tensor:
+            if "paged" in self._kind:
+                return pinned(shape, dtype, parameter.device).zero_()
+            return parameter.new_zeros(tuple(shape), dtype=dtype)
+
+        if _is_8bit(self._kind, parameter.numel()):
+            blocks = _block_count(parameter.numel())
+            codes = {f"{moment}_codes": zeros(parameter.shape, torch.uint8) for moment in _MOMENTS}
+            scales = {f"{moment}_scales": zeros((blocks,), torch.float32) for moment in _MOMENTS}
+            # bitsandbytes takes the step as a Python number, so it stays on the host.
+            return codes | scales | {"step": torch.zeros(())}
+        moments = {moment: zeros(parameter.shape, parameter.dtype) for moment in _MOMENTS}
+        return moments | {"step": torch.zeros((), device=parameter.device)}
+
+    def _update_plain(self, working: Tensors, grad: torch.Tensor, step: torch.Tensor, group: dict[str, Any]) -> None:
+        beta1, beta2 = group["betas"]
+        settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+        adamw(
+            params=[working["weight"]],
+            grads=[grad],
+            exp_avgs=[working["exp_avg"]],
+            exp_avg_sqs=[working["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[step],
+            beta1=beta1,
+            beta2=beta2,
+            **settings,
+        )
+
+    def _update_8bit(self, working: Tensors, grad: torch.Tensor, step: torch.Tensor, group: dict[str, Any]) -> None:
+        assert self._bnb
+        if grad.device not in self._code_maps:
+            self._code_maps[grad.device] = [_code_map(moment).to(grad.device) for moment in _MOMENTS]
+        exp_avg_map, exp_avg_sq_map = self._code_maps[grad.device]
+        beta1, beta2 = group["betas"]
+        step.add_(1)
+        self._bnb.optimizer_update_8bit_blockwise(
+            "adam",
+            grad,
+            working["weight"],
+            working["exp_avg_codes"],
+            working["exp_avg_sq_codes"],
+            beta1,
+            beta2,
+            0.0,  # beta3, which Adam does not use
+            0.0,  # alpha, which Adam does not use
+            group["eps"],
+            int(step),
+            group["lr"],
+            exp_avg_map,
+            exp_avg_sq_map,
+            working["exp_avg_scales"],
+            working["exp_avg_sq_scales"],
+            weight_decay=group["weight_decay"],
+        )
+
+
+def _round_stochastically_to_bf16(tensor: torch.Tensor) -> None:
+    """Round an fp32 tensor, in place, to values that bf16 holds exactly. It draws from the global generator."""
+    # A bf16 is the upper half of an fp32. Random lower bits carry into that half with just the right probability.
+    bits = tensor.view(torch.int32)
+    bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-(1 << 16))
+
+
+# The size of the state, and its 8-bit form
+
+
+def state_bytes(kind: str, count: int, dtype: torch.dtype) -> int:
+    """Return the size of both moments of a parameter with `count` elements, under `memory.optimizer=kind`."""
+    if _is_8bit(kind, count):
+        return 2 * (count + torch.float32.itemsize * _block_count(count))
+    return 2 * count * dtype.itemsize
 
 
 def convert_optimizer_state(name: str, stored: Tensors, live: Tensors) -> Tensors:
-    """A parameter's stored optimizer state, whole, under the keys of this job's optimizer. `live` holds its pieces."""
+    """Return a parameter's state from a checkpoint, quantised or dequantised to suit this job's optimizer.
+
+    Args:
+        name: The parameter's name, for the error if the state cannot be converted.
+        stored: The checkpoint's state, as whole tensors. The result is whole too.
+        live: The local shards of this job's state. Only the keys are read.
+    """
     state = dict(stored)
-    for moment in MOMENTS:
-        codes, scales = f"{moment}_codes", f"{moment}_scales"
+    for moment in _MOMENTS:
+        codes = f"{moment}_codes"
+        scales = f"{moment}_scales"
         if codes in state and moment in live:
-            state[moment] = _unpack(moment, state.pop(codes), state.pop(scales))
+            state[moment] = _dequantise(moment, state.pop(codes), state.pop(scales))
         elif moment in state and codes in live:
-            state[codes], state[scales] = _pack(moment, state.pop(moment))
+            state[codes], state[scales] = _quantise(moment, state.pop(moment))
     if state.keys() != live.keys():
         raise UserError(
             f"The checkpoint's optimizer keeps {', '.join(sorted(stored))} for {name}, which this job's optimizer "
@@ -150,19 +232,37 @@ def convert_optimizer_state(name: str, stored: Tensors, live: Tensors) -> Tensor
     return state
 
 
-def _unpack(moment: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return code_map(moment).to(codes.device)[codes.int()] * _spread(scales, codes)
+def _is_8bit(kind: str, count: int) -> bool:
+    return "8bit" in kind and count >= _MIN_8BIT_NUMEL
 
 
-def _pack(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    levels, values = code_map(moment).to(values.device), values.float()
-    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % SCALED_TOGETHER)).view(-1, SCALED_TOGETHER)
-    scales = blocks.abs().amax(1)
-    shares = values / _spread(scales, values).clamp_min(torch.finfo().tiny)
-    # Adam divides by the second moment, so what is above 0 must not be rounded to it.
-    shares = torch.where(shares > 0, shares.clamp_min(levels[levels > 0].min()), shares)
-    return torch.bucketize(shares, (levels[1:] + levels[:-1]) / 2, out_int32=True).byte(), scales
+def _block_count(count: int) -> int:
+    return (count + _BLOCK_SIZE - 1) // _BLOCK_SIZE
 
 
-def _spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return scales.repeat_interleave(SCALED_TOGETHER)[: like.numel()].view(like.shape)
+def _code_map(moment: str) -> torch.Tensor:
+    """Return the value that each of the 256 codes stands for, as a fraction of its block's scale, in rising order."""
+    return import_extra("bitsandbytes.functional", "8bit").create_dynamic_map(signed=moment == "exp_avg")
+
+
+def _dequantise(moment: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return _code_map(moment).to(codes.device)[codes.int()] * _expand_scales(scales, codes)
+
+
+def _quantise(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the codes and the scales of a moment. Each value gets the nearest code."""
+    code_map = _code_map(moment).to(values.device)
+    values = values.float()
+    padded = nn.functional.pad(values.flatten(), (0, -values.numel() % _BLOCK_SIZE))
+    scales = padded.view(-1, _BLOCK_SIZE).abs().amax(1)
+    fractions = values / _expand_scales(scales, values).clamp_min(torch.finfo().tiny)
+    # Adam divides by the second moment, so a positive value must not be rounded to 0.
+    smallest_positive = code_map[code_map > 0].min()
+    fractions = torch.where(fractions > 0, fractions.clamp_min(smallest_positive), fractions)
+    midpoints = (code_map[1:] + code_map[:-1]) / 2
+    return torch.bucketize(fractions, midpoints, out_int32=True).byte(), scales
+
+
+def _expand_scales(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Repeat each block's scale for every element of the block, in the shape of `like`."""
+    return scales.repeat_interleave(_BLOCK_SIZE)[: like.numel()].view(like.shape)

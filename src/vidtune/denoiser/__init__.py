@@ -1,1 +1,1 @@
-"""Builds the network that is trained, and the batches that it is trained on."""
+"""The network that is trained: which parts train, how it is built and made fast, and the batches that it is given."""

@@ -1,4 +1,8 @@
-"""The attention kernels, and the choice among them. All take SDPA's arguments, [B, heads, tokens, width]."""
+"""Attention kernels (`speed.attention`): choosing one, and making the denoiser call it.
+
+Diffusers' attention processors call `scaled_dot_product_attention` (SDPA). Those calls are intercepted, so no
+processor has to be replaced. A `Kernel` therefore takes SDPA's arguments, with tensors of [B, heads, tokens, head_dim].
+"""
 
 import functools
 import importlib
@@ -16,67 +20,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from vidtune.errors import UserError
-from vidtune.utils import console
+from vidtune.utils import console, torch_compat
 
 Kernel = Callable[..., torch.Tensor]
 
-
-class _Redirect(TorchFunctionMode):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__()
-        self.kernel = kernel
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        attend = by_position(self.kernel) if func is scaled_dot_product_attention else func
-        return attend(*args, **(kwargs or {}))
-
-
-def by_position(kernel: Kernel) -> Kernel:
-    """Kernels get the three tensors by position, however the caller gave them."""
-
-    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
-        return kernel(query, key, value, *rest, **options)
-
-    return attend
-
-
-@contextmanager
-def substituted(attend: Kernel) -> Iterator[None]:
-    """For compiled code. The compiler switches a function mode off inside a checkpoint, so the name is rebound."""
-    nn.functional.scaled_dot_product_attention = attend
-    try:
-        yield
-    finally:
-        nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
-
-
-def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]) -> None:
-    """Sends each attention module's calls, recomputed ones too, to the kernel for its name, with SDPA's signature."""
-    for name, module in model.named_modules():
-        if hasattr(module, "processor") and (kernel := kernel_for(name)):
-            module.forward = functools.partial(_call_with, kernel, module.forward)
-
-
-def _call_with(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _Redirect(kernel):
-        return forward(*args, **kwargs)
-
-
-_BUILT_IN = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-# Both take [B, tokens, heads, width]. Of FlashAttention's two modules, the first is version 3, for Hopper.
-_OUTSIDE = {
-    "xformers": (("xformers.ops",), "memory_efficient_attention"),
-    "flash_attn": (("flash_attn_interface", "flash_attn"), "flash_attn_func"),
-}
+# A shape of queries on which to try the kernels when the job's own is not known.
 SMALL_SHAPE: tuple[int, ...] = (1, 1, 64, 64)
 
 
 class KernelChoice(NamedTuple):
+    """A kernel with its value of `speed.attention`, and a note for the user, such as the timings that decided."""
+
     kernel: Kernel
     name: str
     note: str = ""
@@ -85,102 +39,219 @@ class KernelChoice(NamedTuple):
         return f"{self.name} ({self.note})" if self.note else self.name
 
 
+class _Library(NamedTuple):
+    """A library with an attention function for [B, tokens, heads, head_dim]. The first installed module is used."""
+
+    modules: tuple[str, ...]
+    function: str
+
+
+_SDPA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_LIBRARIES = {
+    "xformers": _Library(("xformers.ops",), "memory_efficient_attention"),
+    # `flash_attn_interface` is FlashAttention 3, for Hopper GPUs.
+    "flash_attn": _Library(("flash_attn_interface", "flash_attn"), "flash_attn_func"),
+}
+# CUDA launches at most this many thread blocks along the axis that the kernels use for the batch.
+_MAX_BATCH = 65535
+
+
+# Choosing a kernel
+
+
 def choose_kernel(setting: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> KernelChoice:
-    """Tries kernels, forward and backward, on `shape`: the queries of the job's largest self-attention."""
+    """Return the kernel for a value of `speed.attention`, after trying it forward and backward.
+
+    `auto` times every available kernel and takes the fastest, and `sdpa` leaves the choice to PyTorch, with no trial.
+    `shape` is that of the queries in the job's largest self-attention, [B, heads, tokens, head_dim].
+    """
     if setting == "sdpa":
         return KernelChoice(scaled_dot_product_attention, "sdpa", "PyTorch chooses for each call")
-    if setting != "auto":
-        if isinstance(failure := _time(setting, shape, dtype, device), str):
-            raise UserError(f"speed.attention={setting} cannot run here: {failure}\nUse speed.attention=auto.")
-        return _choice(setting)
-    names = ["flash", "cudnn", "efficient", *filter(_installed, _OUTSIDE)] if device.type == "cuda" else ["flash"]
-    results = {name: _time(name, shape, dtype, device) for name in names}
-    for name in _OUTSIDE.keys() & results:
-        if isinstance(results[name], str):
-            console.warn(f"{name} is installed but cannot run, and is left out: {results[name]}")
-    times = {name: result for name, result in results.items() if isinstance(result, float)}
-    note = ", ".join(f"{name} {1000 * seconds:.1f} ms" for name, seconds in times.items()) * (len(times) > 1)
-    return _choice(min(times, key=times.__getitem__, default="math"), note)
+    if setting == "auto":
+        return _fastest_kernel(shape, dtype, device)
+    result = _time_kernel(setting, shape, dtype, device)
+    if isinstance(result, str):
+        raise UserError(f"speed.attention={setting} cannot run here: {result}\nUse speed.attention=auto.")
+    return _make_choice(setting)
 
 
-def _choice(name: str, note: str = "") -> KernelChoice:
-    if name == "math":
-        console.warn("attention runs on no fused kernel, so its memory is quadratic in the number of tokens.")
-    if name in (*_OUTSIDE, "math"):
-        return KernelChoice(_kernel(name), name, note)
-    # The others take only what the chosen one cannot, such as a single key.
-    return KernelChoice(
-        functools.partial(_built_in, list(dict.fromkeys([_BUILT_IN[name], *_BUILT_IN.values()]))), name, note
-    )
+def _fastest_kernel(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> KernelChoice:
+    candidates = ["flash"]
+    if device.type == "cuda":
+        candidates += ["cudnn", "efficient"]
+        candidates += [name for name, library in _LIBRARIES.items() if _installed_modules(library)]
+    seconds: dict[str, float] = {}
+    for name in candidates:
+        result = _time_kernel(name, shape, dtype, device)
+        if not isinstance(result, str):
+            seconds[name] = result
+        elif name in _LIBRARIES:
+            console.warn(f"{name} is installed but cannot run, and is left out: {result}")
+    note = ""
+    if len(seconds) > 1:
+        note = ", ".join(f"{name} {1000 * duration:.1f} ms" for name, duration in seconds.items())
+    return _make_choice(min(seconds, key=seconds.__getitem__, default="math"), note)
 
 
-def _installed(name: str) -> list[str]:
-    return [module for module in _OUTSIDE[name][0] if importlib.util.find_spec(module.partition(".")[0])]
-
-
-def _kernel(name: str) -> Kernel:
-    """With nothing to fall back on."""
-    if name in _BUILT_IN:
-        return functools.partial(_built_in, [_BUILT_IN[name]])
-    module = importlib.import_module((_installed(name) or _OUTSIDE[name][0])[0])
-    return functools.partial(_outside, getattr(module, _OUTSIDE[name][1]))
-
-
-def _built_in(order: list[SDPBackend], *tensors: Any, **options: Any) -> torch.Tensor:
-    # Named outright, so that the choice is part of the graph and of its key in the cache.
-    named = torch.compiler.is_compiling() and tensors[0].is_cuda and order[0] != SDPBackend.MATH
-    if named and _any_kernel_takes(tensors, options):
-        query, key, value = (tensor.to(tensors[2].dtype) for tensor in tensors)
-        if order[0] == SDPBackend.FLASH_ATTENTION:
-            return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
-        if order[0] == SDPBackend.CUDNN_ATTENTION:
-            return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True)[0]
-        return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
-    with sdpa_kernel(order, set_priority=True):
-        return scaled_dot_product_attention(*tensors, **options)
-
-
-quadratic = functools.partial(_built_in, [SDPBackend.MATH])
-
-
-def _outside(function: Kernel, *tensors: Any, **options: Any) -> torch.Tensor:
-    if not _is_plain(tensors, options):
-        return scaled_dot_product_attention(*tensors, **options)
-    # Autocast does not know these kernels, and a norm may have left queries and keys in fp32.
-    output = function(*(tensor.to(tensors[2].dtype).transpose(1, 2) for tensor in tensors))
-    return (output[0] if isinstance(output, tuple) else output).transpose(1, 2)
-
-
-def _is_plain(tensors: tuple[torch.Tensor, ...], options: dict[str, Any]) -> bool:
-    unset = all(value is None or (not isinstance(value, torch.Tensor) and not value) for value in options.values())
-    # CUDA launches at most 65,535 blocks along the axis that the kernels give the batch.
-    return unset and len(tensors) == 3 and tensors[0].shape[0] <= 65535
-
-
-def _any_kernel_takes(tensors: tuple[torch.Tensor, ...], options: dict[str, Any]) -> bool:
-    return _is_plain(tensors, options) and tensors[0].shape[-1] % 8 == 0 and tensors[1].shape[-2] > 1
-
-
-def _time(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float | str:
-    """Seconds for a forward and a backward pass, or why there was none."""
-    batch, heads, tokens, width = shape
-    cuda = device.type == "cuda"
-    if not cuda or name == "math":
-        batch, tokens = 1, min(tokens, 64)  # There is nothing to compare with, so this only has to run.
+def _time_kernel(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float | str:
+    """Return the seconds that a forward and a backward pass take, or the reason why the kernel cannot run."""
+    batch, heads, tokens, head_dim = shape
+    on_gpu = device.type == "cuda"
+    if not on_gpu or name == "math":
+        # There is nothing to compare this kernel with, so it only has to run.
+        batch = 1
+        tokens = min(tokens, 64)
     try:
-        kernel, generator = _kernel(name), torch.Generator(device).manual_seed(0)
-        made = torch.randn(batch, tokens, heads, width, dtype=dtype, device=device, generator=generator)
-        query = made.transpose(1, 2).requires_grad_()
+        kernel = _kernel_without_fallback(name)
+        generator = torch.Generator(device).manual_seed(0)
+        # Transposed, the queries have the strides that they have in a model.
+        query = torch.randn(batch, tokens, heads, head_dim, dtype=dtype, device=device, generator=generator)
+        query = query.transpose(1, 2).requires_grad_()
         seconds = []
         with warnings.catch_warnings(action="ignore"):
             for _ in range(3):
                 started = time.perf_counter()
                 torch.autograd.grad(kernel(query, query, query), query, query)
-                if cuda:
+                if on_gpu:
                     torch.cuda.synchronize()
                 seconds.append(time.perf_counter() - started)
+                # The first pass warms up, and one more is enough to measure a slow kernel.
                 if len(seconds) > 1 and seconds[-1] > 0.2:
                     break
         return min(seconds)
     except Exception as error:  # A broken installation can raise anything.
-        return (str(error).strip().splitlines() or [type(error).__name__])[0]
+        lines = str(error).strip().splitlines()
+        return lines[0] if lines else type(error).__name__
+
+
+def _make_choice(name: str, note: str = "") -> KernelChoice:
+    if name == "math":
+        console.warn("attention runs on no fused kernel, so its memory is quadratic in the number of tokens.")
+    if name == "math" or name in _LIBRARIES:
+        return KernelChoice(_kernel_without_fallback(name), name, note)
+    # SDPA's other backends take only the calls that the chosen one cannot, such as those with a single key.
+    chosen = _SDPA_BACKENDS[name]
+    fallbacks = [backend for backend in _SDPA_BACKENDS.values() if backend != chosen]
+    return KernelChoice(functools.partial(_sdpa_attention, [chosen, *fallbacks]), name, note)
+
+
+def _kernel_without_fallback(name: str) -> Kernel:
+    """Return a kernel that raises if the named backend or library cannot run, as a trial needs."""
+    if name in _SDPA_BACKENDS:
+        return functools.partial(_sdpa_attention, [_SDPA_BACKENDS[name]])
+    library = _LIBRARIES[name]
+    # If no module is installed, importing the first gives the error to show.
+    module_names = _installed_modules(library) or library.modules
+    module = importlib.import_module(module_names[0])
+    return functools.partial(_library_attention, getattr(module, library.function))
+
+
+def _installed_modules(library: _Library) -> list[str]:
+    return [module for module in library.modules if importlib.util.find_spec(module.partition(".")[0])]
+
+
+# The kernels
+
+
+def _sdpa_attention(backends: list[SDPBackend], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Run SDPA on the first of `backends` that can take the call."""
+    compiling_for_gpu = torch.compiler.is_compiling() and args[0].is_cuda
+    if compiling_for_gpu and backends[0] != SDPBackend.MATH and _every_backend_accepts(args, kwargs):
+        # Calling the backend's own operator makes the choice part of the graph, and so of the graph's cache key.
+        query, key, value = (tensor.to(args[2].dtype) for tensor in args)
+        return torch_compat.fused_attention(backends[0], query, key, value)
+    with sdpa_kernel(backends, set_priority=True):
+        return scaled_dot_product_attention(*args, **kwargs)
+
+
+# SDPA's unfused math backend, whose memory is quadratic in the number of tokens.
+quadratic = functools.partial(_sdpa_attention, [SDPBackend.MATH])
+
+
+def _library_attention(function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Run the function of xformers or FlashAttention. A call with a mask or any other option goes to SDPA instead."""
+    if not _is_plain_call(args, kwargs):
+        return scaled_dot_product_attention(*args, **kwargs)
+    # Autocast does not know these kernels, and a norm may have left the queries and keys in fp32.
+    query, key, value = (tensor.to(args[2].dtype).transpose(1, 2) for tensor in args)
+    output = function(query, key, value)
+    if isinstance(output, tuple):
+        output = output[0]
+    return output.transpose(1, 2)
+
+
+def _is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether an SDPA call has only queries, keys and values, with a batch that one CUDA launch can hold."""
+    for option in kwargs.values():
+        if isinstance(option, torch.Tensor) or option:
+            return False
+    return len(args) == 3 and args[0].shape[0] <= _MAX_BATCH
+
+
+def _every_backend_accepts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call is safe for `fused_attention`, which makes none of SDPA's checks and has no fallback."""
+    if not _is_plain_call(args, kwargs):
+        return False
+    query, key, _ = args
+    return query.shape[-1] % 8 == 0 and key.shape[-2] > 1
+
+
+# Sending the model's SDPA calls to a kernel
+
+
+def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]) -> None:
+    """Send the SDPA calls of each attention module to `kernel_for(name)`, or leave them alone if that is None.
+
+    An attention module is one that has a diffusers `processor`. The routing is part of the module's `forward`, so it
+    also holds when gradient checkpointing runs the module again.
+    """
+    for name, module in model.named_modules():
+        if not hasattr(module, "processor"):
+            continue
+        kernel = kernel_for(name)
+        if kernel is not None:
+            module.forward = functools.partial(_forward_with_kernel, kernel, module.forward)
+
+
+def _forward_with_kernel(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _RedirectSdpa(kernel):
+        return forward(*args, **kwargs)
+
+
+class _RedirectSdpa(TorchFunctionMode):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention:
+            func = with_positional_qkv(self.kernel)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def patch_sdpa(kernel: Kernel) -> Iterator[None]:
+    """Replace `torch.nn.functional.scaled_dot_product_attention` with `kernel` for the length of the context.
+
+    Compiled blocks need this in place of `route_attention`, because the compiler switches a `TorchFunctionMode` off
+    inside a checkpoint.
+    """
+    nn.functional.scaled_dot_product_attention = kernel
+    try:
+        yield
+    finally:
+        nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
+
+
+def with_positional_qkv(kernel: Kernel) -> Kernel:
+    """Wrap a kernel so that it gets the query, key and value by position, even if the caller names them."""
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return kernel(query, key, value, *args, **kwargs)
+
+    return attend

@@ -1,4 +1,13 @@
-"""From a step's draws to this rank's micro-batches, noised and ready for the denoiser."""
+"""Micro-batches: how encoded samples are noised and stacked, and how the loss is computed from them.
+
+The data loader takes this rank's share of a global batch through three steps:
+
+1. `group_by_bucket` splits it into groups whose samples have one shape.
+2. `noised_sample` turns each encoded sample into the denoiser's input and target at one noise level.
+3. `collate` stacks each group into the tensors of a `MicroBatch`.
+
+Shapes are those of the latents: B samples, C channels, T latent frames, and latent height H and width W.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,51 +25,99 @@ from vidtune.utils import randomness
 
 @dataclass
 class MicroBatch:
-    """Samples of one shape. The weights of a whole step's samples, over all ranks, sum to 1 on average."""
+    """The noised samples for one forward and backward pass. They share a bucket, and so a shape.
+
+    Attributes:
+        draws: Which clip, window and caption each sample is. It is empty in a micro-batch of padding.
+        tensors: The samples, on the host until `loss` sends them to the device.
+
+            - `noisy`: [B, C, T, H, W], fp32. The latents with noise mixed in, which are the denoiser's input.
+            - `target`: [B, C, T, H, W], fp32. What the denoiser should predict, such as a velocity.
+            - `timestep`: [B], fp32, or int64 if the objective has whole timesteps.
+            - `weight`: [B], fp32. Each sample's share of the step's loss, which is 0 for padding.
+            - The adapter's conditioning, such as text embeddings: each [B, ...], under the adapter's own keys.
+        levels: Each sample's noise level, from 0 (clean) to 1 (pure noise).
+
+    The weights of a global batch, over all micro-batches and ranks, sum to 1 on average. So gradient accumulation and
+    the reduction over ranks add losses and gradients, and never divide them.
+    """
 
     draws: list[SampleSpec]
-    # `noisy`, `timestep`, `target` and `weight`, beside the adapter's conditioning.
     tensors: Tensors
-    # Each draw's noise level.
     levels: list[float] = field(default_factory=list)
 
     def loss(self, model: nn.Module, adapter: Adapter, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Run the denoiser and return the weighted sum of the samples' mean squared errors, as an fp32 scalar.
+
+        `dtype` is the compute dtype, to which the adapter casts the denoiser's inputs.
+        """
         batch = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
         inputs = adapter.denoiser_inputs(batch["noisy"], batch["timestep"], batch, dtype)
-        prediction, skip = adapter.predict(model, inputs, batch["noisy"].shape), adapter.given_frames
-        return weighted_error(prediction[:, :, skip:], batch["target"][:, :, skip:], batch["weight"])
+        prediction = adapter.predict(model, inputs, batch["noisy"].shape)  # [B, C, T, H, W]
+        # Some image-to-video models are given their first latent frames clean, and the loss leaves those out.
+        given = adapter.given_frames
+        return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
 
 
 def group_by_bucket(draws: Sequence[SampleSpec], size: int) -> list[list[SampleSpec]]:
-    """Groups of at most `size` from one bucket each, the largest bucket first."""
+    """Split samples into groups of at most `size` that each come from one bucket, with the largest bucket first."""
     by_bucket: dict[Bucket, list[SampleSpec]] = {}
-    for draw in sorted(draws, key=lambda draw: -math.prod(draw.item.bucket)):
-        by_bucket.setdefault(draw.item.bucket, []).append(draw)
-    return [same[start : start + size] for same in by_bucket.values() for start in range(0, len(same), size)]
-
-
-def collate(rows: list[Tensors], device: torch.device) -> Tensors:
-    """On the host, ready to be sent to `device`."""
-    tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-    return {name: tensor.pin_memory() for name, tensor in tensors.items()} if device.type == "cuda" else tensors
-
-
-def padding_sample(adapter: Adapter, objective: Objective, bucket: Bucket | None = None) -> Tensors:
-    """A sample that counts for nothing. By default the cheapest, which keeps a rank in step with the others."""
-    shapes = adapter.shapes(bucket or adapter.geometry().smallest())
-    blank = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
-    return noised_sample(adapter, objective, blank, sum(objective.bounds) / 2, 0.0, randomness.generator("padding"))
+    for spec in sorted(draws, key=lambda spec: -math.prod(spec.item.bucket)):
+        by_bucket.setdefault(spec.item.bucket, []).append(spec)
+    groups = []
+    for specs in by_bucket.values():
+        for start in range(0, len(specs), size):
+            groups.append(specs[start : start + size])
+    return groups
 
 
 def noised_sample(
     adapter: Adapter, objective: Objective, sample: Tensors, level: float, weight: float, generator: torch.Generator
 ) -> Tensors:
-    """An encoded sample as a row of a micro-batch."""
+    """Noise one encoded sample, and return it as one row of `MicroBatch.tensors`, with B = 1.
+
+    The input and the target are both weighted sums of the clean latent x0 and Gaussian noise ε, and the objective
+    gives the coefficients. Under flow matching, noisy = (1 − level)·x0 + level·ε and target = ε − x0.
+
+    Args:
+        adapter: The model family, which makes x0 from the sample.
+        objective: Gives the coefficients and the timestep for a noise level.
+        sample: What the encoders returned, on the host. `mean` is the latent, [1, C, T, H, W]. `std` has the same
+            shape, and is present if the family trains on samples of the VAE's posterior. All else is conditioning,
+            which is passed on unchanged.
+        level: The noise level, from 0 (clean) to 1 (pure noise).
+        weight: The sample's share of the step's loss.
+        generator: A CPU generator. The posterior is sampled from it first and ε second, and seeded runs depend on
+            that order.
+    """
     clean = adapter.clean_latents(sample, generator)
     noise = torch.randn(clean.shape, generator=generator)
-    return {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")} | {
+    conditioning = {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")}
+    return conditioning | {
         "noisy": objective.input(level).of(clean, noise),
         "target": objective.target(level).of(clean, noise),
         "timestep": torch.tensor([objective.timestep(level)]),
         "weight": torch.tensor([weight]),
     }
+
+
+def padding_sample(adapter: Adapter, objective: Objective, bucket: Bucket | None = None) -> Tensors:
+    """Return a row like `noised_sample`'s, made from zeros and with weight 0, so that it adds nothing to the loss.
+
+    A rank that has no real sample runs it to stay in step with the other ranks. The default bucket is the cheapest.
+    """
+    shapes = adapter.shapes(bucket or adapter.geometry().smallest())
+    zeros = {name: torch.zeros(1, *shape) for name, shape in shapes.items()}
+    level = sum(objective.bounds) / 2
+    return noised_sample(adapter, objective, zeros, level, weight=0.0, generator=randomness.generator("padding"))
+
+
+def collate(rows: list[Tensors], device: torch.device) -> Tensors:
+    """Concatenate rows of one shape, each [1, ...], into [B, ...].
+
+    The result stays on the host. If `device` is a GPU it is pinned, so that the later copy does not block the CPU.
+    """
+    tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    if device.type == "cuda":
+        return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+    return tensors

@@ -1,6 +1,6 @@
-"""Builds the denoiser: empty from its config, then filled tensor by tensor.
+"""Builds the denoiser: first on the meta device, from its config, and then filled with weights one tensor at a time.
 
-Casting, quantising, sharding and random weights share this one path, and no second copy of the model ever exists.
+Casting, quantising, sharding and random weights all take this path, so no second copy of the model ever exists.
 """
 
 from collections.abc import Iterator
@@ -23,94 +23,131 @@ _BYTES_BETWEEN_TRIMS = 2**28
 
 @dataclass
 class MetaDenoiser:
-    """The model on the meta device, with its final dtypes, adapters and trainable set, and a value for each tensor."""
+    """The denoiser on the meta device, together with the source of each of its tensors.
+
+    The model already has its LoRA layers, its final dtypes and its `requires_grad` flags, so it can be measured,
+    wrapped and sharded before any weight is read. A backend then fills it, with `materialize` or from `values`.
+
+    Attributes:
+        adapter: The model family, whose `parts` hold the pretrained weights.
+        selection: What trains, and any values that replace the pretrained ones.
+        precision: The dtypes of frozen and trainable weights.
+        seed: Seeds the initial LoRA weights.
+        model: The denoiser. A caller that already has one on the meta device may pass it, and it is changed in place.
+        blocks: The repeated blocks, by name.
+        matrices: The stored names of the trainable parameters with two or more dimensions, which get weight decay.
+    """
 
     adapter: Adapter
     selection: Selection
     precision: Precision
     seed: int = 0
-    # The empty denoiser, if the caller has one to give up.
     model: Any = None
 
     def __post_init__(self) -> None:
-        self.model = self.model or self.adapter.parts.empty(self.adapter.denoiser)
-        self._base = self.adapter.parts.weights(self.adapter.denoiser, self.model)
+        self._prepare_model()
+
+    def _prepare_model(self) -> None:
+        if self.model is None:
+            self.model = self.adapter.parts.empty(self.adapter.denoiser)
+        self._pretrained = self.adapter.parts.weights(self.adapter.denoiser, self.model)
         if self.selection.lora is not None:
             lora.inject(self.model, self.selection.lora)
-        selected, self._dtypes = set(self.selection.parameters), {}
-        owners = {name.rpartition(".")[0] for name in selected}
-        norms = {owner for owner in owners if "Norm" in type(self.model.get_submodule(owner)).__name__}
-        for name, empty in self.model.state_dict().items():
-            stored = lora.stored_name(name)
-            trains = stored in selected or lora.target_of(stored) is not None
-            # A norm's gain and bias must share a dtype, even if only one of them trains.
-            beside = stored.rpartition(".")[0] in norms
-            wanted = self.precision.trainable if trains or beside else self.precision.frozen
-            self._dtypes[name] = storage_dtype(self.model, name, empty, wanted)
-            assign(self.model, name, empty.to(self._dtypes[name]), trainable=trains)
+        self._dtypes = _cast_and_freeze(self.model, self.selection, self.precision)
         self.blocks = find_blocks(self.model, self.adapter)
         # Sharding hides a parameter's shape, so this is noted now.
-        self.matrices = {name for name, value in trainable_parameters(self.model).items() if value.ndim > 1}
-
-    def value(self, name: str) -> torch.Tensor:
-        """Read or made now, on the host."""
-        stored = lora.stored_name(name)
-        if stored in self.selection.initial:
-            tensor = self.selection.initial[stored]
-        elif layer := lora.target_of(stored):
-            assert self.selection.lora
-            base = self.model.get_submodule(layer).base_layer
-            tensor = lora.starting_value(stored, self.selection.lora.rank, base, self._base, self.seed)
-        else:
-            tensor = self._base[stored]
-        return tensor.to(self._dtypes[name])
-
-    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
-        unreleased = 0
-        for name, tensor in read_ahead(self.value, self._dtypes):
-            unreleased += tensor.nbytes
-            yield name, tensor
-            if unreleased > _BYTES_BETWEEN_TRIMS:
-                unreleased = 0
-                trim_heap()
+        self.matrices = {name for name, parameter in trainable_parameters(self.model).items() if parameter.ndim > 1}
 
     def materialize(self, device: torch.device, place: Place | None = None) -> nn.Module:
-        """The whole model on one device."""
-        convert = quantiser(self.precision.quantised) if self.precision.quantised else None
-        waiting = self.quantisable() if convert else {}
+        """Fill the whole model on one device and return it.
+
+        `place`, if given, takes over moving each tensor to the device, as block swap does. A layer is quantised as
+        soon as it is complete, so the unquantised model never exists on the device.
+        """
+        quantise = quantiser(self.precision.quantised) if self.precision.quantised else None
+        to_quantise = self.quantisable() if quantise else {}
         for name, tensor in self.values():
             assign(self.model, name, place(name, tensor) if place else tensor.to(device))
-            path = name.rpartition(".")[0]
-            if convert and path in waiting and not any(value.is_meta for value in waiting[path].parameters()):
-                self.model.set_submodule(path, convert(waiting.pop(path)))
+            layer_name = name.rpartition(".")[0]
+            if quantise and layer_name in to_quantise:
+                complete = not any(parameter.is_meta for parameter in to_quantise[layer_name].parameters())
+                if complete:
+                    self.model.set_submodule(layer_name, quantise(to_quantise.pop(layer_name)))
         move_buffers(self.model, device)
         return self.model
 
+    def values(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield each name of the state dict with its `value`, in order. A few tensors are read ahead, on threads."""
+        bytes_since_trim = 0
+        for name, tensor in read_ahead(self.value, self._dtypes):
+            bytes_since_trim += tensor.nbytes
+            yield name, tensor
+            if bytes_since_trim > _BYTES_BETWEEN_TRIMS:
+                bytes_since_trim = 0
+                trim_heap()
+
+    def value(self, name: str) -> torch.Tensor:
+        """Read or initialise one whole tensor of the state dict, on the host and in its final dtype."""
+        stored_name = lora.stored_name(name)
+        lora_target = lora.target_of(stored_name)
+        if stored_name in self.selection.initial:
+            tensor = self.selection.initial[stored_name]
+        elif lora_target:
+            assert self.selection.lora
+            layer = self.model.get_submodule(lora_target).base_layer
+            tensor = lora.initial_value(stored_name, self.selection.lora.rank, layer, self._pretrained, self.seed)
+        else:
+            tensor = self._pretrained[stored_name]
+        return tensor.to(self._dtypes[name])
+
     def quantisable(self) -> dict[str, nn.Linear]:
-        """The frozen linear layers of the blocks, except those that modulate a norm, which are few and sensitive."""
-        return {
-            name: layer
-            for prefix, block in self.blocks.items()
-            for name, layer in block.named_modules(prefix=prefix)
-            if isinstance(layer, nn.Linear)
-            and "norm" not in name
-            and not stays_fp32(self.model, name)
-            and not any(value.requires_grad for value in layer.parameters())
-        }
+        """Return the layers that quantisation applies to, by name: the frozen linear layers of the blocks.
+
+        Those that modulate a norm are left out, because they are few and sensitive, as are those that need fp32.
+        """
+        layers = {}
+        for block_name, block in self.blocks.items():
+            for name, layer in block.named_modules(prefix=block_name):
+                if not isinstance(layer, nn.Linear) or "norm" in name or stays_fp32(self.model, name):
+                    continue
+                if not any(parameter.requires_grad for parameter in layer.parameters()):
+                    layers[name] = layer
+        return layers
 
 
-def move_buffers(model: nn.Module, device: torch.device) -> None:
-    for name, buffer in model.named_buffers():
-        assign(model, name, buffer.to(device))
-
-
-def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By stored name."""
-    return {lora.stored_name(name): value for name, value in model.named_parameters() if value.requires_grad}
+def _cast_and_freeze(model: nn.Module, selection: Selection, precision: Precision) -> dict[str, torch.dtype]:
+    """Give each meta tensor its final dtype and `requires_grad`. Return the dtypes, by name in the state dict."""
+    selected = set(selection.parameters)
+    selected_modules = {name.rpartition(".")[0] for name in selected}
+    selected_norms = {name for name in selected_modules if "Norm" in type(model.get_submodule(name)).__name__}
+    dtypes = {}
+    for name, tensor in model.state_dict().items():
+        stored_name = lora.stored_name(name)
+        trains = stored_name in selected or lora.target_of(stored_name) is not None
+        # A norm's gain and bias must share a dtype, even if only one of them trains.
+        in_selected_norm = stored_name.rpartition(".")[0] in selected_norms
+        wanted = precision.trainable if trains or in_selected_norm else precision.frozen
+        dtypes[name] = storage_dtype(model, name, tensor, wanted)
+        assign(model, name, tensor.to(dtypes[name]), trainable=trains)
+    return dtypes
 
 
 def find_blocks(model: nn.Module, adapter: Adapter) -> dict[str, nn.Module]:
-    found = {name: module for name, module in model.named_modules() if type(module).__name__ in adapter.blocks}
-    if not found:
+    """Return the model's repeated blocks by name: the modules whose class is listed in `adapter.blocks`."""
+    blocks = {name: module for name, module in model.named_modules() if type(module).__name__ in adapter.blocks}
+    if not blocks:
         raise UserError(f"{type(adapter).__name__}.blocks names no class in {type(model).__name__}: {adapter.blocks}.")
-    return found
+    return blocks
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that require a gradient, under the names that they have in checkpoints and exports."""
+    return {
+        lora.stored_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Move the model's buffers to `device`. Unlike `model.to`, this leaves sharded or swapped parameters alone."""
+    for name, buffer in model.named_buffers():
+        assign(model, name, buffer.to(device))

@@ -1,4 +1,8 @@
-"""Compiles a block together with its checkpointing. Blocks of one shape share the result."""
+"""torch.compile for the denoiser's blocks (`speed.compile`).
+
+Each block is compiled together with its gradient checkpointing. All blocks go through one compiled function, so those
+with the same structure share their graphs.
+"""
 
 import functools
 import os
@@ -8,69 +12,84 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from vidtune.denoiser.attention import Kernel, by_position, substituted
+from vidtune.denoiser.attention import Kernel, patch_sdpa, with_positional_qkv
 from vidtune.errors import UserError
+from vidtune.utils import torch_compat
 from vidtune.utils.files import user_cache_dir
 
-# A UNet has some twenty shapes of block. Each is compiled for the first bucket, and once more for all others.
-_GRAPHS = 256
-
-
-def has_compiler() -> bool:
-    """Inductor builds C++ for a CPU, and Triton builds its launchers with a C compiler."""
-    return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++"))
-
-
-def prepare_compiler() -> None:
-    if not has_compiler():
-        raise UserError("speed.compile=true needs a C++ compiler. Install g++, or remove it.")
-    from torch._dynamo import config
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # Compiled code is run when it is loaded, so it stays in the user's own cache, not in a shared data.cache_dir.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(user_cache_dir() / "compiled")
-    config.recompile_limit = config.accumulated_recompile_limit = _GRAPHS
-    # That splits a graph at DDP's buckets, which checkpointing forbids, and a block is small enough as it is.
-    config.optimize_ddp = False
+# A UNet has some twenty kinds of block. Each is compiled for the first bucket, and once more for all other buckets.
+_MAX_GRAPHS = 256
 
 
 def compile_block(block: nn.Module, kernel: Kernel, streams: Container[str]) -> None:
-    """`streams` names the arguments that one block hands to the next."""
-    code = type(block).forward.__code__
-    carried = {key for place, name in enumerate(code.co_varnames[1:]) if name in streams for key in (place, name)}
-    trains = any(value.requires_grad for value in block.parameters())
-    block.forward = functools.partial(_run, block.forward, by_position(kernel), carried if trains else set())
+    """Make `block` run compiled whenever gradients are enabled. The compiling itself happens at the first call.
+
+    Args:
+        block: The block, whose `forward` has already been wrapped for gradient checkpointing.
+        kernel: The kernel for all attention inside the block.
+        streams: The names of the arguments that one block hands to the next, such as `hidden_states`.
+    """
+    # A caller may pass a stream by position or by keyword, so both are noted.
+    stream_keys: set[int | str] = set()
+    if any(parameter.requires_grad for parameter in block.parameters()):
+        names_after_self = type(block).forward.__code__.co_varnames[1:]
+        for position, name in enumerate(names_after_self):
+            if name in streams:
+                stream_keys.update((position, name))
+    block.forward = functools.partial(_forward, block.forward, with_positional_qkv(kernel), stream_keys)
 
 
-def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
+def prepare_compiler() -> None:
+    """Check that compiling can work here, and configure it for this process. Call it before any compiled block runs."""
+    if not has_compiler():
+        raise UserError("speed.compile=true needs a C++ compiler. Install g++, or remove it.")
+    # Splitting graphs at DDP's buckets is incompatible with checkpointing, and a block is small enough as it is.
+    torch_compat.configure_dynamo(recompile_limit=_MAX_GRAPHS, optimize_ddp=False)
+    # Compiled code is run when it is loaded, so it stays in the user's own cache, not in a shared data.cache_dir.
+    # Importing the compiler may set the variable to its default, which then does not count as the user's choice.
+    default_dir = torch_compat.default_inductor_cache_dir()
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_dir):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(user_cache_dir() / "compiled")
+
+
+def has_compiler() -> bool:
+    """Return whether a C++ compiler is installed. Inductor needs one for a CPU, and Triton for its launchers."""
+    return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++"))
+
+
+def _forward(
+    forward: Callable[..., Any], kernel: Kernel, stream_keys: Container[int | str], *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        # Validation is too rare to repay graphs of its own.
+        with patch_sdpa(kernel):
+            return forward(*args, **kwargs)
+
+    args = tuple(_normalise_argument(value, position in stream_keys) for position, value in enumerate(args))
+    kwargs = {name: _normalise_argument(value, name in stream_keys) for name, value in kwargs.items()}
+    try:
+        with patch_sdpa(kernel):
+            return _compiled()(forward, *args, **kwargs)
+    except torch_compat.compile_error_type() as error:
+        raise UserError(f"A block does not compile: {str(error).splitlines()[0]}\nSet speed.compile=false.") from error
+
+
+def _normalise_argument(value: Any, is_stream: bool) -> Any:
+    """Remove the differences between calls that would make the compiler build another graph."""
+    if is_stream:
+        # The first block's input has other strides than the later blocks' inputs, and needs no gradient.
+        value = value.reshape(-1).view(value.shape)
+        return value if value.requires_grad else value.detach().requires_grad_()
+    # A rotary table is a view of a grid, and unless it is detached the compiler tells apart each shape of that grid.
+    return torch_compat.map_tensors(lambda tensor: tensor if tensor.requires_grad else tensor.detach(), value)
 
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    # A graph break inside a checkpoint would quietly leave the whole block uncompiled.
+    # Without `fullgraph`, a graph break inside a checkpoint would quietly leave the whole block uncompiled.
     return torch.compile(_call, fullgraph=True)
 
 
-def _run(forward: Callable[..., Any], kernel: Kernel, carried: Container[int | str], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        with substituted(kernel):
-            return forward(*args, **kwargs)  # Validation is too rare to repay graphs of its own.
-
-    def alike(key: int | str, value: Any) -> Any:
-        """The first block would otherwise be compiled apart, for inputs with other strides and no gradient."""
-        if key not in carried:
-            # A rotary table is a view of a grid, and the compiler would tell apart each shape of that grid.
-            return tree_map_only(torch.Tensor, lambda part: part if part.requires_grad else part.detach(), value)
-        value = value.reshape(-1).view(value.shape)
-        return value if value.requires_grad else value.detach().requires_grad_()
-
-    args, kwargs = tuple(map(alike, range(len(args)), args)), {key: alike(key, kwargs[key]) for key in kwargs}
-    try:
-        with substituted(kernel):
-            return _compiled()(forward, *args, **kwargs)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        raise UserError(f"A block does not compile: {str(error).splitlines()[0]}\nSet speed.compile=false.") from error
+def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)

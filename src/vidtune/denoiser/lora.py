@@ -1,7 +1,8 @@
-"""A LoRA layer as one operator.
+"""LoRA: its settings, adding it to a model, the names of its tensors, reading its files, and a fused forward pass.
 
-peft casts the input to fp32 and back, and makes three more tensors of the output's size. Here the low-rank product
-is added in place, in both directions, and checkpointing sees one result to keep.
+The layers are peft's. A parameter has two names. Its live name, in the model, shows peft's wrappers, as in
+`to_q.base_layer.weight` and `to_q.lora_A.default.weight`. Its stored name, in checkpoints and exports, does not:
+`to_q.weight` and `to_q.lora_A.weight`.
 """
 
 import json
@@ -13,19 +14,21 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear as LoraLinear
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from vidtune.errors import UserError
+from vidtune.models.adapter import stock_denoiser_name
 from vidtune.types import Tensors
 from vidtune.utils import randomness
 from vidtune.utils.modules import replace_forward
 
+# The name that diffusers gives a LoRA file, and the key in that file's metadata under which it keeps peft's settings.
 FILE_NAME = "pytorch_lora_weights.safetensors"
 METADATA_KEY = "lora_adapter_metadata"
 
-# The end of each tensor's name in a live model, and in a file.
+# The end of a LoRA tensor's live name, and the end of its stored name.
 _SUFFIXES = {
     ".lora_A.default.weight": ".lora_A.weight",
     ".lora_B.default.weight": ".lora_B.weight",
@@ -35,6 +38,17 @@ _SUFFIXES = {
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of a LoRA, which adds `scale`·B·A to the weight of each target. Checkpoints store these fields.
+
+    Attributes:
+        targets: The full names of the adapted linear layers.
+        rank: A is [rank, in_features], and B is [out_features, rank].
+        alpha: The numerator of `scale`.
+        dropout: The probability of dropout on the input of A.
+        dora: Whether each target also trains a magnitude vector, [out_features], as in DoRA.
+        rslora: Whether `scale` divides by the square root of the rank, as in rank-stabilised LoRA.
+    """
+
     targets: list[str]
     rank: int
     alpha: float
@@ -44,9 +58,11 @@ class Lora:
 
     @property
     def scale(self) -> float:
+        """The factor by which B·A is multiplied."""
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
     def peft_settings(self) -> dict[str, Any]:
+        """Return the settings as keyword arguments of `peft.LoraConfig`."""
         return {
             "target_modules": self.targets,
             "r": self.rank,
@@ -58,130 +74,181 @@ class Lora:
 
 
 def inject(model: nn.Module, lora: Lora) -> None:
-    """Adds the adapters on the meta device, for the caller to fill."""
+    """Wrap each target in a peft LoRA layer. The new parameters are on the meta device, for the caller to fill."""
     peft.inject_adapter_in_model(peft.LoraConfig(**lora.peft_settings()), model, low_cpu_mem_usage=True)
 
 
-def starting_value(name: str, rank: int, layer: nn.Linear, base: Mapping[str, torch.Tensor], seed: int) -> torch.Tensor:
-    """As peft starts an adapter, which leaves the output unchanged, but keyed, so that all devices start alike."""
+def initial_value(name: str, rank: int, layer: nn.Linear, pretrained: Mapping[str, Tensor], seed: int) -> Tensor:
+    """Return the fp32 starting value of the LoRA tensor with the stored name `name`, which adapts `layer`.
+
+    As in peft, A is uniform, B is zero and DoRA's magnitudes are the row norms of the pretrained weight, so the
+    layer's output is unchanged. A is seeded by its name, so that it is the same on all ranks and devices.
+    """
     if name.endswith(".lora_A.weight"):
         bound = 1 / math.sqrt(layer.in_features)
         return torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=randomness.generator(seed, name))
     if name.endswith(".lora_B.weight"):
         return torch.zeros(layer.out_features, rank)
-    return base[f"{target_of(name)}.weight"].float().norm(dim=1)
+    return pretrained[f"{target_of(name)}.weight"].float().norm(dim=1)
 
 
-def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if name.endswith(tuple(_SUFFIXES))}
+# The names of the tensors
 
 
 def stored_name(live_name: str) -> str:
-    """A parameter's name in checkpoints and exports, where peft's wrappers leave no trace."""
-    for live, stored in _SUFFIXES.items():
-        if live_name.endswith(live):
-            return live_name.removesuffix(live) + stored
+    """Return the name that any parameter of the model has in checkpoints and exports."""
+    for live_suffix, stored_suffix in _SUFFIXES.items():
+        if live_name.endswith(live_suffix):
+            return live_name.removesuffix(live_suffix) + stored_suffix
     return live_name.replace(".base_layer.", ".")
 
 
 def target_of(name: str) -> str | None:
-    """The adapted module that a stored tensor belongs to, or None if the tensor is no part of a LoRA."""
-    return next((name.removesuffix(suffix) for suffix in _SUFFIXES.values() if name.endswith(suffix)), None)
+    """Return the adapted layer that a stored name belongs to, or None if the tensor is not part of a LoRA."""
+    for suffix in _SUFFIXES.values():
+        if name.endswith(suffix):
+            return name.removesuffix(suffix)
+    return None
 
 
-def read_lora(path: Path, pipeline: Any = None) -> tuple[Lora, Tensors]:
-    """A LoRA file or its folder. A stock `pipeline` class converts the foreign formats that it knows."""
-    path = path / FILE_NAME if path.is_dir() else path
+def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the model's LoRA parameters, by live name."""
+    return {name: parameter for name, parameter in model.named_parameters() if name.endswith(tuple(_SUFFIXES))}
+
+
+# Reading a LoRA file
+
+
+def read_lora(path: Path, pipeline: Any = None, prefix: str | None = None) -> tuple[Lora, Tensors]:
+    """Read a LoRA in diffusers' safetensors format, and return its settings and its tensors by stored name.
+
+    Args:
+        path: The file, or a folder that holds it as `FILE_NAME`.
+        pipeline: A diffusers pipeline class. If it has `lora_state_dict`, that converts the other formats it knows.
+        prefix: The first word of the keys, as in `Adapter.lora_prefix`. Diffusers' own prefixes need not be given.
+    """
+    if path.is_dir():
+        path = path / FILE_NAME
     try:
         with safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-            recorded = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+            metadata = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
         if hasattr(pipeline, "lora_state_dict"):
             tensors = pipeline.lora_state_dict(tensors)
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} cannot be read as a LoRA in safetensors format: {str(error)[:200]}") from error
-    tensors = {_without_prefix(key): tensor for key, tensor in tensors.items()}
-    return _describe(path, tensors, {_without_prefix(key): value for key, value in recorded.items()}), tensors
+    first_words = {key.partition(".")[0] for key in (*tensors, *metadata)}
+    if prefix not in first_words:
+        prefix = stock_denoiser_name(first_words)
+    tensors = {key.removeprefix(f"{prefix}."): tensor for key, tensor in tensors.items()}
+    metadata = {key.removeprefix(f"{prefix}."): value for key, value in metadata.items()}
+    return _infer_settings(path, tensors, metadata), tensors
+
+
+def _infer_settings(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> Lora:
+    targets = []
+    for key in tensors:
+        target = target_of(key)
+        if target is None:
+            raise UserError(f"{path} holds {key}, which is not a LoRA tensor in diffusers' format.")
+        targets.append(target)
+    ranks = {len(tensor) for key, tensor in tensors.items() if key.endswith(".lora_A.weight")}
+    if len(ranks) != 1 or metadata.get("alpha_pattern"):
+        raise UserError(f"{path} must have one rank and one alpha for all its layers; it has ranks {sorted(ranks)}.")
+    rank = ranks.pop()
+    return Lora(
+        targets=list(dict.fromkeys(targets)),
+        rank=rank,
+        # With no record of alpha, diffusers applies a LoRA at scale 1.
+        alpha=metadata.get("lora_alpha", rank),
+        dora=any(key.endswith(".lora_magnitude_vector") for key in tensors),
+        rslora=metadata.get("use_rslora", False),
+    )
 
 
 def require_fit(source: str, lora: Lora, tensors: Tensors, model: nn.Module) -> None:
+    """Raise a `UserError` that names `source`, unless each target has an A and a B that fit a layer of `model`."""
     shapes = {name: layer.weight.shape for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     for name in lora.targets:
-        down, up = (tensors.get(f"{name}.lora_{half}.weight") for half in "AB")
+        down = tensors.get(f"{name}.lora_A.weight")
+        up = tensors.get(f"{name}.lora_B.weight")
         if down is None or up is None or (len(up), down.shape[1]) != shapes.get(name):
             raise UserError(f"{source} does not fit this model at {name}. Use the model that it was trained on.")
 
 
-def _without_prefix(key: str) -> str:
-    return key.removeprefix("transformer.").removeprefix("unet.")
-
-
-def _describe(path: Path, tensors: Tensors, recorded: dict[str, Any]) -> Lora:
-    if strangers := [key for key in tensors if target_of(key) is None]:
-        raise UserError(f"{path} holds {strangers[0]}, which is not a LoRA tensor in diffusers' format.")
-    ranks = {len(tensor) for key, tensor in tensors.items() if key.endswith(".lora_A.weight")}
-    if len(ranks) != 1 or recorded.get("alpha_pattern"):
-        raise UserError(f"{path} must have one rank and one alpha for all its layers; it has ranks {sorted(ranks)}.")
-    rank = ranks.pop()
-    return Lora(
-        targets=list(dict.fromkeys(str(target_of(key)) for key in tensors)),
-        rank=rank,
-        # With no record of alpha, diffusers applies a LoRA at scale 1.
-        alpha=recorded.get("lora_alpha", rank),
-        dora=any(key.endswith(".lora_magnitude_vector") for key in tensors),
-        rslora=recorded.get("use_rslora", False),
-    )
-
-
-@torch.library.custom_op("vidtune::adapted_linear", mutates_args=())
-def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """x·Wᵀ + b + x·Aᵀ·Bᵀ for rows `x`, and x·Aᵀ."""
-    narrow = x @ down.T
-    return nn.functional.linear(x, weight, bias).addmm_(narrow, up.T), narrow
-
-
-@adapted_linear.register_fake
-def _shapes(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty(x.shape[0], down.shape[0])
-
-
-def _remember(ctx: Any, inputs: Any, output: Any) -> None:
-    x, weight, _, down, up = inputs
-    ctx.save_for_backward(x, weight, down, up, output[1])
-
-
-def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    x, weight, down, up, narrow = ctx.saved_tensors
-    if ctx.needs_input_grad[0]:
-        to_x, to_narrow = adapted_linear(gradient, weight.T, None, up.T, down.T)
-    else:
-        to_x, to_narrow = None, gradient @ up
-    return to_x, None, None, to_narrow.T @ x, gradient.T @ narrow
-
-
-adapted_linear.register_autograd(_backward, setup_context=_remember)
+# The fused forward and backward pass
 
 
 def fuse_lora(model: nn.Module, direct: bool) -> None:
-    """`direct` says that a layer's weights can be read without calling it: none is packed, or gathered by a hook."""
+    """Make each plain LoRA layer run as the one operator `adapted_linear`. The weights are not merged.
+
+    peft casts the input to fp32 and back, and makes three more tensors of the output's size. The operator adds the
+    low-rank product in place, forward and backward, and gives gradient checkpointing a single result to keep.
+
+    `direct` says whether a layer's weights can be read without calling it, which is not so if they are quantised or
+    are gathered by a hook. If it is false, only peft's cast is turned off.
+    """
     layers: list[Any] = list(model.modules())
     for layer in layers:
         if hasattr(layer, "cast_input_dtype_enabled"):
             # Autocast would undo the cast at once.
             layer.cast_input_dtype_enabled = False
-        if direct and type(layer) is Linear and _is_plain(layer):
-            replace_forward(layer, _forward)
+        if direct and type(layer) is LoraLinear and _can_fuse(layer):
+            replace_forward(layer, _fused_forward)
 
 
-def _is_plain(layer: Any) -> bool:
-    frozen = not any(value.requires_grad for value in layer.base_layer.parameters())
+def _can_fuse(layer: LoraLinear) -> bool:
+    """Return whether the layer has a frozen base, no variant such as DoRA, and no dropout."""
+    frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
     return frozen and not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    base, device = layer.base_layer, x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else base.weight.dtype
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
+def _fused_forward(layer: LoraLinear, x: Tensor) -> Tensor:
+    base = layer.base_layer
+    # Autocast does not know the operator, so its inputs are cast here.
+    device_type = x.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else base.weight.dtype
+    down = layer.lora_A["default"].weight
+    up = layer.lora_B["default"].weight * layer.scaling["default"]
     bias = None if base.bias is None else base.bias.to(dtype)
     rows = x.reshape(-1, x.shape[-1]).to(dtype)
-    return adapted_linear(rows, base.weight.to(dtype), bias, down.to(dtype), up.to(dtype))[0].unflatten(0, x.shape[:-1])
+    output, _ = adapted_linear(rows, base.weight.to(dtype), bias, down.to(dtype), up.to(dtype))
+    return output.unflatten(0, x.shape[:-1])
+
+
+@torch.library.custom_op("vidtune::adapted_linear", mutates_args=())
+def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return x·Wᵀ + b + x·Aᵀ·Bᵀ, [rows, out], and the x·Aᵀ that the backward pass needs, [rows, rank].
+
+    `x` is [rows, in] and `weight` is [out, in]. `down` is A, [rank, in], and `up` is B, [out, rank], already scaled.
+    All have one dtype. `weight` and `bias` get no gradient, and a gradient of the second result is ignored.
+    """
+    low_rank = x @ down.T
+    return nn.functional.linear(x, weight, bias).addmm_(low_rank, up.T), low_rank
+
+
+@adapted_linear.register_fake
+def _output_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty(x.shape[0], down.shape[0])
+
+
+def _save_for_backward(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    x, weight, _, down, up = inputs
+    _, low_rank = output
+    ctx.save_for_backward(x, weight, down, up, low_rank)
+
+
+def _backward(ctx: Any, grad_output: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, weight, down, up, low_rank = ctx.saved_tensors
+    if ctx.needs_input_grad[0]:
+        # The input's gradient, g·W + g·B·A, is the same operator on the transposed weights.
+        grad_x, grad_low_rank = adapted_linear(grad_output, weight.T, None, up.T, down.T)
+    else:
+        grad_x = None
+        grad_low_rank = grad_output @ up
+    grad_down = grad_low_rank.T @ x
+    grad_up = grad_output.T @ low_rank
+    return grad_x, None, None, grad_down, grad_up
+
+
+adapted_linear.register_autograd(_backward, setup_context=_save_for_backward)

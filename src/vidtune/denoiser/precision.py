@@ -1,4 +1,4 @@
-"""Frozen linear layers in 8 or 4 bits."""
+"""Mixed precision (`precision`): choosing the dtypes, applying autocast, and quantising frozen layers to fp8 or NF4."""
 
 import functools
 from collections.abc import Callable
@@ -16,39 +16,63 @@ from vidtune.utils.modules import replace_forward, stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The bytes that one quantised weight takes, with its share of the scales.
+PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
+
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtypes of a job, with every `auto` resolved.
+
+    Attributes:
+        frozen: The dtype of the weights that do not train.
+        trainable: The dtype of the weights that train. Updates to bf16 weights are rounded stochastically.
+        compute: The dtype of autocast, which is off for fp32.
+        quantised: `fp8` or `nf4` if the frozen linear layers of the blocks are stored in that format, not in `frozen`.
+    """
+
     frozen: torch.dtype = torch.float32
     trainable: torch.dtype = torch.float32
     compute: torch.dtype = torch.float32
-    # How the frozen linear layers of the blocks are stored, if not in `frozen`.
     quantised: str | None = None
 
     @property
     def scales_loss(self) -> bool:
+        """Whether the loss must be scaled, to keep fp16 gradients from underflowing."""
         return self.compute == torch.float16
 
     def __str__(self) -> str:
-        frozen = f"{self.quantised} and {DTYPE_NAMES[self.frozen]}" if self.quantised else DTYPE_NAMES[self.frozen]
-        scaling = " with loss scaling" if self.scales_loss else ""
-        rounding = " with stochastic rounding" if self.trainable == torch.bfloat16 else ""
-        trainable, compute = DTYPE_NAMES[self.trainable], DTYPE_NAMES[self.compute]
-        return f"frozen {frozen}, trainable {trainable}{rounding}, compute {compute}{scaling}"
+        frozen = DTYPE_NAMES[self.frozen]
+        if self.quantised:
+            frozen = f"{self.quantised} and {frozen}"
+        trainable = DTYPE_NAMES[self.trainable]
+        if self.trainable == torch.bfloat16:
+            trainable += " with stochastic rounding"
+        compute = DTYPE_NAMES[self.compute]
+        if self.scales_loss:
+            compute += " with loss scaling"
+        return f"frozen {frozen}, trainable {trainable}, compute {compute}"
 
 
 def resolve_precision(config: PrecisionConfig, native: str, device: torch.device) -> Precision:
+    """Return the dtypes for a job on `device`, and warn if fp16 may overflow.
+
+    `native` is the name of the dtype that the model was trained in, such as `bf16`.
+    """
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    settled = choose_precision(config, native, device.type, has_bf16)
-    if settled.compute == torch.float16 and native == "bf16":
+    precision = choose_precision(config, native, device.type, has_bf16)
+    if precision.compute == torch.float16 and native == "bf16":
         console.warn("this model was trained in bf16 and may overflow in fp16. Use precision=bf16 if the GPU has it.")
-    return settled
+    return precision
 
 
 def choose_precision(config: PrecisionConfig, native: str, device_type: str, has_bf16: bool) -> Precision:
-    compute = config.compute if config.compute != "auto" else automatic_precision(config, native, device_type, has_bf16)
+    """Return the dtypes for a device that is only described, so that a job can be planned for another machine."""
+    compute = config.compute
+    if compute == "auto":
+        compute = automatic_precision(config, native, device_type, has_bf16)
     if compute == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Use precision=fp16 or precision=fp32.")
     frozen = config.frozen if config.frozen in DTYPES else compute
@@ -57,44 +81,64 @@ def choose_precision(config: PrecisionConfig, native: str, device_type: str, has
 
 
 def automatic_precision(config: PrecisionConfig, native: str, device_type: str, has_bf16: bool) -> str:
-    """The compute dtype: the one that half weights imply, else the model's own on a GPU, else fp32."""
-    for chosen in (config.trainable, config.frozen):
-        if chosen in ("bf16", "fp16"):
-            return chosen
+    """Return the name of the dtype that `precision.compute=auto` stands for.
+
+    If the config asks for half-precision weights, it is their dtype. Otherwise it is fp32 on a CPU and the model's
+    native dtype on a GPU, with fp16 in place of a bf16 that the GPU lacks.
+    """
+    for weights in (config.trainable, config.frozen):
+        if weights in ("bf16", "fp16"):
+            return weights
     if device_type != "cuda":
         return "fp32"
-    return "fp16" if native == "bf16" and not has_bf16 else native
+    if native == "bf16" and not has_bf16:
+        return "fp16"
+    return native
+
+
+# Autocast
 
 
 def apply_autocast(model: nn.Module, compute: torch.dtype, device: torch.device) -> None:
-    """Inside the model's own forward, where no backend's wrapper can switch it off."""
+    """Make the model run under autocast to `compute`, unless that is fp32.
+
+    Autocast is entered inside the model's own `forward`, where no backend's wrapper can switch it off. The modules
+    that diffusers keeps in fp32 compute in fp32, and the other norms in the dtype of their input.
+    """
     if compute == torch.float32:
         return
-    model.forward = functools.partial(_in_half, device.type, compute, model.forward)
+    model.forward = functools.partial(_autocast_forward, device.type, compute, model.forward)
     for name, module in model.named_modules():
-        # fp32 weights are not enough for these modules: autocast would still multiply by them in half.
-        if stays_fp32(model, name.rpartition(".")[2]) and any(isinstance(m, nn.Linear) for m in module.modules()):
-            module.forward = functools.partial(_in_fp32, module.forward)
+        own_name = name.rpartition(".")[2]
+        if stays_fp32(model, own_name) and any(isinstance(layer, nn.Linear) for layer in module.modules()):
+            # fp32 weights are not enough for these modules, because autocast would still run their matmuls in half.
+            module.forward = functools.partial(_fp32_forward, module.forward)
         elif type(module) in _NORMS and not stays_fp32(model, name):
-            replace_forward(module, _in_own_dtype)
+            replace_forward(module, _norm_in_input_dtype)
 
 
-def _in_half(device: str, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # A cached half copy of every trainable weight would last the whole forward pass, and each is used once.
-    with torch.autocast(device, dtype, cache_enabled=False):
+def _autocast_forward(
+    device_type: str, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    # Autocast's cache would hold a half copy of every trainable weight for the whole pass, and each is used only once.
+    with torch.autocast(device_type, dtype, cache_enabled=False):
         return forward(*args, **kwargs)
 
 
-def _in_fp32(forward: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _fp32_forward(forward: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(first.device.type, enabled=False):
         return forward(first.float(), *args, **kwargs)
 
 
-def _in_own_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    """As in the stock pipelines. CUDA's autocast would copy the input to fp32, though the kernels sum in fp32."""
-    weight, bias = (
-        None if value is None else value.to(x.dtype) for value in (norm.weight, getattr(norm, "bias", None))
-    )
+def _norm_in_input_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    """Run a norm as the stock pipelines do.
+
+    CUDA's autocast would copy the input to fp32, which is needless because the kernels accumulate in fp32 anyway.
+    """
+    weight = None if norm.weight is None else norm.weight.to(x.dtype)
+    bias = getattr(norm, "bias", None)
+    if bias is not None:
+        bias = bias.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
         if isinstance(norm, nn.GroupNorm):
             return nn.functional.group_norm(x, norm.num_groups, weight, bias, norm.eps)
@@ -103,37 +147,43 @@ def _in_own_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
         return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
+# Quantisation
+
 Quantiser = Callable[[nn.Linear], nn.Module]
-# For each weight, with its share of the scales.
-PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
 
 
 def quantiser(kind: str) -> Quantiser:
-    """Converts one filled layer, on its device. A missing library is reported now, before any weight loads."""
-    return {"fp8": _fp8, "nf4": _nf4}[kind]()
+    """Return the function that converts a loaded linear layer to `fp8` or `nf4`, on the device where it is.
+
+    The library is imported now, so that a missing one is reported before any weight is loaded.
+    """
+    factories = {"fp8": _fp8_quantiser, "nf4": _nf4_quantiser}
+    return factories[kind]()
 
 
-def _fp8() -> Quantiser:
-    # A scale for each row, which a plain cast lacks: most weights are too small for 8-bit floats as they are.
+def _fp8_quantiser() -> Quantiser:
+    # torchao keeps a scale for each row. A plain cast has none, and most weights are too small for 8-bit floats.
     torchao = import_extra("torchao.quantization", "fp8")
 
-    def convert(layer: nn.Linear) -> nn.Module:
+    def quantise(layer: nn.Linear) -> nn.Module:
         torchao.quantize_(layer, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
         return layer
 
-    return convert
+    return quantise
 
 
-def _nf4() -> Quantiser:
+def _nf4_quantiser() -> Quantiser:
     bnb = import_extra("bitsandbytes.nn", "nf4")
 
-    def convert(layer: nn.Linear) -> nn.Module:
+    def quantise(layer: nn.Linear) -> nn.Module:
         weight = layer.weight
         with torch.device("meta"):
-            packed = bnb.Linear4bit(layer.in_features, layer.out_features, False, weight.dtype, quant_type="nf4")
+            quantised = bnb.Linear4bit(
+                layer.in_features, layer.out_features, bias=False, compute_dtype=weight.dtype, quant_type="nf4"
+            )
+        quantised.weight = bnb.Params4bit(weight.data, requires_grad=False, quant_type="nf4", module=quantised)
+        quantised.bias = layer.bias
         # Params4bit quantises when it is moved.
-        packed.weight = bnb.Params4bit(weight.data, requires_grad=False, quant_type="nf4", module=packed)
-        packed.bias = layer.bias
-        return packed.to(weight.device)
+        return quantised.to(weight.device)
 
-    return convert
+    return quantise

@@ -1,4 +1,4 @@
-"""What a training run says about itself before its first step."""
+"""Which parts of the denoiser train (`select`): from the config's patterns to names, and the table that shows them."""
 
 import dataclasses
 import difflib
@@ -18,148 +18,204 @@ from vidtune.errors import UserError, require_choice
 from vidtune.models.adapter import Adapter
 from vidtune.utils import console
 
-Rates = dict[str, float | None]
+# A learning rate for each parameter or adapted layer, by name. None stands for `optim.lr`.
+LearningRates = dict[str, float | None]
+
+_TABLE_ROWS = 10
 
 
 @dataclass
 class Selection:
-    # The base model's parameters that train.
+    """What a run trains.
+
+    Attributes:
+        parameters: The names of the base model's parameters that train in full.
+        lora: The LoRA that is added and trained, if there is one.
+        rates: The learning rates that the patterns set, by parameter or by adapted layer.
+        initial: Values to start from in place of the pretrained or freshly initialised ones, by stored name.
+        notes: Sentences to show the user beneath the table of what trains.
+    """
+
     parameters: list[str]
     lora: Lora | None = None
-    # Learning rates other than the run's, by parameter or adapted module.
-    rates: Rates = field(default_factory=dict)
-    # Values to start from, by stored name.
+    rates: LearningRates = field(default_factory=dict)
     initial: Mapping[str, torch.Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def rate(self, name: str) -> float | None:
+        """Return the learning rate of the parameter with this stored name, or None if it uses `optim.lr`."""
         return self.rates.get(target_of(name) or name)
 
 
 def resolve_selection(config: SelectConfig, adapter: Adapter, model: nn.Module) -> Selection:
-    names = [name for name, _ in model.named_parameters()]
-    chooser = _Chooser(config, adapter, names)
+    """Apply the `select` settings to the denoiser, which may be on the meta device and is not changed.
+
+    A pattern or an exclusion that has no effect raises a `UserError`, since it is most likely a mistake.
+    """
+    parameter_names = [name for name, _ in model.named_parameters()]
+    matcher = _NameMatcher(parameter_names, config.exclude, adapter.inert())
     if config.mode == "lora":
-        selection = _resolve_lora(config, adapter, model, chooser)
+        selection = _select_lora(config, adapter, model, matcher)
     else:
-        rules, notes = parse_rules("select.patterns", config.patterns), []
-        if config.mode == "temporal":
-            require_choice("select.group", config.group, adapter.groups)
-            group = adapter.groups[str(config.group)]
-            rules, notes = [Rule(group.pattern)], [f"select=temporal trains {group.description}."]
-        rates = chooser.choose("select.patterns", rules or [Rule(".")], names, "parameter")
-        selection = Selection(list(rates), rates=rates, notes=notes)
-    chooser.require_exclusions_used()
-    if chooser.inert:
+        selection = _select_parameters(config, adapter, matcher)
+    matcher.require_exclusions_used()
+    if matcher.inert:
         selection.notes.append(
-            f"{len(chooser.inert)} left frozen that cannot affect the output, as {chooser.inert[0]}."
+            f"{len(matcher.inert)} left frozen that cannot affect the output, as {matcher.inert[0]}."
         )
     return selection
 
 
-def _resolve_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, chooser: "_Chooser") -> Selection:
-    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    modules = chooser.choose(
-        "select.modules", parse_rules("select.modules", config.modules), chooser.names, "parameter"
-    )
+def _select_parameters(config: SelectConfig, adapter: Adapter, matcher: "_NameMatcher") -> Selection:
+    """Select parameters to train in full: a named group, those that the patterns match, or else all of them."""
+    rules = parse_rules("select.patterns", config.patterns) or [Rule(".")]
+    notes = []
+    if config.mode == "temporal":
+        require_choice("select.group", config.group, adapter.groups)
+        group = adapter.groups[str(config.group)]
+        rules = [Rule(group.pattern)]
+        notes.append(f"select=temporal trains {group.description}.")
+    rates = matcher.match("select.patterns", rules, matcher.parameter_names, "parameter")
+    return Selection(list(rates), rates=rates, notes=notes)
+
+
+def _select_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher") -> Selection:
+    """Select a LoRA, new or read from `select.init`, and the parameters that `select.modules` trains beside it."""
+    full_rules = parse_rules("select.modules", config.modules)
+    full_rates = matcher.match("select.modules", full_rules, matcher.parameter_names, "parameter")
+
     if config.init is not None:
-        lora, initial = read_lora(Path(config.init), adapter.pipeline_class())
+        lora, initial = read_lora(Path(config.init), adapter.pipeline_class(), adapter.lora_prefix)
         require_fit(f"select.init={config.init}", lora, initial, model)
-        selection = Selection(list(modules), dataclasses.replace(lora, dropout=config.dropout), modules, initial)
-    else:
-        rules = parse_rules("select.patterns", config.patterns) or [Rule(adapter.lora_targets)]
-        rates = chooser.choose("select.patterns", rules, layers, "linear layer")
-        # A layer that trains in full has no use for an adapter as well.
-        rates = {name: rate for name, rate in rates.items() if f"{name}.weight" not in modules}
-        if not rates:
-            raise UserError("select.modules trains every LoRA target in full. Narrow it, or use select=regex.")
-        assert config.rank and config.alpha
-        lora = Lora(list(rates), config.rank, config.alpha, config.dropout, config.dora, config.rslora)
-        selection = Selection(list(modules), lora, rates | modules)
-    return selection
+        return Selection(list(full_rates), dataclasses.replace(lora, dropout=config.dropout), full_rates, initial)
+
+    layer_names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    lora_rules = parse_rules("select.patterns", config.patterns) or [Rule(adapter.lora_targets)]
+    matched = matcher.match("select.patterns", lora_rules, layer_names, "linear layer")
+    # A layer that trains in full has no use for a LoRA as well.
+    lora_rates = {name: lr for name, lr in matched.items() if f"{name}.weight" not in full_rates}
+    if not lora_rates:
+        raise UserError("select.modules trains every LoRA target in full. Narrow it, or use select=regex.")
+    assert config.rank and config.alpha
+    lora = Lora(list(lora_rates), config.rank, config.alpha, config.dropout, config.dora, config.rslora)
+    return Selection(list(full_rates), lora, lora_rates | full_rates)
 
 
-class _Chooser:
-    def __init__(self, config: SelectConfig, adapter: Adapter, names: list[str]) -> None:
-        self.names = names
+class _NameMatcher:
+    """Matches rules against names, leaving out what `select.exclude` lists and what cannot affect the output."""
+
+    def __init__(self, parameter_names: list[str], exclusions: list[str], inert_pattern: str | None) -> None:
+        self.parameter_names = parameter_names
+        self._exclusions = exclusions
+        self._inert_pattern = inert_pattern
+        self._used_exclusions: set[str] = set()
+        # The names that a rule matched, but that cannot affect the output.
         self.inert: list[str] = []
-        self._inert_pattern = adapter.inert()
-        self._exclusions = dict.fromkeys(config.exclude, False)
 
-    def choose(self, key: str, rules: list[Rule], names: list[str], noun: str) -> Rates:
-        """The matching names, each with the rate of the first rule that matches it."""
-        chosen: Rates = {}
+    def match(self, key: str, rules: list[Rule], names: list[str], noun: str) -> LearningRates:
+        """Return the matching names in their given order, each with the learning rate of the first rule to match it.
+
+        Errors name the config `key` that the rules come from, and use `noun` for one of the names.
+        """
+        rates: LearningRates = {}
         for rule in rules:
             for pattern in (rule.pattern, *rule.exclude):
                 if not any(re.search(pattern, name) for name in names):
                     raise UserError(f"{key}: '{pattern}' matches no {noun}. Nearest: {_nearest(pattern, names)}.")
-            matches = [name for name in names if rule.matches(name) and not self._left_out(name)]
+            matches = [name for name in names if rule.matches(name) and not self._leave_out(name)]
             if not matches:
                 raise UserError(f"{key}: all that '{rule.pattern}' matches is excluded or cannot affect the output.")
-            if rule.lr is not None and all(name in chosen for name in matches):
+            if rule.lr is not None and all(name in rates for name in matches):
                 raise UserError(f"{key}: earlier patterns take all that '{rule.pattern}' matches. Put it first.")
-            chosen = dict.fromkeys(matches, rule.lr) | chosen
-        return {name: chosen[name] for name in names if name in chosen}
-
-    def _left_out(self, name: str) -> bool:
-        excluding = [pattern for pattern in self._exclusions if re.search(pattern, name)]
-        self._exclusions |= dict.fromkeys(excluding, True)
-        inert = not excluding and bool(self._inert_pattern and re.search(self._inert_pattern, name))
-        if inert and name not in self.inert:
-            self.inert.append(name)
-        return inert or bool(excluding)
+            for name in matches:
+                rates.setdefault(name, rule.lr)
+        return {name: rates[name] for name in names if name in rates}
 
     def require_exclusions_used(self) -> None:
-        for pattern, used in self._exclusions.items():
-            if not used:
-                nearest = _nearest(pattern, self.names)
+        """Raise a `UserError` if a pattern of `select.exclude` has left nothing out."""
+        for pattern in self._exclusions:
+            if pattern not in self._used_exclusions:
+                nearest = _nearest(pattern, self.parameter_names)
                 raise UserError(f"select.exclude: '{pattern}' matches nothing that is selected. Nearest: {nearest}.")
+
+    def _leave_out(self, name: str) -> bool:
+        """Return whether a matched name must stay frozen, and note the reason."""
+        excluded_by = [pattern for pattern in self._exclusions if re.search(pattern, name)]
+        if excluded_by:
+            self._used_exclusions.update(excluded_by)
+            return True
+        if self._inert_pattern and re.search(self._inert_pattern, name):
+            if name not in self.inert:
+                self.inert.append(name)
+            return True
+        return False
 
 
 def _nearest(pattern: str, names: Iterable[str]) -> str:
-    """A pattern usually means a piece of a name, so each name is scored by its best run of components."""
-    text = re.sub(r"[\\^$()*+?]", "", pattern).strip(".")
-    width = text.count(".") + 1
+    """List the three names that are most like `pattern`, for an error message.
 
-    def likeness(name: str) -> float:
-        pieces = name.split(".")
-        runs = (".".join(pieces[start : start + width]) for start in range(len(pieces)))
+    A pattern usually means a part of a name, so each name is scored by its best run of dotted components.
+    """
+    text = re.sub(r"[\\^$()*+?]", "", pattern).strip(".")
+    run_length = text.count(".") + 1
+
+    def similarity(name: str) -> float:
+        components = name.split(".")
+        runs = (".".join(components[start : start + run_length]) for start in range(len(components)))
         return max(difflib.SequenceMatcher(None, text, run).ratio() for run in runs)
 
-    one_of_each: dict[str, str] = {}
+    # Of the names that differ only in a block's number, the first stands for all.
+    distinct: dict[str, str] = {}
     for name in names:
-        one_of_each.setdefault(re.sub(r"\.\d+\.", ".N.", name), name)
-    return ", ".join(sorted(one_of_each.values(), key=likeness, reverse=True)[:3])
-
-
-_ROWS = 10
+        distinct.setdefault(re.sub(r"\.\d+\.", ".N.", name), name)
+    return ", ".join(sorted(distinct.values(), key=similarity, reverse=True)[:3])
 
 
 def describe_selection(config: Config, model: nn.Module, selection: Selection) -> dict[str, int]:
-    """Prints what trains, from the empty model. Returns the counts."""
-    sizes: Counter[tuple[str, str, float]] = Counter()
+    """Print a table of what trains, and return the counts `trainable_parameters` and `denoiser_parameters`.
+
+    `model` is the denoiser before any LoRA is added, and may be on the meta device.
+    """
     parameters = dict(model.named_parameters())
-    for name in selection.parameters:
-        sizes[_family(name), "full", selection.rate(name) or config.optim.lr] += parameters[name].numel()
-    if lora := selection.lora:
-        kind = f"{'DoRA' if lora.dora else 'LoRA'} {lora.rank}"
-        for name in lora.targets:
-            rows, columns = parameters[f"{name}.weight"].shape
-            size = lora.rank * (rows + columns) + rows * lora.dora
-            sizes[_family(name), kind, selection.rate(name) or config.optim.lr] += size
-    trained, base = sizes.total(), sum(parameter.numel() for parameter in parameters.values())
-    console.say(f"Training: {trained:,} parameters, {trained / base:.1%} of the denoiser's {base:,}")
-    table = [(name, kind, f"{size:,}", f"{rate:g}") for (name, kind, rate), size in sizes.most_common(_ROWS)]
-    if rest := sizes.most_common()[_ROWS:]:
-        table.append((f"{len(rest)} more", "", f"{sum(size for _, size in rest):,}", ""))
-    console.table(("modules", "as", "parameters", "lr"), table)
+    sizes = _count_trainable(parameters, selection, config.optim.lr)
+    trainable = sizes.total()
+    total = sum(parameter.numel() for parameter in parameters.values())
+    console.say(f"Training: {trainable:,} parameters, {trainable / total:.1%} of the denoiser's {total:,}")
+
+    ranked = sizes.most_common()
+    rows = [(modules, method, f"{size:,}", f"{lr:g}") for (modules, method, lr), size in ranked[:_TABLE_ROWS]]
+    other_sizes = [size for _, size in ranked[_TABLE_ROWS:]]
+    if other_sizes:
+        rows.append((f"{len(other_sizes)} more", "", f"{sum(other_sizes):,}", ""))
+    console.table(("modules", "as", "parameters", "lr"), rows)
     for note in selection.notes:
         console.say(note)
-    return {"trainable_parameters": trained, "denoiser_parameters": base}
+    return {"trainable_parameters": trainable, "denoiser_parameters": total}
 
 
-def _family(name: str) -> str:
-    """`blocks.3.attn1.to_q.weight` is counted under `blocks.*.attn1`."""
-    if inner := re.search(r"(\w*(?:blocks|resnets))\.\d+\.(?!.*(?:blocks|resnets|attentions)\.\d)(\w+)", name):
-        return f"{inner[1]}.*.{inner[2]}"
+def _count_trainable(
+    parameters: Mapping[str, nn.Parameter], selection: Selection, default_lr: float
+) -> Counter[tuple[str, str, float]]:
+    """Count the trainable parameters in each row of the table, which is keyed by (modules, method, learning rate)."""
+    sizes: Counter[tuple[str, str, float]] = Counter()
+    for name in selection.parameters:
+        sizes[_row_label(name), "full", selection.rate(name) or default_lr] += parameters[name].numel()
+    lora = selection.lora
+    if lora is not None:
+        method = f"DoRA {lora.rank}" if lora.dora else f"LoRA {lora.rank}"
+        for name in lora.targets:
+            out_features, in_features = parameters[f"{name}.weight"].shape
+            size = lora.rank * (out_features + in_features)
+            if lora.dora:
+                size += out_features
+            sizes[_row_label(name), method, selection.rate(name) or default_lr] += size
+    return sizes
+
+
+def _row_label(name: str) -> str:
+    """Return the modules under which a name is counted: `blocks.*.attn1` for `blocks.3.attn1.to_q.weight`."""
+    # The lookahead finds the innermost numbered list, since such lists may be nested.
+    match = re.search(r"(\w*(?:blocks|resnets))\.\d+\.(?!.*(?:blocks|resnets|attentions)\.\d)(\w+)", name)
+    if match:
+        return f"{match[1]}.*.{match[2]}"
     return name.partition(".")[0]
