@@ -193,11 +193,11 @@ def _dataset_maker(*overrides: str):
     import vidtune
     from vidtune.distributed.context import DistContext
     from vidtune.models.factory import open_adapter
-    from vidtune.training.dataset import Dataset
+    from vidtune.training.dataset import TrainingDataset
 
     config = vidtune.compose(*overrides)
     adapter = open_adapter(config.model)
-    return lambda: Dataset(config, adapter, DistContext.initialize())
+    return lambda: TrainingDataset.open(config, adapter, DistContext.initialize())
 
 
 def _in_fresh_process(work, folder: Path):

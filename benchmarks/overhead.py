@@ -4,8 +4,10 @@ import tempfile
 import time
 
 import vidtune
-from vidtune.jobs.train import Training
+from vidtune.distributed.context import DistContext
+from vidtune.jobs.train import TrainingJob
 from vidtune.runs.folder import start_run
+from vidtune.training.trainer import Trainer
 
 
 def main() -> None:
@@ -14,7 +16,9 @@ def main() -> None:
             "train.steps=60", "validation.enabled=false", "run.rehearse=false", f"run.dir={folder}"
         )
         with start_run(config) as run:
-            job, inside = Training(config), []
+            job, inside = TrainingJob(config, DistContext.initialize()), []
+            job.preflight()
+            job.precompute()
 
             def timed(method):
                 def call(*arguments, **keywords):
@@ -24,9 +28,9 @@ def main() -> None:
 
                 return call
 
-            backend, job._loss_of = job.backend, timed(job._loss_of)
+            backend, Trainer.compute_loss = job.backend, timed(Trainer.compute_loss)
             backend.backward, backend.optimizer_step = timed(backend.backward), timed(backend.optimizer_step)
-            job.fit(job.build())
+            job.train(job.load_denoiser())
         # The toy takes its batch in one call, so each step has three timings.
         lines = run.metrics[-50:]
         whole, waited = (sum(line[key] for line in lines) for key in ("seconds", "data_wait"))

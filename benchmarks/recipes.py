@@ -18,11 +18,13 @@ from workloads import python, write_clip
 
 import vidtune
 from vidtune.config.search import group_options
-from vidtune.jobs.train import Training
+from vidtune.distributed.context import DistContext
+from vidtune.jobs.train import TrainingJob
 from vidtune.launch.launcher import ALLOCATOR
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.runs.folder import start_run
+from vidtune.training.callbacks import Callback
 from vidtune.utils import console
 
 # The recipes of a piece run side by side, within 80 GB on the card and 128 GiB on the host.
@@ -64,8 +66,8 @@ def measure(name: str, extra: list[str]) -> None:
     console.say(f"{name}: planned / measured GiB: {', '.join(figures)}; {result['seconds']:.0f} s in all")
 
 
-class Enough(Exception):
-    def step_done(self, step: object) -> None:
+class Enough(Callback, Exception):
+    def on_step_end(self, output: object) -> None:
         raise self
 
 
@@ -80,9 +82,11 @@ def job(name: str, *extra: str) -> None:
         overrides = (f"experiment={name}", "model.weights=random", "data=folder", *data, *brief, *extra)
         config = vidtune.compose(*{text.partition("=")[0]: text for text in overrides}.values())
         with start_run(config), contextlib.suppress(Enough):
-            training = Training(config)
-            training.fit(training.build(), Enough())
-    print(json.dumps(training.forecast.peaks() | {"seconds": time.perf_counter() - started}), flush=True)
+            training = TrainingJob(config, DistContext.initialize(config.strategy.context_parallel))
+            training.preflight()
+            training.precompute()
+            training.train(training.load_denoiser(), Enough())
+    print(json.dumps(training.monitor.peaks() | {"seconds": time.perf_counter() - started}), flush=True)
     os._exit(0)  # Unpinning tens of GiB tensor by tensor would only take time.
 
 

@@ -15,14 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import vidtune
-from vidtune.checkpoint.checkpointer import Checkpointer
-from vidtune.checkpoint.resume import identify_base
 from vidtune.checkpoint.state import TrainingState
+from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import build_optimizer
-from vidtune.distributed.context import destroy_process_group
+from vidtune.distributed.context import DistContext, destroy_process_group
 from vidtune.export.formats import write_pipeline
-from vidtune.jobs.train import Training
+from vidtune.jobs.train import TrainingJob
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.wan import Wan
@@ -61,21 +60,23 @@ def measure(scratch: Path, strategy: str) -> None:
         f"run.dir={scratch / 'run'}",
     )
     with start_run(config) if os.environ["RANK"] == "0" else contextlib.nullcontext():
-        job, peaks = Training(config), {}
+        job, peaks = TrainingJob(config, DistContext.initialize()), {}
+        job.preflight()
+        job.precompute()
         size = 4 * job.adapter.parts.size("transformer") / 2**30
         libraries = resident("VmRSS")
         with peak(peaks, "loading", libraries):
-            model = job.build()
-        job.backend.prepare(model, build_optimizer(config, job.meta))
+            model = job.load_denoiser()
+        job.backend.prepare(model, build_optimizer(config, job.meta_denoiser))
         del model
-        saver = Checkpointer(TrainingState(job.backend, None), None, identify_base(job.adapter, None), background_gib=0)
+        writer = CheckpointWriter(TrainingState(job.backend, None), None, job.base, background_gib=0)
         # What the engine keeps for training is not the cost of saving, so the shard stands in for it here.
         with peak(peaks, "gathering", resident("VmRSS") - size / RANKS):
-            saver.save(job.run.checkpoint_dir / "step-00000001", 1, {})
-        del saver
+            writer.write(job.run.checkpoint_dir / "step-00000001", 1, {})
+        del writer
         job.release()
         with peak(peaks, "exporting", libraries):
-            job.finish()
+            job.export()
     figures = ", ".join(f"{phase} {value:.2f}" for phase, value in peaks.items())
     limit = size / RANKS + size / 4
     print(f"{strategy}, rank {job.dist.rank}: {figures} GiB; shard + 25% of {size:.2f} is {limit:.2f}", file=sys.stderr)

@@ -14,9 +14,13 @@ import torch
 import miniatures
 import vidtune
 from vidtune.data import video
+from vidtune.distributed.context import DistContext
 from vidtune.jobs import export, train
 from vidtune.models.factory import open_adapter
+from vidtune.objectives import TimestepSampler
 from vidtune.runs.folder import start_run
+from vidtune.training.callbacks import Callback
+from vidtune.training.dataloader import DataLoader
 from vidtune.utils.signals import Interrupted
 from vidtune.utils.tensor_files import read_shards
 
@@ -57,19 +61,33 @@ def steps_of(run, *names):
     return [tuple(map(line.get, names)) for line in lines] if names else lines
 
 
-class Witness:
+def ready_job(config):
+    """A job that has done everything that comes before loading the denoiser."""
+    job = train.TrainingJob(config, DistContext.initialize(config.strategy.context_parallel))
+    job.preflight()
+    job.precompute()
+    return job
+
+
+def dataloader(dataset):
+    """A new loader of the dataset's micro-batches, from the first step."""
+    timesteps = TimestepSampler(dataset.encoder.adapter.objective(), dataset.config.objective)
+    return DataLoader(dataset.config, dataset, timesteps, dataset.dist)
+
+
+class Witness(Callback):
     """Notes which clips each step really got, and sends this process a signal during the step `stop`."""
 
-    def __init__(self, folder, stop=None, team=1):
+    def __init__(self, folder, stop=None, cp_size=1):
         rank = int(os.environ.get("RANK", "0"))
-        # The ranks of a team share their clips.
-        self.file, self.stop = Path(os.devnull if rank % team else f"{folder}.seen{rank}"), stop
+        # The ranks of a context-parallel group share their clips.
+        self.file, self.stop = Path(os.devnull if rank % cp_size else f"{folder}.seen{rank}"), stop
 
-    def step_done(self, step):
+    def on_step_end(self, output):
         with self.file.open("a") as file:
-            for draw in (draw for batch in step.batches for draw in batch.draws):
+            for draw in (draw for batch in output.batches for draw in batch.draws):
                 print(json.dumps([*draw.key[1:], Path(str(draw.item.entry.path)).name, draw.start]), file=file)
-        if step.number == self.stop:
+        if output.step == self.stop:
             signal.raise_signal(signal.SIGUSR1)
 
 
@@ -140,20 +158,20 @@ class Jobs:
     def witnessed(self, config, stop=None):
         """Trains until the end, or until a signal stops it at the step `stop`."""
         with start_run(config) as run, contextlib.suppress(Interrupted):
-            job = train.Training(config)
-            job.fit(job.build(), Witness(run.dir, stop))
-            job.finish()
+            job = ready_job(config)
+            job.train(job.load_denoiser(), Witness(run.dir, stop))
+            job.export()
         return run
 
     def live(self, miniature, *overrides):
         """Trains, and returns the job, its model, and a copy of the model's tensors from before the first step."""
         config = self.config(miniature, *overrides)
         with start_run(config):
-            job = train.Training(config)
-            model = job.build()
+            job = ready_job(config)
+            model = job.load_denoiser()
             before = {name: _dense(value).clone() for name, value in model.named_parameters()}
-            job.fit(model)
-            job.finish()
+            job.train(model)
+            job.export()
         return job, model, before
 
     def export(self, run, format):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from vidtune.distributed.context import DistContext
 from vidtune.models.factory import open_adapter
-from vidtune.training.dataset import Dataset
+from vidtune.training.dataset import TrainingDataset
 
 CAPTIONS = ["A kite rises, then dips", 'A "café" at night']
 LAYOUTS = {}
@@ -20,7 +20,7 @@ LAYOUTS = {}
 
 def dataset(jobs, *overrides, miniature="wan_t2v", dist=None):
     config = jobs.config(miniature, *overrides)
-    return Dataset(config, open_adapter(config.model), dist or DistContext.initialize())
+    return TrainingDataset.open(config, open_adapter(config.model), dist or DistContext.initialize())
 
 
 def write_tar(path, members):

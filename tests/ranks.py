@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
-from harness import FAULTS, Witness
+from harness import FAULTS, Witness, ready_job
 from vidtune.config.values import read_yaml, to_yaml
-from vidtune.jobs.train import Training
 from vidtune.runs.folder import Run, start_run
 from vidtune.utils.signals import Interrupted
 
@@ -56,11 +55,11 @@ def _bytes_in_tensors():
 def _train(config, stop):
     first = os.environ["RANK"] == "0"
     with start_run(config) if first else contextlib.nullcontext():
-        job = Training(config)
+        job = ready_job(config)
         before = _bytes_in_tensors()
-        model = job.build()
+        model = job.load_denoiser()
         try:
-            job.fit(
+            job.train(
                 model,
                 Witness(config.run.dir, stop if job.dist.rank == job.dist.world_size - 1 else None, job.dist.cp_size),
             )
@@ -78,7 +77,7 @@ def _train(config, stop):
         evidence["left"] = _bytes_in_tensors() - before
         if first:
             (job.run.dir / "held.json").write_text(json.dumps(evidence))
-        job.finish()
+        job.export()
 
 
 if __name__ == "__main__":

@@ -118,7 +118,7 @@ def test_only_what_the_run_draws_is_cached(jobs, own, tmp_path):
 def test_a_change_encodes_only_what_changed(jobs, own, tmp_path, folder_of):
     def encode(*overrides):
         before = entries(tmp_path)
-        dataset(jobs, *own, "train.condition_dropout=0", *overrides).encode()
+        dataset(jobs, *own, "train.condition_dropout=0", *overrides).precompute()
         return entries(tmp_path) - before
 
     clips = tmp_path / "clips"
@@ -143,11 +143,11 @@ def test_a_change_encodes_only_what_changed(jobs, own, tmp_path, folder_of):
 
 
 def test_a_warm_cache_loads_no_encoder(jobs, own):
-    dataset(jobs, *own, miniature="wan_i2v").encode()
+    dataset(jobs, *own, miniature="wan_i2v").precompute()
     warm, loaded = dataset(jobs, *own, miniature="wan_i2v"), []
     warm.encoder.adapter.parts.load = loaded.append
     store = warm.store
-    assert warm.encode() == 0
+    assert warm.precompute() == 0
     assert all(store.finish(store.fetch(draw)) for step in warm.order.steps(5) for draw in step)
     assert loaded == []
 
@@ -193,7 +193,7 @@ def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_p
     data, alone = dataset(jobs, *settings), dataset(jobs, *settings, "data.cache=false")
     read, lengths = video.read, []
     monkeypatch.setattr(video, "read", lambda path, times, size: lengths.append(len(times)) or read(path, times, size))
-    data.encode()
+    data.precompute()
     assert sorted(lengths) == [14, 14]
     draws = {draw.start: draw for step in data.order.steps(12) for draw in step}
     assert sorted(draws) == [0, 5, 10, 15]
@@ -205,5 +205,5 @@ def test_a_rehearsal_is_told_the_largest_bucket_and_whether_encoders_will_run(jo
     settings = ("data.frames=17", f"data.cache_dir={tmp_path / 'cache'}")
     brief, long = (dataset(jobs, *settings, f"train.steps={steps}") for steps in (3, 10**9))
     assert brief.largest_bucket() == long.largest_bucket() == (9, 32, 32)
-    assert brief.lacks_entries() and long.lacks_entries()
-    assert brief.encode() and not brief.lacks_entries()
+    assert brief.needs_encoding() and long.needs_encoding()
+    assert brief.precompute() and not brief.needs_encoding()

@@ -195,7 +195,7 @@ def test_truncated_captions_are_reported(jobs, tmp_path, capsys):
     for miniature in ("wan_t2v", "cogvideox_t2v", "easyanimate_t2v"):
         clips = report(jobs, f"data.path={tmp_path / 'set'}", miniature=miniature)
         assert [clip["truncated"] for clip in clips] == [True, False]
-    dataset(jobs, f"data.path={tmp_path / 'set'}", "train.condition_dropout=0").encode()
+    dataset(jobs, f"data.path={tmp_path / 'set'}", "train.condition_dropout=0").precompute()
     assert "1 captions were truncated" in capsys.readouterr().out
 
 

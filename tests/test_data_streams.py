@@ -13,13 +13,12 @@ import pytest
 import torch
 
 import vidtune
-from harness import ROOT, largest_difference, trained_weights
+from harness import ROOT, dataloader, largest_difference, trained_weights
 from layouts import dataset, write_tar
 from vidtune.data.streams.dataset import StreamOrder
 from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, records
 from vidtune.distributed.context import DistContext
 from vidtune.jobs import cache
-from vidtune.objectives import TimestepSampler
 
 
 def write_shards(jobs, folder, counts):
@@ -46,8 +45,10 @@ def captions(data, steps):
     return [draw.item.entry.captions[0] for batch, _ in streamed(data, steps) for draw in batch]
 
 
-def batches(jobs, data, position=None):
-    return data.batches(TimestepSampler(data.encoder.adapter.objective(), jobs.config("wan_t2v").objective), position)
+def resumed(data, position):
+    loader = dataloader(data)
+    loader.load_state_dict(position)
+    return loader
 
 
 def contents(step):
@@ -115,7 +116,7 @@ def test_a_failing_network_changes_nothing(jobs, shards, server, ranges):
     server.faults, server.ranges = ["drop", "busy", "drop"], ranges
     data = dataset(jobs, *shards, server.path)
     assert captions(data, 6) == captions(dataset(jobs, *shards), 6)
-    assert server.faults == [] and data.skipped() == {}
+    assert server.faults == [] and data.report_skipped() == {}
 
 
 def test_a_server_that_stays_down_or_lacks_the_shard_stops_the_run(jobs, shards, server, tmp_path):
@@ -147,10 +148,10 @@ def test_a_urls_password_stays_out_of_the_run_folder_and_may_change(jobs, shards
 @pytest.mark.slow
 def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
-    alone = list(batches(jobs, dataset(jobs, *overrides)))
+    alone = list(dataloader(dataset(jobs, *overrides)))
     for ranks, team in ((2, 1), (4, 1), (4, 2)):
         worlds = [DistContext(torch.device("cpu"), rank, ranks, team) for rank in range(ranks)]
-        shares = [list(batches(jobs, dataset(jobs, *overrides, dist=dist))) for dist in worlds]
+        shares = [list(dataloader(dataset(jobs, *overrides, dist=dist))) for dist in worlds]
         for whole, *parts in zip(alone, *shares, strict=True):
             assert len(set(map(len, parts))) == 1
             assert sorted(pair for part in parts for pair in contents(part).items()) == sorted(
@@ -162,14 +163,14 @@ def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
 @pytest.mark.slow
 def test_a_position_resumes_exactly(jobs, shards, kind):
     overrides = ("train.steps=7", *((*shards, "data.shuffle_buffer=4") if kind == "shards" else ()))
-    data = dataset(jobs, *overrides)
-    steps = [(contents(step), json.dumps(data.position())) for step in batches(jobs, data)]
+    loader = dataloader(dataset(jobs, *overrides))
+    steps = [(contents(step), json.dumps(loader.state_dict())) for step in loader]
     for stop in (1, 3, 4):
-        rest = batches(jobs, dataset(jobs, *overrides), json.loads(steps[stop][1]))
+        rest = resumed(dataset(jobs, *overrides), json.loads(steps[stop][1]))
         assert list(map(contents, rest)) == [step for step, _ in steps[stop + 1 :]]
     if kind == "shards":
         with pytest.raises(vidtune.UserError, match="cannot go on"):
-            batches(jobs, dataset(jobs, *overrides, "train.batch_size=3"), json.loads(steps[0][1]))
+            resumed(dataset(jobs, *overrides, "train.batch_size=3"), json.loads(steps[0][1]))
 
 
 def test_odd_members_are_used_or_named(jobs, tmp_path):
@@ -178,7 +179,7 @@ def test_odd_members_are_used_or_named(jobs, tmp_path):
     members |= {"d.mp4": still, "d.json": '{"caption": "still"}', "e.pkl": b"\x80\x04N.", "f.mp4": "<html>"}
     data = dataset(jobs, "data=webdataset", f"data.path={write_tar(tmp_path / 'a.tar.gz', members)}")
     assert set(captions(data, 6)) == {"one", "two", "still"}
-    assert {name.rpartition("/")[2] for name in data.skipped()} == {"e", "f.mp4"}
+    assert {name.rpartition("/")[2] for name in data.report_skipped()} == {"e", "f.mp4"}
 
 
 @pytest.mark.parametrize("extra", [0, 700])
@@ -187,7 +188,7 @@ def test_a_cut_shard_gives_what_it_has_and_is_named(jobs, shards, tmp_path, extr
         os.truncate(path, archive.getmember("3.mp4").offset + extra)
     data = dataset(jobs, *shards)
     assert set(captions(data, 12)) == set("0145678")
-    assert "cut off" in data.skipped()[str(path)] and f"{path}/2" in data.skipped()
+    assert "cut off" in data.report_skipped()[str(path)] and f"{path}/2" in data.report_skipped()
 
 
 def test_an_oversized_member_is_refused_unread(tmp_path):
@@ -215,7 +216,7 @@ def test_pre_encoded_shards_train_to_the_same_weights_with_no_encoder(jobs, shar
     job, _, _ = jobs.live("wan_i2v", *usual, f"data.path={out}")
     assert largest_difference(trained_weights(job.run), trained_weights(jobs.train("wan_i2v", *shards, *usual))) == 0
     data = dataset(jobs, *usual, f"data.path={out}", miniature="wan_i2v")
-    assert len(list(batches(jobs, data))) == 4 and not data.encoder.loaded
+    assert len(list(dataloader(data))) == 4 and not data.encoder.loaded
     with pytest.raises(vidtune.UserError, match=r"another data.variants \(2 there, 3 here\)"):
         dataset(jobs, *usual, f"data.path={out}", "data.variants=3", miniature="wan_i2v").describe()
     with pytest.raises(vidtune.UserError, match=r"another \w+ encoder"):
@@ -230,8 +231,8 @@ def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_p
         file.seek(member.offset_data + member.size // 2)
         file.write(b"damage")
     data = dataset(jobs, *usual, "data=webdataset", f"data.path={out}", "train.steps=6")
-    used = Counter(draw.caption for step in batches(jobs, data) for batch in step for draw in batch.draws)
-    assert len(used) == 4 and list(data.skipped()) == [str(jobs.clips / "3.mp4")]
+    used = Counter(draw.caption for step in dataloader(data) for batch in step for draw in batch.draws)
+    assert len(used) == 4 and list(data.report_skipped()) == [str(jobs.clips / "3.mp4")]
 
 
 @pytest.mark.slow

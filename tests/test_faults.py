@@ -11,13 +11,22 @@ import pytest
 import torch
 
 import vidtune
-from harness import FAULTS, ROOT, clips_seen, command, largest_difference, steps_of, trained_weights
+from harness import (
+    FAULTS,
+    ROOT,
+    clips_seen,
+    command,
+    largest_difference,
+    ready_job,
+    steps_of,
+    trained_weights,
+)
 from miniatures import FAMILIES
 from vidtune.checkpoint.format import Checkpoint
-from vidtune.jobs.train import Training
 from vidtune.launch import worker
 from vidtune.runs.folder import start_run, step_of
 from vidtune.training import rehearsal
+from vidtune.training.callbacks import Callback
 from vidtune.training.guards import DivergenceGuard
 
 slow = pytest.mark.slow
@@ -174,15 +183,15 @@ def test_several_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(jobs):
     config = jobs.config("wan_t2v", *SAVING, "train.steps=9")
     config.guards.max_skipped_steps, config.checkpoint.keep_last = 3, 1
     with start_run(config) as run:
-        job = Training(config)
+        job = ready_job(config)
 
-        class PoisonAfterTwoSteps:
-            def step_done(self, step):
-                if step.number == 2:
+        class PoisonAfterTwoSteps(Callback):
+            def on_step_end(self, output):
+                if output.step == 2:
                     model.proj_out.register_forward_hook(lambda _, __, output: output * torch.nan)
 
         with pytest.raises(vidtune.UserError, match="3 steps in a row, up to step 5"):
-            job.fit(model := job.build(), PoisonAfterTwoSteps())
+            job.train(model := job.load_denoiser(), PoisonAfterTwoSteps())
     assert saved_steps(run) == [2] and len(steps_of(run)) == 5
     Checkpoint.open(run.checkpoints[0]).verify()
 
@@ -191,16 +200,16 @@ def test_several_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(jobs):
 def test_weights_that_are_not_finite_are_never_saved(jobs):
     config = jobs.config("wan_t2v", *SAVING, "train.steps=2")
     with start_run(config) as run:
-        job = Training(config)
-        model = job.build()
+        job = ready_job(config)
+        model = job.load_denoiser()
 
-        class Ruin:
-            def step_done(self, step):
-                if step.number == 2:
+        class Ruin(Callback):
+            def on_step_end(self, output):
+                if output.step == 2:
                     model.proj_out.bias.data[0] = torch.inf
 
         with pytest.raises(vidtune.UserError, match=r"proj_out\.bias is not finite after step 2"):
-            job.fit(model, Ruin())
+            job.train(model, Ruin())
     assert saved_steps(run) == [1] and hidden_files(run) == []
 
 

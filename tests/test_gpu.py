@@ -8,9 +8,7 @@ import torch
 from savers import FAMILIES, Calls, Step, relative_difference
 
 import vidtune
-from harness import largest_difference, trained_weights
-from vidtune.jobs.train import Training
-from vidtune.training.trainer import take_step
+from harness import dataloader, largest_difference, ready_job, trained_weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -114,12 +112,12 @@ def test_8_bit_state_follows_adamw(jobs, optimizer):
 
 @pytest.mark.parametrize("miniature", FAMILIES)
 def test_a_step_never_waits_for_the_device(jobs, miniature):
-    job = Training(jobs.config(miniature, "select=lora", "precision=bf16"))
-    job._prepare(job.build())
-    steps = list(job.dataset.batches(job.levels))
+    job = ready_job(jobs.config(miniature, "select=lora", "precision=bf16"))
+    trainer = job.prepare_trainer(job.load_denoiser())
+    steps = list(dataloader(job.dataset))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        step = take_step(job.config, job.backend, 1, steps[0], job._loss_of, 1.0)
+        step = trainer.train_step(steps[0], lr_scale=1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert step.values["grad_norm"] > 0
+    assert step.metrics["grad_norm"] > 0

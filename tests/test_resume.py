@@ -7,14 +7,24 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vidtune
-from harness import ROOT, Jobs, assert_identical, command, largest_difference, steps_of, trained_weights, write_clip
+from harness import (
+    ROOT,
+    Jobs,
+    assert_identical,
+    command,
+    largest_difference,
+    ready_job,
+    steps_of,
+    trained_weights,
+    write_clip,
+)
 from layouts import shards_of
 from vidtune.checkpoint.format import newest_checkpoint
 from vidtune.config.validate import resolve_config
 from vidtune.distributed.base import LossScale
 from vidtune.jobs import export, train
-from vidtune.jobs.train import Training
 from vidtune.runs.folder import start_run, step_of
+from vidtune.training.callbacks import Callback
 
 # Five clips in batches of three: step 3 ends in the middle of an epoch, and every step accumulates.
 LONG = ("train.steps=6", "train.batch_size=3", "optim.schedule=cosine", "optim.warmup_steps=2", "run.export=false")
@@ -216,13 +226,13 @@ def test_moments_carry_over_between_optimizers(jobs, folder_of, first, then):
 def test_the_loss_scale_is_restored(jobs):
     config = jobs.config("wan_t2v", "select=lora", "precision=fp16", "run.export=false")
     with start_run(config):
-        job = Training(config)
+        job = ready_job(config)
 
-        class Nudge:
-            def step_done(self, step):
+        class Nudge(Callback):
+            def on_step_end(self, output):
                 job.backend.set_loss_scale(LossScale(8.0, 1999))
 
-        job.fit(job.build(), Nudge())
+        job.train(job.load_denoiser(), Nudge())
     config.train.steps = 4
     assert steps_of(jobs.witnessed(config), "loss_scale")[2:] == [(8.0,), (16.0,)]
 

@@ -7,12 +7,11 @@ import torch
 import transformers
 
 import vidtune
-from harness import largest_difference, moved, trained_weights
+from harness import dataloader, largest_difference, moved, ready_job, trained_weights
 from miniatures import ALL, FAMILIES
 from vidtune.config.schema import PrecisionConfig
 from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import automatic_precision
-from vidtune.jobs.train import Training
 from vidtune.runs.folder import start_run
 
 # A large eps keeps Adam from turning the rounding in a near-zero gradient into a whole step.
@@ -61,7 +60,7 @@ def test_no_encoder_stays_in_memory(jobs, tmp_path):
     gc.collect()
     before = encoders()
     with start_run(config):
-        job = Training(config)
+        job = ready_job(config)
     assert list((tmp_path / "cold").rglob("*.safetensors")) and job.dataset.store
     assert encoders() <= before
 
@@ -72,14 +71,14 @@ def test_checkpointing_recomputes_every_block_and_changes_nothing(jobs, miniatur
     def calls(setting):
         config = jobs.config(miniature, "train.steps=1", "train.batch_size=1", f"memory.checkpointing={setting}")
         with start_run(config) as run:
-            job, counts = Training(config), {}
-            model = job.build()
+            job, counts = ready_job(config), {}
+            model = job.load_denoiser()
             for name, module in model.named_modules():
                 if re.search(r"\.(attn1|temporal_res_block|spatial_res_block)$", name):
                     module.register_forward_pre_hook(
                         lambda *_, name=name: counts.update({name: counts.get(name, 0) + 1})
                     )
-            job.fit(model)
+            job.train(model)
         return set(counts.values()), trained_weights(run)
 
     (plain_calls, plain), (recomputed_calls, recomputed) = calls("none"), calls("all")
@@ -101,8 +100,8 @@ def test_clipping_clips(jobs):
 def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
     config = jobs.config(miniature, "train.condition_dropout=0.25", "train.steps=100")
     with start_run(config):
-        job = Training(config)
-    batches = [batch for step in job.dataset.batches(job.levels) for batch in step]
+        job = ready_job(config)
+    batches = [batch for step in dataloader(job.dataset) for batch in step]
     if miniature == "svd_i2v":
         blank = [
             not batch.tensors["image_embedding"].any() and not batch.tensors["image_latents"].any() for batch in batches
@@ -116,7 +115,7 @@ def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
 
 def test_the_given_frame_of_ti2v_is_left_out_of_the_loss(jobs):
     job, model, _ = jobs.live("wan_ti2v_image", "train.steps=1")
-    batch = next(job.dataset.batches(job.levels))[0]
+    batch = next(iter(dataloader(job.dataset)))[0]
 
     def loss_with_target_changed_at(frame):
         batch.tensors["target"][:, :, frame] += 10
@@ -137,13 +136,13 @@ def test_fp16_really_scales_the_loss(jobs, capsys):
 def test_modules_that_need_fp32_keep_it_in_weights_and_compute(jobs):
     config = jobs.config("wan_t2v", "precision=bf16", "select=lora")
     with start_run(config):
-        job, seen = Training(config), {}
-        model = job.build()
+        job, seen = ready_job(config), {}
+        model = job.load_denoiser()
         for name in ("condition_embedder.time_embedder.linear_2", "blocks.0.ffn"):
             model.get_submodule(name).register_forward_hook(
                 lambda _, __, out, name=name: seen.update({name: out.dtype})
             )
-        job.fit(model)
+        job.train(model)
     assert list(seen.values()) == [torch.float32, torch.bfloat16]
     frozen = {name: value.dtype for name, value in model.named_parameters() if not value.requires_grad}
     kept = {name for name in frozen if re.search("time_embedder|scale_shift_table|norm2", name)}

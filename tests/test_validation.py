@@ -14,6 +14,7 @@ from ranks import train_all
 from vidtune.data import video
 from vidtune.data.streams.dataset import StreamOrder
 from vidtune.evaluation import sampler
+from vidtune.evaluation.held_out import prepare_held_out_loss
 from vidtune.jobs import cache, sample
 from vidtune.runs import records
 
@@ -151,7 +152,9 @@ def test_held_out_loss_is_the_models_error_at_each_level(jobs, many):
     settings = (f"data.path={many}", SHARE, "data.size=[96,96]", f"model.path={silent}", "objective.weighting=bell")
     run = jobs.train("wan_t2v", *settings, "train.steps=1", "run.export=false")
     first, line = records.held_out_records(run.dir)[0], run.metrics[0]
-    encoded = {item.digest[:16]: one for item, one in dataset(jobs, *settings).held_out(32).values()}
+    data = dataset(jobs, *settings)
+    loss = prepare_held_out_loss(data.config, data.encoder.adapter, data.dist, data.sources, data.store, data.memo)
+    encoded = {item.digest[:16]: one for item, one in loss.clips.values()}
     assert first.levels == [0.1, 0.3, 0.5, 0.7, 0.9] and first.by_clip().keys() == encoded.keys()
     for name, loss in first.by_clip().items():
         assert loss == pytest.approx(1 + float(encoded[name]["mean"].square().mean()), rel=0.05)

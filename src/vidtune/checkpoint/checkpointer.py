@@ -1,91 +1,93 @@
-"""Writes checkpoints, in the background where they fit in host memory."""
+"""The checkpoints of one run: saving them in its folder, loading one, and deleting those that are no longer kept."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-import torch
-
-from vidtune.checkpoint.format import BaseModel, NamedTensors, write_checkpoint
+from vidtune.checkpoint.format import Checkpoint
 from vidtune.checkpoint.state import TrainingState
-from vidtune.denoiser.lora import Lora
-from vidtune.errors import UserError
+from vidtune.checkpoint.writer import CheckpointWriter
+from vidtune.config.schema import CheckpointConfig
+from vidtune.runs.folder import Run, step_name, step_of, update_result
+from vidtune.utils.files import remove
 
-_ALIGNMENT = 16
 
-
+@dataclass
 class Checkpointer:
-    """Every rank lends its pieces, and the first one writes."""
+    """Saves a run's checkpoints, and keeps the latest `checkpoint.keep_last` and the one of lowest held-out loss.
 
-    def __init__(self, state: TrainingState, lora: Lora | None, base: BaseModel, background_gib: float) -> None:
-        self._state, self._lora, self._base, self._dist = state, lora, base, state.backend.dist
-        self.size = sum(map(_aligned, state.sizes()))
-        self.background = self.size <= background_gib * 2**30
-        self._buffer: torch.Tensor | None = None
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+    The Trainer decides when to save, and uses this as a context manager around its loop, so that a checkpoint which is
+    being written in the background is finished even if training fails. All ranks must make the same calls.
+    """
 
-    def save(self, folder: Path, step: int, rest: Mapping[str, Any], then: Callable[[], None] = lambda: None) -> None:
-        """Returns once training may change the weights again. `then` is called when the checkpoint is on disk."""
-        self.wait()
-        tensors, numbers = self._state.tensors(), self._state.numbers() | dict(rest)
-        if self._dist.rank != 0:
-            for named in tensors.values():
-                deque(named, maxlen=0)
-            return
-        copied = None
-        if self.background:
-            tensors = self._staged(tensors)
-            copied = torch.cuda.current_stream().record_event() if self._dist.device.type == "cuda" else None
+    settings: CheckpointConfig
+    run: Run
+    state: TrainingState
+    writer: CheckpointWriter
+    # Each checkpoint stores this, so that a resumed job can tell whether it has been given other data.
+    data_fingerprint: str
+    # Returns the held-out loss of each validated step so far. On ranks other than the first it returns nothing.
+    held_out_losses: Callable[[], dict[int, float]]
 
-        def write() -> None:
-            if copied:
-                copied.synchronize()
-            try:
-                write_checkpoint(folder, step, self._lora, self._base, numbers, tensors)
-            except OSError as error:
-                raise UserError(f"{folder} could not be written: {error.strerror}. Free some disk space.") from error
-            then()
+    # The step of the latest checkpoint that was saved or loaded.
+    saved_step: int = field(default=0, init=False)
+    _saved_at: float = field(default=0.0, init=False)
 
-        if self.background:
-            self._writing = self._thread.submit(write)
-        else:
-            write()
+    def __enter__(self) -> Self:
+        self._saved_at = time.perf_counter()
+        return self
 
-    def check(self) -> None:
-        """Raises the error of a write that has failed."""
-        if self._writing and self._writing.done():
-            self.wait()
+    def __exit__(self, *exception: object) -> None:
+        self.writer.close()
+
+    def save(self, step: int, extra: Mapping[str, Any]) -> None:
+        """Save the training state as `step`, with `extra` in its state.json. The write may go on in the background."""
+
+        def on_written() -> None:
+            update_result(self.run, step=step)
+            self.prune()
+
+        folder = self.run.checkpoint_dir / step_name(step)
+        self.writer.write(folder, step, {"dataset": self.data_fingerprint, **extra}, on_written)
+        self.saved_step = step
+        self._saved_at = time.perf_counter()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Restore the weights, the optimizer's state, the EMA and the loss scale."""
+        self.state.restore(checkpoint)
+        self.saved_step = checkpoint.step
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Wait until the latest checkpoint is on disk."""
+        self.writer.wait()
 
-    def close(self) -> None:
-        """Lets a write in progress end, even if the job has failed meanwhile."""
-        self._thread.shutdown()
-        self._buffer = None
+    def raise_if_write_failed(self) -> None:
+        """Raise the error of a background write that has failed, such as on a full disk. This does not wait."""
+        self.writer.raise_if_failed()
 
-    def _staged(self, tensors: Mapping[str, NamedTensors]) -> dict[str, NamedTensors]:
-        """Copies on the host. A GPU makes them in stream order, so the next step cannot overtake them."""
-        cuda = self._dist.device.type == "cuda"
-        if self._buffer is None:
-            # One buffer for the whole run: pinning is slow, and each allocation is rounded up to a power of two.
-            self._buffer = torch.empty(self.size, dtype=torch.uint8, pin_memory=cuda)
-        free = self._buffer
+    def time_is_up(self) -> bool:
+        """Return whether `checkpoint.every_minutes` have passed since the latest save, by this rank's clock."""
+        return 0 < self.settings.every_minutes * 60 <= time.perf_counter() - self._saved_at
 
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            nonlocal free
-            if tensor.nbytes > len(free):  # State that appeared after the first step.
-                return tensor.to("cpu", copy=True)
-            place, free = free[: tensor.nbytes], free[_aligned(tensor.nbytes) :]
-            return place.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=cuda)
+    def is_best(self, step: int) -> bool:
+        """Return whether `checkpoint.keep_best` wants `step`, as its held-out loss is below every checkpoint's."""
+        (on_first_rank,) = self.state.backend.dist.all_reduce_max(int(step == self._best_step(unsaved=[step])))
+        return bool(on_first_rank)
 
-        return {stem: [(name, copy(tensor)) for name, tensor in named] for stem, named in tensors.items()}
+    def prune(self) -> None:
+        """Delete the checkpoints that are neither among the latest nor the best."""
+        if self.state.backend.dist.rank != 0:
+            return
+        best = self._best_step()
+        for folder in self.run.checkpoints[: -self.settings.keep_last]:
+            if step_of(folder) != best:
+                remove(folder)
 
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    def _best_step(self, unsaved: Iterable[int] = ()) -> int | None:
+        """Return the earliest step of lowest held-out loss, among the checkpoints and the `unsaved` steps."""
+        losses = self.held_out_losses()
+        if not (losses and self.settings.keep_best):
+            return None
+        steps = {*map(step_of, self.run.checkpoints), *unsaved} & losses.keys()
+        return min(sorted(steps), key=lambda step: losses[step], default=None)

@@ -1,4 +1,8 @@
-"""The checkpoint format: safetensors keyed by parameter name, JSON, and their checksums. docs/runs.md describes it."""
+"""Reads and writes the files of a checkpoint. docs/runs.md describes the format.
+
+A checkpoint is a folder of safetensors files keyed by parameter name, a state.json, and the checksums of both. It holds
+whole tensors, so it does not depend on the strategy or the number of GPUs that wrote it.
+"""
 
 import dataclasses
 import hashlib
@@ -16,91 +20,112 @@ from vidtune.denoiser.lora import Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.runs.folder import Run
+from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils import console
 from vidtune.utils.files import atomic, read_json
 from vidtune.utils.tensor_files import StoredTensors, read_shards, write_shards
 
-FORMAT_VERSION = 1
-# The groups of tensors, each in files of that stem.
-WEIGHTS, OPTIMIZER, EMA = "weights", "optimizer", "ema"
-_STATE, _SUMS = "state.json", "SHA256SUMS"
+# The three groups of tensors. Each name is the stem of that group's files, as in weights.safetensors.
+WEIGHTS = "weights"
+OPTIMIZER = "optimizer"
+EMA = "ema"
+_STATE = "state.json"
+_SUMS = "SHA256SUMS"
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class DamagedCheckpoint(UserError):
+    """A checkpoint's files are missing or do not match their checksums. An older checkpoint may still be usable."""
+
     def __init__(self, folder: Path, fault: str) -> None:
         super().__init__(f"{folder} is damaged: {fault}.")
 
 
 @dataclass(frozen=True)
 class BaseModel:
-    """The model that was trained from."""
+    """Identifies the pretrained model that a run started from. Its fields are stored in state.json.
+
+    Attributes:
+        origin: The folder or the hub repository that it was loaded from.
+        commit: The hub commit, if it came from the hub.
+        probe: The first values of a few tensors, which tell the same model in a new place from another model.
+    """
 
     origin: str
-    # The hub commit, if it came from the hub.
     commit: str | None
-    # The first values of a few tensors, which tell the same model in a new place from another model.
     probe: dict[str, list[float]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint on disk. Make one with `open`; its tensors are read only when they are asked for.
+
+    Attributes:
+        folder: The step-N folder.
+        step: The step after which it was saved.
+        lora: The LoRA's rank, scale and layers, or None if the run has no LoRA.
+        base: The model that the run started from.
+        state: The contents of state.json, which include the data position and the loss scale.
+        sums: The SHA-256 of each file, by name.
+    """
+
     folder: Path
     step: int
     lora: Lora | None
     base: BaseModel
-    # The rest of what a run needs to go on.
     state: Mapping[str, Any]
     sums: Mapping[str, str]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        """Tensor files are checked by `verify`, so that an export need not read the optimizer's."""
+        """Read and check state.json. The tensor files are left to `verify`, so that an export can skip the largest."""
         if not folder.is_dir():
             raise UserError(f"{folder} does not exist. Give a run folder, or a step-N folder in its checkpoints.")
         sums = _read_sums(folder)
         _verify(folder, {_STATE: sums[_STATE]})
-        state = read_json(folder / _STATE)
-        if state.get("format_version") != FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {state.get('format_version')}. Upgrade vidtune.")
-        return cls(
-            folder, state["step"], state["lora"] and Lora(**state["lora"]), BaseModel(**state["base"]), state, sums
-        )
+        state = read_versioned("checkpoint", read_json(folder / _STATE), folder)
+        lora = Lora(**state["lora"]) if state["lora"] else None
+        return cls(folder, state["step"], lora, BaseModel(**state["base"]), state, sums)
 
     @property
     def commit(self) -> str | None:
+        """The hub commit of the base model, if it came from the hub."""
         return self.base.commit
 
     def has(self, stem: str) -> bool:
+        """Return whether the checkpoint holds a group of tensors: `WEIGHTS`, `OPTIMIZER` or `EMA`."""
         return any(name.startswith(stem) for name in self.sums)
 
     def verify(self, stem: str = "") -> None:
+        """Raise DamagedCheckpoint unless one group's files, or by default all files, match their checksums."""
         _verify(self.folder, {name: digest for name, digest in self.sums.items() if name.startswith(stem)})
 
     def tensors(self, stem: str) -> StoredTensors:
+        """Return a group of tensors by name. Each is read from disk when it is looked up."""
         return read_shards(self.folder, stem)
 
     def stem_for(self, weights: str | None) -> str:
-        """`weights` is "ema", "raw", or None for the EMA if there is one."""
+        """Return the group that `--weights` means: "ema", "raw", or None for the EMA if there is one."""
         if weights == "ema" and not self.has(EMA):
             raise UserError(f"{self.folder} has no EMA: its run did not set ema.decay. Use --weights raw.")
         return EMA if weights != "raw" and self.has(EMA) else WEIGHTS
 
     def selection(self, weights: str | None = None) -> Selection:
-        """What trained, with its trained values as the values to start from."""
-        self.verify(stem := self.stem_for(weights))
+        """Return a selection of the parameters that trained, which builds the denoiser with their trained values."""
+        stem = self.stem_for(weights)
+        self.verify(stem)
         tensors = self.tensors(stem)
         return Selection([name for name in tensors if target_of(name) is None], self.lora, initial=tensors)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    """The checkpoint itself, or a run folder's newest whole one."""
+    """Open a step-N folder, or the newest undamaged checkpoint of a run folder."""
     return newest_checkpoint(Run(folder)) if (folder / "result.json").exists() else Checkpoint.open(folder)
 
 
 def newest_checkpoint(run: Run, stems: Iterable[str] = (WEIGHTS, EMA)) -> Checkpoint:
-    """The latest whose files of those stems are whole."""
+    """Return the latest checkpoint whose groups `stems` are undamaged, and warn of any later ones that are not."""
     faults = []
     for folder in reversed(run.checkpoints):
         try:
@@ -128,20 +153,32 @@ def write_checkpoint(
     state: Mapping[str, Any],
     tensors: Mapping[str, NamedTensors],
 ) -> None:
-    head = {"step": step, "lora": lora and dataclasses.asdict(lora), "base": dataclasses.asdict(base)}
-    with atomic(folder, durable=True) as draft:
-        draft.mkdir()
+    """Write a checkpoint atomically, with `state` in its state.json and `tensors` keyed by their group's stem.
+
+    Raises:
+        UserError: If a tensor is not finite. Nothing is then written, so that good checkpoints are not pushed out.
+    """
+    contents = {
+        "format_version": current_version("checkpoint"),
+        "step": step,
+        "lora": dataclasses.asdict(lora) if lora else None,
+        "base": dataclasses.asdict(base),
+        **state,
+    }
+    with atomic(folder, durable=True) as temporary:
+        temporary.mkdir()
         for stem, named in tensors.items():
-            write_shards(draft, stem, _finite(named, step))
-        names = sorted(path.name for path in draft.iterdir())
-        (draft / _STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **head, **state}, indent=2))
+            write_shards(temporary, stem, _require_finite(named, step))
+        names = sorted(path.name for path in temporary.iterdir())
+        (temporary / _STATE).write_text(json.dumps(contents, indent=2))
         # state.json comes last, so that a list which was cut short is noticed.
-        digests = _digests(draft, [*names, _STATE])
-        (draft / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in digests.items()))
+        digests = _digests(temporary, [*names, _STATE])
+        (temporary / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in digests.items()))
 
 
-def _finite(tensors: NamedTensors, step: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _require_finite(tensors: NamedTensors, step: int) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in tensors:
+        # torch has no `isfinite` for the one-byte float types.
         if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.isfinite().all():
             raise UserError(f"{name} is not finite after step {step}, so nothing was saved. Lower optim.lr.")
         yield name, tensor

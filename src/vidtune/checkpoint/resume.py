@@ -1,4 +1,4 @@
-"""Finds the checkpoint to go on from, and checks that this job's model and data are the ones it was trained with."""
+"""Finds the checkpoint to resume from, and checks that this job has the model and the data that it was trained with."""
 
 import dataclasses
 import itertools
@@ -17,11 +17,13 @@ from vidtune.runs.folder import Run, reopen_run, step_of
 from vidtune.utils import console
 from vidtune.utils.files import set_aside
 
+# How many tensors identify a base model, and how many file names identify a dataset.
 _TENSORS_PROBED = 24
 _CLIPS_PROBED = 64
 
 
 def find_checkpoint(run: Run, dist: DistContext) -> Checkpoint | None:
+    """Return the run's latest undamaged checkpoint on every rank, or None for a new run. The first rank finds it."""
     found = None
     if dist.rank == 0 and run.checkpoints:
         found = newest_checkpoint(run, (WEIGHTS, OPTIMIZER, EMA))
@@ -29,49 +31,57 @@ def find_checkpoint(run: Run, dist: DistContext) -> Checkpoint | None:
 
 
 def open_base(model: ModelConfig, checkpoint: Checkpoint | None) -> Adapter:
-    """At the hub commit that the checkpoint was trained from, wherever the repository has moved since."""
+    """Open the model at the hub commit that the checkpoint was trained from, even if the repository has moved on."""
     if checkpoint and model.path == checkpoint.base.origin and checkpoint.commit:
         model = dataclasses.replace(model, revision=model.revision or checkpoint.commit)
     return open_adapter(model)
 
 
 def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
-    """Refuses a model other than the checkpoint's. Its name is no proof: folders are moved, and overwritten."""
+    """Return what identifies the adapter's model, and refuse a model other than the checkpoint's.
+
+    It compares a few weights, since a path proves nothing: folders get moved and overwritten.
+    """
     parts = adapter.parts
     weights = parts.weights(adapter.denoiser, parts.empty(adapter.denoiser))
     every = sorted(weights)
     names = checkpoint.base.probe if checkpoint else every[:: math.ceil(len(every) / _TENSORS_PROBED)]
     probe = {name: weights[name].flatten()[:4].float().tolist() for name in names if name in every}
-    for name, values in checkpoint.base.probe.items() if checkpoint else ():
-        found = probe.get(name, [])
-        if len(found) != len(values) or math.dist(found, values) > 1e-6 * math.hypot(*values):
-            assert checkpoint
-            raise UserError(
-                f"{parts.origin} is not the model that {checkpoint.folder} was trained from: {name} differs.\n"
-                f"Point model.path and model.revision at the original ({checkpoint.base.origin}), or use a new run.dir."
-            )
+    if checkpoint:
+        for name, expected in checkpoint.base.probe.items():
+            found = probe.get(name, [])
+            if len(found) != len(expected) or math.dist(found, expected) > 1e-6 * math.hypot(*expected):
+                raise UserError(
+                    f"{parts.origin} is not the model that {checkpoint.folder} was trained from: {name} differs.\n"
+                    f"Point model.path and model.revision at the original ({checkpoint.base.origin}), "
+                    "or use a new run.dir."
+                )
     return BaseModel(parts.origin, parts.commit, probe)
 
 
-def identify_data(sources: Datasets) -> str:
-    """From the number of clips or shards and the first few names, so that it stays the same when they are moved."""
-    listings = [catalogue.listing.entries for catalogue in sources.catalogues]
-    clips = [(len(some), [_name(one.path) for one in itertools.islice(some, _CLIPS_PROBED)]) for some in listings]
-    return stable_hash(
-        clips, [[_name(address.partition("?")[0]) for address in one.addresses] for one in sources.streams]
-    )
+def fingerprint_data(sources: Datasets) -> str:
+    """Hash the number of clips and the first file names. The result stays the same when the dataset is moved."""
+    clips = []
+    for dataset in sources.catalogues:
+        entries = dataset.listing.entries
+        clips.append((len(entries), [_name(entry.path) for entry in itertools.islice(entries, _CLIPS_PROBED)]))
+    # A URL's query is left out, since it may hold a token that expires.
+    tar_shards = [[_name(address.partition("?")[0]) for address in stream.addresses] for stream in sources.streams]
+    return stable_hash(clips, tar_shards)
 
 
 def _name(path: object) -> str:
     return PurePosixPath(str(path)).name
 
 
-def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, identity: str) -> None:
-    if identity == checkpoint.state["dataset"]:
+def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
+    """Refuse a config that points at another dataset. If the same dataset has only changed, warn instead."""
+    if fingerprint == checkpoint.state["dataset"]:
         return
     before = run.config.data
     for key in ("path", "root", "mix"):
-        if (old := getattr(before, key)) != (new := getattr(config.data, key)):
+        old, new = getattr(before, key), getattr(config.data, key)
+        if old != new:
             raise UserError(
                 f"data.{key}={new} lists other clips than {old}, on which {run.dir} was trained.\n"
                 "Restore it to resume the run, or choose another run.dir."
@@ -80,7 +90,7 @@ def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, identity
 
 
 def record_resume(run: Run, config: Config, checkpoint: Checkpoint) -> None:
-    """For the first rank, once nothing more can be refused."""
+    """Set damaged later checkpoints aside, and store the new config. The first rank calls this after all checks."""
     for folder in run.checkpoints:
         if step_of(folder) > checkpoint.step:
             console.say(f"The damaged checkpoint is kept as {set_aside(folder, f'damaged-{folder.name}')}")
@@ -91,7 +101,7 @@ def record_resume(run: Run, config: Config, checkpoint: Checkpoint) -> None:
 
 
 def open_verified_base(config: Config, checkpoint: Checkpoint) -> Adapter:
-    """The model that the checkpoint was trained from."""
+    """Open the model that the checkpoint was trained from, and refuse any other."""
     adapter = open_base(config.model, checkpoint)
     identify_base(adapter, checkpoint)
     return adapter

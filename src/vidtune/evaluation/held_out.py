@@ -1,51 +1,143 @@
-"""Held-out loss: the same clips, levels and noise at every step of every run."""
+"""The held-out loss, which is measured on the same clips, noise levels and noise at every step of every run."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from dataclasses import dataclass
 
+from vidtune.config.schema import Config
+from vidtune.data.cache import Memo
+from vidtune.data.datasets import Datasets
 from vidtune.data.items import DatasetItem
+from vidtune.data.order import SampleSpec
+from vidtune.data.store import SampleStore
 from vidtune.denoiser.batch import MicroBatch, noised_sample
+from vidtune.distributed.context import DistContext
+from vidtune.errors import UserError
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
+from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
 from vidtune.runs.records import ClipLoss, HeldOut
 from vidtune.types import Tensors
-from vidtune.utils import randomness
+from vidtune.utils import console, randomness
+from vidtune.utils.prefetch import prefetch
 
+# A clip is identified by this many characters of its digest, in the stored results and in the seed of its noise.
 _ID_LENGTH = 16
 
+# One rank's share of the held-out clips, each with its encoded sample, by its index in the whole held-out set.
+EncodedClips = dict[int, tuple[DatasetItem, Tensors]]
 
+
+@dataclass
 class HeldOutLoss:
-    """It ignores the run's seed, batch size, dropout and `objective.*`, so that runs which differ in them compare."""
+    """Measures the loss of each held-out clip at each of a fixed set of noise levels.
 
-    def __init__(
-        self, adapter: Adapter, objective: Objective, clips: Mapping[int, tuple[DatasetItem, Tensors]], levels: int
-    ) -> None:
-        """`clips` is this replica's share, encoded, by place in the whole set."""
-        self._adapter, self._objective, self._clips = adapter, objective, clips
-        low, high = objective.bounds
-        self.levels = [round(low + (high - low) * (slot + 0.5) / levels, 6) for slot in range(levels)]
+    It ignores the run's seed, batch size, dropout and `objective.*` settings, so that runs which differ in them can be
+    compared.
+    """
+
+    adapter: Adapter
+    objective: Objective
+    clips: EncodedClips
+    levels: list[float]
 
     def measure(self, step: int, model: SyncedForward) -> HeldOut:
-        """All ranks get the whole result."""
+        """Measure this rank's clips, and return the losses of all ranks' clips."""
         own = {}
-        for place, (item, sample) in self._clips.items():
+        for index, (item, sample) in self.clips.items():
             losses = [self._loss(model, item, sample, level) for level in self.levels]
-            own[place] = ClipLoss(item.digest[:_ID_LENGTH], str(item.entry.path), losses)
+            own[index] = ClipLoss(item.digest[:_ID_LENGTH], str(item.entry.path), losses)
         model.finish()
-        found = {place: clip for some in model.dist.all_gather(own) for place, clip in some.items()}
-        return HeldOut(step, self.levels, [found[place] for place in sorted(found)])
+        by_index: dict[int, ClipLoss] = {}
+        for of_rank in model.dist.all_gather(own):
+            by_index |= of_rank
+        return HeldOut(step, self.levels, [by_index[index] for index in sorted(by_index)])
 
     def rehearse(self, model: SyncedForward) -> None:
-        if largest := max(self._clips.values(), key=lambda clip: math.prod(clip[0].bucket), default=None):
-            self._loss(model, *largest, self.levels[0])
+        """Measure only the largest clip, at one level, which takes as much memory as `measure` does."""
+        if self.clips:
+            item, sample = max(self.clips.values(), key=lambda clip: math.prod(clip[0].bucket))
+            self._loss(model, item, sample, self.levels[0])
         model.finish()
 
     def _loss(self, model: SyncedForward, item: DatasetItem, sample: Tensors, level: float) -> float | None:
-        # One at a time, so that not even rounding depends on how the work was batched or shared.
+        # Clips go one at a time, so that not even rounding depends on how the work is batched or shared among ranks.
         generator = randomness.generator("held-out noise", item.digest[:_ID_LENGTH], level)
-        batch = MicroBatch([], noised_sample(self._adapter, self._objective, sample, level, 1.0, generator))
-        use = functools.partial(batch.loss, adapter=self._adapter, device=model.dist.device, dtype=model.compute)
-        loss = float(model.call(use))
+        batch = MicroBatch([], noised_sample(self.adapter, self.objective, sample, level, 1.0, generator))
+        loss_of = functools.partial(batch.loss, adapter=self.adapter, device=model.dist.device, dtype=model.compute)
+        loss = float(model.call(loss_of))
         return loss if math.isfinite(loss) else None
+
+
+def prepare_held_out_loss(
+    config: Config, adapter: Adapter, dist: DistContext, sources: Datasets, store: SampleStore, memo: Memo
+) -> HeldOutLoss | None:
+    """Encode the run's held-out clips. Return None if the run is to have no held-out loss.
+
+    This runs the encoders, so call it before the denoiser is loaded. All ranks must call it.
+    """
+    settings = config.validation
+    if not (settings.enabled and settings.clips):
+        return None
+    clips = encode_held_out_clips(config, adapter, dist, sources.held_out(settings.clips), store, memo)
+    # The ranks of a context-parallel group have the same clips, so only the first of each group counts.
+    if count := sum(dist.all_gather(len(clips))[:: dist.cp_size]):
+        schedule = describe_schedule(settings.every_steps)
+        console.say(f"Held-out loss: {count} clips at {settings.levels} levels, {schedule}")
+        objective = adapter.objective()
+        # The levels are the midpoints of equal parts of the objective's range.
+        low, high = objective.bounds
+        levels = [round(low + (high - low) * (part + 0.5) / settings.levels, 6) for part in range(settings.levels)]
+        return HeldOutLoss(adapter, objective, clips, levels)
+    if path := config.data.holdout_path:
+        raise UserError(f"data.holdout_path={path} has no usable clip. `vidtune data data.path={path}` says why.")
+    if share := config.data.holdout:
+        console.say(
+            f"Held-out loss: none, as the dataset is too small to spare clips at data.holdout={share:g}. "
+            "Raise that, or set data.holdout_path."
+        )
+    return None
+
+
+def encode_held_out_clips(
+    config: Config, adapter: Adapter, dist: DistContext, items: list[DatasetItem], store: SampleStore, memo: Memo
+) -> EncodedClips:
+    """Encode this data-parallel rank's share of `items`, each with its first window of frames and its first caption.
+
+    `store` and `memo` are those of the training data. A clip that cannot be decoded is left out, with a warning.
+    """
+    own_items = list(enumerate(items))[dist.dp_rank :: dist.dp_size]
+    specs = [SampleSpec(item, 0, 0, item.entry.captions[0] if item.entry.captions else "") for _, item in own_items]
+    pre_encoded = any(spec.item.encoded is not None for spec in specs)
+    encoder = store.encoder
+    if not pre_encoded and config.train.condition_noise is not None:
+        # Use the family's default noise on the conditioning, so that runs which differ in theirs take the same test.
+        default_noise = dataclasses.replace(config.train, condition_noise=None)
+        encoder = ModelEncoder(adapter, dataclasses.replace(config, train=default_noise), dist.device)
+
+    own_skips: dict[str, str] = {}
+
+    def skip(spec: SampleSpec, reason: str) -> None:
+        own_skips[str(spec.item.entry.path)] = reason
+
+    held_out_store = SampleStore(encoder, None if pre_encoded else store.cache, memo, skip)
+    if held_out_store.cache and specs:
+        held_out_store.fill(specs)
+    samples = [held_out_store.finish(fetched) for fetched in prefetch(held_out_store.fetch, specs, ahead=2)]
+    encoder.release()
+
+    skips: dict[str, str] = {}
+    for of_rank in dist.all_gather(own_skips):
+        skips |= of_rank
+    for name, reason in skips.items():
+        console.warn(f"skipping the held-out {name}: {reason}.")
+    return {index: (item, sample) for (index, item), sample in zip(own_items, samples, strict=True) if sample}
+
+
+def describe_schedule(every_steps: int | None) -> str:
+    """Say when a kind of validation runs, for the summary that a job prints."""
+    if every_steps:
+        return f"at the start, every {every_steps} steps and at the end"
+    return "at the start and at the end"

@@ -1,182 +1,187 @@
-"""Wires validation and tracking to a run. docs/validation.md describes them."""
+"""Validation during training: the held-out loss and sample videos. docs/validation.md describes both."""
 
 import functools
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vidtune.config.schema import Config
+import torch
+
+from vidtune.config.schema import Config, ValidationConfig
 from vidtune.data import video
-from vidtune.denoiser.precision import Precision
+from vidtune.data.datasets import Datasets
+from vidtune.data.store import SampleStore
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.evaluation.held_out import HeldOutLoss
+from vidtune.evaluation.held_out import HeldOutLoss, describe_schedule
 from vidtune.evaluation.requests import plan_requests
 from vidtune.evaluation.sampler import Sampler, failure
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
-from vidtune.objectives import Objective, TimestepSampler
 from vidtune.runs import records
 from vidtune.runs.folder import Run
-from vidtune.training.dataset import Dataset
-from vidtune.training.loggers import RunLogger
 from vidtune.utils import console
 from vidtune.utils.files import atomic
 
 Result = TypeVar("Result")
 
 
+@dataclass
+class ValidationResult:
+    """What one validation gives to the loggers."""
+
+    step: int
+    # The line for metrics.jsonl. It is empty if only samples were due.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    # Each sample video's file and caption. Only the first rank has them.
+    videos: list[tuple[Path, str]] = field(default_factory=list)
+
+
+@dataclass
 class Validator:
-    """All ranks make every call, except `log`."""
+    """Measures the held-out loss and generates sample videos, and stores both in the run folder.
 
-    def __init__(
-        self,
-        config: Config,
-        run: Run,
-        adapter: Adapter,
-        dist: DistContext,
-        dataset: Dataset,
-        levels: TimestepSampler,
-        precision: Precision,
-    ) -> None:
-        """Runs the encoders, so it comes before the denoiser is loaded."""
-        self._config, self._run, self._adapter, self._dist = config, run, adapter, dist
-        self._compute, self._settings = precision.compute, config.validation
-        self._tracking = RunLogger(config, run.dir, active=dist.rank == 0)
-        self._tracking.require_installed()
-        self._loss: HeldOutLoss | None = None
-        self._sampler: Sampler | None = None
-        if self._settings.enabled:
-            self._prepare_loss(dataset, levels.objective)
-            self._prepare_samples(dataset)
+    Each is due for the base model, at its own interval, and after the last step. All ranks must make every call.
+    """
 
-    def rehearse(self, backend: Backend) -> None:
-        if self._loss:
-            self._evaluate(backend, self._loss.rehearse)
-        if sampler := self._sampler:
-            latents = self._evaluate(backend, functools.partial(sampler.denoise, rehearsal=True))
-            for _ in sampler.decode(latents.items()):
-                pass
-            self._give_up_sampling(sampler.failures())
-
-    def forget_after(self, step: int) -> None:
-        """Removes the results of weights that no checkpoint holds."""
-        if self._dist.rank == 0:
-            records.forget_after(self._run.dir, step)
+    config: Config
+    run: Run
+    adapter: Adapter
+    dist: DistContext
+    dtype: torch.dtype  # The dtype that the denoiser computes in.
+    held_out_loss: HeldOutLoss | None  # From `prepare_held_out_loss`.
+    sampler: Sampler | None  # From `prepare_sampler`.
 
     def due(self, step: int) -> bool:
-        return self._measures(step) or self.samples(step)
+        """Return whether the held-out loss or the samples are due after `step`."""
+        return self.loss_due(step) or self.samples_due(step)
 
-    def validate(self, step: int, backend: Backend) -> dict[str, Any]:
-        """Returns the line for metrics.jsonl, which is empty if only samples were due."""
-        first, line = self._dist.rank == 0, {}
-        if self._loss and self._measures(step):
-            held_out = self._evaluate(backend, functools.partial(self._loss.measure, step))
-            line = held_out.line()
+    def loss_due(self, step: int) -> bool:
+        """Return whether the held-out loss is due after `step`."""
+        return self.held_out_loss is not None and self._falls_on(step, self.config.validation.every_steps)
+
+    def samples_due(self, step: int) -> bool:
+        """Return whether sample videos are due after `step`."""
+        return self.sampler is not None and self._falls_on(step, self.config.validation.sample_every_steps)
+
+    def validate(self, step: int, backend: Backend) -> ValidationResult:
+        """Do whatever is due after `step`, with the weights that the backend's model has now."""
+        result = ValidationResult(step)
+        if self.held_out_loss and self.loss_due(step):
+            held_out = self._evaluate(backend, functools.partial(self.held_out_loss.measure, step))
+            result.metrics = held_out.line()
             shown = "not finite" if held_out.mean is None else f"{held_out.mean:.4f}"
             console.say(f"Held-out loss at step {step}: {shown}")
-            if first:
-                held_out.write(self._run.dir)
-        if self._sampler and self.samples(step):
-            self._sample(self._sampler, step, backend)
-        return line
+            if self.dist.rank == 0:
+                held_out.write(self.run.dir)
+        if self.sampler and self.samples_due(step):
+            files = self._generate_videos(self.sampler, step, backend)
+            if files and self.dist.rank == 0:
+                result.videos = self._store_videos(self.sampler, step, files)
+        return result
 
-    def log(self, line: Mapping[str, Any]) -> None:
-        self._tracking.log(line)
+    def rehearse(self, backend: Backend) -> None:
+        """Run a small part of each kind of validation at its peak memory, so that a failure comes before training."""
+        if self.held_out_loss:
+            self._evaluate(backend, self.held_out_loss.rehearse)
+        if self.sampler:
+            latents = self._evaluate(backend, functools.partial(self.sampler.denoise, rehearsal=True))
+            for _ in self.sampler.decode(latents.items()):
+                pass
+            if failures := self.sampler.failures():
+                _give_up_sampling(self.config.validation, failures[0])
+                self.sampler = None
 
-    def state(self) -> dict[str, Any]:
-        return self._tracking.state()
+    def close(self) -> None:
+        """Free the encoded clips and prompts."""
+        self.held_out_loss = None
+        self.sampler = None
 
-    def restore(self, state: Mapping[str, Any] | None) -> None:
-        self._tracking.restore(state or {})
-
-    def close(self, failed: bool = False) -> None:
-        self._loss = self._sampler = None
-        self._tracking.close(failed)
-
-    def _prepare_loss(self, dataset: Dataset, objective: Objective) -> None:
-        settings = self._settings
-        if not settings.clips:
-            return
-        clips = dataset.held_out(settings.clips)
-        if count := sum(self._dist.all_gather(len(clips))[:: self._dist.cp_size]):
-            self._loss = HeldOutLoss(self._adapter, objective, clips, settings.levels)
-            console.say(f"Held-out loss: {count} clips at {settings.levels} levels, {_when(settings.every_steps)}")
-        elif path := self._config.data.holdout_path:
-            raise UserError(f"data.holdout_path={path} has no usable clip. `vidtune data data.path={path}` says why.")
-        elif share := self._config.data.holdout:
-            console.say(
-                f"Held-out loss: none, as the dataset is too small to spare clips at data.holdout={share:g}. "
-                "Raise that, or set data.holdout_path."
-            )
-
-    def _prepare_samples(self, dataset: Dataset) -> None:
-        config, settings = self._config, self._settings
-        count = settings.sample_count(config.train.steps)
-        try:
-            requests = plan_requests(config, self._adapter, count, dataset.sources.examples)
-        except UserError as error:
-            if settings.asks_for_samples:
-                raise
-            return self._give_up_sampling([str(error)])
-        if requests:
-            self._sampler = Sampler(config, self._adapter, self._dist, requests)
-            console.say(f"Samples: {count} of {requests[0].clip.bucket}, {_when(settings.sample_every_steps)}")
-            self._sampler.prepare(dataset.store)
-            self._give_up_sampling(self._sampler.failures())
-
-    def _give_up_sampling(self, failures: list[str]) -> None:
-        """Before training, if anything failed. Samples that nobody asked for are no reason to refuse a run."""
-        if failures and self._settings.asks_for_samples:
-            raise UserError(
-                f"{failures[0]}\nIf memory ran out, lower validation.size or validation.frames. "
-                "validation.samples=0 trains without samples."
-            )
-        if failures:
-            self._sampler = None
-            console.warn(f"this run will have no samples. {failures[0]}")
-
-    def _sample(self, sampler: Sampler, step: int, backend: Backend) -> None:
-        folder, films, unwritten = records.sample_folder(self._run.dir, step), {}, []
-        for number, pixels in sampler.decode(self._evaluate(backend, sampler.denoise).items()):
-            made = sampler.requests[number].video
+    def _generate_videos(self, sampler: Sampler, step: int, backend: Backend) -> dict[int, bytes]:
+        """Return the file of every rank's videos, by the index of the request. A video that fails is only warned of."""
+        own_files: dict[int, bytes] = {}
+        own_failures: list[str] = []
+        for index, pixels in sampler.decode(self._evaluate(backend, sampler.denoise).items()):
+            record = sampler.requests[index].video
             try:
                 with tempfile.TemporaryDirectory() as scratch:
-                    video.write(file := Path(scratch, made.file), pixels, made.fps)
-                    films[number] = file.read_bytes()
+                    path = Path(scratch, record.file)
+                    video.write(path, pixels, record.fps)
+                    own_files[index] = path.read_bytes()
             except OSError as error:
-                unwritten.append(failure(f"Writing {made.file}", error))
-        # Only the first rank knows the run folder, or need be able to reach it.
-        outcomes = self._dist.all_gather((films, unwritten))
-        for text in (*sampler.failures(), *(text for _, texts in outcomes for text in texts)):
+                own_failures.append(failure(f"Writing {record.file}", error))
+
+        # The files travel as bytes, because only the first rank has to be able to reach the run folder.
+        by_rank = self.dist.all_gather((own_files, own_failures))
+        files: dict[int, bytes] = {}
+        failures = list(sampler.failures())
+        for files_of_rank, failures_of_rank in by_rank:
+            files |= files_of_rank
+            failures += failures_of_rank
+        for text in failures:
             console.warn(f"at step {step}: {text} Training goes on.")
-        films = dict(sorted(pair for some, _ in outcomes for pair in some.items()))
-        if films and self._dist.rank == 0:
-            samples = records.Samples(folder, step, [sampler.requests[number].video for number in films])
-            try:
-                for made, film in zip(samples.videos, films.values(), strict=True):
-                    with atomic(folder / made.file) as draft:
-                        draft.write_bytes(film)
-                samples.write()
-            except OSError as error:
-                return console.warn(f"at step {step}: {failure('Writing the samples', error)} Training goes on.")
-            console.say(f"Samples at step {step}: {folder}")
-            self._tracking.videos(step, [(folder / one.file, one.prompt or one.image or "") for one in samples.videos])
+        return dict(sorted(files.items()))
+
+    def _store_videos(self, sampler: Sampler, step: int, files: dict[int, bytes]) -> list[tuple[Path, str]]:
+        """Write the videos into the run folder, and return the path and the caption of each."""
+        folder = records.sample_folder(self.run.dir, step)
+        samples = records.Samples(folder, step, [sampler.requests[index].video for index in files])
+        try:
+            for record, contents in zip(samples.videos, files.values(), strict=True):
+                with atomic(folder / record.file) as temporary:
+                    temporary.write_bytes(contents)
+            samples.write()
+        except OSError as error:
+            console.warn(f"at step {step}: {failure('Writing the samples', error)} Training goes on.")
+            return []
+        console.say(f"Samples at step {step}: {folder}")
+        return [(folder / record.file, record.prompt or record.image or "") for record in samples.videos]
 
     def _evaluate(self, backend: Backend, use: Callable[[SyncedForward], Result]) -> Result:
-        return backend.evaluate(lambda model: use(SyncedForward(model, self._adapter, self._dist, self._compute)))
-
-    def _measures(self, step: int) -> bool:
-        return self._loss is not None and self._falls_on(step, self._settings.every_steps)
-
-    def samples(self, step: int) -> bool:
-        return self._sampler is not None and self._falls_on(step, self._settings.sample_every_steps)
+        """Call `use` with the denoiser in eval mode and without gradients."""
+        return backend.evaluate(lambda model: use(SyncedForward(model, self.adapter, self.dist, self.dtype)))
 
     def _falls_on(self, step: int, every: int | None) -> bool:
-        return step in (0, self._config.train.steps) or bool(every and step % every == 0)
+        return step in (0, self.config.train.steps) or bool(every and step % every == 0)
 
 
-def _when(every: int | None) -> str:
-    return f"at the start, every {every} steps and at the end" if every else "at the start and at the end"
+def prepare_sampler(
+    config: Config, adapter: Adapter, dist: DistContext, sources: Datasets, store: SampleStore
+) -> Sampler | None:
+    """Choose the run's sample videos and encode their prompts. Return None if the run is to have no samples.
+
+    This runs the encoders, so call it before the denoiser is loaded. All ranks must call it.
+    """
+    settings = config.validation
+    if not settings.enabled:
+        return None
+    count = settings.sample_count(config.train.steps)
+    try:
+        requests = plan_requests(config, adapter, count, sources.examples)
+    except UserError as error:
+        if settings.asks_for_samples:
+            raise
+        _give_up_sampling(settings, str(error))
+        return None
+    if not requests:
+        return None
+    sampler = Sampler(config, adapter, dist, requests)
+    console.say(f"Samples: {count} of {requests[0].clip.bucket}, {describe_schedule(settings.sample_every_steps)}")
+    sampler.prepare(store)
+    if failures := sampler.failures():
+        _give_up_sampling(settings, failures[0])
+        return None
+    return sampler
+
+
+def _give_up_sampling(settings: ValidationConfig, reason: str) -> None:
+    """Refuse a run whose config asks for samples that cannot be made. If they are only the default, just warn."""
+    if settings.asks_for_samples:
+        raise UserError(
+            f"{reason}\nIf memory ran out, lower validation.size or validation.frames. "
+            "validation.samples=0 trains without samples."
+        )
+    console.warn(f"this run will have no samples. {reason}")

@@ -31,7 +31,7 @@ from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.memory.chunking import chunk_block
 from vidtune.models.adapter import Adapter
 from vidtune.runs.records import Samples
-from vidtune.training.dataset import Dataset
+from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
 from vidtune.utils.files import atomic
 from vidtune.utils.host_memory import free_memory
@@ -100,7 +100,7 @@ def _flag(key: re.Match[str]) -> str:
 
 def _examples(config: Config, adapter: Adapter, dist: DistContext, count: int) -> list[DatasetItem]:
     try:
-        return Dataset(config, adapter, dist).sources.examples(count)
+        return TrainingDataset.open(config, adapter, dist).sources.examples(count)
     except (UserError, OSError) as error:
         wanted = "validation.images" if adapter.condition_parts else "validation.prompts"
         raise UserError(f"The run's dataset cannot be read, so give {wanted}.\n{error}") from error

@@ -1,209 +1,286 @@
-"""`vidtune train`."""
+"""`vidtune train`: builds the parts of a run from its config, trains, and exports the result.
+
+Every rank runs this. The loop itself is in `training/trainer.py`.
+"""
 
 import importlib.metadata
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from vidtune.checkpoint.checkpointer import Checkpointer
+from vidtune.checkpoint.format import BaseModel, Checkpoint
 from vidtune.checkpoint.resume import (
     find_checkpoint,
+    fingerprint_data,
     identify_base,
-    identify_data,
     open_base,
     record_resume,
     require_same_data,
 )
 from vidtune.checkpoint.state import TrainingState
+from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import Config
-from vidtune.denoiser.batch import MicroBatch
+from vidtune.denoiser.attention import KernelChoice
 from vidtune.denoiser.build import MetaDenoiser
-from vidtune.denoiser.precision import quantiser, resolve_precision
-from vidtune.denoiser.selection import describe_selection, resolve_selection
+from vidtune.denoiser.precision import Precision, quantiser, resolve_precision
+from vidtune.denoiser.selection import Selection, describe_selection, resolve_selection
 from vidtune.distributed.backends import build_optimizer, create_backend
+from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.context_parallel import ContextParallel
 from vidtune.distributed.parallelize import build_denoiser
-from vidtune.evaluation.validator import Validator
+from vidtune.evaluation.held_out import prepare_held_out_loss
+from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
+from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.planning.monitor import MemoryMonitor
+from vidtune.runs import records
 from vidtune.runs.folder import Run, is_finished, update_result
-from vidtune.training.callbacks import Callback, Ema, StepProfiler, ThroughputMeter
-from vidtune.training.dataset import Dataset
-from vidtune.training.rehearsal import Rehearsal
-from vidtune.training.trainer import Supervisor, fit
+from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter
+from vidtune.training.dataloader import DataLoader
+from vidtune.training.dataset import TrainingDataset
+from vidtune.training.ema import EMA
+from vidtune.training.guards import Guards
+from vidtune.training.loggers import RunLogger
+from vidtune.training.metrics import MetricsLogger
+from vidtune.training.rehearsal import Rehearsal, trial_step
+from vidtune.training.trainer import Trainer
 from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.files import write_text
 from vidtune.utils.host_memory import free_memory
 from vidtune.utils.signals import Interrupted
 
+# The packages whose versions result.json records, beside the backend's own.
 _LIBRARIES = ("vidtune", "torch", "diffusers", "transformers", "accelerate", "peft")
 
 
 def run(config: Config) -> None:
-    # Under a launcher, only the first rank has seen the run folder.
+    """Train the run in `config.run.dir`, resuming from its latest checkpoint if it has one."""
     dist = DistContext.initialize(config.strategy.context_parallel)
-    if dist.all_gather(dist.rank == 0 and is_finished(Run(Path(str(config.run.dir))), config))[0]:
+    job = TrainingJob(config, dist)
+    if job.is_finished():
         return
-    job = Training(config)
-    job.fit(job.build())
+    job.preflight()
+    job.precompute()
+    job.train(job.load_denoiser())
     job.release()
-    job.finish()
+    job.export()
 
 
-class Training:
-    def __init__(self, config: Config) -> None:
-        """Settles everything that can be refused, says what will happen, and fills the cache."""
-        self.config, self.run = config, Run(Path(str(config.run.dir)))
-        self.dist = dist = DistContext.initialize(config.strategy.context_parallel)
-        self.resumed = resumed = find_checkpoint(self.run, dist)
-        self.done = resumed.step if resumed else 0
-        self.forecast = MemoryMonitor(config, dist)
-        self.forecast.start()
-        self.adapter = adapter = open_base(config.model, resumed)
+class TrainingJob:
+    """The phases of a training job, in the order in which `run` calls them, and the parts that they share.
+
+    The order makes mistakes cheap. Whatever can be refused is refused before weights are loaded, and whatever can fail
+    late is rehearsed before the dataset is encoded. The encoders and the denoiser are loaded in turn, so that with a
+    cache they never share the GPU.
+    """
+
+    # `preflight` sets these.
+    checkpoint: Checkpoint | None  # The one to resume from.
+    start_step: int
+    monitor: MemoryMonitor
+    adapter: Adapter
+    precision: Precision
+    backend: Backend
+    context_parallel: ContextParallel | None
+    timesteps: TimestepSampler
+    selection: Selection  # The parameters that train, or the layers that get a LoRA.
+    attention: KernelChoice
+    dataset: TrainingDataset
+    meta_denoiser: MetaDenoiser
+    base: BaseModel
+    data_fingerprint: str
+    logger: RunLogger
+    # `precompute` sets this.
+    validator: Validator
+
+    def __init__(self, config: Config, dist: DistContext) -> None:
+        self.config = config
+        self.dist = dist
+        self.run = Run(Path(str(config.run.dir)))
+        self._summary: dict[str, Any] = {}
+        self._rehearsed = False
+
+    def is_finished(self) -> bool:
+        """Return whether the run has already been completed. Only the first rank needs to see the run folder."""
+        return self.dist.all_gather(self.dist.rank == 0 and is_finished(self.run, self.config))[0]
+
+    def preflight(self) -> None:
+        """Resolve and check every setting, and print what will be trained. This loads no model."""
+        config, dist = self.config, self.dist
+        self.checkpoint = find_checkpoint(self.run, dist)
+        self.start_step = self.checkpoint.step if self.checkpoint else 0
+        self.monitor = MemoryMonitor(config, dist)
+        self.monitor.start()
+
+        self.adapter = adapter = open_base(config.model, self.checkpoint)
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
         if self.precision.quantised:
-            quantiser(self.precision.quantised)
+            quantiser(self.precision.quantised)  # This refuses the job if the quantization library is missing.
         self.backend = create_backend(config, dist, self.precision)
-        self.context = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
-        self.levels = TimestepSampler(adapter.objective(), config.objective)
-        empty = adapter.parts.empty(adapter.denoiser)
-        self.selection = resolve_selection(config.select, adapter, empty)
-        self._attention = self.forecast.attention(self.precision.compute)
-        self.dataset = Dataset(config, adapter, dist)
-        self._facts = self._describe(empty)
-        # Before the cache, so that missing keys are refused now and not after hours of encoding.
-        self.meta = self._new_draft(empty)
-        self._base, self._data = identify_base(adapter, resumed), identify_data(self.dataset.sources)
-        if resumed and dist.rank == 0:
-            require_same_data(self.run, config, resumed, self._data)
+        self.context_parallel = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
+        self.timesteps = TimestepSampler(adapter.objective(), config.objective)
+        meta_model = adapter.parts.empty(adapter.denoiser)
+        self.selection = resolve_selection(config.select, adapter, meta_model)
+        self.attention = self.monitor.attention(self.precision.compute)
+        self.dataset = TrainingDataset.open(config, adapter, dist)
+        self._summary = self._describe(meta_model)
+
+        # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
+        self.meta_denoiser = MetaDenoiser(adapter, self.selection, self.precision, config.train.seed, meta_model)
+        self.base = identify_base(adapter, self.checkpoint)
+        self.data_fingerprint = fingerprint_data(self.dataset.sources)
+        if self.checkpoint and dist.rank == 0:
+            require_same_data(self.run, config, self.checkpoint, self.data_fingerprint)
         if config.run.export and self.selection.parameters and dist.rank == 0:
-            adapter.parts.require_weights()  # A pipeline needs parts that training may never load.
+            adapter.parts.require_weights()  # An exported pipeline needs parts that training may never load.
+        self.logger = RunLogger(config, self.run.dir, active=dist.rank == 0)
+        self.logger.require_installed()
+
+    def precompute(self) -> None:
+        """Encode the validation inputs, and fill the cache with the latents and text embeddings that the run needs."""
+        config, adapter, dist, dataset = self.config, self.adapter, self.dist, self.dataset
         activity.note("running the encoders")
-        self.watching = Validator(config, self.run, adapter, dist, self.dataset, self.levels, self.precision)
-        self._rehearsal = Rehearsal(config, self.run, adapter, self.selection, self._base, self._loss_of, self.done)
-        self._rehearsed = False
-        self._fill_cache()
+        held_out_loss = prepare_held_out_loss(config, adapter, dist, dataset.sources, dataset.store, dataset.memo)
+        sampler = prepare_sampler(config, adapter, dist, dataset.sources, dataset.store)
+        self.validator = Validator(config, self.run, adapter, dist, self.precision.compute, held_out_loss, sampler)
 
-    def _describe(self, empty: nn.Module) -> dict[str, Any]:
-        """Returns what result.json says of the job."""
-        adapter, dist, train = self.adapter, self.dist, self.config.train
-        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(empty).__name__})")
-        teams = f" in teams of {dist.cp_size}" if dist.cp_size > 1 else ""
-        console.say(f"Device: {dist.world_size} × {dist.device.type}{teams}; {self.precision}")
-        console.say(f"Attention: {self._attention}")
-        console.say(f"Objective: {type(self.levels.objective).__name__}, {self.levels.describe()}")
-        console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
-        if (warmup := self.config.optim.warmup_steps or 0) > train.steps:
-            console.warn(f"optim.warmup_steps={warmup} outlasts the run, which never reaches optim.lr or its schedule.")
-        counts = describe_selection(self.config, empty, self.selection)
-        self.dataset.describe()
-        libraries = {*_LIBRARIES, *self.backend.libraries}
-        versions = {name: importlib.metadata.version(name) for name in sorted(libraries)}
-        settings = {"precision": str(self.precision), "attention": self._attention.name}
-        return {"processes": dist.world_size, **settings, **counts, "versions": versions}
-
-    def _new_draft(self, empty: nn.Module | None = None) -> MetaDenoiser:
-        return MetaDenoiser(self.adapter, self.selection, self.precision, self.config.train.seed, empty)
-
-    def _fill_cache(self) -> None:
-        if self.config.run.rehearse and self.dataset.lacks_entries(self.done):
-            # Encoding can take hours, so the rehearsal comes first. The encoders then need the denoiser's memory.
-            self._prepare(self.build())
+        if config.run.rehearse and dataset.needs_encoding(self.start_step):
+            # Encoding can take hours, so it is worth loading the denoiser an extra time to rehearse before it.
+            self.prepare_trainer(self.load_denoiser())
             self.release()
-            self.backend, self.meta = create_backend(self.config, self.dist, self.precision), self._new_draft()
+            self.backend = create_backend(config, dist, self.precision)
+            self.meta_denoiser = MetaDenoiser(adapter, self.selection, self.precision, config.train.seed)
+
         activity.note("running the encoders")
-        self.dataset.encode(self.done)
+        dataset.precompute(self.start_step)
 
-    def build(self) -> nn.Module:
+    def load_denoiser(self) -> nn.Module:
+        """Load this rank's share of the denoiser, with its LoRA, gradient checkpointing and offloading applied."""
         activity.note("loading the denoiser")
-        return build_denoiser(self.meta, self.backend, self.context, self._attention.kernel)
+        return build_denoiser(self.meta_denoiser, self.backend, self.context_parallel, self.attention.kernel)
 
-    def _prepare(self, model: nn.Module) -> TrainingState:
-        config, backend, rehearsal = self.config, self.backend, self._rehearsal
-        backend.prepare(model, build_optimizer(config, self.meta))
-        bucket = self.dataset.largest_bucket() if config.run.rehearse else None
-        rehearsal.prime(backend, bucket)
-        state = TrainingState(backend, Ema(backend, config.ema.decay) if config.ema.decay else None)
-        if self._rehearsed:
-            rehearsal.require_disk(state)  # The cache may have taken the room.
-        elif bucket:
-            rehearsal.perform(state, bucket, self.watching)
-            self._rehearsed = True
-        return state
-
-    def fit(self, model: nn.Module, *observers: Callback) -> None:
-        """`observers` see each step before it is logged."""
-        config, backend, resumed = self.config, self.backend, self.resumed
-        self.forecast.training_begins()
-        state = self._prepare(model)
-        steps = self.dataset.batches(self.levels, resumed.state["position"] if resumed else None)
-        if resumed:
-            activity.note(f"restoring step {resumed.step}")
-            state.restore(resumed)
-        self._open_record()
-        observers = (*self._meters(), *observers, *filter(None, [state.ema]))
-        saver = Checkpointer(state, self.selection.lora, self._base, config.checkpoint.background_gib)
-        supervisor = Supervisor(config, self.run, state, saver, self.watching, self._data_state, resumed)
+    def train(self, denoiser: nn.Module, *callbacks: Callback) -> None:
+        """Run the training loop, from the checkpoint if there is one. `callbacks` run after the built-in ones."""
+        self.monitor.training_begins()
+        trainer = self.prepare_trainer(denoiser, *callbacks)
+        if self.checkpoint:
+            trainer.load_checkpoint(self.checkpoint)
+        self._record_start()
         try:
-            with supervisor.supervising():
-                fit(config, backend, steps, self._loss_of, (*observers, supervisor), self.done)
+            trainer.train()
         except Interrupted:
-            self.watching.close()
-            self.dist.all_gather(None)  # When one rank ends the rest are cut short, so none may still be writing.
+            self.logger.close(failed=False)
+            self.dist.all_gather(None)  # The first rank to exit ends the others, so none may still be writing.
             raise
         except Exception:
-            self.watching.close(failed=True)
+            self.logger.close(failed=True)
             raise
-        self.watching.close()
-        self._record(skipped=self.dataset.skipped(), **self.forecast.peaks())
+        finally:
+            self.validator.close()
+        self.logger.close(failed=False)
+        self._update_result(skipped=self.dataset.report_skipped(), **self.monitor.peaks())
 
-    def _meters(self) -> list[Callback]:
-        dist, profiled = self.dist, self.config.speed.profile_step
-        meters: list[Callback] = [
-            ThroughputMeter(self.adapter, self.config.train.batch_size, self.forecast.sample_cost(self.adapter))
-        ]
-        if profiled and dist.rank == 0:
-            meters.append(
-                StepProfiler(profiled, self.done, self.run.dir / "profile.json.gz", dist.device.type == "cuda")
-            )
-        return meters
+    def prepare_trainer(self, denoiser: nn.Module, *callbacks: Callback) -> Trainer:
+        """Build a Trainer around the denoiser, allocate the optimizer's state and the EMA, and rehearse if asked to."""
+        config, dist, backend = self.config, self.dist, self.backend
+        backend.prepare(denoiser, build_optimizer(config, self.meta_denoiser))
+        ema = EMA(backend, config.ema.decay) if config.ema.decay else None
+        state = TrainingState(backend, ema)
+        writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib)
+        metrics = MetricsLogger(config, self.run, self.logger, is_first_rank=dist.rank == 0)
+        checkpointer = Checkpointer(
+            config.checkpoint, self.run, state, writer, self.data_fingerprint, metrics.held_out_losses
+        )
+        trainer = Trainer(
+            config=config,
+            dist=dist,
+            adapter=self.adapter,
+            backend=backend,
+            ema=ema,
+            dataloader=DataLoader(config, self.dataset, self.timesteps, dist),
+            validator=self.validator,
+            checkpointer=checkpointer,
+            metrics=metrics,
+            guards=Guards(config, backend),
+            callbacks=[*self._builtin_callbacks(), *callbacks],
+        )
 
-    def _open_record(self) -> None:
-        first = self.dist.rank == 0
-        if self.resumed and first:
-            record_resume(self.run, self.config, self.resumed)
-        self.watching.forget_after(self.done if self.resumed else -1)
-        self.watching.restore(self.run.result.get("tracker") if first else None)
-        console.say(f"Engine: {self.backend.engine}")
-        self._record(**self._facts, engine=self.backend.engine, tracker=self.watching.state())
-        for name, text in self.backend.files().items() if first else ():
-            write_text(self.run.dir / name, text)
-
-    def _data_state(self) -> dict[str, Any]:
-        return {"dataset": self._data, "position": self.dataset.position()}
-
-    def _loss_of(self, batch: MicroBatch, wrapped: nn.Module) -> torch.Tensor:
-        return batch.loss(wrapped, self.adapter, self.dist.device, self.precision.compute)
+        largest_bucket = self.dataset.largest_bucket() if config.run.rehearse else None
+        trial_step(trainer, largest_bucket)
+        if ema:
+            ema.initialize()
+        rehearsal = Rehearsal(trainer, self.run, self.selection, self.base, self.start_step)
+        if self._rehearsed:
+            rehearsal.require_disk_space()  # The cache may have taken the room since then.
+        elif largest_bucket:
+            rehearsal.perform(largest_bucket)
+            self._rehearsed = True
+        return trainer
 
     def release(self) -> None:
-        """The export reads the checkpoint, and has the memory to itself."""
+        """Free the denoiser, the optimizer and the encoders, so that the next phase has the memory to itself."""
         self.dataset.encoder.release()
         self.backend.close()
-        del self.backend, self.meta
+        del self.backend, self.meta_denoiser
         free_memory()
 
-    def finish(self) -> None:
+    def export(self) -> None:
+        """Export the last checkpoint, unless `run.export` is false, and mark the run as completed."""
         if self.dist.rank == 0:
             console.say(f"Saved {self.run.checkpoints[-1]}")
             if self.config.run.export:
                 export_last(self.config, self.adapter, self.run)
-        self._record(status="completed")
+        self._update_result(status="completed")
 
-    def _record(self, **fields: object) -> None:
+    def _builtin_callbacks(self) -> list[Callback]:
+        callbacks: list[Callback] = [ThroughputMeter(self.adapter, self.config.train.batch_size, self.monitor)]
+        profiled_step = self.config.speed.profile_step
+        if profiled_step and self.dist.rank == 0:
+            callbacks.append(StepProfiler(profiled_step, self.run.dir / "profile.json.gz", self.dist.device))
+        return callbacks
+
+    def _describe(self, meta_model: nn.Module) -> dict[str, Any]:
+        """Print the model, the devices, the selection and the data, and return what result.json records of them."""
+        config, adapter, dist, train = self.config, self.adapter, self.dist, self.config.train
+        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(meta_model).__name__})")
+        groups = f" in context-parallel groups of {dist.cp_size}" if dist.cp_size > 1 else ""
+        console.say(f"Device: {dist.world_size} × {dist.device.type}{groups}; {self.precision}")
+        console.say(f"Attention: {self.attention}")
+        console.say(f"Objective: {type(self.timesteps.objective).__name__}, {self.timesteps.describe()}")
+        console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
+        warmup = config.optim.warmup_steps or 0
+        if warmup > train.steps:
+            console.warn(f"optim.warmup_steps={warmup} outlasts the run, which never reaches optim.lr or its schedule.")
+        parameter_counts = describe_selection(config, meta_model, self.selection)
+        self.dataset.describe()
+        libraries = sorted({*_LIBRARIES, *self.backend.libraries})
+        return {
+            "processes": dist.world_size,
+            "precision": str(self.precision),
+            "attention": self.attention.name,
+            **parameter_counts,
+            "versions": {name: importlib.metadata.version(name) for name in libraries},
+        }
+
+    def _record_start(self) -> None:
+        """Bring the run folder up to date with this job. It comes last, so that a refused job changes nothing there."""
+        if self.dist.rank != 0:
+            return
+        if self.checkpoint:
+            record_resume(self.run, self.config, self.checkpoint)
+        # Held-out losses and samples from after the checkpoint are of weights that no longer exist.
+        records.forget_after(self.run.dir, self.start_step if self.checkpoint else -1)
+        self.logger.restore(self.run.result.get("tracker") or {})
+        console.say(f"Engine: {self.backend.engine}")
+        self._update_result(**self._summary, engine=self.backend.engine, tracker=self.logger.state())
+        for name, text in self.backend.files().items():
+            write_text(self.run.dir / name, text)
+
+    def _update_result(self, **fields: object) -> None:
         if self.dist.rank == 0:
             update_result(self.run, **fields)

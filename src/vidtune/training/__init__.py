@@ -1,1 +1,1 @@
-"""The loop and what it keeps. Nothing here names a model or a backend."""
+"""The training loop and its parts. Start with `trainer.py`; `jobs/train.py` builds the parts and hands them to it."""

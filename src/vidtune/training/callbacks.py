@@ -1,127 +1,129 @@
-"""An exponential moving average of the trainable weights."""
+"""The hooks that the Trainer calls during training, and the built-in callbacks for throughput and profiling."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from vidtune.denoiser.batch import MicroBatch
-from vidtune.distributed.base import Backend, Metrics
+from vidtune.distributed.base import Metrics
 from vidtune.models.adapter import Adapter
-from vidtune.planning.monitor import SampleCost
-from vidtune.types import Tensors
+from vidtune.planning.monitor import MemoryMonitor, SampleCost
 from vidtune.utils import console
 
 
 @dataclass
 class StepOutput:
-    """A step that has been handed to the device, which may still be working on it."""
+    """What one training step produced on this rank. The GPU may still be computing its tensors.
 
-    number: int
-    # This rank's micro-batches, and the loss of each.
+    Attributes:
+        step: The step's number, counted from 1.
+        batches: This rank's micro-batches.
+        losses: The scalar loss of each micro-batch.
+        metrics: The step's line of metrics.jsonl, as floats or scalar tensors.
+        per_second: Amounts of work, such as tokens. Each is divided by the step's duration and added to `metrics`.
+    """
+
+    step: int
     batches: list[MicroBatch]
     losses: list[torch.Tensor]
-    # Its line of metrics.jsonl.
-    values: Metrics
-    # What joins that line divided by the step's seconds.
-    amounts: dict[str, float] = field(default_factory=dict)
+    metrics: Metrics
+    per_second: dict[str, float] = field(default_factory=dict)
 
 
-class Callback(Protocol):
-    def step_done(self, step: StepOutput) -> None:
-        """Called on every rank. It may add to `step.values`, and must not read a tensor there: that would wait."""
+@dataclass
+class StepMetrics:
+    """A `StepOutput` whose numbers have arrived on the CPU, which is usually during the next step."""
+
+    step: int
+    batches: list[MicroBatch]
+    losses: list[float]
+    values: dict[str, float]
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the backend left the weights as they were, because the gradients were not finite."""
+        return not math.isfinite(self.values["grad_norm"])
 
 
-class Ema:
-    """Each rank averages its own pieces, in fp32 and where they live, so nothing is sent."""
+class Callback:
+    """Code that runs at fixed points of the training loop, on every rank. Override the hooks that you need."""
 
-    def __init__(self, backend: Backend, decay: float) -> None:
-        self._backend, self._decay = backend, decay
-        # The sum of the steps' weights so far. Dividing by it, as Adam does, gives the starting point no weight.
-        self.mass = 0.0
-        self.pieces = {
-            name: piece.to(torch.float32, copy=True)
-            for group in backend.local_shards()
-            for name, piece in group.items()
-        }
+    def on_train_start(self, step: int) -> None:
+        """Called once before the loop. `step` is the step that the run resumes after, or 0 for a new run."""
 
-    def step_done(self, step: StepOutput) -> None:
-        self.mass = self._decay * self.mass + (1 - self._decay)
-        share = (1 - self._decay) / self.mass
-        for group in self._backend.local_shards():
-            alike = {name: piece for name, piece in group.items() if _alike(piece, self.pieces[name])}
-            if alike:
-                torch._foreach_lerp_([self.pieces[name] for name in alike], list(alike.values()), share)
-            for name in group.keys() - alike.keys():
-                self.pieces[name].lerp_(group[name].to(self.pieces[name]), share)
+    def on_step_end(self, output: StepOutput) -> None:
+        """Called after each optimizer step, before the EMA is updated and the step is logged.
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Within it the model has the averaged weights. The two change places, so that no third copy is needed."""
-        rounded: Tensors = {}
-        for group in self._backend.local_shards(writing=True):
-            for name, piece in group.items():
-                if piece.dtype == torch.float32:
-                    _exchange(piece, self.pieces[name])
-                else:
-                    rounded[name] = piece.to("cpu", copy=True)
-                    piece.copy_(self.pieces[name])
-        # No `finally`: an error ends the job, and collective calls on the way out could only hang it.
-        yield
-        for group in self._backend.local_shards(writing=True):
-            for name, piece in group.items():
-                if name in rounded:
-                    piece.copy_(rounded[name])
-                else:
-                    _exchange(piece, self.pieces[name])
+        It may add to `output.metrics`. Avoid reading a tensor's value here, since that makes the CPU wait for the GPU.
+        """
 
 
-def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return (first.dtype, first.device) == (second.dtype, second.device)
+class ThroughputMeter(Callback):
+    """Logs `tokens_per_second`, and the model FLOPs utilization (MFU) as `utilisation` if the GPU's peak is known.
+
+    It counts only this rank's tokens, to avoid a collective call, and takes the other ranks' clips to be as long. That
+    is nearly true, because the data loader deals out a step's clips in order of size.
+    """
+
+    def __init__(self, adapter: Adapter, batch_size: int, monitor: MemoryMonitor) -> None:
+        self._adapter = adapter
+        self._batch_size = batch_size
+        self._monitor = monitor
+        self._cost: SampleCost | None = None
+
+    def on_train_start(self, step: int) -> None:
+        self._cost = self._monitor.sample_cost(self._adapter)
+
+    def on_step_end(self, output: StepOutput) -> None:
+        lengths = []  # The number of tokens in each of this rank's samples.
+        for batch in output.batches:
+            for _ in batch.draws:
+                lengths.append(self._adapter.tokens(batch.tensors["noisy"].shape[2:]))
+        output.per_second["tokens_per_second"] = self._batch_size * sum(lengths) / max(1, len(lengths))
+        if cost := self._cost:
+            # The seconds that the step's FLOPs would take at the GPU's peak, so that per second this is the MFU.
+            output.per_second["utilisation"] = sum(
+                n * cost.per_token + n * n * cost.per_pair_of_tokens for n in lengths
+            )
 
 
-def _exchange(first: torch.Tensor, second: torch.Tensor) -> None:
-    kept = first.clone()
-    first.copy_(second)
-    second.copy_(kept)
+class StepProfiler(Callback):
+    """Records one step with the torch profiler, and writes its Chrome trace to `path`."""
 
+    def __init__(self, profiled_step: int, path: Path, device: torch.device) -> None:
+        self._profiled_step = profiled_step
+        self._path = path
+        self._device = device
+        self._profiler: torch.profiler.profile | None = None
 
-class ThroughputMeter:
-    """Takes the other ranks' clips to be as long as this one's: a step's clips are dealt by length."""
+    def on_train_start(self, step: int) -> None:
+        if self._profiled_step <= step:
+            console.warn(f"speed.profile_step={self._profiled_step} was taken before this job, so no trace is written.")
+        elif self._profiled_step == step + 1:
+            self._start()
 
-    def __init__(self, adapter: Adapter, batch_size: int, work: SampleCost | None) -> None:
-        self._adapter, self._batch_size, self._work = adapter, batch_size, work
-
-    def step_done(self, step: "StepOutput") -> None:
-        tokens = [self._adapter.tokens(batch.tensors["noisy"].shape[2:]) for batch in step.batches for _ in batch.draws]
-        step.amounts["tokens_per_second"] = self._batch_size * sum(tokens) / max(1, len(tokens))
-        if work := self._work:
-            step.amounts["utilisation"] = sum(n * work.per_token + n * n * work.per_pair_of_tokens for n in tokens)
-
-
-class StepProfiler:
-    """Writes a torch profiler trace of one step."""
-
-    def __init__(self, number: int, done: int, path: Path, cuda: bool) -> None:
-        self._number, self._path, self._cuda = number, path, cuda
-        kinds = torch.profiler.ProfilerActivity
-        self._profiler = torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * cuda], record_shapes=True)
-        if number <= done:
-            console.warn(f"speed.profile_step={number} was taken before this job, so no trace is written.")
-        self._between_steps(done, resumed=True)
-
-    def step_done(self, step: "StepOutput") -> None:
-        self._between_steps(step.number)
-
-    def _between_steps(self, done: int, resumed: bool = False) -> None:
-        if self._cuda and self._number in (done, done + 1):
-            torch.cuda.synchronize()
-        if done + 1 == self._number:
-            self._profiler.start()
-        elif done == self._number and not resumed:
+    def on_step_end(self, output: StepOutput) -> None:
+        if self._profiled_step == output.step + 1:
+            self._start()
+        elif self._profiler:
+            self._synchronize()
             self._profiler.stop()
             self._profiler.export_chrome_trace(str(self._path))
-            console.say(f"Profile of step {done}: {self._path}")
+            self._profiler = None
+            console.say(f"Profile of step {output.step}: {self._path}")
+
+    def _start(self) -> None:
+        activities = [ProfilerActivity.CPU]
+        if self._device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        self._synchronize()
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        self._profiler.start()
+
+    def _synchronize(self) -> None:
+        """Wait for the GPU, so that the trace holds all of this step's kernels and none of its neighbours'."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()

@@ -1,69 +1,176 @@
-"""TODO"""
+"""Turns the dataset's samples into this rank's noised micro-batches, one step at a time.
+
+Which samples make up a step is decided in `data/order.py` for files and in `data/streams/` for tar shards. It depends
+only on the seed, the step and the global batch size, so a run sees the same data on any number of GPUs.
+"""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
 
+from vidtune.config.schema import Config
+from vidtune.data.cache import stable_hash
 from vidtune.data.order import SampleSpec
-from vidtune.data.store import Fetched, SampleStore
+from vidtune.data.store import Fetched
+from vidtune.data.streams.dataset import Places, StreamOrder
 from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
 from vidtune.distributed.context import DistContext
-from vidtune.models.adapter import Adapter
+from vidtune.errors import UserError
 from vidtune.objectives import TimestepSampler
+from vidtune.runs.versions import current_version, read_versioned
+from vidtune.training.dataset import TrainingDataset
 from vidtune.types import Tensors
 from vidtune.utils import randomness
 from vidtune.utils.prefetch import prefetch
 
+# How many steps background threads prepare ahead of training.
 _STEPS_AHEAD = 2
 
+# The samples of one step on one rank, as one list for each micro-batch. An empty list stands for padding.
+StepSpecs = list[list[SampleSpec]]
 
-def split_batch(draws: Sequence[SampleSpec], micro_batch: int, ranks: int) -> list[list[list[SampleSpec]]]:
-    """Each rank's micro-batches. All ranks get the same number, the last of which may be empty.
 
-    The largest come first and are dealt in turn, so that the ranks do similar work between two collective calls.
+class DataLoader:
+    """Iterates over the run's remaining steps, and yields this rank's micro-batches for each.
+
+    All ranks must iterate together. They all get the same number of micro-batches in a step, since each one is a
+    collective call on a sharded model, and a rank with too few samples gets padding of weight 0.
+
+    Attributes:
+        wait_seconds: How long the training loop had to wait for the latest step's micro-batches.
     """
-    groups = group_by_bucket(draws, min(micro_batch, math.ceil(len(draws) / ranks)))
-    groups += [[] for _ in range(-len(groups) % ranks)]
-    return [groups[rank::ranks] for rank in range(ranks)]
 
+    def __init__(self, config: Config, dataset: TrainingDataset, timesteps: TimestepSampler, dist: DistContext) -> None:
+        self._config = config
+        self._dataset = dataset
+        self._adapter = dataset.encoder.adapter
+        self._timesteps = timesteps
+        self._dist = dist
+        self.wait_seconds = 0.0
+        # The latest step that was handed out, and how far this rank's substreams had been read by then.
+        self._step = 0
+        self._stream_positions = Places()
 
-@dataclass
-class Feeder:
-    store: SampleStore
-    adapter: Adapter
-    levels: TimestepSampler
-    batch_size: int
-    dist: DistContext
+    def __iter__(self) -> Iterator[list[MicroBatch]]:
+        steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
+        asked_at = time.perf_counter()
+        for micro_batches in steps:
+            self._step += 1
+            self.wait_seconds = time.perf_counter() - asked_at
+            yield micro_batches
+            asked_at = time.perf_counter()
 
-    def feed(self, steps: Iterable[list[list[SampleSpec]]]) -> Iterator[list[MicroBatch]]:
-        """From this rank's groups of draws in each step. An empty group becomes padding."""
-        for ready in prefetch(self._prepare, steps, _STEPS_AHEAD):
-            yield ready()
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the latest step, as JSON that fits any number of ranks. All ranks must call it.
 
-    def padded(self, batches: list[MicroBatch], count: int) -> list[MicroBatch]:
-        return batches + self._assemble([[] for _ in range(count - len(batches))])
+        For files, the step is the whole position. For tar shards, each position in the global batch reads its own
+        substream, and `lanes` holds how far each has been read.
+        """
+        lanes = {}
+        for positions in self._dist.all_gather(self._stream_positions):
+            lanes |= {name: list(position) for name, position in positions.items()}
+        version = current_version("data position")
+        return {"version": version, "step": self._step, "order": self._stream_order_key(), "lanes": lanes}
 
-    def _prepare(self, step: list[list[SampleSpec]]) -> Callable[[], list[MicroBatch]]:
-        groups = [list(map(self.store.fetch, group)) for group in step]
-        assemble = functools.partial(self._assemble, groups)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration start after the step at which `state_dict` was called."""
+        state = read_versioned("data position", state, "The stored data position", key="version")
+        if state["order"] != self._stream_order_key():
+            raise UserError(
+                "The data cannot go on from where it stopped: train.seed, train.batch_size, data.shuffle_buffer "
+                "or the number of shards has changed. Restore it, or start a new run."
+            )
+        self._step = state["step"]
+        self._stream_positions = dict(state["lanes"])
+
+    def _stream_order_key(self) -> str | None:
+        """Return a hash of the settings that a position in a stream depends on, or None if nothing is streamed."""
+        train, streams = self._config.train, self._dataset.sources.streams
+        if not streams:
+            return None
+        shard_counts = [len(stream.addresses) for stream in streams]
+        return stable_hash(train.seed, train.batch_size, self._config.data.shuffle_buffer, shard_counts)
+
+    def _listed_steps(self) -> Iterator[list[MicroBatch]]:
+        """Read a dataset of files. Every rank knows the whole global batch, and loads only its own share."""
+        train, dist = self._config.train, self._dist
+        global_batches = itertools.islice(self._dataset.order.steps(train.steps), self._step, None)
+        return self._load(split_batch(specs, train.micro_batch, dist.dp_size)[dist.dp_rank] for specs in global_batches)
+
+    def _streamed_steps(self) -> Iterator[list[MicroBatch]]:
+        """Read tar shards. A rank reads only the substreams of its own positions in the global batch."""
+        train, dist = self._config.train, self._dist
+        steps = range(self._step + 1, train.steps + 1)
+        own_positions = range(dist.dp_rank, train.batch_size, dist.dp_size)
+        order = StreamOrder(self._dataset.sources.streams, self._dataset.choices)
+        reader = order.steps(steps, own_positions, self._stream_positions)
+        # Reading runs ahead of training, so the position after each step waits here until that step is handed out.
+        read_ahead = deque[Places]()
+
+        def read(_step: int) -> StepSpecs:
+            specs, positions = next(reader)
+            read_ahead.append(positions)
+            return group_by_bucket(specs, train.micro_batch)
+
+        with closing(reader), closing(prefetch(read, steps, ahead=_STEPS_AHEAD, threads=1)) as step_specs:
+            for micro_batches in self._load(step_specs):
+                self._stream_positions = read_ahead.popleft()
+                if train.micro_batch == 1:
+                    count = math.ceil(train.batch_size / dist.dp_size)
+                else:
+                    # The count depends on how many buckets each rank's samples fell into, which only that rank knows.
+                    count = max(dist.all_gather(len(micro_batches)))
+                yield micro_batches + [self._micro_batch([]) for _ in range(count - len(micro_batches))]
+
+    def _load(self, steps: Iterable[StepSpecs]) -> Iterator[list[MicroBatch]]:
+        for finish in prefetch(self._load_in_background, steps, _STEPS_AHEAD):
+            yield finish()
+
+    def _load_in_background(self, specs: StepSpecs) -> Callable[[], list[MicroBatch]]:
+        """Do all of a step's loading that needs no encoder, and return a function that does the rest."""
+        groups = [[self._dataset.store.fetch(spec) for spec in group] for group in specs]
         if any(fetched.missing for group in groups for fetched in group):
-            # Encoders wait for the training thread: running beside a step would add their peak memory to its own.
-            return assemble
-        batches = assemble()
-        return lambda: batches
+            # Encoders run on the training thread, because running beside a step would add their peak memory to its own.
+            return functools.partial(self._micro_batches, groups)
+        micro_batches = self._micro_batches(groups)
+        return lambda: micro_batches
 
-    def _assemble(self, groups: list[list[Fetched]]) -> list[MicroBatch]:
-        batches = []
-        for group in groups:
-            whole = [(fetched.draw, sample) for fetched in group if (sample := self.store.finish(fetched))]
-            levels = [self.levels.at(randomness.chance(*draw.key, "level")) for draw, _ in whole]
-            rows = [self._row(draw, sample, level) for (draw, sample), level in zip(whole, levels, strict=True)]
-            tensors = collate(rows or [padding_sample(self.adapter, self.levels.objective)], self.dist.device)
-            batches.append(MicroBatch([draw for draw, _ in whole], tensors, levels))
-        return batches
+    def _micro_batches(self, groups: list[list[Fetched]]) -> list[MicroBatch]:
+        return [self._micro_batch(group) for group in groups]
 
-    def _row(self, draw: SampleSpec, sample: Tensors, level: float) -> Tensors:
-        sample = self.adapter.unconditional(sample) if draw.dropped else sample
-        weight, generator = 1 / self.batch_size * self.levels.weight(level), randomness.generator(*draw.key, "noise")
-        return noised_sample(self.adapter, self.levels.objective, sample, level, weight, generator)
+    def _micro_batch(self, group: list[Fetched]) -> MicroBatch:
+        """Noise and collate samples of one bucket. Broken videos are left out, and padding stands in if none is left."""
+        specs, levels, rows = [], [], []
+        for fetched in group:
+            if sample := self._dataset.store.finish(fetched):
+                level = self._timesteps.at(randomness.chance(*fetched.draw.key, "level"))
+                specs.append(fetched.draw)
+                levels.append(level)
+                rows.append(self._noised(fetched.draw, sample, level))
+        if not rows:
+            rows.append(padding_sample(self._adapter, self._timesteps.objective))
+        return MicroBatch(specs, collate(rows, self._dist.device), levels)
+
+    def _noised(self, spec: SampleSpec, sample: Tensors, level: float) -> Tensors:
+        if spec.dropped:
+            sample = self._adapter.unconditional(sample)  # Condition dropout, for classifier-free guidance.
+        # With this weight in each sample, the losses of all micro-batches and ranks add up to the batch's mean.
+        weight = 1 / self._config.train.batch_size * self._timesteps.weight(level)
+        generator = randomness.generator(*spec.key, "noise")
+        return noised_sample(self._adapter, self._timesteps.objective, sample, level, weight, generator)
+
+
+def split_batch(specs: Sequence[SampleSpec], micro_batch: int, dp_size: int) -> list[StepSpecs]:
+    """Split a global batch into each data-parallel rank's micro-batches, of which the last may be empty.
+
+    The largest buckets come first and are dealt out in turn, so that the ranks do similar work between two collective
+    calls. All ranks get the same number of micro-batches.
+    """
+    groups = group_by_bucket(specs, min(micro_batch, math.ceil(len(specs) / dp_size)))
+    groups += [[] for _ in range(-len(groups) % dp_size)]
+    return [groups[rank::dp_size] for rank in range(dp_size)]

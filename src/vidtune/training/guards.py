@@ -1,4 +1,4 @@
-"""Notices a run that is going wrong without crashing."""
+"""Checks that notice a run going wrong without crashing: skipped steps, stalled weights and a diverging loss."""
 
 import math
 from collections import deque
@@ -8,121 +8,156 @@ import torch
 
 from vidtune.config.schema import Config
 from vidtune.distributed.base import Backend
-from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.training.callbacks import StepOutput
+from vidtune.training.callbacks import Callback, StepMetrics, StepOutput
 from vidtune.utils import console
 
+# The most clips that the warning about a skipped step names.
 _CLIPS_NAMED = 8
+# The number of steps over which the loss's median is taken.
 _WINDOW = 20
+# `update_ratio` is measured on this many leading elements of each local shard.
 _ELEMENTS_PROBED = 1024
-# Below this an update is lost in fp32's rounding. Healthy runs lie between 1e-6 and 1e-2.
+# An update ratio below this is lost in fp32's rounding. Healthy runs lie between 1e-6 and 1e-2.
 _STALLED = 1e-8
 
 
-class SkipGuard:
-    """The backend skips a step whose gradients are not finite. This says why, and stops a run that does little else."""
+class Guards(Callback):
+    """Explains skipped steps, stops a run that skips too many, and warns when the weights stop changing.
 
-    def __init__(self, dist: DistContext, limit: int, in_a_row: int = 0) -> None:
-        self._dist, self._limit, self.in_a_row = dist, limit, in_a_row
+    The backend itself skips a step whose gradients are not finite. To notice stalled weights, this logs `update_ratio`
+    every `guards.update_every_steps` steps: how far that step moved a sample of the weights, relative to their norm.
 
-    def check(self, step: StepOutput, values: dict[str, float], losses: list[float]) -> None:
-        """`values` are the same on every rank, so all ranks take the same branch."""
-        if math.isfinite(values["grad_norm"]):
-            self.in_a_row = 0
+    Attributes:
+        skipped_in_a_row: How many of the latest steps were skipped. Checkpoints store it.
+    """
+
+    def __init__(self, config: Config, backend: Backend) -> None:
+        self._config = config
+        self._backend = backend
+        self.skipped_in_a_row = 0
+        # A sample of the weights, held only across a step that is to be measured.
+        self._weights_before: torch.Tensor | None = None
+        self._stalled = False
+
+    def on_train_start(self, step: int) -> None:
+        self._prepare_to_measure(step + 1)
+
+    def on_step_end(self, output: StepOutput) -> None:
+        before = self._weights_before
+        if before is not None:
+            sums = torch.stack([(self._sample_weights() - before).square().sum(), before.square().sum()])
+            moved, size = self._backend.dist.all_reduce_sum(sums)
+            output.metrics["update_ratio"] = (moved / size.clamp_min(1e-30)).sqrt()
+        self._prepare_to_measure(output.step + 1)
+
+    def check(self, result: StepMetrics) -> None:
+        """Check a finished step. Its values are the same on every rank, so all ranks take the same branch.
+
+        Raises:
+            UserError: If this makes `guards.max_skipped_steps` skipped steps in a row.
+        """
+        if not result.skipped:
+            self.skipped_in_a_row = 0
+            self._warn_if_stalled(result)
             return
-        bad_loss = not math.isfinite(values["loss"])
-        if not bad_loss and values.get("loss_scale", 1) > 1:
-            return  # Loss scaling finds its level by overflowing.
-        self.in_a_row += 1
-        # A gradient cannot be traced to a clip, so then every clip of the step is a suspect.
-        suspects = [
-            f"{draw.item.entry.path} (noise level {level:.3f})"
-            for batch, loss in zip(step.batches, losses, strict=True)
-            if not (bad_loss and math.isfinite(loss))
-            for draw, level in zip(batch.draws, batch.levels, strict=True)
-        ]
-        names = list(dict.fromkeys(name for some in self._dist.all_gather(suspects) for name in some))
-        more = f" and {len(names) - _CLIPS_NAMED} more" * (len(names) > _CLIPS_NAMED)
-        clips = f" on {', '.join(names[:_CLIPS_NAMED])}{more}" * bool(names)
-        console.warn(f"step {step.number} was skipped: its {'loss' if bad_loss else 'gradient'} is not finite{clips}.")
-        if self.in_a_row >= self._limit:
-            raise self.stop(step.number)
+        if math.isfinite(result.values["loss"]) and result.values.get("loss_scale", 1) > 1:
+            return  # fp16 loss scaling finds its level by overflowing, so this is no fault.
+        self.skipped_in_a_row += 1
+        self._warn_of_skip(result)
+        if self.skipped_in_a_row >= self._config.guards.max_skipped_steps:
+            raise self._too_many_skips(result.step)
 
-    def stop(self, step: int) -> UserError:
+    def require_an_update(self) -> None:
+        """Fail a finished run that skipped every step, and was too short to reach `guards.max_skipped_steps`."""
+        if self.skipped_in_a_row >= self._config.train.steps:
+            raise self._too_many_skips(self._config.train.steps)
+
+    def _warn_of_skip(self, result: StepMetrics) -> None:
+        loss_is_finite = math.isfinite(result.values["loss"])
+        suspects = []
+        for batch, loss in zip(result.batches, result.losses, strict=True):
+            # A bad loss points to its micro-batch. A bad gradient cannot be traced, so every clip is a suspect.
+            if loss_is_finite or not math.isfinite(loss):
+                for draw, level in zip(batch.draws, batch.levels, strict=True):
+                    suspects.append(f"{draw.item.entry.path} (noise level {level:.3f})")
+        names = list(dict.fromkeys(name for of_rank in self._backend.dist.all_gather(suspects) for name in of_rank))
+
+        message = f"step {result.step} was skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite"
+        if names:
+            message += f" on {', '.join(names[:_CLIPS_NAMED])}"
+        if len(names) > _CLIPS_NAMED:
+            message += f" and {len(names) - _CLIPS_NAMED} more"
+        console.warn(f"{message}.")
+
+    def _too_many_skips(self, step: int) -> UserError:
         return UserError(
-            f"{self.in_a_row} steps in a row, up to step {step}, had a loss or gradient that is not finite.\n"
+            f"{self.skipped_in_a_row} steps in a row, up to step {step}, had a loss or gradient that is not finite.\n"
             "Lower optim.lr, use precision=bf16 in place of fp16, or look at the clips named above. "
             "guards.max_skipped_steps sets how many are allowed."
         )
 
+    def _warn_if_stalled(self, result: StepMetrics) -> None:
+        """Warn when the weights stop changing, and not again until they have moved."""
+        values = result.values
+        # At the start of warmup and the end of a decay, the weights are meant to move little.
+        if "update_ratio" not in values or values["lr"] < self._config.optim.lr / 20:
+            return
+        stalled = values["update_ratio"] < _STALLED or values["grad_norm"] == 0
+        if stalled and not self._stalled:
+            console.warn(
+                f"the trainable weights have stopped changing: step {result.step} moved them by "
+                f"{values['update_ratio']:.0e} of their size, with a gradient norm of {values['grad_norm']:.2g}. "
+                "Check optim.lr and the selection."
+            )
+        self._stalled = stalled
+
+    def _prepare_to_measure(self, next_step: int) -> None:
+        every = self._config.guards.update_every_steps
+        self._weights_before = self._sample_weights() if every and next_step % every == 0 else None
+
+    def _sample_weights(self) -> torch.Tensor:
+        device = self._backend.dist.device
+        samples = []
+        for group in self._backend.local_shards():
+            for shard in group.values():
+                samples.append(shard.flatten()[:_ELEMENTS_PROBED].to(device, torch.float32, copy=True))
+        return torch.cat(samples)
+
 
 class DivergenceGuard:
-    """Compares medians, since one step's loss says more about its noise levels than about the model."""
+    """Notices when the loss has grown to `factor` times its lowest level. A factor of None turns it off.
+
+    It compares medians over a window of steps, since one step's loss says more about its noise levels than about the
+    model. The metrics logger runs it, because that can replay the losses from before a resume.
+    """
 
     def __init__(self, factor: float | None) -> None:
-        self._factor, self._recent = factor, deque[float](maxlen=_WINDOW)
-        self._lowest, self._diverged = math.inf, False
+        self._factor = factor
+        self._recent = deque[float](maxlen=_WINDOW)
+        self._lowest = math.inf
+        self._diverged = False
 
     def check(self, step: int, loss: float | None) -> str | None:
-        """A warning, once each time the loss takes off."""
+        """Take one step's loss, and return a warning if the run has just begun to diverge."""
         if self._factor is None or loss is None:
             return None
         if not self._recent:
-            # A run can take off before the first window is full. One loss is a noisy measure, hence the margin.
+            # A run can diverge before the first window is full. One loss is a noisy measure, hence the margin.
             self._lowest = 4 * loss
         self._recent.append(loss)
         if len(self._recent) < _WINDOW:
             return None
         level = median(self._recent)
         self._lowest = min(self._lowest, level)
-        if self._diverged or level <= self._factor * self._lowest:
-            self._diverged &= level > self._lowest * math.sqrt(self._factor)
+        if self._diverged:
+            # The loss must come well down before it can warn again, or one near the limit would warn at every step.
+            self._diverged = level > self._lowest * math.sqrt(self._factor)
+            return None
+        if level <= self._factor * self._lowest:
             return None
         self._diverged = True
         return (
             f"the loss is diverging: at step {step} its median over {_WINDOW} steps is {level:.3g}, more than "
             f"{self._factor:g} times its lowest. Stop the run, and resume it with a lower optim.lr."
-        )
-
-
-class UpdateProbe:
-    """Now and then, measures `update_ratio`: how far one step moved a sample of the weights, over their size."""
-
-    def __init__(self, config: Config, backend: Backend, done: int) -> None:
-        self._backend, self._every, self._rate = backend, config.guards.update_every_steps, config.optim.lr
-        self._before = self._sample_for(done + 1)
-        self._warned = False
-
-    def step_done(self, step: StepOutput) -> None:
-        if (before := self._before) is not None:
-            sums = torch.stack([(self._sample() - before).square().sum(), before.square().sum()])
-            moved, size = self._backend.dist.all_reduce_sum(sums)
-            step.values["update_ratio"] = (moved / size.clamp_min(1e-30)).sqrt()
-        self._before = self._sample_for(step.number + 1)
-
-    def check(self, step: int, values: dict[str, float]) -> str | None:
-        # The ends of a schedule are meant to move little.
-        if "update_ratio" not in values or not math.isfinite(values["grad_norm"]) or values["lr"] < self._rate / 20:
-            return None
-        stalled = values["update_ratio"] < _STALLED or values["grad_norm"] == 0
-        warn, self._warned = stalled and not self._warned, stalled
-        if not warn:
-            return None
-        return (
-            f"the trainable weights have stopped changing: step {step} moved them by {values['update_ratio']:.0e} of "
-            f"their size, with a gradient norm of {values['grad_norm']:.2g}. Check optim.lr and the selection."
-        )
-
-    def _sample_for(self, step: int) -> torch.Tensor | None:
-        return self._sample() if self._every and step % self._every == 0 else None
-
-    def _sample(self) -> torch.Tensor:
-        device = self._backend.dist.device
-        return torch.cat(
-            [
-                piece.flatten()[:_ELEMENTS_PROBED].to(device, torch.float32, copy=True)
-                for group in self._backend.local_shards()
-                for piece in group.values()
-            ]
         )

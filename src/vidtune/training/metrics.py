@@ -1,115 +1,203 @@
-"""A step's numbers, from the device to metrics.jsonl."""
+"""Carries each step's metrics from the GPU to metrics.jsonl, the progress bar and TensorBoard or wandb."""
 
+import contextlib
 import json
 import math
 import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from vidtune.config.schema import Config
-from vidtune.evaluation.validator import Validator
+from vidtune.evaluation.validator import ValidationResult
 from vidtune.runs.folder import Run, held_out_losses, update_result
-from vidtune.training.callbacks import StepOutput
+from vidtune.training.callbacks import StepMetrics, StepOutput
 from vidtune.training.guards import DivergenceGuard
+from vidtune.training.loggers import RunLogger
 from vidtune.utils import console
 from vidtune.utils.files import write_text
 
+# One line of metrics.jsonl. It is either a training step's, which has `loss`, or a validation's, which has not.
 Line = dict[str, Any]
 
 
-class Readout:
-    """A step's numbers on their way to the host. Read a step later, they have arrived and nothing waits."""
-
-    def __init__(self, step: StepOutput) -> None:
-        self.step, device = step, step.losses[0].device
-        sent = {name: v for name, v in step.values.items() if isinstance(v, torch.Tensor) and v.device == device}
-        self._names = list(sent)
-        numbers = torch.stack([value.detach().float().reshape(()) for value in (*sent.values(), *step.losses)])
-        # A plain read would queue behind the whole of the next step. This copy has pinned memory and an event.
-        self._numbers = numbers.to("cpu", non_blocking=device.type == "cuda")
-        self._arrival = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
-
-    def read(self) -> tuple[dict[str, float], list[float]]:
-        """The step's values, and the loss of each of this rank's micro-batches."""
-        if self._arrival:
-            self._arrival.synchronize()
-        numbers = self._numbers.tolist()
-        values = self.step.values | dict(zip(self._names, numbers, strict=False))
-        return {name: float(value) for name, value in values.items()}, numbers[len(self._names) :]
-
-
-class MetricsFile:
-    def __init__(self, path: Path, step: int) -> None:
-        """Drops whatever was logged after `step`, since those steps will be taken again."""
-        self.lines = _lines_until(path, step) if step else []
-        write_text(path, "".join(json.dumps(line) + "\n" for line in self.lines), durable=True)
-        self._file = path.open("ab", buffering=0)
-
-    def write(self, line: Line) -> Line:
-        """Returns the line as it was written. JSON has no infinity or NaN, so those become null."""
-        line = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
-        text = memoryview(json.dumps(line).encode() + b"\n")
-        while text:
-            text = text[self._file.write(text) :]
-        self.lines.append(line)
-        return line
-
-    def sync(self) -> None:
-        """Before a checkpoint, which must never be ahead of the metrics."""
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _lines_until(path: Path, step: int) -> list[Line]:
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            if (line := json.loads(text))["step"] <= step:
-                lines.append(line)
-        except (ValueError, KeyError, TypeError):
-            continue  # Cut short by a crash.
-    return lines
-
-
 class MetricsLogger:
-    """The first rank's record of the run: metrics.jsonl, the tracker and the progress bar."""
+    """Times the steps and logs their metrics, one step late so that reading them never stalls the GPU.
 
-    def __init__(self, config: Config, run: Run, watching: Validator, done: int) -> None:
-        self._run, self._watching = run, watching
-        self.file = MetricsFile(run.metrics_file, done)
-        self.progress = console.Progress("Training", config.train.steps, done)
-        self._divergence, self._losses = DivergenceGuard(config.guards.divergence), list[float]()
-        for line in self.file.lines:
-            self._follow(line)
+    Every rank records and flushes its steps, because the guards need the numbers everywhere. Only the first rank
+    writes anything, and on the others the history stays empty.
+    """
 
-    def write(self, line: Line) -> None:
-        line = self.file.write(line)
-        self._watching.log(line)
-        if warning := self._follow(line):
-            console.warn(warning)
-        if "loss" in line:
-            self.progress.advance(f"loss {fmean(self._losses[-20:]):.4f}" if self._losses else "")
+    def __init__(self, config: Config, run: Run, logger: RunLogger, is_first_rank: bool) -> None:
+        self._config = config
+        self._run = run
+        self._logger = logger
+        self._is_first_rank = is_first_rank
+        self._divergence = DivergenceGuard(config.guards.divergence)
+        # Every line of metrics.jsonl, and the finite training losses among them.
+        self._history: list[Line] = []
+        self._losses: list[float] = []
+        self._file: BinaryIO | None = None
+        self._progress: console.Progress | None = None
+        self._pending: _PendingMetrics | None = None
+        self._step_began = 0.0
 
-    def conclude(self) -> None:
+    @contextlib.contextmanager
+    def open(self, step: int) -> Iterator[None]:
+        """Open metrics.jsonl and show the progress bar. Lines after `step` are dropped, since they will be redone."""
+        if not self._is_first_rank:
+            yield
+            return
+        path = self._run.metrics_file
+        for line in _read_lines(path, last_step=step):
+            self._remember(line)
+        write_text(path, "".join(json.dumps(line) + "\n" for line in self._history), durable=True)
+        with (
+            path.open("ab", buffering=0) as self._file,
+            console.Progress("Training", self._config.train.steps, step) as self._progress,
+        ):
+            yield
+
+    def restart_clock(self) -> None:
+        """Start timing the next step from now."""
+        self._step_began = time.perf_counter()
+
+    def record(self, output: StepOutput) -> None:
+        """Add the step's duration to its metrics, and start copying them to the CPU. The next `flush` logs them."""
+        now = time.perf_counter()
+        seconds = now - self._step_began
+        self._step_began = now
+        output.metrics["seconds"] = round(seconds, 6)
+        for name, amount in output.per_second.items():
+            output.metrics[name] = amount / seconds
+        self._pending = _PendingMetrics.start(output)
+
+    def flush(self) -> StepMetrics | None:
+        """Wait for the recorded step's metrics, log them and return them. Return None if no step is pending."""
+        if self._pending is None:
+            return None
+        result = self._pending.wait()
+        self._pending = None
+        line: Line = {"step": result.step, **result.values}
+        if result.skipped:
+            line["skipped"] = True
+        self._write(line)
+        return result
+
+    def log_validation(self, result: ValidationResult) -> None:
+        """Log a validation's sample videos and held-out loss, whichever it has."""
+        if result.videos:
+            self._logger.videos(result.step, result.videos)
+        if result.metrics:
+            self._write(result.metrics)
+
+    def has_validation(self, step: int) -> bool:
+        """Return whether a held-out loss has been logged for `step`."""
+        return any(line["step"] == step and "loss" not in line for line in self._history)
+
+    def held_out_losses(self) -> dict[int, float]:
+        """Return the held-out loss of each validated step. The thread that writes checkpoints may call this."""
+        return held_out_losses(list(self._history))
+
+    def sync_to_disk(self) -> None:
+        """Make the lines written so far survive a power cut."""
+        if self._file:
+            os.fsync(self._file.fileno())
+
+    def summarize(self) -> None:
+        """Print how the loss changed over the run, and add the final and the best held-out loss to result.json."""
+        if not self._is_first_rank:
+            return
         if losses := self._losses:
             tenth = max(1, len(losses) // 10)
             console.say(f"Loss: {fmean(losses[:tenth]):.4f} at the start, {fmean(losses[-tenth:]):.4f} at the end")
-        held_out = held_out_losses(self.file.lines)
-        best = min(held_out, key=held_out.__getitem__, default=None)
-        last = held_out.get(self.file.lines[-1]["step"]) if self.file.lines else None
-        skipped = sum("skipped" in line for line in self.file.lines)
+        skipped = sum("skipped" in line for line in self._history)
         if skipped:
             console.say(f"Skipped steps: {skipped}")
+        held_out = self.held_out_losses()
+        best_step = min(held_out, key=lambda step: held_out[step], default=None)
         update_result(
-            self._run, skipped_steps=skipped, val_loss=last, best_val_loss=best and held_out[best], best_step=best
+            self._run,
+            skipped_steps=skipped,
+            val_loss=held_out.get(self._history[-1]["step"]) if self._history else None,
+            best_val_loss=min(held_out.values(), default=None),
+            best_step=best_step,
         )
 
-    def _follow(self, line: Line) -> str | None:
+    def _write(self, line: Line) -> None:
+        if self._file is None or self._progress is None:
+            return
+        line = {name: _null_if_not_finite(value) for name, value in line.items()}
+        # An unbuffered write may take only part of the text.
+        unwritten = memoryview(json.dumps(line).encode() + b"\n")
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
+        self._logger.log(line)
+        if warning := self._remember(line):
+            console.warn(warning)
+        if "loss" in line:
+            self._progress.advance(f"loss {fmean(self._losses[-20:]):.4f}" if self._losses else "")
+
+    def _remember(self, line: Line) -> str | None:
+        """Add a line to the history, and return a warning if the loss has begun to diverge with it."""
+        self._history.append(line)
         if line.get("loss") is not None:
             self._losses.append(line["loss"])
         return self._divergence.check(line["step"], line.get("loss"))
+
+
+@dataclass
+class _PendingMetrics:
+    """A step's scalar tensors on their way to the CPU, in one copy. By the end of the next step they have arrived."""
+
+    output: StepOutput
+    # `numbers` holds the metrics of these names, followed by the loss of each micro-batch.
+    names: list[str]
+    numbers: torch.Tensor
+    arrival: torch.cuda.Event | None
+
+    @classmethod
+    def start(cls, output: StepOutput) -> "_PendingMetrics":
+        device = output.losses[0].device
+        tensors = {
+            name: value
+            for name, value in output.metrics.items()
+            if isinstance(value, torch.Tensor) and value.device == device
+        }
+        numbers = torch.stack([value.detach().float().reshape(()) for value in (*tensors.values(), *output.losses)])
+        # A later `.item()` would queue behind the whole of the next step. This copy has pinned memory and an event.
+        numbers = numbers.to("cpu", non_blocking=device.type == "cuda")
+        arrival = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+        return cls(output, list(tensors), numbers, arrival)
+
+    def wait(self) -> StepMetrics:
+        if self.arrival:
+            self.arrival.synchronize()
+        numbers, count = self.numbers.tolist(), len(self.names)
+        metrics = self.output.metrics | dict(zip(self.names, numbers[:count], strict=True))
+        values = {name: float(value) for name, value in metrics.items()}
+        return StepMetrics(self.output.step, self.output.batches, numbers[count:], values)
+
+
+def _null_if_not_finite(value: object) -> object:
+    """JSON has no infinity or NaN, so those are written as null."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _read_lines(path: Path, last_step: int) -> list[Line]:
+    """Return the whole lines of metrics.jsonl up to `last_step`. A run that starts from step 0 keeps none."""
+    if last_step == 0 or not path.exists():
+        return []
+    lines = []
+    for text in path.read_bytes().splitlines():
+        # A crash may have cut a line short.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            line = json.loads(text)
+            if line["step"] <= last_step:
+                lines.append(line)
+    return lines

@@ -1,25 +1,23 @@
-"""Does once, before the first step, everything that could fail later. It changes no weight."""
+"""A dry run of everything that could fail hours into a run: the largest step, validation, saving and the export.
+
+It happens before the first step, and changes no weight. `run.rehearse=false` turns off all of it but `trial_step`.
+"""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import BaseModel, Checkpoint
 from vidtune.checkpoint.state import TrainingState
-from vidtune.config.schema import Config
+from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.denoiser.batch import MicroBatch, collate, padding_sample
 from vidtune.denoiser.selection import Selection
-from vidtune.distributed.base import Backend
-from vidtune.evaluation.validator import Validator
 from vidtune.export.abridged import abridge
 from vidtune.export.exporter import write_export
-from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import Run
-from vidtune.training.trainer import LossOf, take_step
+from vidtune.training.trainer import Trainer
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -27,113 +25,129 @@ from vidtune.utils.files import free_space, require_space, scratch
 from vidtune.utils.modules import CPU
 
 
+def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False) -> None:
+    """Take a step at a learning rate of 0 on samples of weight 0, and leave the optimizer as good as new.
+
+    Every job takes one, for two reasons. It makes the optimizer allocate its state, which a checkpoint is then copied
+    into. And DDP regroups its gradients after its first step, which would otherwise round differently after a resume.
+
+    Args:
+        trainer: A trainer that has not yet trained or loaded a checkpoint.
+        bucket: The shape of a full micro-batch, or None for one sample of the smallest size.
+        accumulate: Whether to take two micro-batches if the run does, so that the second runs beside the gradients.
+    """
+    train, adapter, backend = trainer.config.train, trainer.adapter, trainer.backend
+    samples_per_rank = math.ceil(train.batch_size / trainer.dist.dp_size)
+    size = min(samples_per_rank, train.micro_batch) if bucket else 1
+    count = min(samples_per_rank, 2) if accumulate else 1
+    activity.note(f"rehearsing a step on {size} × bucket {bucket or adapter.geometry().smallest()} (F×H×W)")
+    sample = padding_sample(adapter, adapter.objective(), bucket)
+    micro_batches = [MicroBatch([], collate([sample] * size, trainer.dist.device)) for _ in range(count)]
+
+    loss_scale = backend.loss_scale()
+    trainer.train_step(micro_batches, lr_scale=0.0)
+    # Gradients of 0 leave Adam's moments at 0, so only its step counts have to be set back.
+    for group in backend.local_shards():
+        for name in group:
+            if (step_count := backend.optimizer_state(name).get("step")) is not None:
+                step_count.zero_()
+    if loss_scale:
+        backend.set_loss_scale(loss_scale)
+
+
 @dataclass
 class Rehearsal:
-    config: Config
+    """Rehearses one trainer's run. All ranks must make the same calls."""
+
+    trainer: Trainer
     run: Run
-    adapter: Adapter
     selection: Selection
     base: BaseModel
-    loss_of: LossOf
-    # The steps that earlier jobs took.
-    done: int
+    start_step: int  # The step that this job resumes after, or 0.
 
-    def prime(self, backend: Backend, bucket: Bucket | None, accumulating: bool = False) -> None:
-        """A step at a rate of 0 on samples of weight 0: a micro-batch from `bucket`, or one of the smallest size.
+    def perform(self, bucket: Bucket) -> None:
+        """Rehearse a step on `bucket`, validation, a checkpoint and the export, and check the free disk space.
 
-        Every job takes one. It makes the optimizer allocate its state, for a checkpoint to be copied into. And DDP
-        regroups its gradients after its first step, which would otherwise round differently after each resume.
+        Call it once the optimizer's state and the EMA are allocated, so that memory is at its peak.
         """
-        train = self.config.train
-        each = math.ceil(train.batch_size / backend.dist.dp_size)
-        clips, calls = min(each, train.micro_batch) if bucket else 1, min(each, 2) if accumulating else 1
-        activity.note(f"rehearsing a step on {clips} × bucket {bucket or self.adapter.geometry().smallest()} (F×H×W)")
-        row, scale = padding_sample(self.adapter, self.adapter.objective(), bucket), backend.loss_scale()
-        batches = [MicroBatch([], collate([row] * clips, backend.dist.device)) for _ in range(calls)]
-        take_step(self.config, backend, 0, batches, self.loss_of, 0.0)
-        # Gradients of 0 leave Adam's moments at 0, so only the counts have to be set back.
-        for group in backend.local_shards():
-            for name in group:
-                if (count := backend.optimizer_state(name).get("step")) is not None:
-                    count.zero_()
-        if scale:
-            backend.set_loss_scale(scale)
+        trainer, started = self.trainer, time.perf_counter()
+        trial_step(trainer, bucket, accumulate=True)
+        self.require_disk_space()
+        with _rehearsing("validation"), trainer.ema_weights():
+            trainer.validator.rehearse(trainer.backend)
+        self._save_and_export()
+        saving = "a checkpoint, the export" if trainer.config.run.export else "a checkpoint"
+        console.say(f"Rehearsed a step on {bucket}, {saving} and validation in {time.perf_counter() - started:.0f} s")
 
-    def perform(self, state: TrainingState, bucket: Bucket, watching: Validator) -> None:
-        """After `prime`, so that memory is at its peak: optimizer state, EMA and accumulated gradients."""
-        backend, start = state.backend, time.perf_counter()
-        self.prime(backend, bucket, accumulating=True)
-        self.require_disk(state)
-        with _rehearsing("validation"), state.averaged():
-            watching.rehearse(backend)
-        self._save_and_export(state)
-        endings = ["a checkpoint", *["the export"] * self.config.run.export]
-        console.say(
-            f"Rehearsed a step on {bucket}, {', '.join(endings)} and validation in {time.perf_counter() - start:.0f} s"
-        )
-
-    def require_disk(self, state: TrainingState) -> None:
-        size, settings, left = sum(state.sizes()), self.config.checkpoint, self.config.train.steps - self.done
-        if state.backend.dist.rank != 0:
+    def require_disk_space(self) -> None:
+        """Refuse a run whose checkpoints and export cannot fit on the disk, and warn of one whose may not."""
+        config = self.trainer.config
+        size = self._checkpoint_bytes()  # This may be a collective call, so it comes before the other ranks leave.
+        if self.trainer.dist.rank != 0:
             return
-        present = sum(path.stat().st_size for folder in self.run.checkpoints for path in folder.iterdir())
+        existing = self.run.checkpoints
+        existing_bytes = sum(path.stat().st_size for folder in existing for path in folder.iterdir())
 
-        def needed(saves: int, kept: int) -> int:
-            count = saves + len(self.run.checkpoints)
-            # An old checkpoint goes only once the new one is whole, and the export is written after the last.
-            return max(size * min(count, kept + 1), size * min(count, kept) + self._export_size(state)) - present
+        def bytes_needed(saves: int, kept: int) -> int:
+            count = saves + len(existing)
+            # An old checkpoint is deleted only once the new one is whole, and the export is written after the last.
+            while_saving = size * min(count, kept + 1)
+            while_exporting = size * min(count, kept) + self._export_bytes()
+            return max(while_saving, while_exporting) - existing_bytes
 
+        settings, steps_left = config.checkpoint, config.train.steps - self.start_step
         remedy = f"Set run.dir to a larger disk, or lower checkpoint.keep_last (each takes {size / 2**30:.1f} GiB)."
-        certain = math.ceil(left / (settings.every_steps or self.config.train.steps))
-        require_space(self.run.dir, needed(certain, settings.keep_last), "Saving", remedy)
+        certain_saves = math.ceil(steps_left / (settings.every_steps or config.train.steps))
+        require_space(self.run.dir, bytes_needed(certain_saves, settings.keep_last), "Saving", remedy)
         # How many saves the clock or the held-out loss will ask for is not known yet.
-        if (most := needed(left, settings.keep_last + settings.keep_best)) > free_space(self.run.dir):
+        most = bytes_needed(steps_left, settings.keep_last + settings.keep_best)
+        if most > free_space(self.run.dir):
             console.warn(f"checkpoints may come to need {most / 2**30:.1f} GiB, which is more than is free. {remedy}")
 
-    def _export_size(self, state: TrainingState) -> int:
-        """In fp32, which is an upper bound."""
-        if not self.config.run.export:
+    def _checkpoint_bytes(self) -> int:
+        return sum(TrainingState(self.trainer.backend, self.trainer.ema).sizes())
+
+    def _export_bytes(self) -> int:
+        """Return the export's size in fp32, which is an upper bound."""
+        adapter, backend = self.trainer.adapter, self.trainer.backend
+        if not self.trainer.config.run.export:
             return 0
         if self.selection.parameters:
-            return 4 * self.adapter.parts.size(self.adapter.denoiser)
-        return 4 * sum(map(state.backend.numel, state.backend.parameter_names))
+            return 4 * adapter.parts.size(adapter.denoiser)
+        return 4 * sum(map(backend.numel, backend.parameter_names))
 
-    def _save_and_export(self, state: TrainingState) -> None:
-        """Of the first block that trains, with all that lies outside the blocks."""
-        config, backend = self.config, state.backend
-        adapter, lora, dropped = abridge(self.adapter, config.model.options, self.selection)
-        kept = {name for name in backend.parameter_names if not name.startswith(tuple(dropped))}
-        # The small checkpoint takes the path that the real ones will.
+    def _save_and_export(self) -> None:
+        """Save and export a model cut down to its first trainable block and all that lies outside the blocks."""
+        config, backend, dist = self.trainer.config, self.trainer.backend, self.trainer.dist
+        adapter, lora, dropped_prefixes = abridge(self.trainer.adapter, config.model.options, self.selection)
+        kept = {name for name in backend.parameter_names if not name.startswith(tuple(dropped_prefixes))}
+        state = TrainingState(backend, self.trainer.ema, only=kept)
+        # The small checkpoint is written in the background only if the real ones will be.
         limit = config.checkpoint.background_gib
-        background_gib = limit if sum(state.sizes()) <= limit * 2**30 else 0
+        background_gib = limit if self._checkpoint_bytes() <= limit * 2**30 else 0
+
         with scratch(self.run.dir / "rehearsal") as folder:
+            checkpoint = None
             with _rehearsing("a checkpoint"):
-                saver = Checkpointer(TrainingState(backend, state.ema, kept), lora, self.base, background_gib)
-                checkpoint = _save(saver, folder / "checkpoint", backend.dist.rank)
+                with closing(CheckpointWriter(state, lora, self.base, background_gib)) as writer:
+                    writer.write(folder / "checkpoint", 0, {})
+                    writer.wait()
+                if dist.rank == 0:
+                    checkpoint = Checkpoint.open(folder / "checkpoint")
+                    checkpoint.verify()
             if checkpoint and config.run.export:
-                with _rehearsing("the export"):
-                    # On the host, since the GPU still holds what the real export will have to itself.
+                with _rehearsing("the export", way_out=" run.export=false trains without it."):
+                    # This runs on the CPU, since training still holds the GPU that the real export will have to itself.
                     write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
-        backend.dist.all_gather(None)
-
-
-def _save(saver: Checkpointer, folder: Path, rank: int) -> Checkpoint | None:
-    saver.save(folder, 0, {})
-    saver.wait()
-    saver.close()
-    if rank != 0:
-        return None
-    checkpoint = Checkpoint.open(folder)
-    checkpoint.verify()
-    return checkpoint
+        dist.all_gather(None)  # A barrier: the other ranks wait for the first one's export.
 
 
 @contextmanager
-def _rehearsing(what: str) -> Iterator[None]:
+def _rehearsing(what: str, way_out: str = "") -> Iterator[None]:
+    """Tell the user, if an error comes up, that it was in the rehearsal and cost no training."""
     activity.note(f"rehearsing {what}")
     try:
         yield
     except Exception as error:
-        way_out = " run.export=false trains without it." * (what == "the export")
         error.add_note(f"This came up while rehearsing {what}, before any training.{way_out}")
         raise

@@ -1,211 +1,228 @@
-"""What happens between steps: the record, the guards, validation, checkpoints and signals."""
+"""The training loop: how a step is taken, and when the run saves, validates and stops.
+
+`jobs/train.py` builds the Trainer and its parts. Nothing here knows which model family or which backend is in use.
+"""
 
 import contextlib
-import math
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import Checkpoint
-from vidtune.checkpoint.state import TrainingState
 from vidtune.config.schema import Config
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.distributed.base import Backend
+from vidtune.distributed.context import DistContext
 from vidtune.evaluation.validator import Validator
+from vidtune.models.adapter import Adapter
 from vidtune.optim import lr_multiplier
-from vidtune.runs.folder import Run, held_out_losses, step_name, step_of, update_result
 from vidtune.training.callbacks import Callback, StepOutput
-from vidtune.training.guards import SkipGuard, UpdateProbe
-from vidtune.training.metrics import MetricsLogger, Readout
-from vidtune.utils import console, randomness
+from vidtune.training.dataloader import DataLoader
+from vidtune.training.ema import EMA
+from vidtune.training.guards import Guards
+from vidtune.training.metrics import MetricsLogger
+from vidtune.utils import randomness
 from vidtune.utils.console import activity
-from vidtune.utils.files import remove
 from vidtune.utils.signals import Interrupted, catching_signals
 
-LossOf = Callable[[MicroBatch, nn.Module], torch.Tensor]
 
+@dataclass
+class Trainer:
+    """Runs the training loop.
 
-def fit(
-    config: Config,
-    backend: Backend,
-    steps: Iterable[list[MicroBatch]],
-    loss_of: LossOf,
-    observers: Iterable[Callback],
-    done: int = 0,
-) -> None:
-    """`steps` are those after the first `done`."""
-    idle_since = time.perf_counter()
-    for number, batches in enumerate(steps, start=done + 1):
-        waited = time.perf_counter() - idle_since
-        step = take_step(
-            config, backend, number, batches, loss_of, lr_multiplier(config.optim, number, config.train.steps)
-        )
-        step.values["data_wait"] = round(waited, 6)
-        for observer in observers:
-            observer.step_done(step)
-        idle_since = time.perf_counter()
+    Every rank has a Trainer, and all ranks must take the same branches, because most calls here are collective. So
+    each decision follows from the step number, or from a value that has been reduced over the ranks.
+    """
 
+    config: Config
+    dist: DistContext
+    adapter: Adapter  # Knows how to call this family's denoiser.
+    backend: Backend  # Holds the denoiser and its optimizer, under DDP, FSDP or DeepSpeed.
+    ema: EMA | None
+    dataloader: DataLoader
+    validator: Validator
+    checkpointer: Checkpointer
+    metrics: MetricsLogger
+    guards: Guards
+    callbacks: Sequence[Callback] = ()
 
-def take_step(
-    config: Config, backend: Backend, number: int, batches: list[MicroBatch], loss_of: LossOf, factor: float
-) -> StepOutput:
-    dist, seed, losses = backend.dist, config.train.seed, []
-    backend.set_lr(factor)
-    for batch in batches:
-        if batch.draws:
-            activity.note(f"training on {len(batch.draws)} × bucket {batch.draws[0].item.bucket} (F×H×W)")
-        # Dropout layers and stochastic rounding draw from the global generator, so that is keyed too.
-        _reseed(dist.device, seed, number, [draw.key for draw in batch.draws])
-        with backend.accumulate(sync=batch is batches[-1]) as model:
-            backend.backward(loss := _contagious(loss_of, batch, model))
-        losses.append(loss.detach())
-    _reseed(dist.device, seed, number)
-    loss = dist.all_reduce_sum(torch.stack(losses).sum()) / dist.cp_size
-    return StepOutput(
-        number, batches, losses, {"loss": loss, "lr": config.optim.lr * factor, **backend.optimizer_step()}
-    )
+    # The number of the latest step. Steps count from 1, so 0 stands for the base model.
+    step: int = field(default=0, init=False)
+    # Whether a checkpoint has fallen due and has not been saved yet.
+    _save_due: bool = field(default=False, init=False)
 
+    def train(self) -> None:
+        """Train up to `train.steps`, from the start or from the step that `load_checkpoint` restored.
 
-def _contagious(loss_of: LossOf, batch: MicroBatch, model: nn.Module) -> torch.Tensor:
-    """Times 1, or times NaN if the loss is not finite. Its gradients then are not either, and all ranks skip."""
-    loss = loss_of(batch, model)
-    return loss * (loss.detach() * 0 + 1)
+        Raises:
+            Interrupted: If SIGINT, SIGTERM or SIGUSR1 reached any rank. A checkpoint has been saved by then.
+            UserError: If too many steps in a row had a loss or a gradient that is not finite.
+        """
+        for callback in (*self.callbacks, self.guards):
+            callback.on_train_start(self.step)
+        with self.metrics.open(self.step):
+            self.validate_if_missing()
+            with catching_signals() as signals, self.checkpointer:
+                self.metrics.restart_clock()
+                for micro_batches in self.dataloader:  # This rank's share of one global batch.
+                    self.step += 1
+                    lr_scale = lr_multiplier(self.config.optim, self.step, self.config.train.steps)
+                    output = self.train_step(micro_batches, lr_scale)
+                    output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
 
+                    for callback in self.callbacks:
+                        callback.on_step_end(output)
+                    if self.ema:
+                        self.ema.update()
+                    self.guards.on_step_end(output)
 
-def _reseed(device: torch.device, *key: object) -> None:
-    # torch.manual_seed would also record a stack trace for each accelerator that is not in use.
-    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(randomness.seed_for(*key))
+                    # Metrics are read one step late, so that the CPU never waits for the step that the GPU is on.
+                    self.flush_metrics()
+                    self.metrics.record(output)
 
+                    self.save_validate_or_stop(signals)
+                self.finish(signals)
 
-class Supervisor:
-    """Runs on every rank. Its decisions follow from the step, or from values that the ranks have agreed on."""
+    def train_step(self, micro_batches: list[MicroBatch], lr_scale: float) -> StepOutput:
+        """Accumulate gradients over one global batch, clip them and update the weights.
 
-    def __init__(
-        self,
-        config: Config,
-        run: Run,
-        state: TrainingState,
-        saver: Checkpointer,
-        watching: Validator,
-        data_state: Callable[[], dict[str, Any]],
-        resumed: Checkpoint | None,
-    ) -> None:
-        self._config, self._run, self._state, self._saver, self._watching = config, run, state, saver, watching
-        self._dist, self._data_state = state.backend.dist, data_state
-        self._done = self._saved = resumed.step if resumed else 0
-        in_a_row = resumed.state["skipped_in_a_row"] if resumed else 0
-        self._skips = SkipGuard(self._dist, config.guards.max_skipped_steps, in_a_row)
-        self._probe = UpdateProbe(config, state.backend, self._done)
-        self._journal = MetricsLogger(config, run, watching, self._done) if self._dist.rank == 0 else None
-        self._lines = self._journal.file.lines if self._journal else []
-        self._waiting: Readout | None = None
-        self._signals: list[int] = []
-        self._save_owed = False
-        self._clock = self._saved_at = time.perf_counter()
+        Args:
+            micro_batches: This rank's share of the global batch, already noised. Every rank has equally many.
+            lr_scale: What the schedule multiplies each base learning rate by in this step.
 
-    @contextlib.contextmanager
-    def supervising(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if journal := self._journal:
-                stack.callback(journal.file.close)
-                stack.enter_context(journal.progress)
-            # The validation of a saved step comes after its checkpoint, and a kill may have come between them.
-            validated = any(line["step"] == self._done and "loss" not in line for line in self._lines)
-            if self._watching.due(self._done) and not self._dist.all_gather(validated)[0]:
-                self._validate(self._done)
-            self._signals = stack.enter_context(catching_signals())
-            stack.callback(self._saver.close)
-            self._clock = time.perf_counter()
-            yield
-            self._saver.wait()
-            if journal:
-                self._prune()
-                journal.conclude()
-            if self._skips.in_a_row >= self._config.train.steps:
-                raise self._skips.stop(self._config.train.steps)
-            self._stop_if(*self._dist.all_reduce_max(max(self._signals, default=0)))
+        Returns:
+            The step's losses and metrics, as tensors that the GPU may still be computing.
+        """
+        seed, device = self.config.train.seed, self.dist.device
+        self.backend.set_lr(lr_scale)
 
-    def step_done(self, step: StepOutput) -> None:
-        settings, number = self._config.checkpoint, step.number
-        self._probe.step_done(step)
-        self._settle()
-        now = time.perf_counter()
-        seconds, self._clock = now - self._clock, now
-        step.values |= {"seconds": round(seconds, 6)} | {name: size / seconds for name, size in step.amounts.items()}
-        self._waiting = Readout(step)
-        self._saver.check()
-        overdue = 0 < settings.every_minutes * 60 <= now - self._saved_at
-        signal, overdue_anywhere = self._dist.all_reduce_max(max(self._signals, default=0), int(overdue))
-        self._save_owed |= bool(overdue_anywhere or (settings.every_steps and number % settings.every_steps == 0))
-        # Sampling is long, and on a sharded model a failure in it ends the job.
-        self._save_owed |= self._watching.samples(number)
-        ending, validating = signal or number == self._config.train.steps, self._watching.due(number)
-        if not (ending or validating or self._save_owed):
+        losses = []
+        for batch in micro_batches:
+            if batch.draws:
+                activity.note(f"training on {len(batch.draws)} × bucket {batch.draws[0].item.bucket} (F×H×W)")
+            # Dropout layers use the global generator. Seeding it from the samples lets a resumed run repeat them.
+            _seed_global_generator(device, seed, self.step, [draw.key for draw in batch.draws])
+            with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
+                loss = poison_if_not_finite(self.compute_loss(model, batch))
+                self.backend.backward(loss)
+            losses.append(loss.detach())
+
+        # Each sample's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
+        # that share their samples through context parallelism each hold a copy of the same loss.
+        mean_loss = self.dist.all_reduce_sum(torch.stack(losses).sum()) / self.dist.cp_size
+
+        # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
+        _seed_global_generator(device, seed, self.step)
+        # This clips the gradients and returns `grad_norm`. If that is not finite, every rank skips the update.
+        optimizer_metrics = self.backend.optimizer_step()
+
+        metrics = {"loss": mean_loss, "lr": self.config.optim.lr * lr_scale, **optimizer_metrics}
+        return StepOutput(self.step, micro_batches, losses, metrics)
+
+    def compute_loss(self, model: nn.Module, batch: MicroBatch) -> torch.Tensor:
+        """Run the denoiser on one micro-batch, and return its weighted squared error as a scalar."""
+        return batch.loss(model, self.adapter, self.dist.device, self.backend.precision.compute)
+
+    def save_validate_or_stop(self, signals: list[int]) -> None:
+        """Do whatever is due after the current step. `signals` holds the stop signals that this rank has received.
+
+        A checkpoint is saved every `checkpoint.every_steps` steps, every `checkpoint.every_minutes` minutes, before
+        sample videos are generated, when a signal stops the run, and after the last step. `validate` also saves one
+        when the held-out loss reaches a new low.
+        """
+        self.checkpointer.raise_if_write_failed()
+        # Ranks have their own clocks and receive their own signals, so they have to agree on both.
+        signal, time_is_up = self.dist.all_reduce_max(max(signals, default=0), int(self.checkpointer.time_is_up()))
+        every_steps = self.config.checkpoint.every_steps
+        if time_is_up or (every_steps and self.step % every_steps == 0):
+            self._save_due = True
+        if self.validator.samples_due(self.step):
+            self._save_due = True  # Sampling is slow, and on a sharded model a failure in it ends the job.
+        ending = bool(signal) or self.step == self.config.train.steps
+        validating = self.validator.due(self.step)
+        if not (ending or validating or self._save_due):
             return
-        self._settle()
-        # While steps are being skipped the weights may be ruined, and must not push out the last good checkpoint.
-        if ending or (self._save_owed and not self._skips.in_a_row):
-            self._save(number)
+
+        self.flush_metrics()  # The guards must see this step before it is saved.
+        # While steps are being skipped the weights may be ruined, and must not push out the last good checkpoint. The
+        # save then stays due until a step succeeds.
+        if ending or (self._save_due and not self.guards.skipped_in_a_row):
+            self.save_checkpoint()
         self._stop_if(signal)
         if validating:
-            self._validate(number)
-        self._clock = time.perf_counter()
+            self.validate()
+        self.metrics.restart_clock()  # Saving and validating do not count towards the next step's time.
 
-    def _settle(self) -> None:
-        """Logs and judges the step whose numbers are on their way."""
-        readout, self._waiting = self._waiting, None
-        if readout is None:
-            return
-        step, (values, losses) = readout.step, readout.read()
-        if self._journal:
-            skipped = {} if math.isfinite(values["grad_norm"]) else {"skipped": True}
-            self._journal.write({"step": step.number, **values, **skipped})
-        if warning := self._probe.check(step.number, values):
-            console.warn(warning)
-        self._skips.check(step, values, losses)
+    def flush_metrics(self) -> None:
+        """Wait for the metrics of the latest recorded step, log them, and let the guards check them."""
+        if result := self.metrics.flush():
+            self.guards.check(result)
 
-    def _validate(self, step: int) -> None:
-        activity.note(f"validating at step {step}")
-        with self._state.averaged():
-            line = self._watching.validate(step, self._state.backend)
-        if line and self._journal:
-            self._journal.write(line)
-        if step != self._saved and self._dist.all_reduce_max(int(step == self._best(also=step)))[0]:
-            self._save(step)
+    def validate(self) -> None:
+        """Measure the held-out loss and generate sample videos, whichever is due, with the EMA weights if any."""
+        activity.note(f"validating at step {self.step}")
+        with self.ema_weights():
+            result = self.validator.validate(self.step, self.backend)
+        self.metrics.log_validation(result)
+        if self.step != self.checkpointer.saved_step and self.checkpointer.is_best(self.step):
+            self.save_checkpoint()
 
-    def _save(self, step: int) -> None:
-        activity.note(f"saving step {step}")
-        if self._journal:
-            self._journal.file.sync()
+    def validate_if_missing(self) -> None:
+        """Validate the base model, or a restored step whose job was killed between saving and validating it."""
+        if self.validator.due(self.step):
+            # Only the first rank has read metrics.jsonl.
+            already_validated = self.dist.all_gather(self.metrics.has_validation(self.step))[0]
+            if not already_validated:
+                self.validate()
 
-        def saved() -> None:
-            update_result(self._run, step=step)
-            self._prune()
+    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the denoiser has the weights that an export would: the EMA, if there is one."""
+        return self.ema.applied() if self.ema else contextlib.nullcontext()
 
-        rest = self._data_state() | {"skipped_in_a_row": self._skips.in_a_row}
-        self._saver.save(self._run.checkpoint_dir / step_name(step), step, rest, saved)
-        self._saved, self._saved_at, self._save_owed = step, time.perf_counter(), False
+    def save_checkpoint(self) -> None:
+        """Save the weights, the optimizer, the EMA, the loss scale and the data position, as of the current step."""
+        activity.note(f"saving step {self.step}")
+        self.metrics.sync_to_disk()  # A checkpoint must never be ahead of metrics.jsonl.
+        progress = {"position": self.dataloader.state_dict(), "skipped_in_a_row": self.guards.skipped_in_a_row}
+        self.checkpointer.save(self.step, progress)
+        self._save_due = False
 
-    def _best(self, also: int) -> int | None:
-        """The step with the lowest held-out loss, of those that are saved and `also`."""
-        if not (self._journal and self._config.checkpoint.keep_best):
-            return None
-        losses = held_out_losses(list(self._lines))
-        steps = {*map(step_of, self._run.checkpoints), also} & losses.keys()
-        return min(sorted(steps), key=losses.__getitem__, default=None)
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Restore everything that `save_checkpoint` saved, so that `train` goes on with the next step."""
+        self.dataloader.load_state_dict(checkpoint.state["position"])
+        activity.note(f"restoring step {checkpoint.step}")
+        self.checkpointer.load(checkpoint)
+        self.guards.skipped_in_a_row = checkpoint.state["skipped_in_a_row"]
+        self.step = checkpoint.step
 
-    def _prune(self) -> None:
-        best = self._best(also=0)
-        for folder in self._run.checkpoints[: -self._config.checkpoint.keep_last]:
-            if step_of(folder) != best:
-                remove(folder)
+    def finish(self, signals: list[int]) -> None:
+        """Wait for the last checkpoint, and summarize the run in result.json."""
+        self.checkpointer.wait()
+        self.checkpointer.prune()  # The last validation may have changed which checkpoint is the best.
+        self.metrics.summarize()
+        self.guards.require_an_update()
+        # A signal that arrived during the last save or validation still stops the job before its export.
+        (signal,) = self.dist.all_reduce_max(max(signals, default=0))
+        self._stop_if(signal)
 
     def _stop_if(self, signal: int) -> None:
         if signal:
-            self._saver.wait()
+            self.checkpointer.wait()
             raise Interrupted(signal)
+
+
+def poison_if_not_finite(loss: torch.Tensor) -> torch.Tensor:
+    """Make the gradients NaN if the loss is not finite, so that all ranks skip the step without a CPU sync.
+
+    The factor is exactly 1 for a finite loss, and NaN for an infinite or NaN one.
+    """
+    return loss * (loss.detach() * 0 + 1)
+
+
+def _seed_global_generator(device: torch.device, *key: object) -> None:
+    # torch.manual_seed would also record a stack trace for each accelerator that is not in use, which is slow.
+    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(randomness.seed_for(*key))
