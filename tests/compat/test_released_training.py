@@ -16,6 +16,8 @@ from released_support import RELEASED, cache, cache_placeholders, copy_released,
 RELATIVE = 1e-4
 # A step moves a weight by up to 1e-2.
 WEIGHT_MARGIN = 2e-5
+# The stored files say that they were made in this folder.
+STORED_ROOT = "/data/release"
 
 
 def pinned(name):
@@ -40,15 +42,13 @@ def assert_figures(run, expected):
         assert found == pytest.approx(by_step, rel=RELATIVE), name
 
 
-def resume(folder, name, **data):
-    """Resumes a stored run from its own config, and compares it with the run that was never stopped."""
+def resume(folder, name):
+    """Resumes a stored run as if it had been started in `folder`, and compares it with the run that never stopped."""
     copy_released(folder, name)
     run, expected = vidtune.Run(folder / name / "run"), pinned("resumes")[name]
-    config = run.config
-    config.run.dir = str(run.dir)
-    for key, path in data.items():
-        setattr(config.data, key, str(folder / path))
-    train(config)
+    stored = run.dir / "config.yaml"
+    stored.write_text(stored.read_text(encoding="utf-8").replace(STORED_ROOT, str(folder)), encoding="utf-8")
+    train(run.config)
     assert (run.result["status"], run.result["resumed_from"]) == ("completed", expected["stopped_at"])
     assert_figures(run, expected["figures"])
     for stem in ("weights", "ema"):
@@ -99,12 +99,12 @@ def test_training_on_the_released_shard_gives_the_released_figures(tmp_path):
 
 @pytest.mark.slow
 def test_a_streamed_run_resumes_to_the_weights_of_the_unbroken_run(tmp_path):
-    resume(tmp_path, "streamed", path="streamed/shards", cache_dir="cache")
+    resume(tmp_path, "streamed")
 
 
 @pytest.mark.slow
 def test_a_listed_run_resumes_to_the_weights_of_the_unbroken_run_without_encoding(tmp_path):
     copy_released(tmp_path, "cache")
     before = entries("cache")
-    resume(tmp_path, "listed", path="clips", holdout_path="held-out", cache_dir="cache")
+    resume(tmp_path, "listed")
     assert entries("cache") == before

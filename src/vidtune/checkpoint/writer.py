@@ -97,7 +97,7 @@ class CheckpointWriter:
         self._buffer = None
 
     def _stage(self, tensors: Mapping[str, NamedTensors], size: int) -> dict[str, NamedTensors]:
-        """Copy the tensors to the CPU. A GPU makes the copies in stream order, so the next step cannot overtake them."""
+        """Copy the tensors to the CPU. A GPU copies in stream order, so the next step cannot overtake it."""
         cuda = self._dist.device.type == "cuda"
         if self._buffer is None:
             # One buffer serves the whole run, since pinning is slow and rounds each allocation up to a power of two.

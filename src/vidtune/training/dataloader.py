@@ -71,7 +71,7 @@ class DataLoader:
         For files, the step is the whole position. For tar shards, each position in the global batch reads its own
         substream, and `lanes` holds how far each has been read.
         """
-        lanes = {}
+        lanes: dict[str, list[int]] = {}
         for positions in self._dist.all_gather(self._stream_positions):
             lanes |= {name: list(position) for name, position in positions.items()}
         version = current_version("data position")
@@ -144,7 +144,7 @@ class DataLoader:
         return [self._micro_batch(group) for group in groups]
 
     def _micro_batch(self, group: list[Fetched]) -> MicroBatch:
-        """Noise and collate samples of one bucket. Broken videos are left out, and padding stands in if none is left."""
+        """Noise and collate samples of one bucket. Broken videos are left out, and an empty group is padding."""
         specs, levels, rows = [], [], []
         for fetched in group:
             if sample := self._dataset.store.finish(fetched):
