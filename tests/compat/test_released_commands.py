@@ -68,7 +68,8 @@ def test_load_runs_gives_the_released_table(sweep):
     rows = json.loads(table.astype({"dir": str}).to_json(orient="index", double_precision=15))
     assert list(rows) == list(expected)
     for name, row in expected.items():
-        assert released_part(rows[name], row) == pytest.approx(row | {"dir": str(sweep / row["dir"])}, rel=1e-9)
+        numbers = {key: pytest.approx(value, rel=1e-9) for key, value in row.items() if isinstance(value, float)}
+        assert released_part(rows[name], row) == row | numbers | {"dir": str(sweep / row["dir"])}
 
 
 @pytest.mark.slow
@@ -76,7 +77,7 @@ def test_the_report_shows_the_held_out_losses_and_the_samples(sweep, tmp_path):
     assert answer_of(["report", str(sweep)], tmp_path)["out"] == str(sweep / "report.html")
     page = (sweep / "report.html").read_text(encoding="utf-8")
     for row in pinned("sweep")["rows"].values():
-        assert f"{row['val_loss']:.4f}" in page
+        assert f"{row['val_loss']:#.4g}" in page
         *_, last = sorted((sweep / row["dir"]).rglob("*.mp4"))
         assert base64.b64encode(last.read_bytes()).decode() in page
 
