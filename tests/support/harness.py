@@ -18,14 +18,15 @@ from vidtune.distributed.context import DistContext
 from vidtune.jobs import export, train
 from vidtune.models.factory import open_adapter
 from vidtune.objectives import TimestepSampler
-from vidtune.runs.folder import start_run
+from vidtune.runs.folder import start_run, step_of
 from vidtune.training.callbacks import Callback
 from vidtune.training.dataloader import DataLoader
 from vidtune.utils.signals import Interrupted
 from vidtune.utils.tensor_files import read_shards
 
-ROOT = Path(__file__).parents[1]
-FAULTS = ROOT / "tests" / "faults"
+ROOT = Path(__file__).parents[2]
+FAULTS = Path(__file__).parent / "faults"
+CARDS = ROOT / "tests" / "data" / "cards"
 
 
 def write_clip(path, caption, frames=9, size=(32, 32), seed=0, fps=8):
@@ -59,6 +60,15 @@ def steps_of(run, *names):
     """Each step's line, or those values of it."""
     lines = [line for line in run.metrics if "loss" in line]
     return [tuple(map(line.get, names)) for line in lines] if names else lines
+
+
+def saved_steps(run):
+    return [step_of(folder) for folder in run.checkpoints]
+
+
+def hidden_files(run):
+    """What an unfinished write has left in the run's folder."""
+    return [path.name for path in run.dir.rglob(".*") if path.name != ".lock"]
 
 
 def ready_job(config):

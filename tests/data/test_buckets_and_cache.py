@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import ROOT, largest_difference, trained_weights, write_clip
+from harness import CARDS, largest_difference, trained_weights, write_clip
 from layouts import dataset
 from vidtune import Bucket, Geometry
 from vidtune.config.schema import DataConfig
@@ -100,7 +100,7 @@ def test_a_step_splits_into_equal_numbers_of_same_shape_calls(jobs):
 
 def test_windows_are_resampled_by_time(jobs, tmp_path):
     (tmp_path / "cards").mkdir()
-    shutil.copy(ROOT / "tests" / "cards" / "plain.mp4", tmp_path / "cards")
+    shutil.copy(CARDS / "plain.mp4", tmp_path / "cards")
     data = dataset(jobs, f"data.path={tmp_path / 'cards'}", "data.size=[96,192]", "data.cache=false", "data.variants=2")
     store, shown = data.store, set()
     for draw in itertools.chain.from_iterable(data.order.steps(5)):

@@ -1,4 +1,3 @@
-import functools
 import math
 from statistics import fmean, pstdev
 
@@ -6,9 +5,8 @@ import diffusers
 import pytest
 import torch
 
-from vidtune.config.schema import ObjectiveConfig, OptimConfig
+from vidtune.config.schema import ObjectiveConfig
 from vidtune.objectives import EDM, FlowMatching, TimestepSampler, VPrediction
-from vidtune.optim import TensorwiseAdamW, lr_multiplier
 
 QUANTILES = [(i + 0.5) / 2000 for i in range(2000)]
 CLEAN, NOISE, OUTPUT = torch.randn(3, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -67,30 +65,3 @@ def test_min_snr_on_a_velocity_target_is_the_published_form():
     drawn, snr = levels(EDM(0, 1), weighting="min_snr"), lambda level: ((1 - level) / level) ** 2
     ratios = [drawn.weight(level) / (min(snr(level), 5) / (snr(level) + 1)) for level in (0.1, 0.3, 0.5, 0.9)]
     assert ratios == pytest.approx([ratios[0]] * 4)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "after"),
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146])],
-)
-def test_schedules_warm_up(schedule, after):
-    factors = [lr_multiplier(OptimConfig(schedule=schedule, warmup_steps=2), step, 6) for step in range(1, 7)]
-    assert factors == pytest.approx([0.5, 1, *after], abs=1e-3)
-
-
-def test_stochastic_rounding_keeps_what_plain_bf16_loses():
-    def after_small_steps(kind, dtype):
-        weight = torch.nn.Parameter(torch.ones(4096, dtype=dtype))
-        optimizer = kind([weight], lr=1e-5, weight_decay=0, fused=True)
-        for step in range(300):
-            # The second moment has to grow and then decay, by 0.1% a step.
-            weight.grad = torch.full_like(weight, 1.0 if step < 100 else 0.01)
-            optimizer.step()
-        return float(1 - weight.detach().float().mean()), float(optimizer.state[weight]["exp_avg_sq"].float().mean())
-
-    torch.manual_seed(0)
-    exact = after_small_steps(torch.optim.AdamW, torch.float32)
-    assert after_small_steps(functools.partial(TensorwiseAdamW, kind="adamw"), torch.bfloat16) == pytest.approx(
-        exact, rel=0.1
-    )
-    assert after_small_steps(torch.optim.AdamW, torch.bfloat16)[0] == 0

@@ -7,11 +7,11 @@ import types
 
 import pytest
 import torch
-from savers import FAMILIES, Calls, Step, relative_difference
 from torch._dynamo.utils import counters
 from torch.nn.functional import scaled_dot_product_attention
 
 import ranks
+from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import largest_difference, trained_weights
 from vidtune import UserError
 from vidtune.denoiser import compile, precision

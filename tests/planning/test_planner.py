@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from savers import FAMILIES, Step
 
 import vidtune
+from gradients import FAMILIES, Step
 from harness import command
 from vidtune import UserError
 from vidtune.config.search import group_options

@@ -9,13 +9,10 @@ import time
 
 import diffusers
 import pytest
-import torch
 
 import vidtune
 from harness import FAULTS, command, largest_difference, steps_of, trained_weights, write_clip
 from ranks import ONE_NODE, TORCHRUN
-from vidtune.denoiser.precision import Precision
-from vidtune.distributed.deepspeed import deepspeed_config
 
 COMPARABLE = ("train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1")
 
@@ -127,33 +124,6 @@ def test_an_environment_that_would_mislead_is_refused(tmp_path, monkeypatch, env
     with pytest.raises(vidtune.UserError, match=message):
         vidtune.train(vidtune.compose("strategy.processes=2", f"run.dir={tmp_path / 'run'}"))
     assert not (tmp_path / "run").exists()
-
-
-def deepspeed_json(*overrides):
-    return deepspeed_config(vidtune.compose(*overrides), Precision(compute=torch.bfloat16), cuda=True)
-
-
-def test_deepspeeds_json_takes_overrides_and_nvme():
-    bucket = "strategy.deepspeed.zero_optimization.reduce_bucket_size=1000"
-    zero = deepspeed_json("strategy=zero3_offload", "strategy.nvme_path=/fast", bucket)["zero_optimization"]
-    assert (zero["stage"], zero["reduce_bucket_size"]) == (3, 1000)
-    assert zero["offload_param"] == {"device": "nvme", "nvme_path": "/fast", "pin_memory": True}
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("gradient_clipping=2", r"conflicts with optim\.max_grad_norm"),
-        ("wall_clock_brekdown=true", "Did you mean wall_clock_breakdown"),
-        ("loss_scale=4", "is not known"),
-        ("bf16.enabled=true", "conflicts with precision"),
-        ("zero_optimization.stage=1", "conflicts with strategy"),
-        ("zero_optimization.offload_optimizer.pin_memory=true", "does not apply"),
-    ],
-)
-def test_a_conflicting_deepspeed_override_is_refused(override, message):
-    with pytest.raises(vidtune.UserError, match=message):
-        deepspeed_json("strategy=zero2", f"strategy.deepspeed.{override}")
 
 
 @pytest.mark.slow

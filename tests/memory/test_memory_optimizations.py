@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from savers import FAMILIES, Calls, Step, relative_difference
 
+from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import largest_difference, trained_weights
 from vidtune import UserError
 from vidtune.memory.block_swap import frozen_parameters

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import ROOT, dataloader, largest_difference, trained_weights
+from harness import CARDS, dataloader, largest_difference, trained_weights
 from layouts import dataset, write_tar
 from vidtune.data.streams.dataset import StreamOrder
 from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, records
@@ -174,7 +174,7 @@ def test_a_position_resumes_exactly(jobs, shards, kind):
 
 
 def test_odd_members_are_used_or_named(jobs, tmp_path):
-    clip, still = (jobs.clips / "0.mp4").read_bytes(), (ROOT / "tests/cards" / "exif_6.jpg").read_bytes()
+    clip, still = (jobs.clips / "0.mp4").read_bytes(), (CARDS / "exif_6.jpg").read_bytes()
     members = {"./c.v1.mp4": clip, "./c.v1.txt": "one", "./c.v2.MP4": clip, "./c.v2.txt": "two", "./._d.mp4": "fork"}
     members |= {"d.mp4": still, "d.json": '{"caption": "still"}', "e.pkl": b"\x80\x04N.", "f.mp4": "<html>"}
     data = dataset(jobs, "data=webdataset", f"data.path={write_tar(tmp_path / 'a.tar.gz', members)}")

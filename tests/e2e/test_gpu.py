@@ -5,9 +5,9 @@ from statistics import median
 
 import pytest
 import torch
-from savers import FAMILIES, Calls, Step, relative_difference
 
 import vidtune
+from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import dataloader, largest_difference, ready_job, trained_weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]

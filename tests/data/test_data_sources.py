@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import vidtune
-from harness import ROOT, command, write_clip
+from harness import CARDS, command, write_clip
 from layouts import CAPTIONS, LAYOUTS, dataset, write_still
 from vidtune import Geometry
 from vidtune.config.schema import DataConfig
@@ -19,8 +19,6 @@ from vidtune.data.buckets import Buckets
 from vidtune.data.sources import Decoder, open_source
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.jobs import data as data_job
-
-CARDS = ROOT / "tests" / "cards"
 
 
 def listed(path, source="manifest", **keys):
