@@ -18,30 +18,25 @@ if TYPE_CHECKING:
     import pandas
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What `vidtune plan --json` prints. Sizes are in GiB."""
-
-    fits: bool
-    gpu_peak_gib: float
-    host_peak_gib: float
-    disk_gib: float
-    # What strategy=auto chose, or what would make the job fit.
-    overrides: list[str]
-    # Each has `phase`, `where`, `name`, `gib` and `source`.
-    items: list[dict[str, Any]] = field(repr=False)
-
-
-def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
-    """Itemises a job's memory without downloading its weights."""
-    answer = launcher.run_job("plan", resolve_config(config), config_dirs)
-    return Plan(**{one.name: answer[one.name] for one in fields(Plan)})
-
-
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
-    """Trains, or resumes what `run.dir` holds, and returns the finished run. Raises UserError if the job fails.
+    """Train a model, and return the run when it has finished.
 
-    In a notebook, the cell shows progress, held-out loss and samples as they come.
+    If `config.run.dir` holds a checkpoint, the run resumes from it, and if that run has finished, the call returns at
+    once. Without a `run.dir`, the run gets a new folder under `outputs/`. The job runs in child processes, one for each
+    GPU by default, so the caller holds no GPU memory afterwards. In a notebook, the cell shows the progress, the
+    held-out loss and the sample videos as they arrive.
+
+    Args:
+        config: The job's settings, from `vidtune.compose`. They are checked again, and are not modified.
+        config_dirs: Folders from which the job can import a model adapter, as with `--config-dir`.
+
+    Returns:
+        The run, through which you can read its config, result, metrics, checkpoints and export.
+
+    Raises:
+        UserError: If the config is invalid or the job fails.
+        KeyboardInterrupt: If Ctrl-C or a signal stops the job. Within the training loop, the step is saved first, and
+            training again with the same `run.dir` continues from it.
     """
     if not notebook.in_notebook():
         return launcher.train(config, config_dirs)
@@ -51,37 +46,122 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         return launcher.train(config, config_dirs)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """The estimated memory and disk use of a job, with the same fields as `vidtune plan --json` prints.
+
+    Attributes:
+        fits: Whether the job fits the machine that was planned for.
+        gpu_peak_gib: The peak memory on each GPU, in GiB.
+        host_peak_gib: The peak host memory (CPU RAM) on each node, in GiB.
+        disk_gib: The disk space that the job needs, in GiB.
+        overrides: The overrides that `strategy=auto` chose, or those that would make the job fit if it does not.
+        items: The lines of the estimate. Each is a dict with the job's `phase`, `where` the memory is, the `name` of
+            what takes it, its size in `gib`, and the `source` of that figure.
+    """
+
+    fits: bool
+    gpu_peak_gib: float
+    host_peak_gib: float
+    disk_gib: float
+    overrides: list[str]
+    items: list[dict[str, Any]] = field(repr=False)
+
+
+def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
+    """Estimate the GPU memory, host memory and disk space that a job needs, and print the estimate.
+
+    It needs no GPU and downloads no weights. The plan is for this machine, unless the `hardware.*` keys describe
+    another.
+
+    Args:
+        config: The job's settings, from `vidtune.compose`. They are checked again, and are not modified.
+        config_dirs: Folders from which the job can import a model adapter, as with `--config-dir`.
+
+    Returns:
+        The plan. A job that does not fit is not an error, and has `fits` set to False.
+
+    Raises:
+        UserError: If the config is invalid or the model cannot be planned.
+    """
+    answer = launcher.run_job("plan", resolve_config(config), config_dirs)
+    return Plan(**{member.name: answer[member.name] for member in fields(Plan)})
+
+
 def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
-    """A row for each of the runs, and for each run in the folders, best first. docs/python.md lists the columns."""
-    import pandas
+    """Compare runs in a table with one row for each run, best first.
+
+    Args:
+        *runs: Runs, and folders that contain runs at any depth, such as a sweep's folder.
+
+    Returns:
+        A DataFrame that is indexed by each run's overrides in a sweep, or else by the name of its folder. Its columns
+        are these, and docs/python.md describes each:
+
+        - `status`, `step`, `error` and `dir`. A damaged folder has the status `unreadable`.
+        - `val_loss` and `base_val_loss`, the held-out loss at the last validation and at step 0.
+        - `group` and `rank`, the set of comparable runs that the run belongs to and its place in that set.
+        - `gap`, `gap_low`, `gap_high` and `gap_over`, the paired difference from the set's best run, its 95% interval,
+          and whether that interval is over clips or seeds.
+        - The parameter counts, peak memory and speed of the run.
+        - One column for each config key in which the runs differ.
+
+    Raises:
+        TypeError: If no run or folder is given.
+        UserError: If a folder holds no run.
+    """
+    import pandas  # It takes half a second to import, and only this function needs it.
 
     if not runs:
         raise TypeError("load_runs needs a run or a folder")
-    ranked = rank_runs(read_runs(absolute_path(str(run.dir if isinstance(run, Run) else run)) for run in runs))
-    places = {run: (group, entry) for group, table in enumerate(ranked.tables) for entry in table for run in entry.runs}
-    keys = differing(ranked.runs)
-    rows = [_row(run, *places.get(run, (None, None))) | {k: run.settings.get(k) for k in keys} for run in ranked.runs]
-    table = pandas.DataFrame(rows, index=pandas.Index([run.name for run in ranked.runs], name="run"))
-    numbers = ["val_loss", "base_val_loss", "gap", "gap_low", "gap_high", *ranked.runs[0].figures]
+    folders = [absolute_path(str(run.dir if isinstance(run, Run) else run)) for run in runs]
+    ranking = rank_runs(read_runs(folders))
+
+    places: dict[RunSummary, tuple[int, RankedRun]] = {}
+    for group, entries in enumerate(ranking.tables):
+        for entry in entries:
+            for run in entry.runs:
+                places[run] = (group, entry)
+
+    keys = differing(ranking.runs)
+    rows = []
+    for run in ranking.runs:
+        settings = {key: run.settings.get(key) for key in keys}
+        rows.append(_row(run, *places.get(run, (None, None))) | settings)
+    table = pandas.DataFrame(rows, index=pandas.Index([run.name for run in ranking.runs], name="run"))
+    numbers = ["val_loss", "base_val_loss", "gap", "gap_low", "gap_high", *ranking.runs[0].figures]
     counts = ["rank", "group", "trainable_parameters", "denoiser_parameters", "processes"]
     return table.astype(dict.fromkeys(numbers, float) | dict.fromkeys(counts, "Int64"))
 
 
 def _row(run: RunSummary, group: int | None, entry: RankedRun | None) -> dict[str, Any]:
-    gap = entry.against_best if entry else None
-    low, high = (gap and gap.interval) or (None, None)
-    return {
-        "rank": entry and entry.rank,
+    """Return a run's columns, except its config keys. `group` and `entry` are None if the run is not ranked."""
+    row: dict[str, Any] = {
+        "rank": None,
         "status": run.status,
         "step": run.steps[-1]["step"] if run.steps else 0,
         "val_loss": run.val_loss,
-        "base_val_loss": run.held_out[0].mean if run.held_out and not run.held_out[0].step else None,
-        "gap": gap.mean if gap else 0.0 if entry else None,
-        "gap_low": low,
-        "gap_high": high,
-        "gap_over": gap and gap.over,
+        "base_val_loss": None,
+        "gap": None,
+        "gap_low": None,
+        "gap_high": None,
+        "gap_over": None,
         "group": group,
         **run.figures,
         "error": run.error,
         "dir": str(run.dir),
     }
+    if run.held_out and run.held_out[0].step == 0:
+        row["base_val_loss"] = run.held_out[0].mean
+    if entry is None:
+        return row
+    row["rank"] = entry.rank
+    gap = entry.against_best
+    if gap is None:  # This is the best run.
+        row["gap"] = 0.0
+        return row
+    row["gap"] = gap.mean
+    row["gap_over"] = gap.over
+    if gap.interval:
+        row["gap_low"], row["gap_high"] = gap.interval
+    return row

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 
@@ -22,8 +23,8 @@ from vidtune.config.values import read_yaml, to_yaml
         ("modle=svd", r"Did you mean model\?"),
         ("model=cogvideo5b", r"Did you mean cogvideox5b\?"),
         ("optim.schedule=cosin", r"Did you mean cosine\?"),
-        ("train.steps=many", r"train\.steps.*Integer"),
-        ("train.steps=1.5", r"train\.steps.*Integer"),
+        ("train.steps=many", r"train\.steps=many must be a whole number"),
+        ("train.steps=1.5", r"train\.steps=1\.5 must be a whole number"),
         ("train.steps=0", "above 0"),
         ("optim.lr=nan", "above 0"),
         ("optim.lr=null", r"optim\.lr"),
@@ -64,11 +65,10 @@ def test_a_mistake_is_refused_in_a_few_lines(overrides, message):
 @pytest.mark.slow
 def test_every_option_composes_and_survives_its_file(group, option, tmp_path):
     needs = {"regex": ["select.patterns=[attn]"], "fp8": ["select=lora"], "nf4": ["select=lora"]}
-    config = vidtune.compose(
-        f"{group}={option}",
-        *needs.get(option, []),
-        *[f"data.path={tmp_path}"] * (group == "data" and option != "demo"),
-    )
+    overrides = [f"{group}={option}", *needs.get(option, [])]
+    if group == "data" and option != "demo":
+        overrides.append(f"data.path={tmp_path}")
+    config = vidtune.compose(*overrides)
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert resolve_config(read_yaml(tmp_path / "config.yaml")) == config
 
@@ -115,4 +115,7 @@ def test_help_and_errors_answer_without_torch(arguments, status, said, tmp_path)
 
 
 def test_every_public_name_exists():
-    assert [getattr(vidtune, name).__name__ for name in vidtune.__all__] == vidtune.__all__
+    for name in vidtune.__all__:
+        member = getattr(vidtune, name)
+        is_type_alias = typing.get_origin(member) is not None
+        assert is_type_alias or member.__name__ == name

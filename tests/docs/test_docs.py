@@ -8,12 +8,14 @@ import reference
 import vidtune
 from harness import ROOT
 from vidtune.cli import config_verbs, run_verbs, split_verb
-from vidtune.cli.help import usage
-from vidtune.config.compose import hydra_overrides, hydra_settings, parse_override
-from vidtune.config.values import known_keys
+from vidtune.cli.help import VERBS, overview
+from vidtune.config.compose import hydra_settings
+from vidtune.config.overrides import hydra_overrides, parse_override
+from vidtune.config.schema import KEYS, SECTIONS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TEXT = "\n".join([usage([]), *(page.read_text() for page in PAGES)]).replace("\\\n", "")
+HELP = [overview([]), *(f"  {example}" for verb in VERBS.values() for example in verb.examples)]
+TEXT = "\n".join([*HELP, *(page.read_text() for page in PAGES)]).replace("\\\n", "")
 # Indented as code, or in backticks with an override. A verb's bare name in a sentence is not a command.
 LINES = re.findall(r"^ +(?:python )?(?:-m )?vidtune (.*)$", TEXT, re.MULTILINE)
 LINES += re.findall(r"`(?:python -m )?vidtune ([^`]*=[^`]*)`", TEXT)
@@ -42,7 +44,7 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     if verb in run_verbs.VERBS:
         run_verbs.parse(verb, arguments)
         return
-    options = config_verbs.parse(arguments)
+    options = config_verbs.parse(verb, arguments)
     dirs = [ROOT / folder for folder in options.config_dir]
     if options.multirun:
         assert hydra_settings(hydra_overrides(options.overrides, dirs)).launcher
@@ -70,8 +72,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_the_manual_explains_exactly_the_keys():
-    assert {key for key, _, _ in reference.documented()} == {key for key, _ in known_keys()}
+def keys_in_tables(page):
+    """The config keys that start a row of one of the page's tables."""
+    names = re.findall(r"^\| `([a-z_]+\.[a-z_0-9.]+)` \|", page.read_text(), re.MULTILINE)
+    return {name for name in names if name.partition(".")[0] in SECTIONS and not name.endswith(".safetensors")}
+
+
+def test_the_reference_lists_exactly_the_keys():
+    assert keys_in_tables(reference.PAGE) == set(KEYS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_table_of_keys_lists_only_keys_that_exist(page):
+    assert keys_in_tables(page) <= set(KEYS)
 
 
 def test_the_reference_is_current():

@@ -1,4 +1,7 @@
-"""The command line. It settles the config and hands each job to `launch`, without importing torch."""
+"""The `vidtune` command. It builds the config and hands each job to `launch`, without importing torch.
+
+`config_verbs` has the verbs that take overrides, `run_verbs` those that take a run folder, and `help` their help.
+"""
 
 import json
 import os
@@ -15,11 +18,16 @@ from vidtune.utils.signals import Interrupted
 
 
 def main() -> None:
+    """Run the command in `sys.argv`.
+
+    The exit status is 1 after a UserError or a plan that does not fit, 2 after a wrong flag, and 75 if a signal stopped
+    a run that can be resumed.
+    """
     arguments = [argument for argument in sys.argv[1:] if argument != "--json"]
-    with _answering(as_json="--json" in sys.argv) as answer:
+    with _json_answer(enabled="--json" in sys.argv) as answer:
         try:
             verb, arguments = split_verb(arguments)
-            if verb in run_verbs.VERBS:
+            if verb is not None and verb in run_verbs.VERBS:
                 answer |= run_verbs.run(verb, arguments)
             else:
                 config_verbs.run(verb, arguments, answer)
@@ -32,16 +40,28 @@ def main() -> None:
             print(stop, file=sys.stderr)
             sys.exit(stop.exit_code)
         except KeyboardInterrupt:
-            sys.exit(130)  # Before or between jobs, where there is nothing to save.
+            sys.exit(130)  # This came before or between jobs, where there is nothing to save.
         if answer.get("fits") is False:
             sys.exit(1)
 
 
+def split_verb(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """Return the verb, or None if the command has none, and the arguments that follow it."""
+    if not arguments or "=" in arguments[0] or arguments[0].startswith(("-", "~")):
+        return None, arguments
+    if arguments[0] not in VERBS:
+        raise UserError(f"{arguments[0]} is not a verb or a key=value override. {suggest(arguments[0], VERBS)}")
+    return arguments[0], arguments[1:]
+
+
 @contextmanager
-def _answering(as_json: bool) -> Iterator[dict[str, Any]]:
-    """With --json, all that this process and its children print goes to standard error, except the answer."""
+def _json_answer(enabled: bool) -> Iterator[dict[str, Any]]:
+    """Yield a dict for the verb's result, and print it as JSON at the end if `enabled`, even after an error.
+
+    Everything else that this process and its children print then goes to standard error.
+    """
     answer: dict[str, Any] = {}
-    if not as_json:
+    if not enabled:
         yield answer
         return
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as output:
@@ -51,11 +71,3 @@ def _answering(as_json: bool) -> Iterator[dict[str, Any]]:
         finally:
             if cluster.rank() == 0:
                 print(json.dumps(answer), file=output)
-
-
-def split_verb(arguments: list[str]) -> tuple[str, list[str]]:
-    if not arguments or "=" in arguments[0] or arguments[0].startswith(("-", "~")):
-        return "train", arguments
-    if arguments[0] not in VERBS:
-        raise UserError(f"{arguments[0]} is not a verb or a key=value override. {suggest(arguments[0], VERBS)}")
-    return arguments[0], arguments[1:]

@@ -1,7 +1,8 @@
-"""The verbs that take overrides."""
+"""The verbs that take overrides: train, plan, data, cache and check."""
 
 import argparse
 import contextlib
+import difflib
 import functools
 import importlib.metadata
 from pathlib import Path
@@ -11,11 +12,20 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from vidtune.cli.help import usage
-from vidtune.config.compose import compose, hydra_overrides, hydra_settings, through_hydra, to_config
+from vidtune.cli.help import describe_groups, overview, verb_parser
+from vidtune.config.compose import (
+    check_sweep,
+    compose,
+    explaining_interpolations,
+    hydra_settings,
+    through_hydra,
+    to_config,
+)
+from vidtune.config.overrides import hydra_overrides, parse_override
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
-from vidtune.errors import UserError
+from vidtune.config.suggestions import flag_advice
+from vidtune.errors import UserError, require_choice
 from vidtune.launch import cluster, launcher
 from vidtune.launch.sweep import sweep
 from vidtune.reporting import preview
@@ -23,68 +33,146 @@ from vidtune.reporting.page import write_report
 from vidtune.reporting.reading import read_runs
 from vidtune.utils import console
 
+# What a verb prints under --json.
 Answer = dict[str, Any]
 
-
-def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="vidtune", usage="see `vidtune --help`", add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--version", action="version", version=f"vidtune {importlib.metadata.version('vidtune')}")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[])
-    parser.add_argument("--multirun", "-m", action="store_true")
-    # Hydra's flags that only print. Its others swap the root config or unpickle one, and are not passed on.
-    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    parser.add_argument("--resolve", action="store_true")
-    parser.add_argument("--info", "-i", nargs="?", const="all")
-    return parser.parse_intermixed_args(arguments)
+_DEFAULT_VERB = "train"
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_LONG_FLAGS = ("--help", "--version", "--json", "--config-dir", "--multirun", "--cfg", "--resolve", "--info")
 
 
-def run(verb: str, arguments: list[str], answer: Answer) -> None:
-    options = parse(arguments)
+def run(verb: str | None, arguments: list[str], answer: Answer) -> None:
+    """Run a verb as one job or as a sweep, or print what its flags ask for. Without a verb, train.
+
+    The result goes into `answer`, so that a sweep can report its jobs even if it then raises.
+    """
+    options = parse(verb, arguments)
     folders = outside_dirs(options.config_dir)
     if options.help:
-        print(usage(folders))
+        print(overview(folders) if verb is None else verb_help(verb, folders))
         return
+    verb = verb or _DEFAULT_VERB
     overrides = hydra_overrides(options.overrides, folders)
-    shown = [f"--{name}={value}" for name in ("cfg", "info") if (value := getattr(options, name))]
-    if shown or options.resolve:
-        through_hydra(to_config, [*shown, *["--resolve"] * options.resolve, *overrides])
-        return
     settings = hydra_settings(overrides)
-    if options.multirun or settings.mode == RunMode.MULTIRUN:
-        sweep(verb, functools.partial(start, verb, folders), overrides, settings, answer)
+    if options.cfg or options.info or options.resolve:
+        _print_config(options, overrides)
         return
-    if unused := [text for text in overrides if text.lstrip("+").startswith(("hydra/launcher", "hydra/sweeper"))]:
-        raise UserError(f"{unused[0]} has an effect only in a sweep. Add --multirun.")
-    # Composing first means that a mistake is explained in our words, and leaves no folder behind.
+    if options.multirun or settings.mode == RunMode.MULTIRUN:
+        check_sweep(overrides, settings)
+        with explaining_interpolations():
+            sweep(verb, functools.partial(start, verb, folders), overrides, settings, answer)
+        return
+    for text in overrides:
+        if text.lstrip("+").startswith(("hydra/launcher", "hydra/sweeper")):
+            raise UserError(f"{text} has an effect only in a sweep. Add --multirun.")
+    # The config is checked before Hydra makes a folder for the run, so that a mistake leaves none behind.
     config = compose(*options.overrides, config_dirs=folders)
     if verb == "train" and config.run.dir is None and cluster.rank() == 0:
-        answer |= _in_hydras_folder(overrides, folders)
+        answer |= _train_in_hydra_folder(overrides, folders)
     else:
         answer |= start(verb, folders, config)
     if "dir" in answer:
-        _show_outcome(Path(answer["dir"]))
+        _show_samples(Path(answer["dir"]))
 
 
 def start(verb: str, folders: list[Path], config: Config) -> Answer:
+    """Run one job in child processes, and return its result."""
     if verb == "train":
         run = launcher.train(config, folders)
         return {"dir": str(run.dir), **run.result} if cluster.rank() == 0 else {}
-    return launcher.run_job(verb, config, folders, processes=launcher.process_count(config) if verb == "cache" else 1)
+    processes = launcher.process_count(config) if verb == "cache" else 1
+    return launcher.run_job(verb, config, folders, processes=processes)
 
 
-def _show_outcome(folder: Path) -> None:
-    # The weights are safe by now, and a page that cannot be written is no reason to call the job failed.
-    with contextlib.suppress(UserError):
-        (run,) = read_runs([folder])
-        if run.samples:
-            preview.show(run)
-            write_report([folder], page := folder / "report.html")
-            console.say(f"\nBefore and after, with curves: {page.as_uri()}")
+def parse(verb: str | None, arguments: list[str]) -> argparse.Namespace:
+    """Parse a verb's flags and overrides, in any order. An unknown flag exits with status 2 and a suggestion."""
+    parser = _parser(verb or _DEFAULT_VERB)
+    _, unknown = parser.parse_known_intermixed_args(arguments)
+    for argument in unknown:
+        if argument.startswith("-"):
+            near = difflib.get_close_matches(argument.partition("=")[0], _LONG_FLAGS, n=1, cutoff=0.85)
+            advice = f"Did you mean {near[0]}?" if near else flag_advice(argument)
+            parser.error(f"unrecognized flag {argument}. {advice}")
+    return parser.parse_intermixed_args(arguments)
 
 
-def _in_hydras_folder(overrides: list[str], folders: list[Path]) -> Answer:
+def verb_help(verb: str, folders: list[Path]) -> str:
+    """Return the text of `vidtune VERB --help`. It also lists the group options in `folders`."""
+    parser = _parser(verb)
+    parser.epilog = f"{describe_groups(folders)}\n\n{parser.epilog}"
+    return parser.format_help().rstrip()
+
+
+def _parser(verb: str) -> argparse.ArgumentParser:
+    # The help lists the options in each --config-dir, so it can be printed only after all flags are parsed.
+    parser = verb_parser(verb, usage="%(prog)s [flags] [group=option] [key=value] ...", add_help=False)
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        help="a group's option, such as model=wan1_3b, or a key's value, such as optim.lr=2e-4",
+    )
+    parser.add_argument("--help", "-h", action="store_true", help="show this help message and exit")
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=f"vidtune {importlib.metadata.version('vidtune')}",
+        help="print vidtune's version and exit",
+    )
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="also take <group>/<option>.yaml files and model adapter modules from DIR; may be repeated",
+    )
+    parser.add_argument(
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="sweep: run one job for each combination of comma-separated values; repeating the command finishes an "
+        "interrupted training sweep",
+    )
+    # Of Hydra's other flags, only those that print are offered. The rest replace the root config or unpickle one.
+    parser.add_argument(
+        "--cfg",
+        "-c",
+        choices=["job", "hydra", "all"],
+        help="print the job's config, Hydra's own settings or both, and exit",
+    )
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, replace each ${...} with its value")
+    parser.add_argument(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        metavar="TOPIC",
+        help=f"print where Hydra looks for configs and what it composed, and exit; TOPIC is {', '.join(_INFO_TOPICS)}",
+    )
+    return parser
+
+
+def _print_config(options: argparse.Namespace, overrides: list[str]) -> None:
+    """Let Hydra print what `--cfg` or `--info` asks for."""
+    if options.cfg and options.info:
+        raise UserError("--cfg and --info cannot be combined. Remove one.")
+    if options.resolve and not options.cfg:
+        raise UserError("--resolve has an effect only with --cfg. Add --cfg job.")
+    for text in overrides:
+        if parse_override(text).is_sweep_override():
+            raise UserError(f"{text} gives several values, but only one job's config can be printed. Give one.")
+    if options.info:
+        require_choice("--info", options.info, _INFO_TOPICS)
+        flags = [f"--info={options.info}"]
+    else:
+        flags = [f"--cfg={options.cfg}"]
+    if options.resolve:
+        flags.append("--resolve")
+    through_hydra(to_config, [*flags, *overrides])
+
+
+def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
+    """Train a run that has no `run.dir`, in the new folder that Hydra makes for it at `hydra.run.dir`."""
     answer: Answer = {}
     errors: list[UserError] = []
 
@@ -94,9 +182,21 @@ def _in_hydras_folder(overrides: list[str], folders: list[Path]) -> Answer:
             config.run.dir = HydraConfig.get().runtime.output_dir
             answer.update(start("train", folders, config))
         except UserError as error:
-            errors.append(error)  # Hydra would show it with a traceback.
+            errors.append(error)  # If it passed through Hydra, Hydra would add a message of its own.
 
     through_hydra(job, overrides)
     if errors:
         raise errors[0]
     return answer
+
+
+def _show_samples(folder: Path) -> None:
+    """Show a finished run's sample videos in the terminal and write its report, if it has any videos."""
+    # The weights are safe by now, so a report that cannot be written does not make the job a failure.
+    with contextlib.suppress(UserError):
+        (run,) = read_runs([folder])
+        if run.samples:
+            preview.show(run)
+            page = folder / "report.html"
+            write_report([folder], page)
+            console.say(f"\nBefore and after, with curves: {page.as_uri()}")

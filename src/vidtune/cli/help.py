@@ -1,47 +1,165 @@
-"""The text of `--help`."""
+"""The text of `vidtune --help`, and the description and examples in each verb's own `--help`."""
 
+import argparse
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+from vidtune.config.schema import KEYS
 from vidtune.config.search import group_options
 
+_WIDTH = 100
+
+
+class VerbHelp(NamedTuple):
+    """What the help says about one verb. The tests check that every example is a valid command."""
+
+    # The verb's line in `vidtune --help`.
+    summary: str
+    description: str
+    examples: tuple[str, ...]
+    # The config keys that are most used with the verb. Its help quotes them from the schema.
+    keys: tuple[str, ...] = ()
+
+
 VERBS = {
-    "train": "Fine-tune, and export the weights (the default)",
-    "plan": "Itemise GPU and host memory without downloading weights; exits with 1 if the job does not fit",
-    "data": "Say what becomes of every clip, and draw a contact sheet; needs no weights",
-    "cache": "Encode the clips and captions that a run will draw; train does this by itself",
-    "check": "Prove the model's adapter against its stock diffusers pipeline",
-    "sample": "Make videos from a run folder; see `vidtune sample --help`",
-    "export": "Write weights from a run folder; see `vidtune export --help`",
-    "report": "Write report.html for a run or a sweep: ranking, curves and videos",
+    "train": VerbHelp(
+        "Fine-tune a model and export its weights (the default)",
+        "Fine-tune a model and export its weights. The job checks its config, encodes the dataset into the cache, "
+        "trains with one process for each GPU, and writes the result to export/ in the run folder. To resume a run, "
+        "repeat its command with the same run.dir.",
+        (
+            "vidtune train model=wan1_3b select=lora data=folder data.path=clips run.dir=runs/first",
+            "vidtune train model=svd select=temporal data=folder data.path=clips 'data.size=[320,512]'",
+            r'''vidtune train select=regex "select.patterns=['blocks\.(0|1)\.attn1']"''',
+            "vidtune train -m select=lora,temporal optim.lr=1e-4,3e-4",
+        ),
+        ("data.path", "data.size", "data.frames", "train.steps", "train.batch_size", "optim.lr", "run.dir"),
+    ),
+    "plan": VerbHelp(
+        "Estimate a job's GPU memory, host memory and disk space",
+        "Estimate the GPU memory, host memory and disk space that a training job needs, on this machine or on one that "
+        "you describe. It needs no GPU, weights or data. If the job does not fit, it prints overrides that would make "
+        "it fit, and exits with status 1. With strategy=auto, it finds the fastest settings that fit.",
+        (
+            "vidtune plan model=wan1_3b select=lora hardware.gpu=rtx4090",
+            "vidtune plan model=wan14b_i2v strategy=auto hardware.gpus=8 hardware.gpu_gib=80",
+        ),
+        ("hardware.gpus", "hardware.gpu", "hardware.gpu_gib", "hardware.host_gib"),
+    ),
+    "data": VerbHelp(
+        "Show what happens to each clip of a dataset, and draw a contact sheet",
+        "Show what training would do with each clip of a dataset: its bucket, the share that is lost to cropping and "
+        "its length after resampling, or the reason why it is skipped. It then prints a histogram of the buckets and "
+        "draws a contact sheet. It needs no weights.",
+        (
+            "vidtune data model=wan14b data=folder data.path=clips",
+            "vidtune data model=wan14b data=manifest data.path=clips/metadata.csv",
+        ),
+        ("data.path", "data.size", "data.frames", "data.fps", "data.sheet", "data.inspect_limit"),
+    ),
+    "cache": VerbHelp(
+        "Precompute the latents and text embeddings that a run will use",
+        "Precompute the latents and text embeddings that a training job with the same overrides will use, and store "
+        "them in the cache. Training does this by itself, so you need this verb only to encode ahead of time. With "
+        "data.shards_out, it writes the dataset as pre-encoded tar shards.",
+        (
+            "vidtune cache model=wan1_3b data=folder data.path=clips",
+            "vidtune cache model=wan14b data=webdataset data.path=raw data.shards_out=encoded",
+        ),
+        ("data.path", "data.cache_dir", "data.shards_out", "data.machines", "data.machine"),
+    ),
+    "check": VerbHelp(
+        "Check that training matches the model's stock diffusers pipeline",
+        "Check that training gives the denoiser the same inputs, noise and timesteps as the model's stock diffusers "
+        "pipeline does. Run it after you write or change a model adapter. It runs on the CPU and reads no denoiser "
+        "weights. If the preset has not been downloaded, it uses a tiny random pipeline of the same classes.",
+        ("vidtune check model=cogvideox5b_i2v", "vidtune check model=wan22_a14b model.options.expert=low_noise"),
+        ("model.adapter", "model.path", "model.options"),
+    ),
+    "sample": VerbHelp(
+        "Generate videos from a run's weights, beside the base model's",
+        "Generate videos from a run's checkpoint, and from the base model with the same seeds for comparison. The "
+        "settings that you leave out come from the run's validation.* keys.",
+        (
+            'vidtune sample runs/first --prompt "a kite rises" --samples 3',
+            "vidtune sample runs/first --best --no-base --size 480 832",
+        ),
+    ),
+    "export": VerbHelp(
+        "Write the weights of a run's checkpoint for diffusers or ComfyUI",
+        "Write the weights of a run's checkpoint as a LoRA file, a diffusers pipeline or a ComfyUI file, and verify "
+        "them by reading them back. It needs only a CPU, whichever strategy trained the run.",
+        ("vidtune export runs/first --format merged --out merged", "vidtune export runs/first --best --format comfyui"),
+    ),
+    "report": VerbHelp(
+        "Write an HTML report on a run or a sweep",
+        "Write one self-contained HTML page with the loss curves and sample videos of a run. For several runs, the "
+        "page also ranks them by held-out loss.",
+        ("vidtune report runs/first", "vidtune report runs/first runs/second --out comparison.html"),
+    ),
 }
 
-_EXAMPLES = r"""Flags:
-  -m, --multirun     Sweep over comma-separated values; the same command again finishes what is left
-  --config-dir DIR   Also take <group>/<option>.yaml files and adapter modules from DIR
-  --cfg job          Print every key with its value, and stop (add --resolve for final values)
-  --info             Where Hydra looks for configs, and what it composed
-  --json             Print only the result, as JSON; all else goes to standard error
-  --version
+_OVERVIEW = """\
+vidtune fine-tunes video diffusion models.
+
+Usage: vidtune [verb] [flags] [group=option] [key=value] ...
+
+Verbs:
+{verbs}
+
+`vidtune VERB --help` describes a verb and its flags. `vidtune --cfg job` prints every config key,
+and `vidtune --version` prints the version.
+
+{groups}
 
 Examples:
-  vidtune                                   # the demo: a CPU is enough, nothing is downloaded
+  vidtune                                   # the demo, which needs only a CPU and downloads nothing
   vidtune model=wan1_3b select=lora data=folder data.path=clips
-  vidtune model=svd select=temporal data=folder data.path=clips 'data.size=[320,512]'
-  vidtune select=regex "select.patterns=['blocks\.(0|1)\.attn1']"
   vidtune -m select=lora,temporal optim.lr=1e-4,3e-4
   vidtune plan model=wan14b_i2v strategy=auto hardware.gpus=8 hardware.gpu_gib=80
-  vidtune data model=wan14b data=manifest data.path=clips/metadata.csv
-  vidtune check model=cogvideox5b_i2v
   vidtune export runs/first --format merged --out merged"""
 
 
-def usage(folders: Iterable[Path]) -> str:
-    verbs = [f"  {verb:<12}{text}" for verb, text in VERBS.items()]
-    groups = [
-        textwrap.fill(", ".join(options), 100, initial_indent=f"  {group:<12}", subsequent_indent=" " * 14)
-        for group, options in group_options(folders).items()
-    ]
-    head = "vidtune fine-tunes video diffusion models.\n\nUsage: vidtune [verb] [flags] [group=option] [key=value] ..."
-    return "\n".join([head, "", "Verbs:", *verbs, "", "Groups:", *groups, "", _EXAMPLES])
+def overview(folders: Iterable[Path]) -> str:
+    """Return the text of `vidtune --help`. It also lists the group options in `folders`."""
+    verbs = "\n".join(f"  {verb:<12}{text.summary}" for verb, text in VERBS.items())
+    return _OVERVIEW.format(verbs=verbs, groups=describe_groups(folders))
+
+
+def describe_groups(folders: Iterable[Path]) -> str:
+    """Return the part of the help that lists the options of each config group."""
+    rows = [_row(group, ", ".join(options), indent=14) for group, options in group_options(folders).items()]
+    return "\n".join(["Groups, chosen with group=option:", *rows])
+
+
+def verb_parser(verb: str, usage: str | None = None, add_help: bool = True) -> argparse.ArgumentParser:
+    """Return a parser with the verb's description, its examples and the `--json` flag that all verbs share."""
+    text = VERBS[verb]
+    epilog = []
+    if text.keys:
+        epilog.append("Common keys, set with key=value (`vidtune --cfg job` prints them all):")
+        epilog += [_row(key, KEYS[key].help, indent=24) for key in text.keys]
+        epilog.append("")
+    epilog.append("Examples:")
+    epilog += [f"  {example}" for example in text.examples]
+    parser = argparse.ArgumentParser(
+        prog=f"vidtune {verb}",
+        usage=usage,
+        description=textwrap.fill(text.description, _WIDTH),
+        epilog="\n".join(epilog),
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=_WIDTH),
+        add_help=add_help,
+        allow_abbrev=False,
+    )
+    # `main` takes this flag out of the arguments, so that it applies to errors too. It is here for the help.
+    parser.add_argument(
+        "--json", action="store_true", help="print only the result, as JSON, and send all else to standard error"
+    )
+    return parser
+
+
+def _row(name: str, text: str, indent: int) -> str:
+    first = f"  {name}".ljust(indent)
+    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=" " * indent, break_on_hyphens=False)

@@ -1,10 +1,14 @@
-"""The verbs that take a run folder. They read its saved config, so later edits to conf/ cannot alter them."""
+"""The verbs that take a run folder: sample, export and report.
+
+They read the config that the run saved, so later edits to conf/ do not affect them.
+"""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from vidtune.cli.help import verb_parser
 from vidtune.config.search import plugin_packages
 from vidtune.errors import UserError
 from vidtune.launch import launcher
@@ -13,7 +17,7 @@ from vidtune.runs.folder import Run
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
-_RUN = "a run folder, for its last checkpoint, or one checkpoint in it"
+# The flags of `vidtune sample` that replace the `validation.*` key of the same name.
 _SAMPLE_SETTINGS = (
     "prompts",
     "images",
@@ -27,68 +31,112 @@ _SAMPLE_SETTINGS = (
 )
 
 
-def _export_flags(parser: argparse.ArgumentParser) -> None:
-    _checkpoint_flags(parser)
-    parser.add_argument(
-        "--format",
-        choices=["diffusers", "merged", "comfyui"],
-        help="diffusers: a LoRA file, or a pipeline if there is no LoRA; merged: always a pipeline; "
-        "comfyui: one file with Wan's original key names (default: what training writes)",
-    )
-    parser.add_argument("--weights", choices=["ema", "raw"], help="(default: ema, if the run kept an average)")
-    parser.add_argument(
-        "--out", type=absolute_path, help="a new folder (default: export or export-FORMAT in the run's)"
-    )
+class RunVerb(NamedTuple):
+    """How one verb declares its flags, and how it runs with their values."""
+
+    add_flags: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], dict[str, Any]]
 
 
-def _sample_flags(parser: argparse.ArgumentParser) -> None:
-    _checkpoint_flags(parser)
-    add = parser.add_argument
-    add("--prompt", dest="prompts", action="append", metavar="TEXT", help="may be repeated (default: the run's)")
-    add(
+def run(verb: str, arguments: list[str]) -> dict[str, Any]:
+    """Run a verb, and return what it prints under `--json`."""
+    return VERBS[verb].run(parse(verb, arguments))
+
+
+def parse(verb: str, arguments: list[str]) -> argparse.Namespace:
+    """Parse a verb's arguments. `--help` prints the help and exits, and a wrong flag exits with status 2."""
+    parser = verb_parser(verb)
+    VERBS[verb].add_flags(parser)
+    return parser.parse_args(arguments)
+
+
+def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
+    _add_checkpoint_flags(parser)
+    parser.add_argument(
+        "--prompt",
+        dest="prompts",
+        action="append",
+        metavar="TEXT",
+        help="the prompt of a video; may be repeated (default: the run's validation prompts)",
+    )
+    parser.add_argument(
         "--image",
         dest="images",
         action="append",
         type=absolute_path,
         metavar="FILE",
-        help="a first frame; may be repeated",
+        help="the first frame for an image-to-video model, as an image or a video; may be repeated",
     )
-    add("--negative-prompt", metavar="TEXT")
-    add("--samples", type=int, metavar="N", help="how many videos")
-    add("--seed", type=int, metavar="N")
-    add("--inference-steps", type=int, metavar="N")
-    add("--guidance", type=float, metavar="X")
-    add("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
-    add("--frames", type=int, metavar="N")
-    add("--no-base", dest="base", action="store_false", help="leave out the base model's videos")
-    add("--out", type=absolute_path, help="a new folder (default: one in the run's)")
+    parser.add_argument("--negative-prompt", metavar="TEXT", help="the text that guidance steers away from")
+    parser.add_argument(
+        "--samples", type=int, metavar="N", help="the number of videos; prompts repeat with new seeds if need be"
+    )
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="the seed of the first video; the others count up from it"
+    )
+    parser.add_argument("--inference-steps", type=int, metavar="N", help="the number of denoising steps")
+    parser.add_argument(
+        "--guidance", type=float, metavar="SCALE", help="the classifier-free guidance scale; 1 turns guidance off"
+    )
+    parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="the videos' size in pixels")
+    parser.add_argument("--frames", type=int, metavar="N", help="the number of frames in each video")
+    parser.add_argument(
+        "--no-base", dest="base", action="store_false", help="leave out the base model's videos, which halves the work"
+    )
+    parser.add_argument(
+        "--out",
+        type=absolute_path,
+        metavar="DIR",
+        help="a new folder for the videos (default: sampled/step-N in the run folder)",
+    )
 
 
-def _checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=absolute_path, help=_RUN)
-    parser.add_argument("--best", action="store_true", help="take the checkpoint with the lowest held-out loss")
-    parser.add_argument("--config-dir", action="append", default=[], help="where the run's own adapter module is")
+def _sample(options: argparse.Namespace) -> dict[str, Any]:
+    run, checkpoint = _find_checkpoint(options)
+    settings = {key: getattr(options, key) for key in _SAMPLE_SETTINGS if getattr(options, key) is not None}
+    if options.images:
+        settings["images"] = [str(image) for image in options.images]
+    out = str(options.out) if options.out else None
+    arguments = {"checkpoint": checkpoint, "out": out, "base": options.base, "settings": settings}
+    return launcher.run_job("sample", run.config, options.config_dir, **arguments)
 
 
-def _report_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", type=absolute_path, nargs="+", help="runs, sweeps, or any folders that hold runs")
-    parser.add_argument("--out", type=absolute_path, help="the page (default: report.html in the first folder)")
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    _add_checkpoint_flags(parser)
+    parser.add_argument(
+        "--format",
+        choices=["diffusers", "merged", "comfyui"],
+        help="diffusers writes a LoRA file, or a pipeline if the run has no LoRA; merged always writes a pipeline; "
+        "comfyui writes one file with the model's original key names, for Wan only (default: what training writes)",
+    )
+    parser.add_argument(
+        "--weights",
+        choices=["ema", "raw"],
+        help="export the moving average of the weights, or the trained weights themselves (default: ema, if the run "
+        "has one)",
+    )
+    parser.add_argument(
+        "--out",
+        type=absolute_path,
+        metavar="DIR",
+        help="a new folder for the export (default: export or export-FORMAT in the run folder)",
+    )
 
 
 def _export(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _checkpoint(options)
+    run, checkpoint = _find_checkpoint(options)
     out = options.out or run.dir / (f"export-{options.format}" if options.format else "export")
     arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
     return launcher.run_job("export", run.config, options.config_dir, **arguments)
 
 
-def _sample(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _checkpoint(options)
-    options.images = options.images and list(map(str, options.images))
-    settings = {key: value for key in _SAMPLE_SETTINGS if (value := getattr(options, key)) is not None}
-    out = options.out and str(options.out)
-    arguments = {"checkpoint": checkpoint, "out": out, "base": options.base, "settings": settings}
-    return launcher.run_job("sample", run.config, options.config_dir, **arguments)
+def _add_report_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", type=absolute_path, nargs="+", help="the folders of runs or sweeps, or any folders that contain runs"
+    )
+    parser.add_argument(
+        "--out", type=absolute_path, metavar="FILE", help="the page to write (default: report.html in the first folder)"
+    )
 
 
 def _report(options: argparse.Namespace) -> dict[str, Any]:
@@ -99,30 +147,39 @@ def _report(options: argparse.Namespace) -> dict[str, Any]:
 
 
 VERBS = {
-    "sample": ("Make videos from a run's weights, beside the base model's.", _sample_flags, _sample),
-    "export": ("Write weights from a run's checkpoint.", _export_flags, _export),
-    "report": ("Write one self-contained page about a run, or one that compares several.", _report_flags, _report),
+    "sample": RunVerb(_add_sample_flags, _sample),
+    "export": RunVerb(_add_export_flags, _export),
+    "report": RunVerb(_add_report_flags, _report),
 }
 
 
-def parse(verb: str, arguments: list[str]) -> argparse.Namespace:
-    description, add_flags, _ = VERBS[verb]
-    parser = argparse.ArgumentParser(prog=f"vidtune {verb}", description=description, allow_abbrev=False)
-    add_flags(parser)
-    return parser.parse_args(arguments)
+def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run",
+        type=absolute_path,
+        help="a run folder, which stands for its newest intact checkpoint, or the folder of one checkpoint in it",
+    )
+    parser.add_argument("--best", action="store_true", help="take the checkpoint with the lowest held-out loss")
+    parser.add_argument(
+        "--config-dir",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="the folder that holds the run's model adapter, if that is neither built in nor an installed plugin; "
+        "its code is imported and run",
+    )
 
 
-def run(verb: str, arguments: list[str]) -> dict[str, Any]:
-    return VERBS[verb][2](parse(verb, arguments))
+def _find_checkpoint(options: argparse.Namespace) -> tuple[Run, str]:
+    """Return the run, and the path of the checkpoint to use.
 
-
-def _checkpoint(options: argparse.Namespace) -> tuple[Run, str]:
-    """The run, and the checkpoint to use. A run's own folder stands for its newest undamaged one."""
+    The path may be the run folder itself, for which the job takes the newest intact checkpoint.
+    """
     target: Path = options.run
-    named = target.parent.name == "checkpoints" and target.name.startswith("step-")
-    run = Run(target.parents[1] if named else target)
+    is_checkpoint = target.parent.name == "checkpoints" and target.name.startswith("step-")
+    run = Run(target.parents[1] if is_checkpoint else target)
     _require_trusted(run.config.model.adapter, options.config_dir)
-    if named and options.best:
+    if is_checkpoint and options.best:
         raise UserError(f"{target} is one checkpoint already. Remove --best, or give the run folder.")
     if not run.checkpoints:
         raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
@@ -130,7 +187,10 @@ def _checkpoint(options: argparse.Namespace) -> tuple[Run, str]:
 
 
 def _require_trusted(adapter: str, config_dirs: Sequence[str]) -> None:
-    """Importing a module runs it, and a run folder may come from anyone."""
+    """Refuse an adapter that is neither built in nor a plugin, unless the user has given a `--config-dir`.
+
+    Importing a module runs its code, and a run folder may come from anyone.
+    """
     packages = ("vidtune.models", *plugin_packages())
     if not config_dirs and not adapter.startswith(tuple(f"{package}." for package in packages)):
         raise UserError(

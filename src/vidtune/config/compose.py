@@ -1,120 +1,163 @@
-"""From overrides to a checked config, with Hydra's errors put in the user's terms."""
+"""Builds a checked config from overrides and YAML files, with Hydra. No error of Hydra's own reaches the user."""
 
-import importlib.util
-import json
+import contextlib
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import Glob
+from hydra.errors import CompactHydraException, ConfigCompositionException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
+from vidtune.config.diagnosis import diagnose, search_folders
+from vidtune.config.mistakes import as_override, unresolved
+from vidtune.config.overrides import hydra_overrides, parse_override, values_of
 from vidtune.config.schema import Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.validate import resolve_config
-from vidtune.config.values import explain, from_values, known_keys, unknown_key
-from vidtune.errors import UserError, require_choice
+from vidtune.config.values import from_values
+from vidtune.errors import UserError
 
 ConfigStore.instance().store(name="schema", node=Config)
-_PLUGINS = {"hydra/sweeper=optuna": "hydra-optuna-sweeper", "hydra/launcher=submitit": "hydra-submitit-launcher"}
 
 
 def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
-    """The checked config for command-line style overrides: `compose("model=svd", "optim.lr=1e-4")`."""
-    return to_config(_composed(hydra_overrides(overrides, outside_dirs(config_dirs))))
+    """Build and check the config of one job, from the same overrides as on the command line.
+
+    For example, `compose("model=svd", "optim.lr=1e-4")`. No weights and no clips are read.
+
+    Args:
+        *overrides: Strings of the form `group=option` or `section.key=value`. They cannot sweep over several values.
+        config_dirs: Folders with more `<group>/<option>.yaml` files, as with `--config-dir`.
+
+    Returns:
+        The config, with absolute paths, and with the defaults that depend on other keys filled in.
+
+    Raises:
+        UserError: If a key is unknown, a value is invalid, or a setting conflicts with another or has no effect.
+    """
+    return to_config(_compose(hydra_overrides(overrides, outside_dirs(config_dirs))))
+
+
+def to_config(composed: DictConfig) -> Config:
+    """Resolve the interpolations in what Hydra composed, and return it as a checked Config."""
+    return resolve_config(from_values(_resolved_values(composed)))
 
 
 def hydra_settings(arguments: Sequence[str]) -> DictConfig:
-    """The `hydra` node that all jobs of a command share, whatever it sweeps over."""
-    return _composed([text for text in arguments if not parse_override(text).is_sweep_override()], True).hydra
+    """Return the `hydra` node that all jobs of a command share. `arguments` come from `hydra_overrides`."""
+    return _compose(_fixed(arguments), with_hydra=True).hydra
 
 
-def _composed(arguments: list[str], with_hydra: bool = False) -> DictConfig:
-    try:
-        with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-            return hydra.compose("config", arguments, return_hydra_config=with_hydra)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise _in_plain_words(error) from error
+def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
+    """Raise UserError for a mistake that would stop Hydra from composing the jobs of a sweep.
+
+    `hydra_overrides` has checked the keys and values on the command line. That leaves the files of the options that are
+    swept, and the overrides in `hydra.sweeper.params`, which a recipe can hold. `settings` is from `hydra_settings`.
+    """
+    folders = search_folders(arguments)
+    groups = group_options(folders)
+    sweeper: Any = OmegaConf.to_container(settings.sweeper)
+    params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
+    hydra_overrides(params, folders)
+    # Overrides of single keys are left out, because they can depend on an option of another swept group.
+    fixed_groups = [text for text in _fixed(arguments) if parse_override(text).key_or_group in groups]
+    for override in map(parse_override, [*params, *arguments]):
+        if override.is_interval_sweep() and sweeper["_target_"].endswith(".BasicSweeper"):
+            raise UserError(
+                f"{override.input_line} is an interval, which a grid cannot cover. "
+                "List the values, as in optim.lr=1e-4,1e-3, or add hydra/sweeper=optuna."
+            )
+        group = override.key_or_group
+        if group not in groups or not override.is_sweep_override():
+            continue
+        options = values_of(override)
+        if options and isinstance(options[0], Glob):
+            options = options[0].filter(list(groups[group]))
+        for option in options:
+            if not groups[group][as_override(option)].is_relative_to(BUILT_IN):
+                _compose(hydra_overrides([*fixed_groups, f"{group}={option}"], folders))
 
 
 def through_hydra(task: Callable[[DictConfig], object], arguments: Sequence[str]) -> None:
-    """Hands over to Hydra's own command line, and so to its launchers, sweepers and callbacks."""
+    """Run `task` under Hydra's own command line, and so with its launchers, sweepers and callbacks.
 
-    # Hydra reads the name and module of a plain function.
+    `arguments` are Hydra's flags followed by the result of `hydra_overrides`. They replace `sys.argv`.
+    """
+
+    # Hydra reads the name and the module of its task, so that must be a plain function.
     def job(composed: DictConfig) -> object:
         return task(composed)
 
     sys.argv[1:] = arguments
-    hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
-
-
-def to_config(composed: DictConfig) -> Config:
+    overrides = [text for text in arguments if not text.startswith("-")]
     try:
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise explain(error) from error
-    return resolve_config(from_values(values))
-
-
-def hydra_overrides(overrides: Sequence[str], folders: Sequence[Path]) -> list[str]:
-    """The overrides as Hydra should get them, once every key and group option in them is known to exist."""
-    groups = group_options(folders)
-    arguments = [_checked(parse_override(text), groups) for text in overrides]
-    if folders:
-        paths = [f"file://{folder}" for folder in folders]
-        arguments.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")
-    return arguments
-
-
-def parse_override(text: str) -> Override:
-    try:
-        return OverridesParser.create().parse_override(text)
-    except HydraException as error:
-        key, equals, value = text.partition("=")
-        if not equals:
-            raise UserError(f"{text} is not an override. Write key=value.") from error
-        quoted = f"['{value.strip('[]')}']" if value.startswith("[") else f"'{value}'"
+        with _hydra_errors_raised():
+            hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
+    except (InterpolationResolutionError, MissingMandatoryValue) as error:
+        if "--resolve" in arguments:
+            _resolved_values(_compose(overrides))  # Hydra's error names no key in this case, and this one does.
+        raise unresolved(error) from error
+    except ConfigCompositionException as error:
+        raise diagnose(error, overrides, _compose_with_hydra, is_sweep="--multirun" in arguments) from error
+    except InstantiationException as error:
         raise UserError(
-            f'{text} cannot be parsed. Text with special characters needs inner quotes: "{key}={quoted}"'
+            f"The hydra.* settings do not describe a working launcher, sweeper or callback: {error.__cause__ or error}"
         ) from error
+    except CompactHydraException as error:
+        # A task or a launcher raises this to end a sweep with a message of its own.
+        print(error, file=sys.stderr)
+        sys.exit(1)
 
 
-def _checked(override: Override, groups: dict[str, dict[str, Path]]) -> str:
-    key, text = override.key_or_group, str(override.input_line)
-    if key.startswith(("hydra.", "hydra/")) or key == "hydra":
-        _require_plugin(text)
-        return text
-    if key in groups:
-        value = override.value()
-        for option in value.list if isinstance(value, ChoiceSweep) else [value]:
-            if not override.is_delete() and not isinstance(option, Glob | None):
-                require_choice(key, option, groups[key])
-        return text.lstrip("+")
-    if key.split(".")[:2] in (["model", "options"], ["strategy", "deepspeed"]):
-        # These keys are the adapter's or DeepSpeed's to check, and need no + whether or not a YAML lists them.
-        return text if override.is_delete() else "++" + text.lstrip("+")
-    if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name, _ in known_keys()):
-        raise unknown_key(key)
-    return text
+@contextlib.contextmanager
+def explaining_interpolations() -> Iterator[None]:
+    """Turn OmegaConf's error for a `${...}` or a `???` that it cannot resolve into a UserError."""
+    try:
+        yield
+    except (InterpolationResolutionError, MissingMandatoryValue) as error:
+        raise unresolved(error) from error
 
 
-def _require_plugin(text: str) -> None:
-    for start, package in _PLUGINS.items():
-        if text.startswith(start) and not importlib.util.find_spec(f"hydra_plugins.{package.replace('-', '_')}"):
-            raise UserError(f"{text} needs a Hydra plugin. Install it with `pip install {package}`.")
+def _resolved_values(composed: DictConfig) -> Any:
+    with explaining_interpolations():
+        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
 
 
-def _in_plain_words(error: BaseException) -> UserError:
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, OmegaConfBaseException):
-            return UserError(f"{explain(cause)}\n({str(error).splitlines()[0]})")
-        cause = cause.__cause__ or cause.__context__
-    return UserError("\n".join(str(error).strip().splitlines()[:4]))
+def _fixed(arguments: Sequence[str]) -> list[str]:
+    """Return the overrides that are not swept."""
+    return [text for text in arguments if not parse_override(text).is_sweep_override()]
+
+
+def _compose(arguments: Sequence[str], with_hydra: bool = False) -> DictConfig:
+    with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+        try:
+            return hydra.compose("config", list(arguments), return_hydra_config=with_hydra)
+        except Exception as error:  # Besides its own errors, Hydra raises ValueError, TypeError and others.
+            failure = error
+    raise diagnose(failure, arguments, _compose_with_hydra) from failure
+
+
+def _compose_with_hydra(arguments: Sequence[str]) -> DictConfig:
+    """Compose a config with its `hydra` node, and let Hydra's errors through."""
+    with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+        return hydra.compose("config", list(arguments), return_hydra_config=True)
+
+
+@contextlib.contextmanager
+def _hydra_errors_raised() -> Iterator[None]:
+    """Make Hydra's command line raise its errors. Otherwise it prints them in its own words and exits."""
+    before = os.environ.get("HYDRA_FULL_ERROR")
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+        else:
+            os.environ["HYDRA_FULL_ERROR"] = before

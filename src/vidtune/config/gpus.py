@@ -1,17 +1,19 @@
-"""TODO"""
+"""The types of GPU that `hardware.gpu` accepts, with the figures that the planner and the MFU metric need."""
 
 from typing import NamedTuple
 
 
 class GpuSpec(NamedTuple):
-    # A little under the name on the box where error correction or the driver takes a share.
+    """The memory and the peak speed of one type of GPU."""
+
+    # The usable memory. It is a little under the advertised size where error correction or the driver takes a share.
     gib: float
-    # Dense half-precision arithmetic with fp32 accumulation, from the maker's data sheet.
+    # Dense half-precision TFLOPS with fp32 accumulation, from the maker's data sheet.
     teraflops: float
     bf16: bool = True
 
 
-# A name that contains another comes first, since devices are matched by looking for these in their own name.
+# A device is recognised by searching its name for these, so a name that contains another must come before it.
 GPUS = {
     "b200": GpuSpec(178, 2250),
     "h200": GpuSpec(139.8, 989),

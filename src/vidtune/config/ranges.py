@@ -1,25 +1,52 @@
-"""Checks that the sections of the config share."""
+"""The ranges that the schema gives to its keys, beyond their types."""
 
 import math
-from collections.abc import Callable, Mapping
-from operator import attrgetter
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
-
-from vidtune.errors import UserError
 
 
 class Range(NamedTuple):
-    wanted: str
-    holds: Callable[[Any], bool]
+    """The values that a key accepts. `description` completes the sentence "It must be ..."."""
+
+    description: str
+    contains: Callable[[Any], bool]
+
+
+def between(lowest: int, highest: int) -> Range:
+    """Return the range from `lowest` to `highest`, both included."""
+    return Range(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
+
+
+def bucket_rows(table: Any) -> list[Any]:
+    """Return the rows of `data.buckets`, which is a list of rows or another trainer's table of them by aspect ratio."""
+    if isinstance(table, dict):
+        return list(table.values())
+    if isinstance(table, list):
+        return table
+    return []
+
+
+def _is_shape(value: Any, lengths: tuple[int, ...]) -> bool:
+    if not isinstance(value, list) or len(value) not in lengths:
+        return False
+    return all(type(side) in (int, float) and 1 <= side < 1e6 for side in value)
+
+
+def _is_bucket_table(table: Any) -> bool:
+    rows = bucket_rows(table)
+    return bool(rows) and all(_is_shape(row, lengths=(2, 3)) for row in rows)
+
+
+def _is_betas(pair: list[Any]) -> bool:
+    return len(pair) == 2 and all(isinstance(beta, float) and SHARE.contains(beta) for beta in pair)
 
 
 ABOVE_ZERO = Range("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
+FINITE = Range("finite", math.isfinite)
 SHARE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
-
-
-def check_ranges(section: object, ranges: Mapping[str, Range], prefix: str = "") -> None:
-    """A key that is null passes."""
-    for key, (wanted, holds) in ranges.items():
-        if (value := attrgetter(key)(section)) is not None and not holds(value):
-            raise UserError(f"{prefix}{key}={value} must be {wanted}.")
+SIZE = Range("[height,width], both above 0", lambda value: _is_shape(value, lengths=(2,)))
+BUCKETS = Range("a list or table of [height,width] or [frames,height,width]", _is_bucket_table)
+BETAS = Range("two numbers, each at least 0 and below 1", _is_betas)
+IMAGE_FILE = Range("a .png or .jpg file", lambda value: Path(value).suffix.lower() in (".png", ".jpg", ".jpeg"))

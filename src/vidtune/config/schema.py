@@ -1,235 +1,975 @@
-"""Every config key, its type and its default. docs/config.md describes them."""
+"""Every config key, with its type, default, help and accepted values.
 
+docs/reference.md is generated from this file by `make reference`, and error messages quote it. A new key is declared
+with `setting`, and classified in changes.py if it is fixed for a run or leaves the run's result unchanged.
+"""
+
+# `setting` returns a `dataclasses.field`, which the linter cannot see.
+# ruff: noqa: RUF009
+
+import dataclasses
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-_SAMPLES_FROM_DATA = 2
+from vidtune.config.gpus import GPUS
+from vidtune.config.ranges import (
+    ABOVE_ZERO,
+    BETAS,
+    BUCKETS,
+    FINITE,
+    IMAGE_FILE,
+    NOT_NEGATIVE,
+    SHARE,
+    SIZE,
+    Range,
+    between,
+)
+
+DTYPES = ("fp32", "bf16", "fp16")
+QUANTISED = ("fp8", "nf4")
+SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
+_DEFAULT_SAMPLE_COUNT = 2
 
 
-@dataclass
-class DataConfig:
-    source: str = "demo"
-    path: str | None = None
-    root: str | None = None
-    path_column: str | None = None
-    caption_column: str | None = None
-    caption_suffix: str | None = None
-    encoding: str | None = None
-    trigger: str | None = None
-    source_fps: float | None = None
-    mix: list[Any] | None = None
-    size: list[int] = "${model.native.size}"  # type: ignore[assignment]
-    frames: int = "${model.native.frames}"  # type: ignore[assignment]
-    fps: float | None = "${model.native.fps}"  # type: ignore[assignment]
-    # A list of rows, or another trainer's table of them by aspect ratio.
-    buckets: Any = None
-    variants: int = 4
-    holdout: float = 0.05
-    holdout_group: str | None = None
-    holdout_path: str | None = None
-    max_skipped: float = 0.5
-    cache: bool = True
-    cache_dir: str | None = None
-    shuffle_buffer: int = 256
-    retries: int = 5
-    shards_out: str | None = None
-    machine: int = 0
-    machines: int = 1
-    sheet: str = "outputs/contact-sheet.png"
-    inspect_limit: int | None = 10_000
+def setting(default: Any, help: str, example: str, range: Range | None = None, choices: tuple[str, ...] = ()) -> Any:
+    """Declare a config key as a field of its section.
 
-
-@dataclass
-class MemoryConfig:
-    checkpointing: str = "auto"
-    checkpoint_blocks: int | None = None
-    offload_activations: bool = False
-    stream_frozen: bool = False
-    chunks: int = 1
-    optimizer: str = "adamw"
-    step_in_backward: bool = False
-    text_encoder: str = "device"
-    vae: str = "device"
-    plan: bool = True
-
-
-@dataclass
-class SpeedConfig:
-    attention: str = "auto"
-    compile: bool | None = None
-    profile_step: int | None = None
-
-
-@dataclass
-class HardwareConfig:
-    gpus: int | None = None
-    gpu: str | None = None
-    gpu_gib: float | None = None
-    host_gib: float | None = None
-
-
-@dataclass
-class CheckpointConfig:
-    every_steps: int = 500
-    every_minutes: float = 30.0
-    keep_last: int = 2
-    keep_best: bool = True
-    background_gib: float = 4.0
-
-
-@dataclass
-class GuardsConfig:
-    max_skipped_steps: int = 5
-    divergence: float | None = 3.0
-    update_every_steps: int = 25
-
-
-@dataclass
-class EmaConfig:
-    decay: float | None = None
-
-
-@dataclass
-class RunConfig:
-    dir: str | None = None
-    export: bool = True
-    rehearse: bool = True
-
-
-@dataclass
-class ValidationConfig:
-    enabled: bool = True
-    every_steps: int | None = 100
-    clips: int = 32
-    levels: int = 5
-    sample_every_steps: int | None = 250
-    samples: int | None = None
-    prompts: list[str] = field(default_factory=list)
-    prompts_file: str | None = None
-    images: list[str] = field(default_factory=list)
-    negative_prompt: str = ""
-    inference_steps: int | None = None
-    guidance: float | None = None
-    seed: int = 0
-    size: list[int] | None = None
-    frames: int | None = None
-
-    @property
-    def asks_for_samples(self) -> bool:
-        """As opposed to getting them by default."""
-        shaped = self.negative_prompt or self.inference_steps or self.guidance or self.seed or self.size or self.frames
-        return bool(self.samples or self.prompts or self.images or shaped)
-
-    def sample_count(self, steps: int | None = None) -> int:
-        """`steps` is the length of the run. One that ends within a single interval samples only if asked to."""
-        if self.samples is not None:
-            return self.samples
-        if given := max(len(self.prompts), len(self.images)):
-            return given
-        brief = steps is not None and steps < (self.sample_every_steps or 0)
-        return 0 if brief and not self.asks_for_samples else _SAMPLES_FROM_DATA
-
-
-@dataclass
-class LoggerConfig:
-    name: str = "local"
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    run_name: str | None = None
-    tags: list[str] = field(default_factory=list)
-    mode: str | None = None
+    Args:
+        default: The default value, or an interpolation such as `${model.native.fps}` that takes it from another key.
+        help: Full sentences that stand alone. The first says what the key is, and is shown beside a suggestion.
+        example: A typical value, as it is written in an override.
+        range: The values that the key accepts, if its type allows more. It does not apply to null.
+        choices: The only values that the key accepts, besides null if its type allows that.
+    """
+    metadata = {"default": default, "help": help, "example": example, "range": range, "choices": choices}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass
 class NativeConfig:
-    """How the released model was trained. The data, objective and precision defaults follow from it."""
+    """How the released model was trained. The defaults of the data, the objective and the precision follow from it."""
 
-    size: list[int] = field(default_factory=lambda: [480, 720])
-    frames: int = 49
-    fps: float = 8.0
-    dtype: str = "bf16"
-    shift: float = 1.0
+    size: list[int] = setting(
+        [480, 720],
+        "The `[height,width]` at which the released model was trained. It is the default of `data.size`.",
+        example="[480,832]",
+    )
+    frames: int = setting(
+        49,
+        "The number of frames on which the released model was trained. It is the default of `data.frames`.",
+        example="81",
+    )
+    fps: float = setting(
+        8.0, "The frame rate at which the released model was trained. It is the default of `data.fps`.", example="16"
+    )
+    dtype: str = setting(
+        "bf16",
+        "The dtype in which the released model was trained. `precision=auto` computes in it on a GPU.",
+        example="fp16",
+        choices=DTYPES,
+    )
+    shift: float = setting(
+        1.0,
+        "The model's own timestep shift, which is the default of `objective.shift`. The presets use the shift of the "
+        "original samplers for Wan, and 1 for the other families.",
+        example="3",
+    )
 
 
 @dataclass
 class ModelConfig:
-    adapter: str = ""
-    path: str | None = None
-    revision: str | None = None
-    weights: str = "pretrained"
-    architecture: str | None = None
-    miniature: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+    """The model to fine-tune, and where its weights come from. A `model=` preset sets these keys."""
+
+    adapter: str = setting(
+        "",
+        "The import path of the model adapter, which is the `vidtune.Adapter` subclass that connects a model family to "
+        "vidtune. It has nothing to do with LoRA adapters.",
+        example="my_module.MyAdapter",
+    )
+    path: str | None = setting(
+        None,
+        "The pretrained pipeline, as a Hugging Face hub id or a folder in diffusers' format. The channels, the widths "
+        "and the task are read from it, so any pipeline of the preset's family works.",
+        example="owner/name",
+    )
+    revision: str | None = setting(
+        None,
+        "The hub branch, tag or commit of `model.path`. A run records the commit that it trained on, and its exports "
+        "use the same one.",
+        example="main",
+    )
+    weights: str = setting(
+        "pretrained",
+        "Which weights the model starts with. `pretrained` loads them from `model.path`. `random` builds the full-size "
+        "architecture with random weights, to measure speed and memory without downloading any. `miniature` builds a "
+        "tiny random pipeline, to try a config on a CPU.",
+        example="random",
+        choices=("pretrained", "random", "miniature"),
+    )
+    architecture: str | None = setting(
+        None,
+        "The name of the bundled full-size architecture that `model.weights=random` builds.",
+        example="wan1_3b",
+    )
+    miniature: str | None = setting(
+        None,
+        "The name of the bundled tiny architecture that `model.weights=miniature` builds.",
+        example="wan_t2v",
+    )
+    options: dict[str, Any] = setting(
+        {},
+        "Settings that belong to one model family, which are passed to its adapter's constructor. One example is "
+        "`model.options.expert=low_noise` for Wan 2.2.",
+        example="{expert:low_noise}",
+    )
     native: NativeConfig = field(default_factory=NativeConfig)
 
 
 @dataclass
 class SelectConfig:
-    mode: str = "full"
-    group: str | None = None
-    patterns: list[Any] = field(default_factory=list)
-    exclude: list[str] = field(default_factory=list)
-    rank: int | None = None
-    alpha: float | None = None
-    dropout: float = 0.0
-    dora: bool = False
-    rslora: bool = False
-    modules: list[Any] = field(default_factory=list)
-    init: str | None = None
+    """Which weights of the denoiser train, and the settings of a LoRA."""
+
+    mode: str = setting(
+        "full",
+        "Which weights train, as chosen with `select=`. `full` trains the whole denoiser, `temporal` the weights "
+        "through which frames exchange information, `lora` a LoRA, and `regex` the parameters that match "
+        "`select.patterns`.",
+        example="lora",
+        choices=("full", "temporal", "lora", "regex"),
+    )
+    group: str | None = setting(
+        None,
+        "The named group of parameters that `select=temporal` trains. Null means `temporal`. For SVD, `temporal_all` "
+        "adds the temporal convolutions, frame embeddings and mixers.",
+        example="temporal_all",
+    )
+    patterns: list[Any] = setting(
+        [],
+        "Regular expressions that choose the parameters to train under `select=regex`, or the LoRA's target modules "
+        "under `select=lora`. Each is searched for anywhere in a name, and one that matches nothing is an error. An "
+        "entry such as `{pattern:attn1,lr:1e-4,exclude:[bias]}` has its own learning rate and exclusions.",
+        example="[attn1,ffn]",
+    )
+    exclude: list[str] = setting(
+        [], "Regular expressions for the names to leave out of any selection.", example="[bias]"
+    )
+    rank: int | None = setting(None, "The rank of the LoRA. Null means 32.", example="64", range=ABOVE_ZERO)
+    alpha: float | None = setting(
+        None,
+        "The LoRA's alpha, which scales its output by alpha / rank. Null means the same as the rank.",
+        example="64",
+        range=ABOVE_ZERO,
+    )
+    dropout: float = setting(
+        0.0,
+        "The LoRA dropout probability. Its masks are drawn for each micro-batch, so they change with "
+        "`train.micro_batch` and with the device.",
+        example="0.1",
+        range=SHARE,
+    )
+    dora: bool = setting(
+        False, "Whether to train a DoRA, which is a LoRA that also learns the magnitude of each weight.", example="true"
+    )
+    rslora: bool = setting(
+        False, "Whether to use rank-stabilised LoRA (rsLoRA), which scales its output by alpha / √rank.", example="true"
+    )
+    modules: list[Any] = setting(
+        [],
+        "Regular expressions for the parameters that train in full beside a LoRA. Its entries have the same form as "
+        "those of `select.patterns`. Such a run can be exported only with the LoRA merged into the weights.",
+        example="[proj_out]",
+    )
+    init: str | None = setting(
+        None,
+        "An existing LoRA to continue from, as a `.safetensors` file or its folder. It supplies the target modules, "
+        "the rank and alpha. It must have the same rank in every layer, and be in diffusers' format or, for Wan, in "
+        "that of ComfyUI or musubi-tuner.",
+        example="runs/first/export",
+    )
 
 
 @dataclass
 class PrecisionConfig:
-    frozen: str = "auto"
-    trainable: str = "fp32"
-    compute: str = "auto"
+    """The dtypes of the denoiser's weights and computation. A `precision=` option sets all three keys."""
+
+    frozen: str = setting(
+        "auto",
+        "The dtype in which frozen weights are stored. `auto` follows `precision.compute`. `fp8` and `nf4` quantise "
+        "the frozen linear layers inside the blocks.",
+        example="bf16",
+        choices=("auto", *DTYPES, *QUANTISED),
+    )
+    trainable: str = setting(
+        "fp32",
+        "The dtype in which trainable weights are stored. With `bf16`, updates use stochastic rounding. `fp16` is "
+        "refused, because loss scaling needs fp32 gradients.",
+        example="bf16",
+        choices=DTYPES,
+    )
+    compute: str = setting(
+        "auto",
+        "The dtype in which the denoiser computes (mixed precision). `auto` follows weights that are set to bf16 or "
+        "fp16. Otherwise it is fp32 on a CPU and the model's own dtype on a GPU, with fp16 for a GPU that has no bf16. "
+        "`fp16` uses loss scaling.",
+        example="bf16",
+        choices=("auto", *DTYPES),
+    )
 
 
 @dataclass
 class StrategyConfig:
-    backend: str = "accelerate"
-    processes: int | None = None
-    context_parallel: int = 1
-    stage: int | None = None
-    offload: bool = False
-    nvme_path: str | None = None
-    deepspeed: dict[str, Any] = field(default_factory=dict)
-    shards: int | None = None
+    """How several devices share the work. A `strategy=` option sets the backend, the stage and the offload."""
+
+    backend: str = setting(
+        "accelerate",
+        "The library that distributes training, as chosen with `strategy=`. `accelerate` is DDP or a single device, "
+        "`deepspeed` is ZeRO, and `fsdp` is FSDP2. `auto` lets the planner pick the fastest settings that fit.",
+        example="fsdp",
+        choices=("accelerate", "deepspeed", "fsdp", "auto"),
+    )
+    processes: int | None = setting(
+        None,
+        "The number of training processes that vidtune starts on this node. Null means one for each GPU, or 1 without "
+        "any. Leave it unset under torchrun or another launcher.",
+        example="2",
+        range=ABOVE_ZERO,
+    )
+    context_parallel: int = setting(
+        1,
+        "The number of ranks over which context parallelism, or sequence parallelism, splits each clip's tokens. It "
+        "must divide the number of processes, and 1 turns it off.",
+        example="2",
+        range=between(1, 8),
+    )
+    stage: int | None = setting(
+        None,
+        "The DeepSpeed ZeRO stage, which `strategy=zero1`, `zero2` and `zero3` set. Stage 1 shards the optimizer "
+        "state, 2 also the gradients, and 3 also the weights.",
+        example="2",
+    )
+    offload: bool = setting(
+        False,
+        "Whether to use CPU offload for what ZeRO or FSDP shards, and run the optimizer step on the CPU. "
+        "`strategy=zero2_offload`, `zero3_offload` and `fsdp_offload` set it.",
+        example="true",
+    )
+    nvme_path: str | None = setting(
+        None,
+        "A folder to which `strategy=zero3_offload` offloads, instead of to CPU memory. It needs libaio and a C++ "
+        "compiler.",
+        example="/nvme/offload",
+    )
+    deepspeed: dict[str, Any] = setting(
+        {},
+        "Entries to add to DeepSpeed's JSON config, as in "
+        "`strategy.deepspeed.zero_optimization.reduce_bucket_size=100000000`. An entry is refused if another vidtune "
+        "key already decides it, or if DeepSpeed would ignore it.",
+        example="{wall_clock_breakdown:true}",
+    )
+    shards: int | None = setting(
+        None,
+        "The number of ranks over which FSDP shards one copy of the model. Null means the ranks of one node (hybrid "
+        "sharding). Raise it if a copy does not fit on one node.",
+        example="16",
+        range=ABOVE_ZERO,
+    )
+
+
+@dataclass
+class DataConfig:
+    """Where the clips are, how they are cut and resized, and where their encodings are cached."""
+
+    source: str = setting(
+        "demo",
+        "The layout of the dataset, as chosen with `data=`. `demo` is generated, `folder` is videos beside caption "
+        "files, `manifest` is a table of clips, `webvid` is a local copy of WebVid, and `webdataset` is tar shards.",
+        example="folder",
+        choices=SOURCES,
+    )
+    path: str | None = setting(
+        None,
+        "The location of the dataset: its folder, its manifest or its tar shards. For `data=webvid`, null means "
+        "`$WEBVID_ROOT`, or else `./data/webvid`.",
+        example="clips",
+    )
+    root: str | None = setting(
+        None,
+        "The folder from which the paths in a manifest start. Null means the manifest's own folder. Absolute paths "
+        "that were written on another machine are looked for here too.",
+        example="videos",
+    )
+    path_column: str | None = setting(
+        None,
+        "The manifest column that holds the paths of the videos. With null, vidtune looks for the usual names.",
+        example="video",
+    )
+    caption_column: str | None = setting(
+        None,
+        "The manifest column that holds the captions, or their field in each clip's `.json` file. With null, vidtune "
+        "looks for the usual names.",
+        example="prompt",
+    )
+    caption_suffix: str | None = setting(
+        None, "The extension of caption files. Null means `.txt` or `.caption`.", example=".cap"
+    )
+    encoding: str | None = setting(
+        None,
+        "The code page of captions and manifests that are not in UTF-8 or UTF-16. With null, Windows-1252 is read with "
+        "a notice.",
+        example="shift_jis",
+    )
+    trigger: str | None = setting(
+        None, "A trigger word to put before each caption that does not already start with it.", example="ohwx"
+    )
+    source_fps: float | None = setting(
+        None,
+        "The frame rate of clips that are stored as folders of images. Null means `data.fps`, so every image is used.",
+        example="24",
+        range=ABOVE_ZERO,
+    )
+    mix: list[Any] | None = setting(
+        None,
+        "Several datasets to train on together, in place of `data.path`. Each entry has a `path`, and a `weight` that "
+        "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
+        "`caption_suffix`, `encoding`, `trigger` and `source_fps`. Tar shards mix only with other tar shards.",
+        example="[{path:cats,weight:3},{path:dogs}]",
+    )
+    size: list[int] = setting(
+        "${model.native.size}",
+        "The training resolution, as `[height,width]`. Clips go into aspect ratio buckets that share this area.",
+        example="[480,832]",
+        range=SIZE,
+    )
+    frames: int = setting(
+        "${model.native.frames}",
+        "The number of frames in the longest bucket. Shorter clips get ¾, ½, ¼ or ⅛ of it, and still images get one "
+        "frame if the model allows that.",
+        example="49",
+        range=ABOVE_ZERO,
+    )
+    fps: float | None = setting(
+        "${model.native.fps}",
+        "The frame rate to which clips are resampled, by timestamp. Null keeps each clip's own frame rate.",
+        example="16",
+        range=ABOVE_ZERO,
+    )
+    buckets: Any = setting(
+        None,
+        "Your own buckets, as rows of `[height,width]` or `[frames,height,width]`, or as a table of aspect ratios such "
+        "as `{0.57:[720.0,1260.0]}`. Values that the model cannot take are rounded, with a notice. With null, the "
+        "buckets follow from `data.size` and `data.frames`.",
+        example="[[480,832],[832,480]]",
+        range=BUCKETS,
+    )
+    variants: int = setting(
+        4,
+        "The number of windows that are cut from a long video, spread evenly over it. It is also the number of times "
+        "that random conditioning, such as an inpainting mask, is drawn for each clip.",
+        example="1",
+        range=ABOVE_ZERO,
+    )
+    holdout: float = setting(
+        0.05,
+        "The share of the videos that are held out for validation and never train. With 0, every video trains.",
+        example="0.1",
+        range=SHARE,
+    )
+    holdout_group: str | None = setting(
+        None,
+        "A regular expression that keeps related clips on one side of the validation split. Clips whose paths give the "
+        "same match are all held out or all trained on. With null, each video's content decides.",
+        example="'([^/]+)-Scene-'",
+    )
+    holdout_path: str | None = setting(
+        None,
+        "A separate validation dataset, which is read in the same way as `data.path`. All of `data.path` then trains.",
+        example="held-out",
+    )
+    max_skipped: float = setting(
+        0.5,
+        "The largest share of the clips that may be skipped as unusable before the run stops. Rows whose videos were "
+        "never downloaded do not count.",
+        example="0.8",
+        range=between(0, 1),
+    )
+    cache: bool = setting(
+        True,
+        "Whether to precompute the latents and text embeddings before training, and cache them on disk. If false, "
+        "clips are encoded during training and the encoders stay in memory. Tar shards never use the cache.",
+        example="false",
+    )
+    cache_dir: str | None = setting(
+        None,
+        "The folder of the cache of latents and text embeddings, which several jobs can share. Null means "
+        "`$VIDTUNE_CACHE`, or else `vidtune` in `$XDG_CACHE_HOME` or `~/.cache`.",
+        example="/scratch/cache",
+    )
+    shuffle_buffer: int = setting(
+        256,
+        "The number of samples from streamed tar shards that are held for shuffling, over all ranks.",
+        example="1024",
+        range=ABOVE_ZERO,
+    )
+    retries: int = setting(
+        5,
+        "The number of failures in a row that the download of a tar shard survives. It continues from the same byte.",
+        example="10",
+        range=NOT_NEGATIVE,
+    )
+    shards_out: str | None = setting(
+        None,
+        "The folder to which `vidtune cache` writes the dataset as pre-encoded tar shards. Train on them with "
+        "`data=webdataset`.",
+        example="encoded",
+    )
+    machine: int = setting(
+        0,
+        "Which share of the shards in `data.shards_out` this machine writes, counted from 0 and below `data.machines`.",
+        example="1",
+        range=NOT_NEGATIVE,
+    )
+    machines: int = setting(
+        1, "The number of machines that share the work of writing `data.shards_out`.", example="4", range=ABOVE_ZERO
+    )
+    sheet: str = setting(
+        "outputs/contact-sheet.png",
+        "The image file in which `vidtune data` draws its contact sheet of the clips.",
+        example="sheet.png",
+        range=IMAGE_FILE,
+    )
+    inspect_limit: int | None = setting(
+        10_000,
+        "The largest number of clips that `vidtune data` reads from each dataset. Null reads them all.",
+        example="500",
+        range=ABOVE_ZERO,
+    )
 
 
 @dataclass
 class ObjectiveConfig:
-    distribution: str | None = None
-    mean: float | None = None
-    std: float | None = None
-    shift: float = "${model.native.shift}"  # type: ignore[assignment]
-    weighting: str = "none"
+    """How timesteps are sampled and weighted. A timestep is expressed as a noise level, from 0 (clean) to 1 (noise)."""
+
+    distribution: str | None = setting(
+        None,
+        "The distribution from which timesteps (noise levels) are sampled. Null means the family's own, which is "
+        "`logit_normal` for SVD and `uniform` for the others.",
+        example="logit_normal",
+        choices=("uniform", "logit_normal"),
+    )
+    mean: float | None = setting(
+        None,
+        "The mean of the noise level's logit under `objective.distribution=logit_normal`. Null means 0, or 0.7 for "
+        "SVD, whose logit is ln σ.",
+        example="0.5",
+        range=FINITE,
+    )
+    std: float | None = setting(
+        None,
+        "The standard deviation of the noise level's logit under `objective.distribution=logit_normal`. Null means 1, "
+        "or 1.6 for SVD, whose logit is ln σ.",
+        example="1.2",
+        range=ABOVE_ZERO,
+    )
+    shift: float = setting(
+        "${model.native.shift}",
+        "The timestep shift (flow shift) s, which maps a noise level u to s·u / (1 + (s−1)·u). A shift above 1 favours "
+        "high noise.",
+        example="5",
+        range=ABOVE_ZERO,
+    )
+    weighting: str = setting(
+        "none",
+        "How the loss is weighted by noise level. `bell` favours the middle levels, and `min_snr` is Min-SNR weighting "
+        "with γ = 5. Both are scaled to a mean of 1.",
+        example="min_snr",
+        choices=("none", "bell", "min_snr"),
+    )
 
 
 @dataclass
 class TrainConfig:
-    steps: int = 1000
-    batch_size: int = 8
-    micro_batch: int = 1
-    seed: int = 0
-    condition_dropout: float | None = None
-    condition_noise: float | None = None
+    """The length of the run, the batch size, the seed and the randomness of the conditioning."""
+
+    steps: int = setting(
+        1000,
+        "The number of optimizer steps in the run. To train for some epochs, use epochs × clips / `train.batch_size`.",
+        example="2000",
+        range=ABOVE_ZERO,
+    )
+    batch_size: int = setting(
+        8,
+        "The global batch size, which is the number of clips in one optimizer step over all devices. Gradient "
+        "accumulation makes up whatever the devices do not take in one pass. It need not be a multiple of the number "
+        "of devices.",
+        example="16",
+        range=ABOVE_ZERO,
+    )
+    micro_batch: int = setting(
+        1,
+        "The per-device batch size, which is the largest number of clips that one device takes in a forward pass. The "
+        "number of gradient accumulation steps follows from it and `train.batch_size`.",
+        example="2",
+        range=ABOVE_ZERO,
+    )
+    seed: int = setting(
+        0,
+        "The random seed of training. It decides the order of the clips, their windows, the noise, the noise levels, "
+        "dropout and the initial weights of a LoRA.",
+        example="42",
+    )
+    condition_dropout: float | None = setting(
+        None,
+        "Caption dropout: the share of samples that train the unconditional branch of classifier-free guidance. For "
+        "SVD it drops the image. Null means the family's own share, which is 0.1 for the built-in ones.",
+        example="0.05",
+        range=SHARE,
+    )
+    condition_noise: float | None = setting(
+        None,
+        "The standard deviation of the pixel noise that is added to a conditioning image (noise augmentation). With "
+        "null it is drawn from exp(N(−3, 0.5²)), and 0 turns it off. Wan adds no such noise.",
+        example="0.02",
+        range=NOT_NEGATIVE,
+    )
 
 
 @dataclass
 class OptimConfig:
-    lr: float = 1e-5
-    schedule: str = "constant"
-    warmup_steps: int | None = None
-    weight_decay: float = 0.01
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    max_grad_norm: float = 1.0
+    """The hyperparameters of AdamW, the learning rate schedule and gradient clipping."""
+
+    lr: float = setting(
+        1e-5,
+        "The peak learning rate of AdamW. `select=lora` raises the default to 1e-4.",
+        example="2e-4",
+        range=ABOVE_ZERO,
+    )
+    schedule: str = setting(
+        "constant",
+        "The learning rate schedule that follows the warm-up. `cosine` and `linear` decay towards 0 at the last step.",
+        example="cosine",
+        choices=("constant", "cosine", "linear"),
+    )
+    warmup_steps: int | None = setting(
+        None,
+        "The number of steps over which the learning rate warms up linearly. Null means a tenth of `train.steps`, and "
+        "at most 100.",
+        example="200",
+        range=NOT_NEGATIVE,
+    )
+    weight_decay: float = setting(
+        0.01,
+        "The weight decay of AdamW. It is not applied to one-dimensional parameters, such as biases and the gains of "
+        "norms.",
+        example="1e-4",
+        range=NOT_NEGATIVE,
+    )
+    betas: list[float] = setting(
+        [0.9, 0.999],
+        "AdamW's `[beta1,beta2]`, which are the decay rates of its first and second moments.",
+        example="[0.9,0.95]",
+        range=BETAS,
+    )
+    eps: float = setting(
+        1e-8, "AdamW's epsilon, which is added to the denominator of each update.", example="1e-10", range=ABOVE_ZERO
+    )
+    max_grad_norm: float = setting(
+        1.0,
+        "The global norm at which gradients are clipped. With 0 there is no gradient clipping.",
+        example="0.5",
+        range=NOT_NEGATIVE,
+    )
+
+
+@dataclass
+class MemoryConfig:
+    """Optimizations that trade time for GPU memory. All are exact, except 8-bit optimizer state and VAE tiling."""
+
+    checkpointing: str = setting(
+        "auto",
+        "Gradient checkpointing, which recomputes activations in the backward pass. `all` recomputes whole blocks and "
+        "uses the least memory. `attention` keeps the output of self-attention. `matmuls` also keeps the outputs of "
+        "linear layers and convolutions. `none` turns it off and is the fastest. `auto` means `attention`, unless "
+        "`strategy=auto` chooses another value.",
+        example="all",
+        choices=("auto", "all", "attention", "matmuls", "none"),
+    )
+    checkpoint_blocks: int | None = setting(
+        None,
+        "The number of blocks, counted from the first, that use gradient checkpointing. Null means all of them.",
+        example="20",
+        range=ABOVE_ZERO,
+    )
+    offload_activations: bool = setting(
+        False,
+        "CPU offload of activations: the tensors that checkpointed blocks keep wait in pinned host memory until the "
+        "backward pass. The copies run one block ahead and overlap with computation.",
+        example="true",
+    )
+    stream_frozen: bool = setting(
+        False,
+        "Block swap: the blocks' frozen weights stay in pinned host memory, and only two blocks are on the GPU at a "
+        "time. It suits LoRA training, and cannot be combined with ZeRO, FSDP or quantised weights.",
+        example="true",
+    )
+    chunks: int = setting(
+        1,
+        "Feed-forward chunking: the number of chunks of the token sequence on which feed-forward layers and norms run "
+        "in turn. A value above 1 costs one extra forward pass through those layers.",
+        example="4",
+        range=ABOVE_ZERO,
+    )
+    optimizer: str = setting(
+        "adamw",
+        "How AdamW's state is stored. `adamw` keeps it on the GPU. `paged` keeps it in pinned host memory, and copies "
+        "it over one tensor at a time. `8bit` is 8-bit Adam from bitsandbytes, and needs the `8bit` extra. "
+        "`paged_8bit` does both. Only `adamw` works under ZeRO and FSDP.",
+        example="8bit",
+        choices=("adamw", "paged", "8bit", "paged_8bit"),
+    )
+    step_in_backward: bool = setting(
+        False,
+        "Whether to fuse the optimizer step into the backward pass, so that the gradients are never all in memory "
+        "together. That rules out gradient accumulation and gradient clipping, so it needs `train.batch_size=1`, "
+        "`optim.max_grad_norm=0` and one device.",
+        example="true",
+    )
+    text_encoder: str = setting(
+        "device",
+        "Where the text encoder runs while captions are encoded. `device` is the GPU. `stream` is CPU offload, which "
+        "moves it to the GPU one layer at a time. `host` runs it on the CPU.",
+        example="stream",
+        choices=("device", "stream", "host"),
+    )
+    vae: str = setting(
+        "device",
+        "How the VAE runs. `device` gives it whole frames on the GPU. `tiled` is VAE tiling, which changes the latents "
+        "a little near the seams, so they get their own cache entries. `host` runs it on the CPU, which is exact and "
+        "slow.",
+        example="tiled",
+        choices=("device", "tiled", "host"),
+    )
+    plan: bool = setting(
+        True,
+        "Whether training first estimates its memory, and warns if the job does not fit. Without that plan, MFU "
+        "(`utilisation`) is not logged.",
+        example="false",
+    )
+
+
+@dataclass
+class SpeedConfig:
+    """The attention kernel, compilation and profiling."""
+
+    attention: str = setting(
+        "auto",
+        "The attention kernel. `auto` times the available kernels on the job's largest attention shape, and takes the "
+        "fastest. `flash`, `cudnn`, `efficient` and `math` are PyTorch's SDPA backends, and `sdpa` lets PyTorch pick "
+        "one. `xformers` and `flash_attn` (FlashAttention 3 or 2) need those packages.",
+        example="sdpa",
+        choices=("auto", "sdpa", "flash", "cudnn", "efficient", "math", "xformers", "flash_attn"),
+    )
+    compile: bool | None = setting(
+        None,
+        "Whether to apply `torch.compile` to each block, which needs a C++ compiler. Null means no, unless "
+        "`strategy=auto` turns it on.",
+        example="true",
+    )
+    profile_step: int | None = setting(
+        None,
+        "The step to record with the torch profiler. The trace goes to `profile.json.gz` in the run folder, and opens "
+        "in Perfetto.",
+        example="10",
+        range=ABOVE_ZERO,
+    )
+
+
+@dataclass
+class HardwareConfig:
+    """The machine to plan for. By default it is the current one."""
+
+    gpus: int | None = setting(
+        None,
+        "The number of GPUs to plan for, with up to 8 on each node. With 0, the plan is for a CPU.",
+        example="8",
+        range=NOT_NEGATIVE,
+    )
+    gpu: str | None = setting(
+        None,
+        "The type of GPU to plan for, which gives its memory, its speed and whether it has bf16. `a100` is the 80 GB "
+        "model. MFU is logged only on these types.",
+        example="h100",
+        choices=tuple(GPUS),
+    )
+    gpu_gib: float | None = setting(
+        None,
+        "The memory (VRAM) of each GPU, in GiB. In training it is a real limit: PyTorch may allocate only that much, "
+        "less the allowance for the CUDA context.",
+        example="24",
+        range=ABOVE_ZERO,
+    )
+    host_gib: float | None = setting(
+        None,
+        "The host memory (CPU RAM) of each node, in GiB. Training warns if the plan exceeds it, and does not enforce "
+        "it. If you describe the GPUs and leave this null, the plan assumes no limit.",
+        example="256",
+        range=ABOVE_ZERO,
+    )
+
+
+@dataclass
+class CheckpointConfig:
+    """When checkpoints are saved, and which of them are kept."""
+
+    every_steps: int = setting(
+        500,
+        "The number of steps between checkpoints, or 0 for no such interval. The last step is always saved.",
+        example="250",
+        range=NOT_NEGATIVE,
+    )
+    every_minutes: float = setting(
+        30.0,
+        "The number of minutes since the last checkpoint after which another is saved, or 0 for no such interval.",
+        example="60",
+        range=NOT_NEGATIVE,
+    )
+    keep_last: int = setting(2, "The number of newest checkpoints that are kept.", example="5", range=ABOVE_ZERO)
+    keep_best: bool = setting(
+        True, "Whether to also save and keep the checkpoint with the lowest held-out loss.", example="false"
+    )
+    background_gib: float = setting(
+        4.0,
+        "The size in GiB up to which a checkpoint is copied to host memory and written in the background. Training "
+        "waits while a larger one is written.",
+        example="16",
+        range=NOT_NEGATIVE,
+    )
+
+
+@dataclass
+class GuardsConfig:
+    """Checks on the health of a run: NaN or infinite values, divergence and stalled weights."""
+
+    max_skipped_steps: int = setting(
+        5,
+        "The number of skipped steps in a row that stops the run. A step is skipped if its loss or gradient is NaN or "
+        "infinite.",
+        example="10",
+        range=ABOVE_ZERO,
+    )
+    divergence: float | None = setting(
+        3.0,
+        "The factor by which the median loss of the last 20 steps may exceed its lowest value before vidtune warns of "
+        "divergence. Null turns the warning off.",
+        example="5",
+        range=Range("above 1", lambda value: 1 < value < math.inf),
+    )
+    update_every_steps: int = setting(
+        25,
+        "The number of steps between checks that the weights still change, or 0 for no checks.",
+        example="100",
+        range=NOT_NEGATIVE,
+    )
+
+
+@dataclass
+class EmaConfig:
+    """The exponential moving average (EMA) of the trainable weights."""
+
+    decay: float | None = setting(
+        None,
+        "The decay of an exponential moving average (EMA) of the trainable weights. Validation and exports then use "
+        "the average. With null there is no EMA.",
+        example="0.999",
+        range=Range("between 0 and 1", lambda value: 0 < value < 1),
+    )
+
+
+@dataclass
+class ValidationConfig:
+    """The held-out loss and the sample videos that show whether a run is learning."""
+
+    enabled: bool = setting(
+        True,
+        "Whether to compute the held-out loss and generate sample videos. The held-out clips do not train either way.",
+        example="false",
+    )
+    every_steps: int | None = setting(
+        100,
+        "The number of steps between measurements of the held-out loss (validation loss). It is also measured at the "
+        "start and at the end, and with null only then.",
+        example="50",
+        range=ABOVE_ZERO,
+    )
+    clips: int = setting(
+        32,
+        "The largest number of held-out clips on which the loss is measured. With 0 there is no held-out loss.",
+        example="64",
+        range=NOT_NEGATIVE,
+    )
+    levels: int = setting(
+        5,
+        "The number of evenly spaced noise levels at which the loss of each held-out clip is measured.",
+        example="9",
+        range=between(1, 100),
+    )
+    sample_every_steps: int | None = setting(
+        250,
+        "The number of steps between sets of sample videos. They are also generated at the start and at the end, and "
+        "with null only then. A run that is shorter than this interval makes none, unless a key such as "
+        "`validation.prompts` or `validation.samples` asks for them.",
+        example="500",
+        range=ABOVE_ZERO,
+    )
+    samples: int | None = setting(
+        None,
+        "The number of sample videos in each set, or 0 for none. Null means one for each prompt or image, or two if "
+        "you give neither. If there are more samples than prompts, the prompts repeat with new seeds.",
+        example="4",
+        range=NOT_NEGATIVE,
+    )
+    prompts: list[str] = setting(
+        [],
+        "The prompts of the sample videos. If you give none, vidtune uses the captions of held-out clips, or of "
+        "training clips if none are held out.",
+        example="['a kite rises','a kite dips']",
+    )
+    prompts_file: str | None = setting(
+        None,
+        "A UTF-8 text file with one prompt on each line. Its prompts are added to `validation.prompts`.",
+        example="prompts.txt",
+    )
+    images: list[str] = setting(
+        [],
+        "The first frames of an image-to-video model's sample videos, as images, or as videos whose first frames are "
+        "used. If you give none, vidtune takes them from the dataset.",
+        example="[kite.png]",
+    )
+    negative_prompt: str = setting(
+        "", "The negative prompt of the sample videos, which guidance steers away from.", example="blurry"
+    )
+    inference_steps: int | None = setting(
+        None,
+        "The number of denoising steps for each sample video. Null means the stock pipeline's default.",
+        example="30",
+        range=ABOVE_ZERO,
+    )
+    guidance: float | None = setting(
+        None,
+        "The classifier-free guidance scale of the sample videos. Null means the stock pipeline's default, and 1 turns "
+        "guidance off. For SVD it is the scale of the last frame.",
+        example="5",
+        range=Range("1 (no guidance) or more", lambda value: 1 <= value < 1000),
+    )
+    seed: int = setting(
+        0,
+        "The seed of the first sample video. Video n has this seed plus n, at every step.",
+        example="42",
+        range=Range("from 0 to 2**62", lambda value: 0 <= value <= 2**62),
+    )
+    size: list[int] | None = setting(
+        None,
+        "The `[height,width]` of the sample videos. Null means the training size, or the bucket that is nearest to the "
+        "shape of a first frame. A larger video can need more memory than training does.",
+        example="[480,832]",
+        range=SIZE,
+    )
+    frames: int | None = setting(
+        None,
+        "The number of frames in each sample video. Null means the length of the training clips. A longer video can "
+        "need more memory than training does.",
+        example="49",
+        range=ABOVE_ZERO,
+    )
+
+    @property
+    def asks_for_samples(self) -> bool:
+        """Whether the user has set a key that describes sample videos, and so is not just getting them by default."""
+        content = (self.samples, self.prompts, self.images, self.negative_prompt)
+        sampling = (self.inference_steps, self.guidance, self.seed, self.size, self.frames)
+        return any(content) or any(sampling)
+
+    def sample_count(self, steps: int | None = None) -> int:
+        """Return the number of sample videos in each set, for a run of `steps` steps if that is given.
+
+        A run that ends within the first sampling interval makes no videos unless the user asks for them.
+        """
+        if self.samples is not None:
+            return self.samples
+        if self.prompts or self.images:
+            return max(len(self.prompts), len(self.images))
+        is_short = steps is not None and steps < (self.sample_every_steps or 0)
+        if is_short and not self.asks_for_samples:
+            return 0
+        return _DEFAULT_SAMPLE_COUNT
+
+
+@dataclass
+class LoggerConfig:
+    """Where metrics and videos go besides the run folder. All keys except the name are for `logger=wandb`."""
+
+    name: str = setting(
+        "local",
+        "The experiment tracker, as chosen with `logger=`. `local` writes only to the run folder, and the others also "
+        "send a copy to Weights & Biases or TensorBoard.",
+        example="wandb",
+        choices=("local", "wandb", "tensorboard"),
+    )
+    project: str | None = setting(
+        None, "The wandb project. Null means `$WANDB_PROJECT`, or else `vidtune`.", example="kites"
+    )
+    entity: str | None = setting(
+        None, "The wandb user or team that owns the project. Null means wandb's own default.", example="my-team"
+    )
+    group: str | None = setting(
+        None,
+        "The wandb group of the run. Null means `$WANDB_RUN_GROUP`, or else the name of the sweep's folder.",
+        example="ablations",
+    )
+    run_name: str | None = setting(
+        None,
+        "The name of the run in wandb. Null means `$WANDB_NAME`, or else the name of the run's folder.",
+        example="first",
+    )
+    tags: list[str] = setting([], "The tags of the run in wandb.", example="[lora,kites]")
+    mode: str | None = setting(
+        None,
+        "Whether wandb uploads during the run (`online`), or logs to disk for a later `wandb sync` (`offline`). Null "
+        "means `$WANDB_MODE`, or else `online`.",
+        example="offline",
+        choices=("online", "offline"),
+    )
+
+
+@dataclass
+class RunConfig:
+    """The run folder, and what happens before and after the training loop."""
+
+    dir: str | None = setting(
+        None,
+        "The run folder, which receives the checkpoints, metrics, samples and export. If it holds a checkpoint, the "
+        "run resumes from there. A folder that another job is using is refused. Null means a new folder under "
+        "`outputs/`.",
+        example="runs/first",
+    )
+    export: bool = setting(
+        True, "Whether training ends by writing the trained weights to `export/` in the run folder.", example="false"
+    )
+    rehearse: bool = setting(
+        True,
+        "Whether to do a dry run before step 1 of everything that could fail later: a step on the largest bucket, "
+        "validation, a checkpoint and the export. The trained weights are the same either way.",
+        example="false",
+    )
 
 
 @dataclass
 class Config:
+    """All settings of a job, as `vidtune.compose` returns them. docs/reference.md lists the keys of each section."""
+
     model: ModelConfig = field(default_factory=ModelConfig)
     select: SelectConfig = field(default_factory=SelectConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
@@ -247,3 +987,30 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     run: RunConfig = field(default_factory=RunConfig)
+
+
+@dataclass(frozen=True)
+class KeySpec:
+    """What the schema declares about one key: its dotted name, its type and the arguments of its `setting`."""
+
+    name: str
+    type: Any
+    default: Any
+    help: str
+    example: str
+    range: Range | None
+    choices: tuple[str, ...]
+
+
+def _key_specs(section: Any, prefix: str) -> Iterator[KeySpec]:
+    for member in dataclasses.fields(section):
+        if dataclasses.is_dataclass(member.type):
+            yield from _key_specs(member.type, f"{prefix}{member.name}.")
+        else:
+            yield KeySpec(prefix + member.name, member.type, **member.metadata)
+
+
+# Every key by its dotted name, in the schema's order.
+KEYS = {spec.name: spec for spec in _key_specs(Config, "")}
+# The dotted name of everything that holds keys, such as `optim` and `model.native`.
+SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS))

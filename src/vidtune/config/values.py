@@ -1,7 +1,6 @@
-"""Between plain values, YAML files and the typed config."""
+"""Converts between the typed config, plain values and the YAML files that runs store."""
 
 import dataclasses
-import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,52 +10,46 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vidtune.config.schema import Config
+from vidtune.config.mistakes import check_value
+from vidtune.config.schema import KEYS, Config
+from vidtune.config.yaml_files import read_yaml_values
 from vidtune.errors import UserError
 
 
-def known_keys(node: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted leaf key of the schema, with its type."""
-    for field in dataclasses.fields(node):
-        if dataclasses.is_dataclass(field.type):
-            yield from known_keys(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field.type
-
-
-def unknown_key(key: str) -> UserError:
-    def likeness(name: str) -> float:
-        # People often get the leaf right and the section wrong, or leave the section out.
-        whole = difflib.SequenceMatcher(None, key, name).ratio()
-        leaf = difflib.SequenceMatcher(None, key.rpartition(".")[2], name.rpartition(".")[2]).ratio()
-        return max(whole, 0.85 * leaf) + 0.1 * min(whole, leaf)
-
-    names = [name for name, _ in known_keys()] + [field.name for field in dataclasses.fields(Config)]
-    return UserError(
-        f"{key} is not a config key. Did you mean {max(names, key=likeness)}?\n`vidtune --cfg job` prints every key."
-    )
-
-
-def explain(error: OmegaConfBaseException) -> UserError:
-    key = re.sub(r"\[\d+\]", "", str(error.full_key or ""))
-    if isinstance(error, KeyError | AttributeError) and key:
-        return unknown_key(key)
-    reason = str(error).splitlines()[0]
-    return UserError(f"{key}: {reason}" if key else reason)
-
-
 def from_values(values: dict[str, Any]) -> Config:
-    """Merges into a fresh schema, because Hydra lets `+key=value` past the one it composed with."""
+    """Build a Config from nested plain values, and raise UserError for an unknown key or a value of the wrong type.
+
+    Keys that are left out get their defaults. The values are merged into a fresh schema even if Hydra composed them,
+    because Hydra lets `+key=value` add any key.
+    """
+    escaped = literal(values)
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), literal(values)))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), escaped))
     except OmegaConfBaseException as error:
-        raise explain(error) from error
+        check_value("", escaped)
+        raise UserError(f"{error.full_key or 'The config'} has no valid value. Give it one.") from error
     assert isinstance(config, Config)
     return config
 
 
+def to_yaml(config: Config) -> str:
+    """Return the config as plain YAML, which `read_yaml` reads back unchanged."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def read_yaml(path: Path) -> Config:
+    """Read a config that `to_yaml` wrote. Nothing in the file is executed or interpolated."""
+    values = read_yaml_values(path)
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is not a vidtune config.")
+    try:
+        return from_values(values)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from error
+
+
 def literal(value: Any) -> Any:
-    """Escapes `${`, so that resolved text is not resolved again."""
+    """Escape each `${` in the strings of a value, so that OmegaConf does not take them for interpolations."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
     if isinstance(value, dict):
@@ -66,15 +59,7 @@ def literal(value: Any) -> Any:
     return value
 
 
-def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
-
-
-def read_yaml(path: Path) -> Config:
-    try:
-        values = yaml.safe_load(path.read_text(encoding="utf-8"))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{path} is not a vidtune config.")
-    return from_values(values)
+def known_keys() -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the type of each key in the schema."""
+    for spec in KEYS.values():
+        yield spec.name, spec.type
