@@ -1,4 +1,11 @@
-"""Fine-tune video diffusion models. Only the names in `__all__` are public."""
+"""Fine-tune video diffusion models.
+
+Only the names in `__all__` are public. They serve two purposes:
+
+- To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `load_runs`, `load_lora`
+  and `UserError`. See docs/python.md.
+- To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,24 +13,32 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vidtune.api import Plan, load_runs, plan, train
     from vidtune.config.compose import compose
+    from vidtune.config.schema import Config
     from vidtune.errors import UserError
     from vidtune.export.lora import load_lora
-    from vidtune.models.adapter import Adapter, Group, TokenPlan
-    from vidtune.objectives import EDM, FlowMatching, Objective, VPrediction
+    from vidtune.loading.parts import Parts
+    from vidtune.models.adapter import Adapter, Encoders, Group, TokenPlan
+    from vidtune.objectives import EDM, FlowMatching, Mix, Objective, VPrediction
     from vidtune.runs.folder import Run
-    from vidtune.types import Bucket, Clip, Geometry
+    from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 __all__ = [
     "EDM",
     "Adapter",
     "Bucket",
     "Clip",
+    "Config",
+    "Encoders",
     "FlowMatching",
     "Geometry",
     "Group",
+    "Mix",
     "Objective",
+    "Parts",
     "Plan",
     "Run",
+    "Shapes",
+    "Tensors",
     "TokenPlan",
     "UserError",
     "VPrediction",
@@ -34,16 +49,19 @@ __all__ = [
     "train",
 ]
 
-# Imported on use: the command line must answer without loading torch.
+# The module that defines each public name. It is imported on first use, so that the command line can start
+# without loading torch.
 _MODULES = {
     "api": ("Plan", "load_runs", "plan", "train"),
     "config.compose": ("compose",),
+    "config.schema": ("Config",),
     "errors": ("UserError",),
     "export.lora": ("load_lora",),
-    "models.adapter": ("Adapter", "Group", "TokenPlan"),
-    "objectives": ("EDM", "FlowMatching", "Objective", "VPrediction"),
+    "loading.parts": ("Parts",),
+    "models.adapter": ("Adapter", "Encoders", "Group", "TokenPlan"),
+    "objectives": ("EDM", "FlowMatching", "Mix", "Objective", "VPrediction"),
     "runs.folder": ("Run",),
-    "types": ("Bucket", "Clip", "Geometry"),
+    "types": ("Bucket", "Clip", "Geometry", "Shapes", "Tensors"),
 }
 
 

@@ -1,7 +1,13 @@
-"""Noise level, noising, target and loss.
+"""Training objectives: how a latent is noised, what the denoiser must predict, and how timesteps are sampled.
 
-Every objective is written in terms of one noise *level* from 0 (clean) to 1 (pure noise), so that one set of
-distributions, shifts and weightings serves them all.
+Every objective is written in terms of one noise *level*, from 0 (clean) to 1 (pure noise). One `TimestepSampler`
+therefore provides the distributions, shifts and loss weightings for all of them. With x0 the clean latent and ε
+standard normal noise, one sample is trained as follows:
+
+    level = timestep_sampler.at(a uniform random number)
+    noisy = objective.input(level).of(x0, ε)
+    target = objective.target(level).of(x0, ε)
+    loss = timestep_sampler.weight(level) * mse(denoiser(noisy, objective.timestep(level)), target)
 """
 
 import math
@@ -16,97 +22,179 @@ from vidtune.config.schema import ObjectiveConfig
 from vidtune.errors import UserError
 
 _MIN_SNR_GAMMA = 5.0  # Hang et al. 2023, arXiv 2303.09556
+# The number of evenly spaced quantiles over which the mean loss weight is taken.
+_WEIGHT_QUANTILES = 1000
 
 
 class Mix(NamedTuple):
-    """A weighted sum of the clean latent x0 and the noise ε."""
+    """The coefficients of a weighted sum of the clean latent x0 and the noise ε.
+
+    Attributes:
+        clean: The coefficient of x0.
+        noise: The coefficient of ε.
+    """
 
     clean: float
     noise: float
 
     def of(self, clean: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        """Compute the weighted sum.
+
+        Args:
+            clean: The clean latent x0.
+            noise: The noise ε, of the same shape.
+
+        Returns:
+            `self.clean * clean + self.noise * noise`.
+        """
         return self.clean * clean + self.noise * noise
 
 
 class Objective(ABC):
-    """What a family's denoiser is given and must answer at each level."""
+    """What a denoiser is given, and what it must predict, at each noise level.
+
+    Most models use `FlowMatching`, `VPrediction` or `EDM`. For another parameterisation, subclass this and define
+    `input`, `target` and `timestep`. They work on Python floats, for one sample at a time, and must accept every
+    level from 0 to 1. The loss is always the mean squared error between the prediction and the target.
+
+    Attributes:
+        distribution: How levels are sampled unless `objective.distribution` is set: "uniform" or "logit_normal".
+        mean: The mean of the level's logit under "logit_normal", unless `objective.mean` is set.
+        std: The standard deviation of that logit, unless `objective.std` is set.
+        bounds: The lowest and the highest level to train on, after `objective.shift` has been applied. A model with
+            several experts narrows this to the range of the expert that it trains.
+    """
 
     distribution = "uniform"
-    mean, std = 0.0, 1.0
+    mean = 0.0
+    std = 1.0
     bounds = (0.0, 1.0)
 
     @abstractmethod
-    def input(self, level: float) -> Mix: ...
+    def input(self, level: float) -> Mix:
+        """Define the noisy latent that the denoiser is given.
+
+        Args:
+            level: The noise level, from 0 (clean) to 1 (pure noise).
+
+        Returns:
+            The coefficients of x0 and ε. They include any scaling that the pipeline's scheduler applies in
+            `scale_model_input`.
+        """
 
     @abstractmethod
-    def target(self, level: float) -> Mix: ...
+    def target(self, level: float) -> Mix:
+        """Define what the denoiser must predict.
+
+        Args:
+            level: The noise level, from 0 (clean) to 1 (pure noise).
+
+        Returns:
+            The coefficients of x0 and ε. For example, a model that predicts the noise returns `Mix(0.0, 1.0)`.
+        """
 
     @abstractmethod
     def timestep(self, level: float) -> float:
-        """As the denoiser takes it. It must not fall as the level rises."""
+        """Convert a noise level to the timestep that the denoiser takes.
+
+        Args:
+            level: The noise level, from 0 (clean) to 1 (pure noise).
+
+        Returns:
+            The timestep, as a float, or as an int if the model takes whole timesteps. It must not fall as the level
+            rises, because `vidtune check` inverts this method by bisection.
+        """
 
 
 class FlowMatching(Objective):
-    """x = (1−σ)·x0 + σ·ε and the target is ε − x0, with σ the level (Lipman et al. 2023)."""
+    """Flow matching (Lipman et al. 2023): x = (1−σ)·x0 + σ·ε and the target is ε − x0, where σ is the level.
+
+    Args:
+        timesteps: The timestep at pure noise, which is the scheduler's `num_train_timesteps`.
+        bounds: The lowest and the highest level to train on.
+    """
 
     def __init__(self, timesteps: int = 1000, bounds: tuple[float, float] = (0.0, 1.0)) -> None:
-        self.timesteps, self.bounds = timesteps, bounds
+        self.timesteps = timesteps
+        self.bounds = bounds
 
     def input(self, level: float) -> Mix:
+        """Return the coefficients of (1−σ)·x0 + σ·ε."""
         return Mix(1 - level, level)
 
     def target(self, level: float) -> Mix:
+        """Return the coefficients of the velocity ε − x0, which are the same at every level."""
         return Mix(-1.0, 1.0)
 
     def timestep(self, level: float) -> float:
+        """Return σ·`timesteps`, without rounding."""
         return self.timesteps * level
 
 
 class VPrediction(Objective):
-    """x = √ᾱ·x0 + √(1−ᾱ)·ε and the target is √ᾱ·ε − √(1−ᾱ)·x0, at whole timesteps (Salimans and Ho 2022)."""
+    """v-prediction (Salimans and Ho 2022): x = √ᾱ·x0 + √(1−ᾱ)·ε and the target is √ᾱ·ε − √(1−ᾱ)·x0.
+
+    Args:
+        alphas_cumprod: The scheduler's ᾱ for each whole timestep, [num_train_timesteps].
+    """
 
     def __init__(self, alphas_cumprod: torch.Tensor) -> None:
         self._alphas: list[float] = alphas_cumprod.tolist()
 
     def input(self, level: float) -> Mix:
+        """Return the coefficients of √ᾱ·x0 + √(1−ᾱ)·ε, with the ᾱ of the level's timestep."""
         alpha = self._alphas[self.timestep(level)]
         return Mix(math.sqrt(alpha), math.sqrt(1 - alpha))
 
     def target(self, level: float) -> Mix:
+        """Return the coefficients of v = √ᾱ·ε − √(1−ᾱ)·x0."""
         clean, noise = self.input(level)
         return Mix(-noise, clean)
 
     def timestep(self, level: float) -> int:
+        """Return a whole timestep. Each timestep covers an equal share of the levels."""
         return min(int(level * len(self._alphas)), len(self._alphas) - 1)
 
 
 class EDM(Objective):
-    """Karras et al. 2022 with σ = level / (1 − level), so that logit-normal levels give log-normal σ.
+    """EDM (Karras et al. 2022) with σ = level / (1 − level), so that logit-normal levels give log-normal σ.
 
-    The paper's weighted error of the denoised estimate equals a plain error against (ε − σ·x0) / √(σ²+1),
-    which is the form used here because it stays finite at small σ.
+    The paper's weighted error of the denoised estimate equals a plain error against (ε − σ·x0) / √(σ²+1).
+    That form is used here, because it stays finite at small σ.
+
+    Args:
+        mean: The mean of ln σ, which the paper calls P_mean.
+        std: The standard deviation of ln σ, which the paper calls P_std.
     """
 
     distribution = "logit_normal"
 
     def __init__(self, mean: float, std: float) -> None:
-        self.mean, self.std = mean, std
+        self.mean = mean
+        self.std = std
 
     def input(self, level: float) -> Mix:
+        """Return the coefficients of (x0 + σ·ε) / √(σ²+1), which include the paper's input scaling c_in."""
         norm = math.hypot(level, 1 - level)
         return Mix((1 - level) / norm, level / norm)
 
     def target(self, level: float) -> Mix:
+        """Return the coefficients of (ε − σ·x0) / √(σ²+1)."""
         clean, noise = self.input(level)
         return Mix(-noise, clean)
 
     def timestep(self, level: float) -> float:
+        """Return ln(σ) / 4, which the paper calls c_noise."""
         return _logit(level) / 4
 
 
 @dataclass
 class TimestepSampler:
-    """Which levels a run trains on, and how much each counts."""
+    """The distribution of the noise levels that a run trains on, and the loss weight of each level.
+
+    The keys under `objective` in the config override the objective's own defaults. This class draws no random
+    numbers: the caller passes a uniform one to `at`.
+    """
 
     objective: Objective
     config: ObjectiveConfig
@@ -116,56 +204,75 @@ class TimestepSampler:
         self.distribution = config.distribution or objective.distribution
         if self.distribution == "uniform" and (config.mean is not None or config.std is not None):
             raise UserError("objective.mean and objective.std need objective.distribution=logit_normal.")
-        self.normal = NormalDist(objective.mean if config.mean is None else config.mean, config.std or objective.std)
+        mean = objective.mean if config.mean is None else config.mean
+        self.normal = NormalDist(mean, config.std or objective.std)
+
         # The bounds are on the shifted level, so they are carried back through the shift and the distribution.
-        self._low, self._high = (self._quantile(bound) for bound in objective.bounds)
-        self._mean_weight = fmean(self._raw_weight(self.at((i + 0.5) / 1000)) for i in range(1000))
+        low, high = objective.bounds
+        self._low_quantile = self._quantile_of(low)
+        self._high_quantile = self._quantile_of(high)
+
+        levels = [self.at((index + 0.5) / _WEIGHT_QUANTILES) for index in range(_WEIGHT_QUANTILES)]
+        self._mean_weight = fmean(self._raw_weight(level) for level in levels)
 
     def at(self, quantile: float) -> float:
-        """The level below which that share of the training samples lie."""
-        level = _inside(self._low + quantile * (self._high - self._low))
+        """Return the level below which this share of the training samples lie. This is the inverse of the CDF."""
+        level = _clamp_open(self._low_quantile + quantile * (self._high_quantile - self._low_quantile))
         if self.distribution == "logit_normal":
+            # The sigmoid, in a form that cannot overflow.
             level = (1 + math.tanh(self.normal.inv_cdf(level) / 2)) / 2
         return _shift(level, self.config.shift)
 
     def weight(self, level: float) -> float:
-        """Scaled to a mean of 1, so that a weighting does not change the learning rate's meaning."""
+        """Return a level's loss weight. Weights average 1, so a weighting does not rescale the learning rate."""
         return self._raw_weight(level) / self._mean_weight
 
     def describe(self) -> str:
+        """Return the distribution, the bounds, the shift and the weighting as one line for the console."""
         text = self.distribution
         if self.distribution == "logit_normal":
             text += f"({self.normal.mean:g}, {self.normal.stdev:g})"
         low, high = self.objective.bounds
         return f"{text} levels in [{low:g}, {high:g}], shift {self.config.shift:g}, weighting {self.config.weighting}"
 
-    def _quantile(self, level: float) -> float:
-        level = _shift(level, 1 / self.config.shift)
-        return self.normal.cdf(_logit(level)) if self.distribution == "logit_normal" else level
+    def _quantile_of(self, level: float) -> float:
+        """Return the quantile of a shifted level in the whole distribution, before the bounds cut it."""
+        unshifted = _shift(level, 1 / self.config.shift)
+        if self.distribution == "logit_normal":
+            return self.normal.cdf(_logit(unshifted))
+        return unshifted
 
     def _raw_weight(self, level: float) -> float:
         if self.config.weighting == "bell":
             return math.exp(-2 * (level - 0.5) ** 2) - math.exp(-0.5)
         if self.config.weighting == "min_snr":
             # The weight min(SNR, γ) is defined on the error of x0, which is a multiple of the error of the target.
-            given, wanted = self.objective.input(level), self.objective.target(level)
-            determinant = given.clean * wanted.noise - given.noise * wanted.clean
-            return min(given.clean**2, _MIN_SNR_GAMMA * given.noise**2) / determinant**2
+            noisy = self.objective.input(level)
+            target = self.objective.target(level)
+            determinant = noisy.clean * target.noise - noisy.noise * target.clean
+            return min(noisy.clean**2, _MIN_SNR_GAMMA * noisy.noise**2) / determinant**2
         return 1.0
 
 
 def weighted_error(prediction: torch.Tensor, target: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Each sample's mean squared error in fp32, times its weight, summed."""
-    return ((prediction.float() - target).square().flatten(1).mean(1) * weight).sum()
+    """Return the loss of a micro-batch: each sample's mean squared error, times its weight, summed over the samples.
+
+    `prediction` and `target` are [B, C, T, H, W], and `weight` is [B]. The result is an fp32 scalar.
+    """
+    errors = (prediction.float() - target).square().flatten(1).mean(1)
+    return (errors * weight).sum()
 
 
 def _shift(level: float, shift: float) -> float:
+    """Apply the timestep shift. Above 1 it moves levels towards pure noise, and `1 / shift` undoes it."""
     return shift * level / (1 + (shift - 1) * level)
 
 
-def _inside(value: float) -> float:
+def _clamp_open(value: float) -> float:
+    """Clamp to just inside (0, 1), where the logit and the normal distribution's inverse CDF are finite."""
     return min(max(value, 1e-12), 1 - 1e-12)
 
 
 def _logit(level: float) -> float:
-    return math.log(_inside(level) / (1 - _inside(level)))
+    level = _clamp_open(level)
+    return math.log(level / (1 - level))

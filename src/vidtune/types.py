@@ -1,4 +1,4 @@
-"""What the data side and the model side hand each other. Neither knows more of the other than this."""
+"""The types that data loading and model adapters exchange. Neither side imports anything else from the other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,14 @@ from PIL import Image
 
 from vidtune.utils import randomness
 
+# Tensors by name, such as an encoded sample: {"mean": [1, C, T, H, W], "text": [1, tokens, width]}.
 Tensors = dict[str, torch.Tensor]
+# The shapes of such tensors by name, without the batch dimension: {"mean": (C, T, H, W), "text": (tokens, width)}.
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Bucket(NamedTuple):
-    """The size of a clip in pixels."""
+    """The size of a clip before encoding, in frames and pixels. All clips of a micro-batch share one bucket."""
 
     frames: int
     height: int
@@ -26,7 +28,16 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """The clip sizes that a model accepts: `frame_step`·n + 1 frames, and sides that divide by `size_multiple`."""
+    """The clip sizes that a model accepts, in frames and pixels.
+
+    Attributes:
+        frame_step: A clip has `frame_step`·n + 1 frames. This is usually the VAE's temporal compression.
+        size_multiple: The height and the width are multiples of this. It is usually the VAE's spatial compression
+            times the denoiser's patch size.
+        min_frames: The smallest number of frames.
+        max_size: The largest (height, width), or None if there is no limit.
+        only: The one size that the model accepts, or None if it accepts several.
+    """
 
     frame_step: int
     size_multiple: int
@@ -35,38 +46,54 @@ class Geometry:
     only: Bucket | None = None
 
     def frames_within(self, frames: int) -> int:
-        """The largest legal count that is at most `frames`, or else the smallest legal one."""
+        """Return the largest accepted frame count that is at most `frames`, but never less than `min_frames`."""
         return max(self.min_frames, (frames - 1) // self.frame_step * self.frame_step + 1)
 
     def smallest(self) -> Bucket:
-        """A legal size with several latent frames and several tokens in each, for trial runs."""
+        """Return a small accepted size for trial runs. It has several latent frames, with several tokens in each."""
+        if self.only:
+            return self.only
         side = max(32, 2 * self.size_multiple)
-        return self.only or Bucket(self.frames_within(max(5, self.frame_step + 1)), side, side)
+        return Bucket(self.frames_within(max(5, self.frame_step + 1)), side, side)
 
     def nearest_side(self, pixels: float) -> int:
+        """Round a height or width to the nearest positive multiple of `size_multiple`."""
         return max(1, round(pixels / self.size_multiple)) * self.size_multiple
 
 
 @dataclass(frozen=True)
 class Clip:
-    """A window of a video at its bucket's size."""
+    """A window of a video, decoded, resized and cropped to its bucket.
 
-    pixels: torch.Tensor  # uint8 [F, H, W, 3]
+    Attributes:
+        pixels: The RGB frames, uint8 [F, H, W, 3], on the CPU.
+        fps: The frame rate of these frames.
+        metadata: The values from the dataset's row for this clip that `Adapter.metadata_keys` asks for.
+        key: Identifies this variant of this clip, and seeds `generator`.
+    """
+
+    pixels: torch.Tensor
     fps: float
     metadata: Mapping[str, Any] = field(default_factory=dict)
     key: str = ""
 
     @property
     def bucket(self) -> Bucket:
+        """The clip's number of frames, height and width."""
         return Bucket(*self.pixels.shape[:3])
 
     def video(self, device: torch.device | str = "cpu") -> torch.Tensor:
-        """fp32 [1, 3, F, H, W] in [-1, 1], as every VAE takes it."""
+        """Return the clip as video VAEs take it: a new fp32 tensor [1, 3, F, H, W] in [-1, 1], on `device`."""
         return self.pixels.to(device).permute(3, 0, 1, 2)[None].contiguous().float().div_(255).mul_(2).sub_(1)
 
     def first_frame(self) -> Image.Image:
+        """Return the first frame as image processors and image-to-video pipelines take it."""
         return Image.fromarray(self.pixels[0].numpy())
 
     def generator(self, purpose: str) -> torch.Generator:
-        """The same numbers whenever this variant of this clip asks for the same purpose."""
+        """Return a new CPU generator, seeded by `key` and by `purpose`, which is any label, such as "mask".
+
+        The same variant of the same clip always gets the same numbers for the same purpose. So it does not matter
+        which rank encodes a clip, or when.
+        """
         return randomness.generator(self.key, purpose)

@@ -1,4 +1,8 @@
-"""The parts of a diffusers pipeline, each built or loaded on its own."""
+"""The components of a diffusers pipeline, each of which can be described, built empty or loaded on its own.
+
+`Parts` is the interface. `pretrained.py` implements it for local folders and hub repositories, and `random_weights.py`
+for random weights.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -17,23 +21,42 @@ from vidtune.errors import UserError, require_choice
 from vidtune.utils.files import read_json
 from vidtune.utils.modules import CPU, assign, read_ahead, storage_dtype
 
+# A model's state dict, on the CPU. Each tensor is read or made when it is asked for.
 Weights = Mapping[str, torch.Tensor]
 
-# Larger encoders run in bf16, as they were released; smaller ones, all VAEs among them, in fp32. The rule ignores
-# the device and the precision policy, so that every job of a sweep shares one cache.
-_FP32_PARAMETERS = 1_000_000_000
+# Encoders with at least this many parameters run in bf16, as they were released. Smaller ones, which include all VAEs,
+# run in fp32. The rule ignores the device and the precision policy, so that every job of a sweep shares one cache.
+_BF16_FROM_PARAMETERS = 1_000_000_000
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
 
 class Parts(ABC):
-    """A pipeline's description, with somewhere to get its weights from."""
+    """The components ("parts") of a diffusers pipeline, by their names in model_index.json.
 
-    # The hub commit in use, if the weights come from the hub.
+    An adapter is given one as `parts`, and need not know whether the weights come from a folder, from the hub or from
+    a random generator. It mostly calls `config("vae")` to read a config, `empty("vae")` for values that only the
+    constructed model has, and `load("scheduler")`. None of these calls reads or downloads weights.
+
+    vidtune constructs the `Parts` from the `model` config, so an outside adapter never subclasses it.
+
+    Args:
+        origin: The folder, the hub repository or a description of the model. `str(parts)` returns it, for messages.
+        index: The contents of the pipeline's model_index.json.
+
+    Attributes:
+        pipeline: The class name of the pipeline, such as "WanPipeline".
+        names: The names of the components that are present, such as "vae" and "transformer".
+        settings: The pipeline's constructor arguments that are not components, such as `boundary_ratio`.
+        commit: The hub commit in use, or None if the model does not come from the hub.
+    """
+
     commit: str | None = None
 
     def __init__(self, origin: str, index: Mapping[str, Any]) -> None:
-        """`index` is the pipeline's model_index.json."""
-        self.origin, self.index = origin, index
+        self.origin = origin
+        self.index = index
         self.pipeline = str(index.get("_class_name"))
+        # A component is listed as [library, class name], and an absent one as [null, null].
         public = {key: value for key, value in index.items() if not key.startswith("_")}
         self.settings = {key: value for key, value in public.items() if not isinstance(value, list)}
         self.names = [key for key, value in public.items() if isinstance(value, list) and all(value)]
@@ -42,106 +65,188 @@ class Parts(ABC):
     def __str__(self) -> str:
         return self.origin
 
-    def part_class(self, name: str) -> Any:
-        """Only classes of diffusers and transformers: a model folder never chooses other code to run."""
-        if name not in self.names:
-            raise UserError(f"{self} has no {name} in its model_index.json. Give a complete pipeline folder.")
-        library, class_name = self.index[name]
-        found = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None)
-        if not inspect.isclass(found):
-            raise UserError(f"{self} needs {library}.{class_name} for its {name}, which is not a stock class.")
-        return found
-
-    def has_weights(self, name: str) -> bool:
-        return issubclass(self.part_class(name), nn.Module)
-
     def config(self, name: str) -> Any:
-        """The config of a model or scheduler, with its class's defaults filled in. No weight is read."""
+        """Read the config of a model or a scheduler.
+
+        Args:
+            name: The component's name.
+
+        Returns:
+            The config with its class's defaults filled in, and its keys as attributes. It is a `FrozenDict` for a
+            class of diffusers, and the model's own config class for a class of transformers.
+        """
         if name not in self._configs:
-            kind, stored = self.part_class(name), self.stored_config(name)
-            if issubclass(kind, transformers.PreTrainedModel):
-                self._configs[name] = kind.config_class(**stored)
+            part_class = self.part_class(name)
+            stored = self.stored_config(name)
+            if issubclass(part_class, transformers.PreTrainedModel):
+                self._configs[name] = part_class.config_class(**stored)
             else:
-                arguments = inspect.signature(kind.__init__).parameters.values()
+                arguments = inspect.signature(part_class.__init__).parameters.values()
                 defaults = {arg.name: arg.default for arg in arguments if arg.default is not arg.empty}
                 self._configs[name] = FrozenDict(defaults | stored)
         return self._configs[name]
 
     def empty(self, name: str) -> Any:
-        """The model with its parameters on the meta device. Buffers, which are computed, are real."""
-        kind = self.part_class(name)
+        """Build a model without its weights.
+
+        Args:
+            name: The name of a component that is a model.
+
+        Returns:
+            A new model, frozen and in eval mode, with its parameters on the meta device. Its buffers are real, and
+            hold what the constructor computed rather than what the checkpoint stores.
+        """
+        part_class = self.part_class(name)
         with init_empty_weights(include_buffers=False):
-            model = self._construct(kind, name)
-        if issubclass(kind, transformers.PreTrainedModel):
+            model = self._construct(part_class, name)
+        if issubclass(part_class, transformers.PreTrainedModel):
             model.tie_weights()
         return model.eval().requires_grad_(False)
 
-    def _construct(self, kind: Any, name: str) -> Any:
-        if issubclass(kind, transformers.PreTrainedModel):
-            return kind(self.config(name))
-        stored, arguments = self.stored_config(name), inspect.signature(kind.__init__).parameters
-        built = kind(**{key: value for key, value in stored.items() if key in arguments})
-        # Pipelines read some keys that are no constructor arguments.
-        built.register_to_config(**{k: v for k, v in stored.items() if k not in arguments and not k.startswith("_")})
-        return built
-
     def load(self, name: str, device: torch.device = CPU) -> Any:
-        """A frozen encoder, tokenizer, image processor or scheduler."""
-        kind = self.part_class(name)
-        if issubclass(kind, diffusers.SchedulerMixin):
-            return self._construct(kind, name)
+        """Load an encoder, a tokenizer, an image processor or a scheduler.
+
+        Args:
+            name: The component's name.
+            device: Where to put it, if it is a model.
+
+        Returns:
+            A new instance. A model is frozen, in eval mode, and in the dtype that `dtype_at` gives for its size.
+        """
+        part_class = self.part_class(name)
+        if issubclass(part_class, diffusers.SchedulerMixin):
+            return self._construct(part_class, name)
         if not self.has_weights(name):
             return self._load_processor(name)
         return self.load_model(name, self.dtype_at(self.size(name)), device)
 
-    @staticmethod
-    def dtype_at(parameters: int) -> torch.dtype:
-        """What a frozen part of this size runs in."""
-        return torch.float32 if parameters < _FP32_PARAMETERS else torch.bfloat16
-
-    def size(self, name: str) -> int:
-        """In parameters."""
-        return sum(parameter.numel() for parameter in self.empty(name).parameters())
-
     def load_model(self, name: str, dtype: torch.dtype, device: torch.device = CPU) -> Any:
+        """Load a model in a given dtype, one tensor at a time.
+
+        Args:
+            name: The name of a component that is a model.
+            dtype: The dtype of its floating-point weights, except those that its class keeps in fp32.
+            device: Where to put it.
+
+        Returns:
+            A new model, frozen and in eval mode.
+        """
         model = self.empty(name)
         weights = self.weights(name, model)
 
-        def cast(key: str) -> torch.Tensor:
+        def read_and_cast(key: str) -> torch.Tensor:
             tensor = weights[key]
             return tensor.to(storage_dtype(model, key, tensor, dtype))
 
-        for key, tensor in read_ahead(cast, list(weights)):
+        for key, tensor in read_ahead(read_and_cast, list(weights)):
             assign(model, key, tensor.to(device))
         if hasattr(model, "tie_weights"):
             model.tie_weights()
+        # This moves the buffers that are not in the state dict.
         return nn.Module.to(model, device)
 
-    def require_weights(self) -> None:  # noqa: B027
-        """Makes sure that every part's weights are at hand, as a pipeline export needs them."""
+    def part_class(self, name: str) -> Any:
+        """Look up a component's class.
+
+        Args:
+            name: The component's name.
+
+        Returns:
+            A class of diffusers or transformers.
+
+        Raises:
+            UserError: The pipeline has no such component, or its class is from another library. A model folder must
+                never be able to choose other code to run.
+        """
+        if name not in self.names:
+            raise UserError(f"{self} has no {name} in its model_index.json. Give a complete pipeline folder.")
+        library, class_name = self.index[name]
+        found = getattr(_LIBRARIES.get(library), class_name, None)
+        if not inspect.isclass(found):
+            raise UserError(f"{self} needs {library}.{class_name} for its {name}, which is not a stock class.")
+        return found
+
+    def has_weights(self, name: str) -> bool:
+        """Return whether the component `name` is a model, and not a tokenizer, a processor or a scheduler."""
+        return issubclass(self.part_class(name), nn.Module)
+
+    def size(self, name: str) -> int:
+        """Return the number of parameters of the model `name`, without reading its weights."""
+        return sum(parameter.numel() for parameter in self.empty(name).parameters())
+
+    @staticmethod
+    def dtype_at(parameters: int) -> torch.dtype:
+        """Return the dtype of a frozen encoder with this many parameters: fp32 below one billion, else bf16."""
+        return torch.float32 if parameters < _BF16_FROM_PARAMETERS else torch.bfloat16
+
+    def _construct(self, part_class: Any, name: str) -> Any:
+        if issubclass(part_class, transformers.PreTrainedModel):
+            return part_class(self.config(name))
+        stored = self.stored_config(name)
+        accepted = inspect.signature(part_class.__init__).parameters
+        part = part_class(**{key: value for key, value in stored.items() if key in accepted})
+        # Pipelines read some config keys that are not constructor arguments.
+        others = {key: value for key, value in stored.items() if key not in accepted and not key.startswith("_")}
+        part.register_to_config(**others)
+        return part
+
+    # Each source of weights implements the methods below.
 
     @abstractmethod
-    def stored_config(self, name: str) -> dict[str, Any]: ...
+    def stored_config(self, name: str) -> dict[str, Any]:
+        """Return the config of the component `name` as it is stored, without its class's defaults."""
 
     @abstractmethod
     def weights(self, name: str, model: nn.Module) -> Weights:
-        """Every stored tensor of `model`, each read when it is asked for. A mismatch is refused at once."""
+        """Open a model's weights.
+
+        Args:
+            name: The name of a component that is a model.
+            model: That model, from `empty`.
+
+        Returns:
+            A value for each key of `model.state_dict()`, on the CPU and in its stored dtype. Each is read when it is
+            asked for.
+
+        Raises:
+            UserError: The stored tensors do not have the model's names and shapes. This is checked at once.
+        """
 
     @abstractmethod
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
-        """A JSON value that changes whenever the part does. `digest` hashes a file's content."""
+        """Identify a component, for cache keys.
+
+        Args:
+            name: The component's name.
+            digest: A function that hashes a file's content.
+
+        Returns:
+            A value that JSON can hold, and that changes whenever the component does.
+        """
 
     @abstractmethod
     def place(self, name: str, folder: Path) -> None:
-        """Makes `folder` hold the unchanged part, for an export."""
+        """Put an unchanged component into an export, in diffusers' format.
+
+        Args:
+            name: The component's name.
+            folder: The folder to create for it.
+        """
+
+    def require_weights(self) -> None:  # noqa: B027
+        """Make sure that the weights of every component are on this machine, as a pipeline export needs them."""
 
     @abstractmethod
-    def _load_processor(self, name: str) -> Any: ...
+    def _load_processor(self, name: str) -> Any:
+        """Load a tokenizer or an image processor."""
 
 
 class LazyWeights(Weights):
+    """A state dict that calls `make(name)` each time that a tensor is asked for, and keeps none of them."""
+
     def __init__(self, names: Iterable[str], make: Callable[[str], torch.Tensor]) -> None:
-        self._names, self._make = list(names), make
+        self._names = list(names)
+        self._make = make
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._make(name)
@@ -154,7 +259,11 @@ class LazyWeights(Weights):
 
 
 def bundled(kind: str, name: str | None) -> dict[str, Any]:
-    """The description of a full-size `architecture` or of a `miniature`."""
-    files = {path.stem: path for path in (Path(__file__).parents[1] / "models" / f"{kind}s").glob("*.json")}
+    """Read the description of a pipeline that ships with vidtune: its class, and each component's class and config.
+
+    `kind` is "architecture" for a model at its released size, or "miniature" for a tiny one with the same classes.
+    """
+    folder = Path(__file__).parents[1] / "models" / f"{kind}s"
+    files = {path.stem: path for path in folder.glob("*.json")}
     require_choice(f"model.{kind}", name, files)
     return read_json(files[str(name)])

@@ -1,1 +1,1 @@
-"""Model families behind one adapter interface, and the loading of their parts."""
+"""The `Adapter` interface, the model families that implement it, and the code that runs their encoders."""

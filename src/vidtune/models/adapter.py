@@ -1,4 +1,22 @@
-"""The interface between a model family and everything else. docs/adding-a-model.md walks through it."""
+"""The interface that a model family implements. docs/adding-a-model.md walks through an example.
+
+An adapter tells vidtune how to encode data for one family, how to call its denoiser, and how to drive its stock
+diffusers pipeline. The rest of vidtune knows no family. A clip passes through the adapter as follows:
+
+    # Once. The result is cached.
+    sample = encode_text(encoders, caption) | encode_video(encoders, clip) | encode_condition(encoders, clip, noise)
+
+    # In each step, for each sample, on the CPU.
+    sample = unconditional(sample)  # Only if condition dropout picks this sample.
+    x0 = clean_latents(sample, generator)
+    noisy, target, timestep = ...  # From x0, random noise and `objective()`.
+
+    # In each step, for each micro-batch, on the training device.
+    inputs = denoiser_inputs(noisy, timestep, sample, dtype)
+    loss = mse(predict(model, inputs, noisy.shape), target)
+
+In shapes, B is the batch size, C the number of latent channels, and T, H and W the latent's frames, height and width.
+"""
 
 import inspect
 import math
@@ -14,29 +32,44 @@ from vidtune.loading.parts import Parts
 from vidtune.objectives import Objective
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
+# The pipeline's frozen components by their names in model_index.json, such as `encoders["vae"]` and
+# `encoders["tokenizer"]`. Each is loaded when it is first indexed, so use `[]` and not `get` or `in`. They can be on
+# different devices, so send each input to its model's own `.device`.
 Encoders = Mapping[str, Any]
-ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
 
 
 class Group(NamedTuple):
-    """Parameters that users can select by one name, with what they are in plain words."""
+    """A set of the denoiser's parameters that users can train by name, with `select.group`.
+
+    Attributes:
+        pattern: A regular expression that is searched for in each parameter's name.
+        description: What these parameters are, in plain words. It is shown to the user.
+    """
 
     pattern: str
     description: str
 
 
 class TokenPlan(NamedTuple):
-    """How the blocks' arguments are split along the sequence, for context parallelism."""
+    """How context parallelism splits the arguments of the denoiser's blocks along the token sequence.
+
+    Attributes:
+        heads: The number of attention heads.
+        streams: The names of the block's arguments that hold tokens, each [B, tokens, width], and that the block
+            returns updated. The video's comes first. A model with joint attention lists the text's second.
+        tables: The names of the block's arguments that have an entry for each video token, such as a rotary
+            embedding, each with the axis that counts the tokens.
+        attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
+            to each other.
+    """
 
     heads: int
-    # The arguments, each [B, tokens, width], that a block returns updated. The video's comes first.
     streams: tuple[str, ...]
-    # The arguments that have an entry for each video token, with the axis that counts them.
     tables: Mapping[str, int]
-    # A pattern for the attention modules in which the streams' tokens attend to each other.
     attention: str = r"\.attn1$"
 
 
+ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
 SELF_ATTENTION = Group(
     r"\.attn1\.",
     "self-attention. This model has no layers for time alone: frames exchange information only there, "
@@ -45,157 +78,411 @@ SELF_ATTENTION = Group(
 
 
 class Adapter(ABC):
-    """All that is particular to one family. Outside it, latents are always [B, C, T, H, W].
+    """Everything that is particular to one model family.
 
-    Constructor keywords after `parts` are the family's `model.options`. Encoders return tensors with a batch
-    dimension of 1, which are cached, merged into one `sample` mapping and concatenated into batches.
+    A subclass must set `pipelines` and `blocks`, and define `geometry`, `objective`, `shapes`, `encode_video` and
+    `denoiser_inputs`. A model that reads text must also define `encode_text`. The defaults of all other members suit
+    a text-to-video transformer. Attributes that depend on the checkpoint can be set in the constructor.
+
+    Outside the adapter, latents are always [B, C, T, H, W]. The three `encode_*` methods run without gradients, on
+    one caption or clip at a time, and return tensors with a batch dimension of 1. Their results are cached, merged
+    into one `sample` mapping and concatenated into batches. So their keys must differ from each other, and from
+    `noisy`, `target`, `timestep` and `weight`, which training adds.
+
+    An adapter holds no weights. Many commands construct one only to ask it about shapes, so its constructor should
+    read configs and nothing larger.
+
+    Args:
+        parts: The pipeline's components. Any further parameters of a subclass's constructor are the family's
+            `model.options`, which are checked against the parameters' names and annotations.
+
+    Attributes:
+        pipelines: The class names of the stock pipelines whose folders this adapter accepts.
+        denoiser: The name of the component that trains, as in model_index.json.
+        blocks: The class names of the denoiser's repeated blocks. They are the units of gradient checkpointing,
+            sharding, compilation, block swap and quantisation.
+        groups: The sets of parameters that `select.group` can name. `select=temporal` trains the one named `temporal`.
+        lora_targets: A regular expression for the names of the linear layers that get a LoRA by default.
+        text_parts: The components that `encode_text` uses. If there are none, it is never called. The cache key of
+            each stage of encoding covers the components that are listed for it, so list all that it uses.
+        video_parts: The components that `encode_video` uses.
+        condition_parts: The components that `encode_condition` uses. If there are none, it is never called.
+        condition_dropout: The share of samples that train the unconditional branch of classifier-free guidance,
+            unless `train.condition_dropout` is set.
+        noisy_condition: Whether `encode_condition` uses its `noise` argument.
+        random_condition: Whether `encode_condition` draws anything else from `clip.generator`, such as a mask. Each
+            variant of a clip then gets its own cache entry.
+        metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
+        given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
+            `denoiser_inputs` has to put them in place.
+        encoding_version: Part of every cache key. Raise it when a change to the code alters what an `encode_*` method
+            returns, so that cached entries are made again.
+        denoiser_options: The names of the `model.options` that encoding does not depend on. Runs that differ only in
+            these share a cache.
     """
 
-    # The stock pipeline classes whose folders this adapter accepts, and the part that it trains.
     pipelines: tuple[str, ...]
     denoiser = "transformer"
-    # Class names of the repeated blocks: the units of checkpointing and quantisation.
     blocks: tuple[str, ...]
     groups: Mapping[str, Group] = {"temporal": SELF_ATTENTION}
     lora_targets = ATTENTION_PROJECTIONS
-    # The parts that each stage of encoding uses. A stage without parts is skipped.
+
     text_parts: tuple[str, ...] = ("tokenizer", "text_encoder")
     video_parts: tuple[str, ...] = ("vae",)
     condition_parts: tuple[str, ...] = ()
-    # The default share of samples that train the unconditional branch.
+
     condition_dropout = 0.1
-    # Whether `encode_condition` uses its `noise`, and whether it draws anything else from `clip.generator`.
     noisy_condition = False
     random_condition = False
-    # The keys of a clip's metadata that `encode_condition` reads. It is given no others.
     metadata_keys: tuple[str, ...] = ()
-    # Leading latent frames that the denoiser is given clean, and that the loss leaves out.
     given_frames = 0
-    # Raise this when a change alters what the encoders return, so that cached entries are made again.
+
     encoding_version = 1
-    # The options that encoding does not depend on, so that runs which differ in them share a cache.
     denoiser_options: tuple[str, ...] = ()
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
 
+    # Describing the model. None of these methods may need weights.
+
     @property
     def config(self) -> Any:
-        """The denoiser's config, with its class's defaults filled in."""
+        """The denoiser's diffusers config, with its class's defaults filled in. This is not the run's `Config`."""
         return self.parts.config(self.denoiser)
 
     @abstractmethod
-    def geometry(self) -> Geometry: ...
+    def geometry(self) -> Geometry:
+        """Describe the clip sizes that the model accepts.
+
+        Returns:
+            The rules for frame counts, heights and widths, from which the dataset's buckets are made.
+        """
 
     @abstractmethod
-    def objective(self) -> Objective: ...
+    def objective(self) -> Objective:
+        """Describe the objective that the model was pretrained with.
+
+        Returns:
+            `FlowMatching`, `VPrediction`, `EDM`, or your own subclass of `Objective`.
+        """
 
     @abstractmethod
     def shapes(self, bucket: Bucket) -> Shapes:
-        """The shape of everything that the encoders return for a clip, without the batch dimension."""
+        """State the shape of everything that the `encode_*` methods return, without running an encoder.
+
+        The memory plan and the check of an export build their inputs from these shapes. `vidtune check` compares
+        them with the real ones.
+
+        Args:
+            bucket: The size of a clip, in frames and pixels. `geometry()` accepts it.
+
+        Returns:
+            The shape of each key of the merged sample, without the batch dimension. `mean` is (C, T, H, W).
+        """
+
+    # Encoding. The results may be on any device.
+
+    def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
+        """Encode a caption as the stock pipeline's `encode_prompt` does. This is required if there are `text_parts`.
+
+        Args:
+            encoders: The components in `text_parts`, by name.
+            caption: The text. It is empty for the unconditional branch of guidance.
+
+        Returns:
+            Tensors with a batch dimension of 1, such as `{"text": [1, tokens, width]}`. Pad them, since their shapes
+            must be the same for every caption.
+        """
+        raise NotImplementedError(f"{type(self).__name__} lists text_parts but has no encode_text")
 
     @abstractmethod
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        """`mean`: the normalised latent. Add `std` if the family trains on a sample of the posterior."""
+        """Encode a clip with the VAE.
 
-    def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
-        raise NotImplementedError(f"{type(self).__name__} lists text_parts but has no encode_text")
+        `vidtune plan` traces this method on fake tensors, so it must not read a tensor's values or keep a tensor.
+
+        Args:
+            encoders: The components in `video_parts`, by name.
+            clip: The clip. `clip.video(vae.device)` is its pixels as fp32 [1, 3, F, H, W] in [-1, 1].
+
+        Returns:
+            `mean`, the latent [1, C, T, H, W], normalised as the denoiser expects it. A family that trains on samples
+            of the VAE's posterior also returns `std`, of the same shape and on the same scale.
+        """
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        """Image or mask conditioning. `noise` is `train.condition_noise`; None asks for the family's own."""
+        """Encode conditioning such as a first frame or a mask. This is required if there are `condition_parts`.
+
+        Take any random numbers from `clip.generator(purpose)`, so that the result depends only on the clip, and set
+        `noisy_condition` or `random_condition` to say so.
+
+        Args:
+            encoders: The components in `condition_parts`, by name.
+            clip: The clip to take the conditioning from.
+            noise: `train.condition_noise`, the standard deviation of the noise to add to the conditioning pixels.
+                None asks for the family's own default.
+
+        Returns:
+            Tensors with a batch dimension of 1, such as `{"image_latents": [1, C, 1, H, W]}`.
+        """
         raise NotImplementedError(f"{type(self).__name__} lists condition_parts but has no encode_condition")
 
+    # The training step.
+
     def unconditional(self, sample: Tensors) -> Tensors:
-        """The sample as the unconditional branch of guidance sees it. Its caption is already the empty one."""
+        """Turn a sample into what the unconditional branch of classifier-free guidance sees.
+
+        Override this if the pipeline drops more than the prompt in that branch, for example by zeroing an image.
+
+        Args:
+            sample: One encoded sample, whose text is already that of the empty caption. Do not change it in place.
+
+        Returns:
+            A sample with the same keys and shapes. By default it is `sample` itself.
+        """
         return sample
 
     def clean_latents(self, sample: Tensors, generator: torch.Generator) -> torch.Tensor:
-        """x0 for one sample."""
+        """Return the clean latent x0 that one sample is noised from.
+
+        Args:
+            sample: One encoded sample, on the CPU.
+            generator: The CPU generator to take any random numbers from.
+
+        Returns:
+            The latent [1, C, T, H, W]. By default it is a draw from the VAE's posterior if the sample has `std`, and
+            otherwise `mean`.
+        """
         mean = sample["mean"]
-        return mean + sample["std"] * torch.randn(mean.shape, generator=generator) if "std" in sample else mean
+        if "std" not in sample:
+            return mean
+        return mean + sample["std"] * torch.randn(mean.shape, generator=generator)
 
     @abstractmethod
     def denoiser_inputs(
         self, noisy: torch.Tensor, timestep: torch.Tensor, sample: Tensors, dtype: torch.dtype
     ) -> dict[str, Any]:
-        """The denoiser's keyword arguments, on the device of `noisy`. Timesteps must not be cast to `dtype`."""
+        """Build the keyword arguments of the denoiser's `forward`, as the stock pipeline's denoising loop does.
+
+        `vidtune plan` traces this method on fake tensors, so it must not read a tensor's values or keep a tensor.
+
+        Args:
+            noisy: The noised latents [B, C, T, H, W]. Call `pack` on them if the denoiser has another layout.
+            timestep: Each sample's `Objective.timestep`, [B]. Do not cast it to `dtype`, which would round it.
+            sample: The encoded conditioning, batched and on the device of `noisy`. Training leaves out `mean` and
+                `std`.
+            dtype: The compute dtype. Cast latents and embeddings to it.
+
+        Returns:
+            The arguments, without `return_dict`. Their tensors must be on the device of `noisy`.
+        """
 
     def pack(self, latents: torch.Tensor) -> torch.Tensor:
-        """From [B, C, T, H, W] to the denoiser's own layout."""
+        """Convert latents to the denoiser's own layout, such as a sequence of tokens.
+
+        Args:
+            latents: [B, C, T, H, W].
+
+        Returns:
+            The same values as the denoiser takes and returns them. By default the layout does not change.
+        """
         return latents
 
     def unpack(self, latents: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        """The inverse of `pack`. The result has the T, H and W of `shape`."""
+        """Convert latents back from the denoiser's own layout. This is the inverse of `pack`.
+
+        Args:
+            latents: The denoiser's input or output, in its own layout.
+            shape: [B, C, T, H, W] of the noisy latents. Use only T, H and W, since `latents` can have another batch
+                size and more channels.
+
+        Returns:
+            The same values as [B, C, T, H, W].
+        """
         return latents
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> torch.Tensor:
+        """Run the denoiser.
+
+        Args:
+            model: The denoiser, possibly wrapped for distributed training. Call it exactly once.
+            inputs: What `denoiser_inputs` returned.
+            shape: [B, C, T, H, W] of the noisy latents.
+
+        Returns:
+            The prediction [B, C, T, H, W], which the loss compares with the objective's target.
+        """
         return self.unpack(model(**inputs, return_dict=False)[0], shape)
 
-    def adjust(self, model: nn.Module) -> None:  # noqa: B027
-        """A chance to make the empty denoiser train faster. Its results must not change."""
+    # Parameter selection, parallelism, memory and speed.
 
     def inert(self) -> str | None:
-        """A pattern for the modules and parameters that cannot affect the output, and so are never trained."""
+        """Name the denoiser's modules and parameters that cannot affect its output, so that they are never trained.
+
+        Every parameter that gets no gradient must be covered, or DDP will wait for it.
+
+        Returns:
+            A regular expression that is searched for in module and parameter names, or None if there are none.
+        """
         return None
 
     def token_plan(self) -> TokenPlan | None:
-        """None if the denoiser is not one stack of blocks over one sequence."""
+        """Describe the denoiser's blocks for context parallelism.
+
+        Returns:
+            How to split the blocks' arguments, or None to refuse `strategy.context_parallel`. A denoiser that is not
+            one stack of blocks over one sequence must return None.
+        """
         return None
 
+    def adjust(self, model: nn.Module) -> None:  # noqa: B027
+        """Patch the denoiser in place to make it train faster. Its results must not change.
+
+        Args:
+            model: The denoiser, on the meta device, before its weights are loaded.
+        """
+
     def tokens(self, latent: Sequence[int]) -> int:
-        """How many tokens the denoiser makes of a latent of this [T, H, W]. Used only to report speed."""
+        """Count the tokens that the denoiser makes of one latent. This is used only to report and estimate speed.
+
+        Args:
+            latent: The latent's (T, H, W).
+
+        Returns:
+            The count. By default it follows from `patch_size` and `patch_size_t` in the denoiser's config.
+        """
         patch = self.config.get("patch_size") or 1
-        per_token = patch**2 * (self.config.get("patch_size_t") or 1) if isinstance(patch, int) else math.prod(patch)
-        return math.prod(latent) // per_token
+        if isinstance(patch, int):
+            patch = (self.config.get("patch_size_t") or 1, patch, patch)
+        return math.prod(latent) // math.prod(patch)
 
     def tile_vae(self, vae: Any) -> None:
-        """Makes the VAE work on tiles of the picture. Raises NotImplementedError if it cannot."""
+        """Turn on VAE tiling, for `memory.vae=tiled` and for sample videos that are too large to decode whole.
+
+        Args:
+            vae: The pipeline's VAE, which may be on the meta device.
+
+        Raises:
+            NotImplementedError: The VAE cannot work on tiles.
+        """
         vae.enable_tiling()
 
+    # The stock pipeline, which makes sample videos and which `vidtune check` compares the adapter with.
+
     def pipeline_class(self) -> Any:
+        """Choose the stock pipeline that samples from this model and loads its exports.
+
+        Returns:
+            A subclass of `diffusers.DiffusionPipeline`. By default it is the one that model_index.json names.
+        """
         return getattr(diffusers, self.parts.pipeline)
 
     def pipeline(self, parts: Mapping[str, Any]) -> Any:
-        """The stock pipeline around `parts`."""
+        """Construct the stock pipeline.
+
+        Args:
+            parts: Its components by name. Those that the caller does not need are None, or stubs without weights.
+
+        Returns:
+            An instance of `pipeline_class()`, with the settings from model_index.json.
+        """
         return self.pipeline_class()(**parts, **self.parts.settings)
 
     def denoisers(self) -> list[str]:
-        """The part that trains, and any other expert of its class."""
-        return [name for name in self.parts.names if self.parts.index[name] == self.parts.index[self.denoiser]]
+        """List the components that the pipeline calls to denoise.
+
+        Returns:
+            The names of `denoiser` and of any other expert. By default these are all components of the same class.
+        """
+        denoiser_class = self.parts.index[self.denoiser]
+        return [name for name in self.parts.names if self.parts.index[name] == denoiser_class]
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
-        """The arguments with which the stock pipeline generates `clip`, with guidance on."""
+        """Build the arguments with which the stock pipeline conditions its denoiser as training does for `clip`.
+
+        Override this if the pipeline needs more than a prompt and a size, such as `image=clip.first_frame()`.
+
+        Args:
+            clip: The clip whose size, frame rate and conditioning the pipeline should use.
+            caption: The prompt.
+            noise: The standard deviation of the noise on the conditioning pixels, for pipelines that take one.
+
+        Returns:
+            Keyword arguments for the pipeline's `__call__`. They must leave classifier-free guidance on, and leave out
+            `num_inference_steps` and `generator`, which the caller adds.
+        """
         frames, height, width = clip.bucket
         return {"prompt": caption, "negative_prompt": "", "num_frames": frames, "height": height, "width": width}
 
     def sampling_inputs(self, clip: Clip, prompt: str, negative_prompt: str, guidance: float | None) -> dict[str, Any]:
-        """Return the keyword arguments with which the stock pipeline generates a sample video."""
+        """Build the arguments with which the stock pipeline makes a video for validation or for `vidtune sample`.
+
+        The default starts from `pipeline_inputs`, and changes the arguments that diffusers' pipelines commonly have:
+
+        - `negative_prompt` is replaced, if it is there.
+        - `guidance` is passed as `max_guidance_scale` if the pipeline takes that, and otherwise as `guidance_scale`.
+        - `noise_aug_strength` is removed, so that the pipeline uses its own default, as it will for users of an export.
+        - `mask_video` is overwritten, so that an inpainting model is given only the first frame.
+
+        Override this if your pipeline has other names for them.
+
+        Args:
+            clip: The first frame, or a black frame if the model takes none, repeated to the size of the video.
+            prompt: The prompt. It is empty for a model that reads no text.
+            negative_prompt: `validation.negative_prompt`.
+            guidance: `validation.guidance`, the scale of classifier-free guidance. None asks for the pipeline's own.
+
+        Returns:
+            Keyword arguments for the pipeline's `__call__`. The caller adds `generator`, and `num_inference_steps` if
+            it needs a particular number.
+        """
         inputs = self.pipeline_inputs(clip, prompt, 0.0)
-        inputs.pop("noise_aug_strength", None)  # The pipeline's default is what users of the export get.
-        if "mask_video" in inputs:
-            inputs["mask_video"].fill_(255)
-            inputs["mask_video"][:, :, 0] = 0  # Only the first frame is given.
         if "negative_prompt" in inputs:
             inputs["negative_prompt"] = negative_prompt
         if guidance is not None:
             accepted = inspect.signature(self.pipeline_class().__call__).parameters
-            inputs["max_guidance_scale" if "max_guidance_scale" in accepted else "guidance_scale"] = guidance
+            name = "max_guidance_scale" if "max_guidance_scale" in accepted else "guidance_scale"
+            inputs[name] = guidance
+        inputs.pop("noise_aug_strength", None)
+        if "mask_video" in inputs:
+            mask = inputs["mask_video"]  # [1, 1, F, H, W], with 255 where the model generates.
+            mask.fill_(255)
+            mask[:, :, 0] = 0
         return inputs
+
+    # Export.
 
     @property
     def lora_prefix(self) -> str:
-        """The first word of each key in a LoRA file, without the dot."""
+        """The component name that the keys of an exported LoRA file start with, without the dot.
+
+        It must be the one that the pipeline's LoRA loader looks for. The default is `unet` for a denoiser of that name
+        and `transformer` for any other, because diffusers also reads a second expert's LoRA under the first one's
+        name. A subclass can replace this property with a class attribute.
+        """
         return stock_denoiser_name([self.denoiser])
 
     def lora_loader_options(self) -> dict[str, Any]:
-        """What the stock `load_lora_weights` needs to be told to put a LoRA on this denoiser."""
+        """Say what the pipeline's `load_lora_weights` needs in order to put a LoRA on this denoiser.
+
+        Returns:
+            Extra keyword arguments, such as the choice of an expert. By default there are none.
+        """
         return {}
 
     def original_name(self, name: str) -> str | None:
-        """A tensor's name in the family's original format, which ComfyUI reads. None if that is not supported."""
+        """Translate a tensor's name to the family's original checkpoint format, which ComfyUI reads.
+
+        Args:
+            name: The name of a tensor of the denoiser or of its LoRA, in diffusers' format.
+
+        Returns:
+            The original name. The default is None for every name, which refuses `vidtune export --format comfyui`.
+            A family that supports the format must return a string for every name, even the empty one.
+        """
         return None
 
 
 def stock_denoiser_name(component_names: Collection[str]) -> str:
-    """Return what diffusers calls the denoiser among these components of a pipeline: `unet` or `transformer`."""
+    """Return what diffusers calls the denoiser of a pipeline with these components: `unet` or `transformer`."""
     return "unet" if "unet" in component_names else "transformer"
