@@ -1,12 +1,15 @@
-"""Runs the stock pipeline with no weights in it.
+"""Samples with the stock diffusers pipeline, while only the denoiser that is training has to be in memory.
 
-Beforehand, it runs as far as its first denoising step while what its encoders return is recorded. Afterwards that tape
-stands in for them, its denoiser's calls are passed on, and it stops where decoding would begin. So the prompt handling,
-guidance and scheduler are diffusers' own, and yet only the model that is training has to be in memory.
+The prompt handling, the guidance and the scheduler are diffusers' own, but the pipeline is given stubs in place of its
+models. It is run in two ways:
+
+1. `record` runs it with real encoders as far as its first denoising step, and records what they return. This happens
+   before the denoiser is loaded.
+2. `run` replays those recorded embeddings in place of the encoders, and passes the denoiser's calls to the live model.
+   It stops where the VAE would decode, and returns the latents for the caller to decode later.
 """
 
 import contextlib
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,155 +22,230 @@ from torch import nn
 
 from vidtune.config.schema import ValidationConfig
 from vidtune.errors import UserError
-from vidtune.evaluation.requests import Request
+from vidtune.evaluation.requests import SampleRequest
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders
 from vidtune.types import Tensors
-from vidtune.utils.modules import assign, placeholder
+from vidtune.utils.modules import CPU, assign, placeholder
 
-# The methods in which diffusers' pipelines run their encoders, by stage.
-_METHODS = {"encode_prompt": "text", "encode_image": "condition", "_encode_image": "condition"}
+# The methods in which diffusers' pipelines run their encoders, with the stage of encoding that each belongs to.
+_ENCODING_METHODS = {"encode_prompt": "text", "encode_image": "condition", "_encode_image": "condition"}
 
-# From a denoiser's name and its arguments to its prediction.
+# Takes the name of the denoiser that the pipeline called and the call's arguments by name, and returns the prediction.
 Denoise = Callable[[str, dict[str, Any]], torch.Tensor]
 
 
 class Latents(NamedTuple):
-    """What the pipeline would have called its VAE's `decode` with."""
+    """The arguments with which the pipeline would have called its VAE's `decode`.
+
+    `tensor` is on the CPU. It is [1, C, T, H, W], or [T, C, H, W] for a VAE that decodes single frames.
+    """
 
     tensor: torch.Tensor
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class _Stop(Exception):
-    """The pipeline has come as far as it is wanted to."""
+class StopPipeline(Exception):
+    """Raised from inside a stock pipeline's call to end it early."""
 
 
 class StockPipeline:
+    """The adapter's stock pipeline, run with stubs in place of its models. Call `build_stubs` before anything else.
+
+    Attributes:
+        stages: The stages of encoding that `record` must be called for, in order, with the components of each.
+    """
+
     def __init__(self, adapter: Adapter, settings: ValidationConfig, device: torch.device, progress: bool) -> None:
-        self._adapter, self._settings, self._device, self._progress = adapter, settings, device, progress
-        self._hollow = {name: _hollow(adapter, name, device) for name in (*adapter.denoisers(), "vae")}
-        used = {"text": adapter.text_parts, "condition": adapter.condition_parts}
-        self.stages = {stage: names for stage, names in used.items() if names}
+        self._adapter = adapter
+        self._settings = settings
+        self._device = device
+        self._progress = progress
+        self._stubs: dict[str, Any] = {}
+        stage_parts = {"text": adapter.text_parts, "condition": adapter.condition_parts}
+        self.stages = {stage: names for stage, names in stage_parts.items() if names}
 
-    def record(self, request: Request, tape: Tensors, stage: str, encoders: Encoders) -> None:
-        """Adds one stage to `tape`, with only that stage's encoders. Text must come first."""
+    def build_stubs(self) -> None:
+        """Build the stubs of the denoisers and of the VAE, which all later calls share."""
+        for name in (*self._adapter.denoisers(), "vae"):
+            self._stubs[name] = stub_model(self._adapter.parts, name, self._device)
 
-        def denoise(name: str, arguments: dict[str, Any]) -> torch.Tensor:
-            raise _Stop
+    def record(self, request: SampleRequest, embeddings: Tensors, stage: str, encoders: Encoders) -> None:
+        """Run one stage's encoders, and add their outputs to `embeddings`. The "text" stage must be recorded first."""
 
-        parts = {name: encoders[name] for name in self.stages[stage]}
+        def stop(name: str, arguments: dict[str, Any]) -> torch.Tensor:
+            raise StopPipeline
+
+        loaded = {name: encoders[name] for name in self.stages[stage]}
         with contextlib.ExitStack() as hooks:
-            for part in parts.values():
+            for part in loaded.values():
                 if isinstance(part, nn.Module):
-                    hooks.enter_context(part.register_forward_pre_hook(_to_own_device, with_kwargs=True))
-            self._call(request, _Tape(tape, self._device, stage), parts, denoise, steps=None)
+                    hooks.enter_context(part.register_forward_pre_hook(_move_inputs_to_module, with_kwargs=True))
+            self._call(request, _EmbeddingRecorder(embeddings, self._device, stage), loaded, stop, steps=None)
 
-    def run(self, request: Request, tape: Tensors, denoise: Denoise, steps: int | None = None) -> Latents:
-        if latents := self._call(request, _Tape(tape, self._device, None), {}, denoise, steps):
-            return latents
-        raise UserError(f"{self._adapter.parts.pipeline} encodes or decodes in a way that sampling cannot follow.")
+    def run(self, request: SampleRequest, embeddings: Tensors, denoise: Denoise, steps: int | None = None) -> Latents:
+        """Denoise one video from its recorded embeddings. `steps` overrides `validation.inference_steps`."""
+        latents = self._call(request, _EmbeddingRecorder(embeddings, self._device, None), {}, denoise, steps)
+        if latents is None:
+            raise UserError(f"{self._adapter.parts.pipeline} encodes or decodes in a way that sampling cannot follow.")
+        return latents
 
     @torch.no_grad()
     def _call(
-        self, request: Request, tape: "_Tape", real: Encoders, denoise: Denoise, steps: int | None
+        self,
+        request: SampleRequest,
+        recorder: "_EmbeddingRecorder",
+        loaded: Encoders,
+        denoise: Denoise,
+        steps: int | None,
     ) -> Latents | None:
-        adapter, vae, arrived = self._adapter, self._hollow["vae"], list[Latents]()
+        """Call the pipeline with the real components in `loaded`. Return None if it stops before it would decode."""
+        pipeline = self._build_pipeline(recorder, loaded)
+        result: Latents | None = None
 
-        def posterior(pixels: torch.Tensor) -> torch.Tensor:
-            return real["vae"].encode(pixels.to(real["vae"].device)).latent_dist.parameters
+        def posterior_parameters(pixels: torch.Tensor) -> torch.Tensor:
+            vae = loaded["vae"]
+            return vae.encode(pixels.to(vae.device)).latent_dist.parameters
+
+        # The posterior is recorded, and not a sample of it, so that the pipeline draws its own random numbers as usual.
+        recorded_posterior = recorder.wrap("vae", "condition", posterior_parameters)
+
+        def encode(pixels: torch.Tensor) -> AutoencoderKLOutput:
+            return AutoencoderKLOutput(DiagonalGaussianDistribution(recorded_posterior(pixels)))
 
         def decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-            arrived.append(Latents(latents.cpu(), args, kwargs))
-            raise _Stop
+            nonlocal result
+            result = Latents(latents.cpu(), args, kwargs)
+            raise StopPipeline
 
-        parts = {**dict.fromkeys(adapter.parts.names), **real, **self._hollow}
-        pipeline = adapter.pipeline(parts | {"scheduler": adapter.parts.load("scheduler")})
-        pipeline.set_progress_bar_config(disable=None if self._progress and not tape.recording else True, leave=False)
-        for method, stage in _METHODS.items():
-            if hasattr(pipeline, method):
-                setattr(pipeline, method, tape.through(method, stage, getattr(pipeline, method)))
-        encode = tape.through("vae", "condition", posterior)
-        patches = [
-            (vae, "encode", lambda pixels: AutoencoderKLOutput(DiagonalGaussianDistribution(encode(pixels)))),
-            (vae, "decode", decode),
-            *((self._hollow[name], "forward", self._passing_on(name, denoise)) for name in adapter.denoisers()),
+        patches: list[tuple[Any, str, Any]] = [
+            (self._stubs["vae"], "encode", encode),
+            (self._stubs["vae"], "decode", decode),
         ]
-        with _patched(patches), contextlib.suppress(_Stop):
+        for name in self._adapter.denoisers():
+            patches.append((self._stubs[name], "forward", forward_to(denoise, name, self._stubs[name])))
+        with _patched(patches), contextlib.suppress(StopPipeline):
             pipeline(**self._arguments(request, steps))
-        return arrived[0] if arrived else None
+        return result
 
-    def _passing_on(self, name: str, denoise: Denoise) -> Callable[..., tuple[torch.Tensor]]:
-        signature = inspect.signature(self._hollow[name].forward)
-        return lambda *args, **kwargs: (denoise(name, dict(signature.bind(*args, **kwargs).arguments)),)
+    def _build_pipeline(self, recorder: "_EmbeddingRecorder", loaded: Encoders) -> Any:
+        """Construct the pipeline with a fresh scheduler, and route its encoding methods through `recorder`."""
+        parts = self._adapter.parts
+        components = {**dict.fromkeys(parts.names), **loaded, **self._stubs, "scheduler": parts.load("scheduler")}
+        pipeline = self._adapter.pipeline(components)
+        show_progress = self._progress and not recorder.stage
+        # With `disable=None`, tqdm draws the bar only on a terminal.
+        pipeline.set_progress_bar_config(disable=None if show_progress else True, leave=False)
+        for method, stage in _ENCODING_METHODS.items():
+            if hasattr(pipeline, method):
+                setattr(pipeline, method, recorder.wrap(method, stage, getattr(pipeline, method)))
+        return pipeline
 
-    def _arguments(self, request: Request, steps: int | None) -> dict[str, Any]:
+    def _arguments(self, request: SampleRequest, steps: int | None) -> dict[str, Any]:
         settings = self._settings
-        arguments = self._adapter.sampling_inputs(
-            request.clip, request.video.prompt or "", settings.negative_prompt, settings.guidance
-        )
-        if steps := steps or settings.inference_steps:
+        prompt = request.video.prompt or ""
+        arguments = self._adapter.sampling_inputs(request.clip, prompt, settings.negative_prompt, settings.guidance)
+        steps = steps or settings.inference_steps
+        if steps:
             arguments["num_inference_steps"] = steps
         # On the CPU, a seed gives the same noise whatever device samples.
-        return arguments | {"generator": torch.Generator().manual_seed(request.video.seed)}
+        arguments["generator"] = torch.Generator().manual_seed(request.video.seed)
+        return arguments
 
 
-class _Tape:
-    """Plays back what it holds, call by call, and adds the calls of the stage that it is `recording`."""
+class _EmbeddingRecorder:
+    """Records the results of one stage's encoder calls in `embeddings`, and replays all the results that it holds.
 
-    def __init__(self, tensors: Tensors, device: torch.device, recording: str | None) -> None:
-        self._tensors, self._device, self.recording = tensors, device, recording
+    The keys are stored in the cache. The result of a function's first call is under `NAME.0`, or under `NAME.0.0`,
+    `NAME.0.1` and so on if it is a tuple. None is stored as an empty tensor. If `stage` is None, nothing is recorded.
+    """
 
-    def through(self, name: str, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` returns a tensor, or a tuple of tensors and Nones."""
-        return functools.partial(self._answer, name, itertools.count(), stage, function)
+    def __init__(self, embeddings: Tensors, device: torch.device, stage: str | None) -> None:
+        self._embeddings = embeddings
+        self._device = device
+        self.stage = stage
 
-    def _answer(
-        self, name: str, calls: Iterator[int], stage: str, function: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        key, tensors = f"{name}.{next(calls)}", self._tensors
-        if stage == self.recording:
-            result = function(*args, **kwargs)
-            items = {f"{key}.{n}": one for n, one in enumerate(result)} if isinstance(result, tuple) else {key: result}
-            tensors |= {name: _stored(tensor) for name, tensor in items.items()}
-        if key in tensors:
-            return self._restored(tensors[key])
-        keys = itertools.takewhile(tensors.__contains__, (f"{key}.{n}" for n in itertools.count()))
-        if several := tuple(self._restored(tensors[one]) for one in keys):
-            return several
-        raise _Stop
+    def wrap(self, name: str, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a replacement for `function`, which must return a tensor, or a tuple of tensors and Nones."""
+        calls = itertools.count()
 
-    def _restored(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        # Pipelines keep their latents in the dtype of these, and so now in fp32.
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            key = f"{name}.{next(calls)}"
+            if stage == self.stage:
+                self._record(key, function(*args, **kwargs))
+            return self._replay(key)
+
+        return replacement
+
+    def _record(self, key: str, result: Any) -> None:
+        if isinstance(result, tuple):
+            for index, tensor in enumerate(result):
+                self._embeddings[f"{key}.{index}"] = self._to_stored(tensor)
+        else:
+            self._embeddings[key] = self._to_stored(result)
+
+    def _replay(self, key: str) -> Any:
+        if key in self._embeddings:
+            return self._from_stored(self._embeddings[key])
+        items: list[torch.Tensor | None] = []
+        while f"{key}.{len(items)}" in self._embeddings:
+            items.append(self._from_stored(self._embeddings[f"{key}.{len(items)}"]))
+        if not items:
+            raise StopPipeline  # The pipeline has reached a stage that has not been recorded yet.
+        return tuple(items)
+
+    @staticmethod
+    def _to_stored(tensor: torch.Tensor | None) -> torch.Tensor:
+        if tensor is None:
+            return torch.empty(0)
+        return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+    def _from_stored(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if not tensor.numel():
+            return None
+        # Pipelines keep their latents in the dtype of their embeddings, so this keeps the latents in fp32.
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self._device, dtype, copy=True) if tensor.numel() else None
+        return tensor.to(self._device, dtype, copy=True)
 
 
-def _to_own_device(part: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Some pipelines send an encoder's inputs to the denoiser's device, though the encoder is on the host."""
+def stub_model(parts: Parts, name: str, device: torch.device = CPU) -> Any:
+    """Build a model with its real class and config, for a pipeline to read, but with no memory behind its weights.
 
-    def moved(value: Any) -> Any:
-        return value.to(part.device) if isinstance(value, torch.Tensor) else value
-
-    return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
-
-
-def _stored(tensor: torch.Tensor | None) -> torch.Tensor:
-    return torch.empty(0) if tensor is None else tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-def _hollow(adapter: Adapter, name: str, device: torch.device) -> Any:
-    """The real class and config, for the pipeline to read. It says that it is on `device`, in fp32."""
-    model = adapter.parts.empty(name)
+    Unlike a model on the meta device, it reports that it is on `device`, in fp32. Pipelines put their tensors there.
+    """
+    model = parts.empty(name)
     zero = placeholder(torch.Size(), device)
     for key, parameter in list(model.named_parameters()):
         assign(model, key, zero.expand(parameter.shape))
     return model
 
 
+def forward_to(denoise: Denoise, name: str, stub: nn.Module) -> Callable[..., tuple[torch.Tensor]]:
+    """Return a `forward` for the stub of the denoiser `name`, which hands each call to `denoise`.
+
+    The arguments are passed by name and in the order of the real `forward`, so the noisy latents come first.
+    """
+    signature = inspect.signature(stub.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor]:
+        return (denoise(name, dict(signature.bind(*args, **kwargs).arguments)),)
+
+    return forward
+
+
+def _move_inputs_to_module(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Move an encoder's inputs to its own device. Some pipelines send them to the denoiser's, wherever it is."""
+
+    def move(value: Any) -> Any:
+        return value.to(module.device) if isinstance(value, torch.Tensor) else value
+
+    return tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()}
+
+
 @contextlib.contextmanager
 def _patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Left in place, the patches would keep the encoders and the live model alive."""
+    """Set each (object, attribute, value) for a while. Left in place, they would keep the real models alive."""
     for owner, name, value in patches:
         setattr(owner, name, value)
     try:

@@ -1,11 +1,11 @@
-"""Which videos to sample: from the user's prompts and first frames, or else after clips of the dataset."""
+"""Decides which videos to sample: from the user's prompts and first frames, or else from clips of the dataset."""
 
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,38 +21,53 @@ from vidtune.utils import console
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
+    """One video to sample.
+
+    Attributes:
+        video: Its file name, prompt and seed, as the index of the samples stores them.
+        clip: Its first frame, or a black one, repeated to the size of the video.
+    """
+
     video: Video
-    # Its first frame, or a black one, repeated to the size of the video.
     clip: Clip
 
 
 def plan_requests(
     config: Config, adapter: Adapter, count: int, examples: Callable[[int], list[DatasetItem]]
-) -> list[Request]:
-    """When there are more videos than subjects, the subjects come round again, with other seeds."""
+) -> list[SampleRequest]:
+    """Return `count` videos to sample, from `validation.prompts` and `validation.images`.
+
+    If neither is set, `examples(count)` is called for clips of the dataset, and their captions and first frames are
+    used. If there are fewer of these than `count`, they are repeated with other seeds.
+    """
     validation = config.validation
-    _require_what_the_model_takes(config, adapter)
+    _require_supported_inputs(config, adapter)
     if not count:
         return []
-    subjects = _Subjects(config, adapter)
-    prompts: Sequence[str | None] = [*validation.prompts] or [None]
-    images: Sequence[str | None] = [*validation.images] or [None]
+
+    builder = _ConditioningBuilder(config, adapter, _sampling_buckets(config, adapter))
     if validation.prompts or validation.images:
-        places = range(max(len(prompts), len(images)))
-        found = [subjects.given(prompts[place % len(prompts)], images[place % len(images)]) for place in places]
+        prompts: Sequence[str | None] = [*validation.prompts] or [None]
+        images: Sequence[str | None] = [*validation.images] or [None]
+        conditionings = []
+        for index in range(max(len(prompts), len(images))):  # The shorter list is repeated.
+            conditionings.append(builder.from_user(prompts[index % len(prompts)], images[index % len(images)]))
     else:
-        found = list(map(subjects.like, examples(count)))
-    if not found:
+        conditionings = [builder.from_dataset(item) for item in examples(count)]
+    if not conditionings:
         raise UserError("The dataset has no clip to base a sample on. Set validation.prompts or validation.images.")
+
     requests = []
-    for number in range(count):
-        prompt, image, clip = found[number % len(found)]
-        requests.append(Request(Video(f"{number:02d}.mp4", prompt, image, validation.seed + number, clip.fps), clip))
+    for index in range(count):
+        prompt, image, clip = conditionings[index % len(conditionings)]
+        record = Video(f"{index:02d}.mp4", prompt, image, validation.seed + index, clip.fps)
+        requests.append(SampleRequest(record, clip))
     return requests
 
 
-def _require_what_the_model_takes(config: Config, adapter: Adapter) -> None:
+def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
+    """Refuse prompts or images that the model would ignore, and prompts without the images that it needs."""
     validation = config.validation
     for key in ("prompts", "negative_prompt"):
         if getattr(validation, key) and not adapter.text_parts:
@@ -63,47 +78,70 @@ def _require_what_the_model_takes(config: Config, adapter: Adapter) -> None:
         raise UserError("This model starts from a first frame, so validation.prompts needs validation.images.")
 
 
-class _Subjects:
-    """A subject is a prompt, the name of a first frame, and a clip."""
+def _sampling_buckets(config: Config, adapter: Adapter) -> Buckets:
+    """Return the sizes to sample at. By default they are training's, which keeps sampling within training's memory."""
+    data, validation = config.data, config.validation
+    if not (validation.size or validation.frames):
+        return Buckets(data, adapter.geometry(), section="data")
+    size = validation.size or data.size
+    frames = validation.frames or data.frames
+    resized = dataclasses.replace(data, size=size, frames=frames, buckets=None)
+    buckets = Buckets(resized, adapter.geometry(), section="validation")
+    for notice in buckets.notices:
+        console.warn(notice)
+    return buckets
 
-    def __init__(self, config: Config, adapter: Adapter) -> None:
-        data, validation = config.data, config.validation
-        if validation.size or validation.frames:
-            size, frames = validation.size or data.size, validation.frames or data.frames
-            data = dataclasses.replace(data, size=size, frames=frames, buckets=None)
-        # By default these are training's own buckets, which is what keeps sampling within training's memory.
-        section = "data" if data is config.data else "validation"
-        self._buckets = Buckets(data, adapter.geometry(), section=section)
-        for notice in self._buckets.notices if section == "validation" else ():
-            console.warn(notice)
-        self._adapter, self._size, self._fps = adapter, data.size, data.fps or config.model.native.fps
-        self._sized = bool(validation.size)
 
-    def given(self, prompt: str | None, image: str | None) -> tuple[str | None, str | None, Clip]:
-        prompt = prompt or "" if self._adapter.text_parts else None
+class _Conditioning(NamedTuple):
+    """What a video is generated from. `prompt` and `image`, a path, are None if the model does not take them."""
+
+    prompt: str | None
+    image: str | None
+    clip: Clip
+
+
+class _ConditioningBuilder:
+    """Reads first frames, and chooses a size for each video."""
+
+    def __init__(self, config: Config, adapter: Adapter, buckets: Buckets) -> None:
+        self._adapter = adapter
+        self._buckets = buckets
+        self._size = config.validation.size or config.data.size
+        self._size_is_fixed = bool(config.validation.size)
+        self._fps = config.data.fps or config.model.native.fps
+
+    def from_user(self, prompt: str | None, image: str | None) -> _Conditioning:
+        """Build the conditioning for a prompt and an image file that the user gave."""
+        prompt = (prompt or "") if self._adapter.text_parts else None
         if image is None:
-            return prompt, None, self._clip(None, self._size, {})
+            return _Conditioning(prompt, None, self._clip(None, self._size, {}))
         try:
             info = video.probe(Path(image))
-            return prompt, image, self._clip(Path(image), (info.height, info.width), {})
+            return _Conditioning(prompt, image, self._clip(Path(image), (info.height, info.width), {}))
         except video.UnusableVideo as error:
             raise UserError(f"validation.images: {image} cannot be used, as {error}.") from error
 
-    def like(self, item: DatasetItem) -> tuple[str | None, str | None, Clip]:
-        entry, adapter = item.entry, self._adapter
-        prompt = (*entry.captions, "")[0] if adapter.text_parts else None
+    def from_dataset(self, item: DatasetItem) -> _Conditioning:
+        """Build the conditioning from a clip's first caption and first frame."""
+        adapter = self._adapter
+        entry = item.entry
+        prompt = None
+        if adapter.text_parts:
+            prompt = entry.captions[0] if entry.captions else ""
         if not adapter.condition_parts:
-            return prompt, None, self._clip(None, self._size, {})
+            return _Conditioning(prompt, None, self._clip(None, self._size, {}))
         if item.encoded is not None:
             raise UserError("Pre-encoded shards hold no first frames to sample from. Set validation.images.")
         metadata = {key: value for key, value in entry.metadata.items() if key in adapter.metadata_keys}
         try:
-            return prompt, str(entry.path), self._clip(entry.path, item.bucket[1:], metadata)
+            return _Conditioning(prompt, str(entry.path), self._clip(entry.path, item.bucket[1:], metadata))
         except video.UnusableVideo as error:
             raise UserError(f"{entry.path} cannot be sampled from, as {error}. Set validation.images.") from error
 
-    def _clip(self, media: video.Media | None, shape: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
-        bucket = self._buckets.choose(sys.maxsize, *(self._size if self._sized else shape))
+    def _clip(self, media: video.Media | None, source_size: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
+        """Repeat the first frame of `media`, or a black one, to fill the longest bucket that suits `source_size`."""
+        height, width = self._size if self._size_is_fixed else source_size
+        bucket = self._buckets.choose(sys.maxsize, height, width)
         assert isinstance(bucket, Bucket)
         size = (bucket.height, bucket.width)
         frame = torch.from_numpy(video.read(media, [0], size)) if media else torch.zeros(1, *size, 3, dtype=torch.uint8)

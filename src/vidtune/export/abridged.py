@@ -1,4 +1,4 @@
-"""A model cut down to its first blocks, on which an export runs all of its code at a fraction of the cost."""
+"""Cuts a denoiser down to its first blocks, so that a trial export before training runs all of the code cheaply."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,45 +14,77 @@ from vidtune.loading.parts import LazyWeights, Parts, Weights
 from vidtune.loading.random_weights import RandomParts
 from vidtune.models.adapter import Adapter
 
-# What diffusers' transformers call their number of blocks.
-_DEPTH = "num_layers"
+# The config key in which diffusers' transformers keep their number of blocks.
+_DEPTH_KEY = "num_layers"
+
+
+def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> tuple[Adapter, Lora | None, list[str]]:
+    """Cut the denoiser off after the first block that trains. One that is not a plain stack of blocks stays whole.
+
+    Args:
+        adapter: The adapter of the whole model.
+        options: `model.options`, with which the new adapter is constructed.
+        selection: What the run trains.
+
+    Returns:
+        The adapter of the shorter model, the LoRA settings for the layers that remain, and the name prefixes of the
+        blocks that were left out.
+    """
+    parts = adapter.parts
+    lora = selection.lora
+    prefixes = [f"{name}." for name in find_blocks(parts.empty(adapter.denoiser), adapter)]
+    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes):
+        return adapter, lora, []
+
+    depth = _first_trained_block(prefixes, selection) + 1
+    dropped = prefixes[depth:]
+    if lora:
+        targets = [name for name in lora.targets if not name.startswith(tuple(dropped))]
+        lora = dataclasses.replace(lora, targets=targets)
+    return type(adapter)(AbridgedParts(parts, adapter.denoiser, depth), **options), lora, dropped
+
+
+def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
+    """Return the index of the first block in which anything trains, or 0 if nothing in the blocks does."""
+    trained = list(selection.parameters)
+    if selection.lora:
+        trained += selection.lora.targets
+    for index, prefix in enumerate(prefixes):
+        if any(name.startswith(prefix) for name in trained):
+            return index
+    return 0
 
 
 class AbridgedParts(Parts):
-    def __init__(self, whole: Parts, part: str, depth: int) -> None:
+    """A view of the components in `whole`, in which the one named `denoiser` has only its first `depth` blocks."""
+
+    def __init__(self, whole: Parts, denoiser: str, depth: int) -> None:
         super().__init__(whole.origin, whole.index)
-        self._whole, self._part, self._depth, self.commit = whole, part, depth, whole.commit
+        self.commit = whole.commit
+        self._whole = whole
+        self._denoiser = denoiser
+        self._depth = depth
 
     def stored_config(self, name: str) -> dict[str, Any]:
-        return self._whole.stored_config(name) | ({_DEPTH: self._depth} if name == self._part else {})
+        """Return the whole model's config, with the smaller number of blocks for the denoiser."""
+        config = self._whole.stored_config(name)
+        if name == self._denoiser:
+            return config | {_DEPTH_KEY: self._depth}
+        return config
 
     def weights(self, name: str, model: nn.Module) -> Weights:
-        return LazyWeights(model.state_dict(), self._whole.weights(name, self._whole.empty(name)).__getitem__)
+        """Return those of the whole model's weights that `model` has."""
+        all_weights = self._whole.weights(name, self._whole.empty(name))
+        return LazyWeights(model.state_dict(), all_weights.__getitem__)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
+        """Add the depth to the whole model's identity."""
         return [self._whole.identity(name, digest), self._depth]
 
     def place(self, name: str, folder: Path) -> None:
-        # Stored parts are linked, which is free. Random ones would have to be made and written.
+        """Link a stored component, which costs nothing. Skip a random one, which would have to be made and written."""
         if not isinstance(self._whole, RandomParts):
             self._whole.place(name, folder)
 
     def _load_processor(self, name: str) -> Any:
         return self._whole.load(name)
-
-
-def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> tuple[Adapter, Lora | None, list[str]]:
-    """The adapter and LoRA up to the first block that trains, and the name prefixes of the blocks left out.
-
-    A denoiser that is not a plain stack of blocks, such as a UNet, stays whole.
-    """
-    parts, lora = adapter.parts, selection.lora
-    blocks = [f"{name}." for name in find_blocks(parts.empty(adapter.denoiser), adapter)]
-    if parts.config(adapter.denoiser).get(_DEPTH) != len(blocks):
-        return adapter, lora, []
-    trained = [*selection.parameters, *(lora.targets if lora else ())]
-    depth = 1 + next((n for n, block in enumerate(blocks) if any(name.startswith(block) for name in trained)), 0)
-    dropped = blocks[depth:]
-    if lora:
-        lora = dataclasses.replace(lora, targets=[name for name in lora.targets if not name.startswith(tuple(dropped))])
-    return type(adapter)(AbridgedParts(parts, adapter.denoiser, depth), **options), lora, dropped

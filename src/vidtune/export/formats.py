@@ -1,4 +1,4 @@
-"""Each export format: what it can express, how it is written, and how a user loads it."""
+"""The export formats: what each can hold, how it is written, and how a user loads it."""
 
 import json
 from abc import ABC, abstractmethod
@@ -11,39 +11,177 @@ import diffusers
 import torch
 from torch import nn
 
-from vidtune.denoiser.build import find_blocks
 from vidtune.denoiser.lora import FILE_NAME, Lora
+from vidtune.denoiser.on_demand import open_on_demand
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.lora import load_lora, write_lora
-from vidtune.loading.parts import Parts
 from vidtune.loading.pretrained import FolderParts
-from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.utils.tensor_files import save_tensors, write_shards
 
-
-def merged_weights(adapter: Adapter, trained: Selection) -> Iterator[tuple[str, torch.Tensor]]:
-    """Changed tensors are fp32, since half precision would round small changes away. The rest are as stored."""
-    adapted = {f"{target}.weight" for target in trained.lora.targets} if trained.lora else set()
-    for name, tensor in adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser)).items():
-        if name in trained.initial:
-            tensor = trained.initial[name]
-        if trained.lora and name in adapted:
-            tensor = _merge(tensor.float(), name.removesuffix(".weight"), trained.lora, trained.initial)
-        yield name, tensor
+COMFYUI_LORA = "comfyui_lora.safetensors"
+COMFYUI_MODEL = "comfyui_model.safetensors"
+_IMPORTS = "import diffusers, torch"
 
 
-def _merge(weight: torch.Tensor, layer: str, lora: Lora, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    down, up = (tensors[f"{layer}.lora_{half}.weight"].float() for half in "AB")
-    weight = torch.addmm(weight, up, down, alpha=lora.scale)
-    if lora.dora:
-        # DoRA keeps each row's direction and gives it a learned length (Liu et al. 2024, equation 5).
-        weight *= (tensors[f"{layer}.lora_magnitude_vector"] / weight.norm(dim=1))[:, None]
-    return weight
+@dataclass
+class ExportFormat(ABC):
+    """One way to store a trained model.
+
+    Attributes:
+        adapter: The adapter around the base model.
+        trained: What was trained. Its `initial` holds the checkpoint's tensors.
+    """
+
+    adapter: Adapter
+    trained: Selection
+
+    @abstractmethod
+    def write(self, folder: Path) -> None:
+        """Write the export's files into an empty folder."""
+
+    @abstractmethod
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """Load the denoiser from the written files, in fp32. A LoRA is applied by the loader that `usage` names."""
+
+    @abstractmethod
+    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+        """Return lines of Python that load the export in `folder` as a pipeline named `pipe`."""
+
+    def _from_pretrained_line(self, source: str, dtype: torch.dtype, *overrides: str) -> str:
+        """Return the line that loads a pipeline from `source`. A base model from the hub is pinned to its commit."""
+        parts = self.adapter.parts
+        arguments = [repr(source)]
+        if parts.commit and source == parts.origin:
+            arguments.append(f"revision={parts.commit!r}")
+        arguments += [*overrides, f"dtype={dtype}"]
+        return f"pipe = diffusers.{self.adapter.pipeline_class().__name__}.from_pretrained({', '.join(arguments)})"
+
+
+def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> ExportFormat:
+    """Return the format that `--format` asks for, or raise `UserError` if it cannot hold what was trained.
+
+    `name` is "diffusers", "merged", "comfyui" or None. With None, the result is a LoRA file if only a LoRA was
+    trained, and otherwise a pipeline.
+    """
+    lora_only = trained.lora is not None and not trained.parameters
+    if name == "comfyui" and adapter.original_name("") is None:
+        raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format merged.")
+    if name in ("diffusers", "comfyui") and trained.lora and not lora_only:
+        raise UserError(
+            f"--format {name} would write a LoRA file, which cannot hold the modules that trained in full "
+            f"(such as {trained.parameters[0]}). Use --format merged."
+        )
+    if name == "comfyui" and trained.lora and trained.lora.dora:
+        raise UserError("--format comfyui cannot hold DoRA's magnitudes. Use --format diffusers or --format merged.")
+
+    if name == "comfyui":
+        return ComfyLoraFormat(adapter, trained) if lora_only else ComfyModelFormat(adapter, trained)
+    if lora_only and name != "merged":
+        return LoraFormat(adapter, trained)
+    return PipelineFormat(adapter, trained)
+
+
+class PipelineFormat(ExportFormat):
+    """A whole diffusers pipeline folder, with any LoRA merged into the denoiser's weights."""
+
+    def write(self, folder: Path) -> None:
+        """Write the trained denoiser, and link or copy the other components."""
+        write_pipeline(folder, self.adapter, self.trained)
+
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """Read the exported denoiser a block at a time."""
+        return open_on_demand(self.adapter, FolderParts.open(folder), self.adapter.denoiser, device)
+
+    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+        """Return the lines that load the folder with `from_pretrained`."""
+        return [_IMPORTS, self._from_pretrained_line(folder, dtype)]
+
+
+class LoraFormat(ExportFormat):
+    """A LoRA file in diffusers' format, which is loaded on top of the base model."""
+
+    file = FILE_NAME
+
+    @property
+    def _has_stock_loader(self) -> bool:
+        return hasattr(self.adapter.pipeline_class(), "load_lora_weights")
+
+    def write(self, folder: Path) -> None:
+        """Write the LoRA's tensors and settings."""
+        assert self.trained.lora
+        write_lora(folder, self.trained.lora, self.trained.initial, self.adapter.lora_prefix, self.adapter.parts.origin)
+
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """Read the base model a block at a time, and load the LoRA onto it as a user would."""
+        adapter = self.adapter
+        model = open_on_demand(adapter, adapter.parts, adapter.denoiser, device)
+        # The stock loader looks at every expert, so the one model stands for them all. It needs no other component.
+        components: dict[str, Any] = dict.fromkeys(adapter.parts.names)
+        for name in adapter.denoisers():
+            components[name] = model
+        pipeline = adapter.pipeline(components)
+        if self._has_stock_loader:
+            pipeline.load_lora_weights(folder, weight_name=self.file, **adapter.lora_loader_options())
+        else:
+            load_lora(pipeline, folder)
+        return model
+
+    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+        """Return the lines that load the base pipeline, and then the LoRA."""
+        lines = [_IMPORTS, self._from_pretrained_line(self.adapter.parts.origin, dtype)]
+        if not self._has_stock_loader:
+            return ["import vidtune", *lines, f"vidtune.load_lora(pipe, {folder!r})"]
+        options = "".join(f", {key}={value!r}" for key, value in self.adapter.lora_loader_options().items())
+        return [*lines, f"pipe.load_lora_weights({folder!r}, weight_name={self.file!r}{options})"]
+
+
+class ComfyLoraFormat(LoraFormat):
+    """A LoRA file with the family's original tensor names, for ComfyUI. diffusers' loader reads it too."""
+
+    file = COMFYUI_LORA
+
+    def write(self, folder: Path) -> None:
+        """Write the LoRA's tensors in fp32, with its scale folded into the B matrices."""
+        assert self.trained.lora
+        tensors = {}
+        for name, tensor in self.trained.initial.items():
+            # Not every loader reads an alpha key, but all of them apply a scale of 1 if there is none.
+            scale = self.trained.lora.scale if ".lora_B." in name else 1
+            tensors[f"diffusion_model.{self.adapter.original_name(name)}"] = tensor.float() * scale
+        save_tensors(tensors, folder / self.file, {"base_model": self.adapter.parts.origin})
+
+
+class ComfyModelFormat(ExportFormat):
+    """The whole denoiser in one file with the family's original tensor names, for ComfyUI."""
+
+    def write(self, folder: Path) -> None:
+        """Write the weights, and beside them the config that diffusers needs to load the file."""
+        adapter = self.adapter
+        tensors = {str(adapter.original_name(name)): tensor for name, tensor in merged_weights(adapter, self.trained)}
+        save_tensors(tensors, folder / COMFYUI_MODEL)
+        adapter.parts.empty(adapter.denoiser).save_config(folder)
+
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """Load the whole denoiser with `from_single_file`. It stays on the CPU, whatever `device` is."""
+        model_class = self.adapter.parts.part_class(self.adapter.denoiser)
+        return model_class.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32)
+
+    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+        """Return the lines that load the denoiser from its file, and the base pipeline around it."""
+        denoiser = self.adapter.denoiser
+        class_name = self.adapter.parts.part_class(denoiser).__name__
+        path = f"{folder}/{COMFYUI_MODEL}"
+        return [
+            _IMPORTS,
+            f"model = diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})",
+            self._from_pretrained_line(self.adapter.parts.origin, dtype, f"{denoiser}=model"),
+        ]
 
 
 def write_pipeline(folder: Path, adapter: Adapter, trained: Selection) -> None:
+    """Write a diffusers pipeline into `folder`, with the trained denoiser and the base model's other components."""
     parts = adapter.parts
     for name in parts.names:
         if name != adapter.denoiser:
@@ -58,125 +196,27 @@ def write_pipeline(folder: Path, adapter: Adapter, trained: Selection) -> None:
     (folder / "model_index.json").write_text(json.dumps(index, indent=2))
 
 
-COMFYUI_LORA = "comfyui_lora.safetensors"
-COMFYUI_MODEL = "comfyui_model.safetensors"
+def merged_weights(adapter: Adapter, trained: Selection) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the denoiser's tensors by name, one at a time, with trained values in place and any LoRA merged in.
+
+    Changed tensors are fp32, since half precision would round small changes away. The rest keep their stored dtype.
+    """
+    parts = adapter.parts
+    adapted = {f"{target}.weight" for target in trained.lora.targets} if trained.lora else set()
+    for name, tensor in parts.weights(adapter.denoiser, parts.empty(adapter.denoiser)).items():
+        if name in trained.initial:
+            tensor = trained.initial[name]
+        if trained.lora and name in adapted:
+            tensor = _merge_lora(tensor.float(), name.removesuffix(".weight"), trained.lora, trained.initial)
+        yield name, tensor
 
 
-@dataclass
-class Format(ABC):
-    adapter: Adapter
-    trained: Selection
-
-    @abstractmethod
-    def write(self, folder: Path) -> None: ...
-
-    @abstractmethod
-    def reload(self, folder: Path, device: torch.device) -> nn.Module:
-        """The denoiser in fp32, with the export applied by the stock loader where there is one to apply."""
-
-    @abstractmethod
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
-        """Python that loads the export as `pipe`."""
-
-    def _streamed(self, parts: Parts, device: torch.device) -> nn.Module:
-        model = parts.empty(self.adapter.denoiser)
-        weights = parts.weights(self.adapter.denoiser, model)
-        load_blocks_on_demand(model, find_blocks(model, self.adapter), weights.__getitem__, device)
-        return model
-
-    def _pipeline_line(self, source: str, dtype: torch.dtype, extra: str = "") -> list[str]:
-        kind, commit = self.adapter.pipeline_class().__name__, self.adapter.parts.commit
-        revision = f", revision={commit!r}" if commit and source == self.adapter.parts.origin else ""
-        call = f"pipe = diffusers.{kind}.from_pretrained({source!r}{revision}{extra}, dtype={dtype})"
-        return ["import diffusers, torch", call]
-
-
-class Pipeline(Format):
-    def write(self, folder: Path) -> None:
-        write_pipeline(folder, self.adapter, self.trained)
-
-    def reload(self, folder: Path, device: torch.device) -> nn.Module:
-        return self._streamed(FolderParts(folder), device)
-
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
-        return self._pipeline_line(folder, dtype)
-
-
-class LoraFile(Format):
-    file = FILE_NAME
-
-    @property
-    def _stock_loader(self) -> bool:
-        return hasattr(self.adapter.pipeline_class(), "load_lora_weights")
-
-    def write(self, folder: Path) -> None:
-        assert self.trained.lora
-        write_lora(folder, self.trained.lora, self.trained.initial, self.adapter.lora_prefix, self.adapter.parts.origin)
-
-    def reload(self, folder: Path, device: torch.device) -> nn.Module:
-        adapter = self.adapter
-        model = self._streamed(adapter.parts, device)
-        # The stock loader looks at both experts, and needs no other part.
-        twins: dict[str, Any] = dict.fromkeys(adapter.denoisers(), model)
-        pipeline = adapter.pipeline(dict.fromkeys(adapter.parts.names) | twins)
-        if self._stock_loader:
-            pipeline.load_lora_weights(folder, weight_name=self.file, **adapter.lora_loader_options())
-        else:
-            load_lora(pipeline, folder)
-        return model
-
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
-        lines = self._pipeline_line(self.adapter.parts.origin, dtype)
-        if not self._stock_loader:
-            return ["import vidtune", *lines, f"vidtune.load_lora(pipe, {folder!r})"]
-        options = "".join(f", {key}={value!r}" for key, value in self.adapter.lora_loader_options().items())
-        return [*lines, f"pipe.load_lora_weights({folder!r}, weight_name={self.file!r}{options})"]
-
-
-class ComfyLora(LoraFile):
-    file = COMFYUI_LORA
-
-    def write(self, folder: Path) -> None:
-        assert self.trained.lora
-        # The scale is folded in: with no alpha key every loader applies 1, while not all of them read that key.
-        tensors = {
-            f"diffusion_model.{self.adapter.original_name(name)}": tensor.float()
-            * (self.trained.lora.scale if ".lora_B." in name else 1)
-            for name, tensor in self.trained.initial.items()
-        }
-        save_tensors(tensors, folder / self.file, {"base_model": self.adapter.parts.origin})
-
-
-class ComfyModel(Format):
-    def write(self, folder: Path) -> None:
-        weights = merged_weights(self.adapter, self.trained)
-        save_tensors({str(self.adapter.original_name(name)): value for name, value in weights}, folder / COMFYUI_MODEL)
-        self.adapter.parts.empty(self.adapter.denoiser).save_config(folder)
-
-    def reload(self, folder: Path, device: torch.device) -> nn.Module:
-        kind = self.adapter.parts.part_class(self.adapter.denoiser)
-        return kind.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32)
-
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
-        name = self.adapter.denoiser
-        imports, pipeline = self._pipeline_line(self.adapter.parts.origin, dtype, f", {name}=model")
-        arguments = f"{f'{folder}/{COMFYUI_MODEL}'!r}, config={folder!r}, dtype={dtype}"
-        kind = self.adapter.parts.part_class(name).__name__
-        return [imports, f"model = diffusers.{kind}.from_single_file({arguments})", pipeline]
-
-
-def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Format:
-    """With no `name`, a LoRA file where that holds all of the training, and otherwise a pipeline."""
-    lora_only = trained.lora is not None and not trained.parameters
-    if name == "comfyui" and adapter.original_name("") is None:
-        raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format merged.")
-    if name in ("diffusers", "comfyui") and trained.lora and not lora_only:
-        raise UserError(
-            f"--format {name} would write a LoRA file, which cannot hold the modules that trained in full "
-            f"(such as {trained.parameters[0]}). Use --format merged."
-        )
-    if name == "comfyui" and trained.lora and trained.lora.dora:
-        raise UserError("--format comfyui cannot hold DoRA's magnitudes. Use --format diffusers or --format merged.")
-    if name == "comfyui":
-        return (ComfyLora if lora_only else ComfyModel)(adapter, trained)
-    return (LoraFile if lora_only and name != "merged" else Pipeline)(adapter, trained)
+def _merge_lora(weight: torch.Tensor, layer: str, lora: Lora, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return W + scale·B·A for one linear layer, as a new tensor."""
+    down = tensors[f"{layer}.lora_A.weight"].float()
+    up = tensors[f"{layer}.lora_B.weight"].float()
+    weight = torch.addmm(weight, up, down, alpha=lora.scale)
+    if lora.dora:
+        # DoRA keeps each row's direction and gives it a learned length (Liu et al. 2024, equation 5).
+        weight *= (tensors[f"{layer}.lora_magnitude_vector"] / weight.norm(dim=1))[:, None]
+    return weight

@@ -1,4 +1,4 @@
-"""`vidtune check`."""
+"""`vidtune check`: compares a model's adapter with its stock diffusers pipeline, on the CPU."""
 
 import copy
 import dataclasses
@@ -14,26 +14,33 @@ from vidtune.utils.modules import CPU
 
 
 def run(config: Config) -> dict[str, object]:
+    """Print a table of the comparisons, and return the fields that `--json` prints. Raise `UserError` if one fails."""
     config = copy.deepcopy(config)
-    # The two sides would draw different noise, so its strength is the one thing that is not compared.
+    # Training and the pipeline would draw different conditioning noise, so it is turned off and is not compared.
     config.train.condition_noise = 0.0
-    _prefer_what_is_here(config.model)
+    _use_miniature_unless_downloaded(config.model)
     adapter = open_adapter(config.model)
     console.say(f"Checking {config.model.adapter} against {adapter.pipeline_class().__name__} on {adapter.parts}")
-    if only := adapter.geometry().only:
+    only = adapter.geometry().only
+    if only:
         console.say(f"This model takes only {only} clips. At full size, encoding one on the CPU takes many minutes.")
+
     findings = prove(ModelEncoder(adapter, config, CPU))
-    rows = [(f.bucket, f.subject, f"{f.error:.1e}", "ok" if f.passed else "DIFFERS") for f in findings]
+    rows = [
+        (finding.bucket, finding.subject, f"{finding.error:.1e}", "ok" if finding.passed else "DIFFERS")
+        for finding in findings
+    ]
     console.table(("clip (F×H×W)", "compared", "error", ""), rows)
-    if failed := dict.fromkeys(finding.subject for finding in findings if not finding.passed):
+    failed = dict.fromkeys(finding.subject for finding in findings if not finding.passed)
+    if failed:
         raise UserError(f"The adapter does not train what its pipeline samples. Failed: {', '.join(failed)}.")
     console.say("Passed: training feeds the denoiser what the pipeline does, and its target leads back to the clip.")
     return {"weights": str(adapter.parts), "findings": [dataclasses.asdict(finding) for finding in findings]}
 
 
-def _prefer_what_is_here(model: ModelConfig) -> None:
-    """A check should take seconds, not a download of a preset's encoders."""
-    preset = model.weights == "pretrained" and model.miniature and uses_preset_weights(model)
-    if preset and not is_downloaded(str(model.path), "vae"):
+def _use_miniature_unless_downloaded(model: ModelConfig) -> None:
+    """Switch a preset to its miniature if its weights are not here, so that a check does not start a large download."""
+    is_preset = model.weights == "pretrained" and model.miniature and uses_preset_weights(model)
+    if is_preset and not is_downloaded(str(model.path), "vae"):
         console.say(f"{model.path} is not downloaded, so its miniature stands in. It has the same classes.")
         model.weights = "miniature"

@@ -1,4 +1,4 @@
-"""`vidtune sample`: videos from a checkpoint, beside the base model's."""
+"""`vidtune sample`: generates videos from a checkpoint, and from the base model for comparison."""
 
 import dataclasses
 import functools
@@ -30,14 +30,17 @@ from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.memory.chunking import chunk_block
 from vidtune.models.adapter import Adapter
+from vidtune.runs.folder import step_name
 from vidtune.runs.records import Samples
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
 from vidtune.utils.files import atomic
 from vidtune.utils.host_memory import free_memory
 
-# Weights that would take more of the GPU's free memory than this are read a block at a time instead.
-_RESIDENT_SHARE = 0.7
+# A denoiser that would take more than this share of the GPU's free memory is read a block at a time instead.
+_MAX_RESIDENT_SHARE = 0.7
+# The keys of `validation` whose flags are not simply their own names.
+_FLAG_NAMES = {"prompts": "prompt", "images": "image"}
 
 
 def run(
@@ -47,58 +50,85 @@ def run(
     base: bool = True,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, object]:
-    """`checkpoint` may be a run folder, for its newest whole one. `settings` replaces keys of `validation`."""
-    saved, dist = open_checkpoint(Path(checkpoint)), DistContext.initialize()
+    """Sample from a checkpoint, in one process.
+
+    Args:
+        config: The config of the run that the checkpoint belongs to.
+        checkpoint: A checkpoint's folder, or a run folder, which stands for its newest complete checkpoint.
+        out: A new or empty folder for the videos. The default is under `sampled/` in the run folder.
+        base: Whether to make each video with the base model too, and a third that shows both side by side.
+        settings: Values that replace keys of `config.validation`.
+
+    Returns:
+        The fields that `--json` prints.
+    """
+    saved = open_checkpoint(Path(checkpoint))
+    dist = DistContext.initialize()
     if dist.world_size > 1:
         raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
-    folder = _new_folder(out, saved)
+    folder = _output_folder(out, saved)
     adapter = open_verified_base(config, saved)
-    sampler = _sampler(config, adapter, dist, settings or {})
+    sampler = _build_sampler(config, adapter, dist, settings or {})
     sampler.prepare(None)
-    _stop_at(sampler.failures())
-    selections = {f"step {saved.step}": saved.selection()} | ({"the base model": Selection([])} if base else {})
-    latents = []
+    _raise_first_failure(sampler.failures())
+
+    selections = {f"step {saved.step}": saved.selection()}
+    if base:
+        selections["the base model"] = Selection([])
+    latents_by_model = []
     for name, selection in selections.items():
         console.say(f"Sampling {len(sampler.requests)} of {sampler.requests[0].clip.bucket} from {name}")
-        latents.append(_denoise(config, adapter, dist, selection, sampler))
+        latents_by_model.append(_denoise(config, adapter, dist, selection, sampler))
         free_memory()
-    made = _write(sampler, latents, Samples(folder, saved.step, []))
-    _stop_at(sampler.failures(), f"\nThe other videos are in {folder}." * bool(made))
-    for path in made:
+
+    paths = _write_videos(sampler, latents_by_model, Samples(folder, saved.step, []))
+    _raise_first_failure(sampler.failures(), f"\nThe other videos are in {folder}." if paths else "")
+    for path in paths:
         console.say(str(path))
-    return {"out": str(folder), "step": saved.step, "videos": list(map(str, made))}
+    return {"out": str(folder), "step": saved.step, "videos": [str(path) for path in paths]}
 
 
-def _new_folder(out: str | None, checkpoint: Checkpoint) -> Path:
-    if out is None:
-        usual = checkpoint.folder.parents[1] / "sampled" / f"step-{checkpoint.step:08d}"
-        others = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
-        return next(folder for folder in itertools.chain([usual], others) if not folder.exists())
-    if (folder := Path(out)).exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists, and is kept. Give a new folder with --out.")
+def _output_folder(out: str | None, checkpoint: Checkpoint) -> Path:
+    """Choose a folder that holds nothing yet, so that earlier videos are never overwritten."""
+    if out is not None:
+        folder = Path(out)
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} already exists, and is kept. Give a new folder with --out.")
+        return folder
+    name = step_name(checkpoint.step)
+    folder = checkpoint.folder.parents[1] / "sampled" / name
+    attempt = 1
+    while folder.exists():
+        attempt += 1
+        folder = folder.with_name(f"{name}-{attempt}")
     return folder
 
 
-def _sampler(config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]) -> Sampler:
-    # The run's count was for its own prompts, and may have been 0.
-    samples = None if settings.keys() & {"prompts", "images"} else config.validation.samples or None
+def _build_sampler(config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]) -> Sampler:
+    """Apply `settings` to `config.validation`, and plan the videos. Errors name flags instead of config keys."""
+    # The run's own count of samples does not apply to other prompts or images, and it may have been 0.
+    samples = config.validation.samples or None
+    if "prompts" in settings or "images" in settings:
+        samples = None
     validation = dataclasses.replace(config.validation, **{"samples": samples, **settings})
     config = dataclasses.replace(config, validation=validation)
     try:
         resolve_validation(validation)
-        if not (count := validation.sample_count()):
+        count = validation.sample_count()
+        if not count:
             raise UserError("validation.samples=0 leaves nothing to do. Give 1 or more.")
-        requests = plan_requests(config, adapter, count, functools.partial(_examples, config, adapter, dist))
+        requests = plan_requests(config, adapter, count, functools.partial(_dataset_examples, config, adapter, dist))
     except UserError as error:
-        raise UserError(re.sub(r"validation\.(\w+)", _flag, str(error))) from error
+        raise UserError(re.sub(r"validation\.(\w+)", _flag_for_key, str(error))) from error
     return Sampler(config, adapter, dist, requests, progress=True)
 
 
-def _flag(key: re.Match[str]) -> str:
-    return "--" + {"prompts": "prompt", "images": "image"}.get(key[1], key[1].replace("_", "-"))
+def _flag_for_key(match: re.Match[str]) -> str:
+    key = match[1]
+    return "--" + _FLAG_NAMES.get(key, key.replace("_", "-"))
 
 
-def _examples(config: Config, adapter: Adapter, dist: DistContext, count: int) -> list[DatasetItem]:
+def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count: int) -> list[DatasetItem]:
     try:
         return TrainingDataset.open(config, adapter, dist).sources.examples(count)
     except (UserError, OSError) as error:
@@ -110,47 +140,63 @@ def _examples(config: Config, adapter: Adapter, dist: DistContext, count: int) -
 def _denoise(
     config: Config, adapter: Adapter, dist: DistContext, selection: Selection, sampler: Sampler
 ) -> dict[int, Latents]:
-    dtypes = resolve_precision(config.precision, config.model.native.dtype, dist.device)
-    # Nothing is updated here, so weights that trained need no more precision than the rest.
-    stored = dtypes if selection.lora else dataclasses.replace(dtypes, trainable=dtypes.frozen)
-    draft = MetaDenoiser(adapter, selection, stored)
-    model = _loaded(draft, dist.device)
-    for block in draft.blocks.values() if config.memory.chunks > 1 else ():
-        chunk_block(block, config.memory.chunks)
-    apply_autocast(model, dtypes.compute, dist.device)
-    return sampler.denoise(SyncedForward(model.eval(), adapter, dist, dtypes.compute))
+    """Load the denoiser with the weights in `selection`, and return the latents of each video by its index."""
+    precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
+    if not selection.lora:
+        # Nothing is updated here, so weights that trained need no more precision than the rest.
+        precision = dataclasses.replace(precision, trainable=precision.frozen)
+    meta = MetaDenoiser(adapter, selection, precision)
+    model = _load_denoiser(meta, dist.device)
+    if config.memory.chunks > 1:
+        for block in meta.blocks.values():
+            chunk_block(block, config.memory.chunks)
+    apply_autocast(model, precision.compute, dist.device)
+    return sampler.denoise(SyncedForward(model.eval(), adapter, dist, precision.compute))
 
 
-def _loaded(draft: MetaDenoiser, device: torch.device) -> nn.Module:
-    each = PACKED_BYTES.get(str(draft.precision.quantised))
-    size = sum(value.numel() * (each or value.element_size()) for value in draft.model.parameters())
-    if device.type != "cuda" or size <= _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-        return draft.materialize(device)
+def _load_denoiser(meta: MetaDenoiser, device: torch.device) -> nn.Module:
+    """Load the whole denoiser if it fits on the device, and otherwise read each block when it is called."""
+    quantised_bytes = PACKED_BYTES.get(str(meta.precision.quantised))
+    size = sum(value.numel() * (quantised_bytes or value.element_size()) for value in meta.model.parameters())
+    if device.type != "cuda" or size <= _MAX_RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        return meta.materialize(device)
     console.say(f"Its {size / 2**30:.0f} GiB do not fit this GPU, and are read a block at a time.")
-    load_blocks_on_demand(draft.model, draft.blocks, draft.value, device)
-    return draft.model
+    load_blocks_on_demand(meta.model, meta.blocks, meta.value, device)
+    return meta.model
 
 
-def _write(sampler: Sampler, latents: list[dict[int, Latents]], index: Samples) -> list[Path]:
-    """`latents` holds the checkpoint's, then any of the base model's."""
-    whole = [number for number in latents[0] if all(number in some for some in latents)]
-    decoded = sampler.decode((number, some[number]) for number in whole for some in latents)
-    made = []
-    for number, found in itertools.groupby(decoded, key=lambda one: one[0]):
-        trained, *base = (pixels for _, pixels in found)
-        if len(base) < len(latents) - 1:
-            continue
-        wanted = sampler.requests[number].video
-        beside = {"-base": base[0], "-pair": np.concatenate([base[0], trained], axis=2)} if base else {}
-        for suffix, pixels in {"": trained, **beside}.items():
-            made.append(index.folder / f"{Path(wanted.file).stem}{suffix}.mp4")
-            with atomic(made[-1]) as draft:
-                video.write(draft, pixels, wanted.fps)
-        index.videos.append(wanted)
-        index.write()
-    return made
+def _write_videos(sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: Samples) -> list[Path]:
+    """Decode and write the videos that every model could make, list them in `samples`, and return their paths.
+
+    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled.
+    """
+    # The versions of each video are decoded one after the other, so that only one video's pixels are held at a time.
+    to_decode = []
+    for index in latents_by_model[0]:
+        if all(index in latents for latents in latents_by_model):
+            to_decode += [(index, latents[index]) for latents in latents_by_model]
+
+    paths = []
+    for index, group in itertools.groupby(sampler.decode(to_decode), key=lambda decoded: decoded[0]):
+        versions = [pixels for _, pixels in group]
+        if len(versions) < len(latents_by_model):
+            continue  # One version could not be decoded, which `sampler.failures` reports.
+        by_suffix = {"": versions[0]}
+        if len(versions) > 1:
+            trained, base = versions
+            by_suffix["-base"] = base
+            by_suffix["-pair"] = np.concatenate([base, trained], axis=2)
+        record = sampler.requests[index].video
+        for suffix, pixels in by_suffix.items():
+            path = samples.folder / f"{Path(record.file).stem}{suffix}.mp4"
+            with atomic(path) as temporary:
+                video.write(temporary, pixels, record.fps)
+            paths.append(path)
+        samples.videos.append(record)
+        samples.write()
+    return paths
 
 
-def _stop_at(failures: list[str], note: str = "") -> None:
+def _raise_first_failure(failures: list[str], note: str = "") -> None:
     if failures:
         raise UserError(f"{failures[0]} If memory ran out, lower --size or --frames.{note}")

@@ -1,4 +1,7 @@
-"""Parts with random weights, from a bundled description or from a folder's configs."""
+"""Components with random weights, for `model.weights=random` and `model.weights=miniature`.
+
+Their classes and configs come from a description that ships with vidtune, or from a pretrained model's folder.
+"""
 
 import contextlib
 import io
@@ -19,53 +22,72 @@ from vidtune.utils import randomness
 
 
 class RandomParts(Parts):
-    """Each tensor follows from its name alone, so these weights can be made again instead of stored."""
+    """Components with random weights. Each tensor is seeded by its name, so it can be made again instead of stored."""
 
     def weights(self, name: str, model: nn.Module) -> Weights:
-        # Buffers keep the values that the constructor computed.
+        """Return random fp32 parameters, and the buffers that the model's constructor computed."""
         state = model.state_dict()
-        return LazyWeights(
-            state, lambda key: _initial(f"{name}.{key}", state[key].shape) if state[key].is_meta else state[key]
-        )
+
+        def make(key: str) -> torch.Tensor:
+            if state[key].is_meta:
+                return _random_parameter(f"{name}.{key}", state[key].shape)
+            return state[key]
+
+        return LazyWeights(state, make)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
+        """Identify a component by its name, class and config, which determine its weights."""
         return ["random", name, self.index[name], self.stored_config(name)]
 
     def place(self, name: str, folder: Path) -> None:
+        """Make the component and save it, since there are no files to link."""
         with contextlib.redirect_stderr(io.StringIO()):  # transformers draws a progress bar.
             self.load(name).save_pretrained(folder)
 
 
 class DescribedParts(RandomParts):
+    """Random components from a description in the format that `bundled` returns. They need no files or downloads."""
+
     def __init__(self, origin: str, description: dict[str, Any]) -> None:
         self._parts = description["parts"]
-        classes = {name: part["class"] for name, part in self._parts.items()}
-        index = {k: ["diffusers" if hasattr(diffusers, kind) else "transformers", kind] for k, kind in classes.items()}
-        super().__init__(origin, {"_class_name": description["pipeline"], **index, **description["pipeline_config"]})
+        index = {"_class_name": description["pipeline"]}
+        for name, part in self._parts.items():
+            library = "diffusers" if hasattr(diffusers, part["class"]) else "transformers"
+            index[name] = [library, part["class"]]
+        super().__init__(origin, index | description["pipeline_config"])
 
     def stored_config(self, name: str) -> dict[str, Any]:
+        """Return the config that the description gives."""
         return self._parts[name]["config"]
 
     def _load_processor(self, name: str) -> Any:
-        return self.part_class(name)(**self.stored_config(name), **_vocabulary(self._parts[name]["class"]))
+        return self.part_class(name)(**self.stored_config(name), **_vocabulary_arguments(self._parts[name]["class"]))
 
 
 class RandomisedFolder(RandomParts):
+    """A pretrained pipeline's configs, tokenizers and image processors, with random weights in place of its own."""
+
     def __init__(self, folder: FolderParts) -> None:
         super().__init__(f"{folder} (random weights)", folder.index)
-        self._folder, self.commit = folder, folder.commit
+        self._folder = folder
+        self.commit = folder.commit
 
     def stored_config(self, name: str) -> dict[str, Any]:
+        """Read the config from the pretrained pipeline."""
         return self._folder.stored_config(name)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
-        return super().identity(name, digest) if self.has_weights(name) else self._folder.identity(name, digest)
+        """Identify a model as random, and any other component as the pretrained pipeline's."""
+        if self.has_weights(name):
+            return super().identity(name, digest)
+        return self._folder.identity(name, digest)
 
     def _load_processor(self, name: str) -> Any:
         return self._folder.load(name)
 
 
-def _initial(name: str, shape: torch.Size) -> torch.Tensor:
+def _random_parameter(name: str, shape: torch.Size) -> torch.Tensor:
+    """Return zeros for a bias, ones for a norm's gain, and otherwise uniform values that are seeded by `name`."""
     if name.endswith("bias"):
         return torch.zeros(shape)
     if len(shape) == 1 or name.endswith("gamma"):
@@ -75,11 +97,12 @@ def _initial(name: str, shape: torch.Size) -> torch.Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=randomness.generator(name))
 
 
-def _vocabulary(tokenizer_class: str) -> dict[str, Any]:
-    """A token for each character stands in for the vocabulary that would have to be downloaded."""
+def _vocabulary_arguments(tokenizer_class: str) -> dict[str, Any]:
+    """Return the arguments that give a tokenizer one token for each character, so that nothing is downloaded."""
     if tokenizer_class == "T5Tokenizer":
-        pieces = ["▁", *sorted(set(string.printable) - set(string.whitespace))]
-        return {"vocab": [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")] + [(piece, -1.0) for piece in pieces]}
+        special = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
+        characters = ["▁", *sorted(set(string.printable) - set(string.whitespace))]
+        return {"vocab": special + [(character, -1.0) for character in characters]}
     if tokenizer_class == "Qwen2Tokenizer":
         tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
         return {"vocab": {token: number for number, token in enumerate(tokens)}}

@@ -1,4 +1,4 @@
-"""CogVideoX 1.0 and 1.5: text-to-video and image-to-video."""
+"""The adapter for CogVideoX 1.0 and 1.5: text-to-video and image-to-video."""
 
 from typing import Any
 
@@ -17,11 +17,19 @@ TEXT_LENGTH = 226
 
 
 class CogVideoX(Adapter):
-    """`image_scale` multiplies the first frame's latent. By default it is what the stock pipeline uses."""
+    """CogVideoX, a v-prediction transformer with joint attention over T5 text tokens and video tokens.
+
+    Version 1.5 also patches in time, and is recognised by `patch_size_t` in the denoiser's config. The image-to-video
+    models take the encoded first frame as extra input channels.
+
+    Args:
+        parts: The pipeline's components.
+        image_scale: The factor that multiplies the first frame's latent. The default is the stock pipeline's.
+    """
 
     pipelines = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
     blocks = ("CogVideoXBlock",)
-    random_condition = True
+    random_condition = True  # The first frame's latent is a sample of the VAE's posterior.
     denoiser_options = ("image_scale",)
 
     def __init__(self, parts: Parts, image_scale: float | None = None) -> None:
@@ -30,99 +38,134 @@ class CogVideoX(Adapter):
         self.compression = spatial_compression(self.vae)
         self.from_image = self.config.in_channels > self.vae.latent_channels
         if self.from_image:
-            self.condition_parts, self.noisy_condition = ("vae",), True
-        if image_scale is not None and not (self.from_image and image_scale > 0):
+            self.condition_parts = ("vae",)
+            self.noisy_condition = True
+        if image_scale is None:
+            scale = self.vae.scaling_factor
+            image_scale = 1 / scale if self.vae.invert_scale_latents else scale
+        elif not (self.from_image and image_scale > 0):
             raise UserError(f"model.options.image_scale={image_scale} must be above 0, for an image-to-video model.")
-        scale = self.vae.scaling_factor
-        self.image_scale = image_scale or (1 / scale if self.vae.invert_scale_latents else scale)
+        self.image_scale = image_scale
 
     def geometry(self) -> Geometry:
+        """Accept 8n + 1 frames. Version 1.5 has a largest size, and a model with learned positions has only one."""
         config = self.config
-        trained = (config.sample_height * self.compression, config.sample_width * self.compression)
+        trained_size = (config.sample_height * self.compression, config.sample_width * self.compression)
         return Geometry(
             # 4n+1 frames encode, but only 8n+1 decode to the same length.
             frame_step=2 * self.vae.temporal_compression_ratio,
             size_multiple=self.compression * config.patch_size,
-            max_size=trained if config.patch_size_t else None,
+            max_size=trained_size if config.patch_size_t else None,
             # At another length the model would silently swap its learned positions for sines and cosines.
-            only=Bucket(config.sample_frames, *trained) if config.use_learned_positional_embeddings else None,
+            only=Bucket(config.sample_frames, *trained_size) if config.use_learned_positional_embeddings else None,
         )
 
     def objective(self) -> Objective:
+        """Use v-prediction on the scheduler's own noise schedule."""
         return VPrediction(self.parts.load("scheduler").alphas_cumprod)
 
     def shapes(self, bucket: Bucket) -> Shapes:
-        channels, frames = self.vae.latent_channels, (bucket.frames - 1) // self.vae.temporal_compression_ratio + 1
+        """State the shapes of `mean`, `std` and `text`, and of `image_latents` for image-to-video."""
+        channels = self.vae.latent_channels
+        frames = (bucket.frames - 1) // self.vae.temporal_compression_ratio + 1
         size = (bucket.height // self.compression, bucket.width // self.compression)
-        shapes: Shapes = dict.fromkeys(("mean", "std"), (channels, frames, *size))
-        shapes["text"] = (TEXT_LENGTH, self.config.text_embed_dim)
+        shapes: Shapes = {
+            "mean": (channels, frames, *size),
+            "std": (channels, frames, *size),
+            "text": (TEXT_LENGTH, self.config.text_embed_dim),
+        }
         if self.from_image:
             shapes["image_latents"] = (channels, 1, *size)
         return shapes
 
     def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
-        # No mask and no zeroing: the model was trained on T5's states at the padding too.
-        return {"text": encoders["text_encoder"](tokenize(encoders, caption, TEXT_LENGTH).input_ids)[0]}
+        """Return T5's last hidden states as `text`."""
+        text_encoder = encoders["text_encoder"]
+        tokens = tokenize(encoders, caption, TEXT_LENGTH)
+        # The padding is neither masked nor zeroed, because the model was trained on T5's states there too.
+        return {"text": text_encoder(tokens.input_ids)[0]}
 
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        return scaled_posterior(encoders["vae"], clip.video(encoders["vae"].device), self.vae.scaling_factor)
+        """Return the scaled `mean` and `std` of the VAE's posterior."""
+        vae = encoders["vae"]
+        return scaled_posterior(vae, clip.video(vae.device), self.vae.scaling_factor)
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        # Encoded alone: in this VAE a clip's first latent frame depends on the frames after it.
-        image, _ = add_pixel_noise(clip.video(encoders["vae"].device)[:, :, :1], clip, noise)
-        posterior = encoders["vae"].encode(image).latent_dist
+        """Encode the noised first frame as `image_latents`. `denoiser_inputs` applies `image_scale` later."""
+        vae = encoders["vae"]
+        # The frame is encoded alone, because in this VAE a clip's first latent frame depends on the frames after it.
+        image, _ = add_pixel_noise(clip.video(vae.device)[:, :, :1], clip, noise)
+        posterior = vae.encode(image).latent_dist
         return {"image_latents": posterior.sample(clip.generator("image posterior"))}
 
     def clean_latents(self, sample: Tensors, generator: torch.Generator) -> torch.Tensor:
+        """Sample the posterior, and repeat the first latent frame until the frames fill whole patches."""
         latents = super().clean_latents(sample, generator)
-        # 1.5 patches pairs of frames. Its pipeline drops the padding from the front before it decodes.
-        padding = -latents.shape[2] % (self.config.patch_size_t or 1)
-        return torch.cat([*[latents[:, :, :1]] * padding, latents], dim=2)
+        # Version 1.5 patches pairs of frames. Its pipeline drops the padding from the front before it decodes.
+        missing_frames = -latents.shape[2] % (self.config.patch_size_t or 1)
+        padding = [latents[:, :, :1]] * missing_frames
+        return torch.cat([*padding, latents], dim=2)
 
     def denoiser_inputs(
         self, noisy: torch.Tensor, timestep: torch.Tensor, sample: Tensors, dtype: torch.dtype
     ) -> dict[str, Any]:
+        """Build the transformer's arguments, including the rotary embedding, which it does not compute itself."""
         inputs: dict[str, Any] = {"timestep": timestep, "encoder_hidden_states": sample["text"].to(dtype)}
         if self.config.use_rotary_positional_embeddings:
-            inputs["image_rotary_emb"] = self._rotary_table(noisy.shape[2:], noisy.device)
+            inputs["image_rotary_emb"] = self._rotary_embedding(noisy.shape[2:], noisy.device)
         if self.config.ofs_embed_dim is not None:
-            inputs["ofs"] = timestep.new_full((1,), 2.0)
+            inputs["ofs"] = timestep.new_full((1,), 2.0)  # The pipeline always passes this value.
         if self.from_image:
             image = torch.zeros_like(noisy)
             image[:, :, :1] = sample["image_latents"] * self.image_scale
             noisy = torch.cat([noisy, image], dim=1)
-        return inputs | {"hidden_states": self.pack(noisy).to(dtype)}
+        inputs["hidden_states"] = self.pack(noisy).to(dtype)
+        return inputs
 
-    def _rotary_table(self, size: torch.Size, device: torch.device) -> Any:
-        (frames, height, width), config, patch = size, self.config, self.config.patch_size
-        grid, base = (height // patch, width // patch), (config.sample_height // patch, config.sample_width // patch)
+    def _rotary_embedding(self, size: torch.Size, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the cosines and sines, each [tokens, head width], for a latent of this (T, H, W)."""
+        config = self.config
+        frames, height, width = size
+        grid = (height // config.patch_size, width // config.patch_size)
+        trained_grid = (config.sample_height // config.patch_size, config.sample_width // config.patch_size)
         if config.patch_size_t is None:
-            # 1.0 fits every grid into the one it was trained on; whole positions agree with that only at 480×720.
-            region = get_resize_crop_region_for_grid(grid, base[1], base[0])
+            # Version 1.0 fits every grid into the one it was trained on. Whole positions agree with that only at
+            # 480×720.
+            region = get_resize_crop_region_for_grid(grid, trained_grid[1], trained_grid[0])
             return get_3d_rotary_pos_embed(config.attention_head_dim, region, grid, frames, device=device)
         steps = frames // config.patch_size_t
         return get_3d_rotary_pos_embed(
-            config.attention_head_dim, None, grid, steps, grid_type="slice", max_size=base, device=device
+            config.attention_head_dim, None, grid, steps, grid_type="slice", max_size=trained_grid, device=device
         )
 
     def pack(self, latents: torch.Tensor) -> torch.Tensor:
+        """Convert [B, C, T, H, W] to the transformer's [B, T, C, H, W]."""
         return latents.transpose(1, 2)
 
     def unpack(self, latents: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """Convert the transformer's [B, T, C, H, W] to [B, C, T, H, W]."""
         return latents.transpose(1, 2)
 
     def inert(self) -> str | None:
+        """Name the bias of the keys' norm, in a model without rotary embeddings."""
+        if self.config.use_rotary_positional_embeddings:
+            return None
         # Without rotation, a bias on every key adds one constant to a query's scores, which softmax removes.
-        return None if self.config.use_rotary_positional_embeddings else r"\.norm_k\.bias$"
-
-    def tile_vae(self, vae: Any) -> None:
-        # Half the default area, for 8 GiB cards. With diffusers' overlaps of 1/6 and 1/5 these give whole latents.
-        vae.enable_tiling(tile_sample_min_height=192, tile_sample_min_width=240)
+        return r"\.norm_k\.bias$"
 
     def token_plan(self) -> TokenPlan:
+        """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
+    def tile_vae(self, vae: Any) -> None:
+        """Use tiles of about half the default area, which fit GPUs with 8 GiB."""
+        # With diffusers' overlaps of 1/6 and 1/5, these sizes give whole numbers of latent pixels.
+        vae.enable_tiling(tile_sample_min_height=192, tile_sample_min_width=240)
+
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
+        """Add the first frame for image-to-video."""
         inputs = super().pipeline_inputs(clip, caption, noise)
-        return inputs | {"image": clip.first_frame()} if self.from_image else inputs
+        if self.from_image:
+            inputs["image"] = clip.first_frame()
+        return inputs

@@ -1,36 +1,49 @@
-"""Steps of encoding that several families share."""
+"""Steps of encoding that several model families share."""
 
 from typing import Any
 
 import torch
 
+from vidtune.models.adapter import Encoders
 from vidtune.types import Clip, Tensors
 
 
+def tokenize(encoders: Encoders, text: str, length: int) -> Any:
+    """Tokenize one text, padded on the right or truncated to `length` tokens.
+
+    The result has `input_ids` and `attention_mask`, each [1, length], on the text encoder's device. Truncation is
+    reported to `encoders` if it keeps track of that, so that the user can be told.
+    """
+    tokenizer = encoders["tokenizer"]
+    tokens = tokenizer(
+        [text], padding="max_length", padding_side="right", max_length=length, truncation=True, return_tensors="pt"
+    )
+    # Only a text that needed no padding can have been truncated.
+    if hasattr(encoders, "note_truncation") and tokens.attention_mask.all():
+        full_length = len(tokenizer(text, verbose=False).input_ids)
+        if full_length > length:
+            encoders.note_truncation(full_length, length)
+    return tokens.to(encoders["text_encoder"].device)
+
+
 def scaled_posterior(vae: Any, pixels: torch.Tensor, scale: float) -> Tensors:
+    """Encode `pixels`, and return the `mean` and `std` of the VAE's posterior, each multiplied by `scale`."""
     posterior = vae.encode(pixels).latent_dist
     return {"mean": posterior.mean * scale, "std": posterior.std * scale}
 
 
 def add_pixel_noise(pixels: torch.Tensor, clip: Clip, strength: float | None) -> tuple[torch.Tensor, float]:
-    """By default the strength is exp(N(−3, 0.5²)), as in the training of SVD, CogVideoX and EasyAnimate."""
+    """Add Gaussian noise to conditioning pixels, and return them with the standard deviation that was used.
+
+    If `strength` is None, it is drawn from exp(N(−3, 0.5²)), as in the training of SVD, CogVideoX and EasyAnimate.
+    The noise is drawn on the CPU and seeded by `clip`, so it is the same on every device.
+    """
     generator = clip.generator("condition noise")
     if strength is None:
         strength = torch.randn((), generator=generator).mul(0.5).sub(3).exp().item()
     return pixels + strength * torch.randn(pixels.shape, generator=generator).to(pixels.device), strength
 
 
-def tokenize(encoders: Any, text: str, length: int) -> Any:
-    tokens = encoders["tokenizer"](
-        [text], padding="max_length", padding_side="right", max_length=length, truncation=True, return_tensors="pt"
-    )
-    if hasattr(encoders, "note_cut") and tokens.attention_mask.all():
-        whole = len(encoders["tokenizer"](text, verbose=False).input_ids)
-        if whole > length:
-            encoders.note_cut(whole, length)
-    return tokens.to(encoders["text_encoder"].device)
-
-
 def spatial_compression(vae_config: Any) -> int:
-    """Of a VAE whose every level but the last halves the picture."""
+    """Return the factor by which a VAE shrinks each side, if every level but its last halves the picture."""
     return 2 ** (len(vae_config.block_out_channels) - 1)

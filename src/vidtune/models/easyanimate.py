@@ -1,6 +1,7 @@
-"""EasyAnimate V5.1: text-to-video and inpainting."""
+"""The adapter for EasyAnimate V5.1: text-to-video and inpainting."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,11 +19,20 @@ TEXT_LENGTH = 256
 
 
 class EasyAnimate(Adapter):
-    """`masks` weighs the kinds of inpainting mask, as in {start: 1} for image-to-video alone."""
+    """EasyAnimate, a flow-matching transformer with joint attention over Qwen2-VL text tokens and video tokens.
+
+    The inpainting models take a mask and the encoded masked video as extra input channels. Image-to-video is the case
+    in which the mask keeps only the start of the clip.
+
+    Args:
+        parts: The pipeline's components.
+        masks: The relative frequency of each kind of inpainting mask in `masks.KINDS`. For example, `{start: 1}`
+            trains image-to-video alone. The default is a mixture of all kinds.
+    """
 
     pipelines = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
     blocks = ("EasyAnimateTransformerBlock",)
-    random_condition = True
+    random_condition = True  # The mask is random.
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
         super().__init__(parts)
@@ -32,27 +42,36 @@ class EasyAnimate(Adapter):
         if self.inpaints:
             if self.config.in_channels != 2 * self.vae.latent_channels + 1:
                 raise UserError(f"{parts} is a control model or older than V5.1. Use model=easyanimate7b_inp.")
-            self.condition_parts, self.noisy_condition = ("vae",), self.config.add_noise_in_inpaint_model
+            self.condition_parts = ("vae",)
+            self.noisy_condition = self.config.add_noise_in_inpaint_model
         elif masks is not None:
             raise UserError(f"model.options.masks is for inpainting, and {parts} is text-to-video. Remove it.")
         self.masks = MaskMix(masks)
 
     def geometry(self) -> Geometry:
+        """Accept any size in whole patches. The VAE compresses time half as much as it does each side."""
         return Geometry(frame_step=self.compression // 2, size_multiple=self.compression * self.config.patch_size)
 
     def objective(self) -> Objective:
+        """Use flow matching."""
         return FlowMatching(self.parts.config("scheduler").num_train_timesteps)
 
     def shapes(self, bucket: Bucket) -> Shapes:
-        channels, frames = self.vae.latent_channels, (bucket.frames - 1) // self.geometry().frame_step + 1
+        """State the shapes of `mean`, `std` and `text`, and of `inpaint` for an inpainting model."""
+        channels = self.vae.latent_channels
+        frames = (bucket.frames - 1) // self.geometry().frame_step + 1
         grid = (frames, bucket.height // self.compression, bucket.width // self.compression)
-        shapes: Shapes = dict.fromkeys(("mean", "std"), (channels, *grid))
-        shapes["text"] = (TEXT_LENGTH, self.config.text_embed_dim)
+        shapes: Shapes = {
+            "mean": (channels, *grid),
+            "std": (channels, *grid),
+            "text": (TEXT_LENGTH, self.config.text_embed_dim),
+        }
         if self.inpaints:
             shapes["inpaint"] = (1 + channels, *grid)
         return shapes
 
     def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
+        """Wrap the caption in the chat template, and return the second-to-last hidden states as `text`."""
         message = {"role": "user", "content": [{"type": "text", "text": caption}]}
         prompt = encoders["tokenizer"].apply_chat_template([message], tokenize=False, add_generation_prompt=True)
         tokens = tokenize(encoders, prompt, TEXT_LENGTH)
@@ -62,55 +81,71 @@ class EasyAnimate(Adapter):
         return {"text": output.hidden_states[-2]}
 
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        return scaled_posterior(encoders["vae"], clip.video(encoders["vae"].device), self.vae.scaling_factor)
+        """Return the scaled `mean` and `std` of the VAE's posterior."""
+        vae = encoders["vae"]
+        return scaled_posterior(vae, clip.video(vae.device), self.vae.scaling_factor)
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        vae, scale = encoders["vae"], self.vae.scaling_factor
+        """Draw a mask, and return `inpaint` [1, 1 + C, T, H, W]: the mask, then the latent of the masked video."""
+        vae = encoders["vae"]
         hidden = self.masks.draw(clip).to(vae.device)
         if hidden.all():
             # The pipeline passes zeros here, not an encoded black clip.
             return {"inpaint": torch.zeros(1, *self.shapes(clip.bucket)["inpaint"])}
         video = clip.video(vae.device).masked_fill(hidden, -1)
         if self.noisy_condition:
-            video = torch.where(video == -1, video, add_pixel_noise(video, clip, noise)[0])
+            noised, _ = add_pixel_noise(video, clip, noise)
+            video = torch.where(video == -1, video, noised)  # As in the pipeline, black pixels get no noise.
         latents = vae.encode(video).latent_dist.mode()
         # The mask channel marks what is *kept*, and is scaled like a latent.
         kept = resize_mask((~hidden).float(), latents, self.vae.get("cache_mag_vae", True))
-        return {"inpaint": torch.cat([kept, latents], dim=1) * scale}
+        return {"inpaint": torch.cat([kept, latents], dim=1) * self.vae.scaling_factor}
 
     def denoiser_inputs(
         self, noisy: torch.Tensor, timestep: torch.Tensor, sample: Tensors, dtype: torch.dtype
     ) -> dict[str, Any]:
-        inputs = {"hidden_states": noisy.to(dtype), "timestep": timestep}
-        inputs["encoder_hidden_states"] = sample["text"].to(dtype)
-        return inputs | {"inpaint_latents": sample["inpaint"].to(dtype)} if self.inpaints else inputs
-
-    def adjust(self, model: Any) -> None:
-        # Its rotary table is made on the host, and every block would stop to copy it over.
-        model.rope_embedding.forward = functools.partial(_on_device, model.rope_embedding.forward)
+        """Build the transformer's arguments. It concatenates the inpainting channels itself."""
+        inputs = {
+            "hidden_states": noisy.to(dtype),
+            "timestep": timestep,
+            "encoder_hidden_states": sample["text"].to(dtype),
+        }
+        if self.inpaints:
+            inputs["inpaint_latents"] = sample["inpaint"].to(dtype)
+        return inputs
 
     def inert(self) -> str | None:
-        # Nothing reads the text stream after the last block, so that block's own text weights do nothing.
+        """Name the last block's weights that update only the text tokens, which nothing reads after that block."""
         last = self.config.num_layers - 1
         return rf"^transformer_blocks\.{last}\.(txt_ff|attn1\.(to_add_out|add_q_proj|norm_added_q))\b"
 
-    def tile_vae(self, vae: Any) -> None:
-        # Diffusers' tiled encoder does not trim the overlap, which shifts every tile after the first. So none overlap.
-        sides = {f"tile_sample_stride_{side}": getattr(vae, f"tile_sample_min_{side}") for side in ("height", "width")}
-        vae.enable_tiling(**sides)
-
     def token_plan(self) -> TokenPlan:
+        """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
+    def adjust(self, model: Any) -> None:
+        """Compute the rotary embedding on the GPU. diffusers makes it on the CPU, and each block waits to copy it."""
+        model.rope_embedding.forward = functools.partial(_call_on_input_device, model.rope_embedding.forward)
+
+    def tile_vae(self, vae: Any) -> None:
+        """Use tiles that do not overlap."""
+        # diffusers' tiled encoder does not trim the overlap, which would shift every tile after the first.
+        vae.enable_tiling(
+            tile_sample_stride_height=vae.tile_sample_min_height, tile_sample_stride_width=vae.tile_sample_min_width
+        )
+
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
+        """For inpainting, add the video in [0, 1] and the mask that `encode_condition` draws for this clip."""
         inputs = super().pipeline_inputs(clip, caption, noise)
         if self.inpaints:
-            mask = self.masks.draw(clip) * 255.0
-            inputs |= {"video": (clip.video() + 1) / 2, "mask_video": mask, "noise_aug_strength": noise}
+            inputs["video"] = (clip.video() + 1) / 2
+            inputs["mask_video"] = self.masks.draw(clip) * 255.0
+            inputs["noise_aug_strength"] = noise
         return inputs
 
 
-def _on_device(forward: Any, latents: torch.Tensor) -> Any:
+def _call_on_input_device(forward: Callable[[torch.Tensor], Any], latents: torch.Tensor) -> Any:
+    """Call `forward` with the device of `latents` as the default device for new tensors."""
     with latents.device:
         return forward(latents)

@@ -1,4 +1,4 @@
-"""Runs an adapter's encoders, holding each only for as long as it is used."""
+"""Runs an adapter's frozen encoders (text encoder, VAE, image encoder), and loads each only while it is needed."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,19 +17,113 @@ from vidtune.utils.host_memory import free_memory
 from vidtune.utils.modules import CPU, assign
 
 
-class Cut(NamedTuple):
-    """A caption has more tokens than the text encoder reads."""
+class ModelEncoder:
+    """Encodes captions and clips with an adapter, for the data code, which knows nothing about adapters.
+
+    Encoding has up to three stages, "text", "video" and "condition", and each is cached on its own. Every result is on
+    the CPU and has a batch dimension of 1. The constructor refuses settings that the model cannot follow.
+
+    Attributes:
+        loaded: The components that have been loaded so far, until `release`.
+        stages: The stages that this model has.
+        metadata_keys: The keys of a clip's metadata that the "condition" stage reads.
+        random_condition: Whether the "condition" stage gives another result for each variant of a clip.
+        cuts: How many of the captions encoded so far were truncated.
+        first_cut: The first of those captions, or "".
+    """
+
+    def __init__(self, adapter: Adapter, config: Config, device: torch.device) -> None:
+        self.adapter = adapter
+        self.loaded = LazyParts(adapter, device, config.memory)
+        self._tiled = config.memory.vae == "tiled"
+        self._options = config.model.options
+        self._noise = config.train.condition_noise
+        if self._noise and not adapter.noisy_condition:
+            raise UserError(f"train.condition_noise={self._noise} has no effect: this model adds none. Remove it.")
+        stage_parts = {"text": adapter.text_parts, "video": adapter.video_parts, "condition": adapter.condition_parts}
+        self._stage_parts = {stage: names for stage, names in stage_parts.items() if names}
+        self.stages = tuple(self._stage_parts)
+        self.metadata_keys = adapter.metadata_keys
+        self.random_condition = adapter.random_condition or (adapter.noisy_condition and self._noise != 0)
+        self.cuts = 0
+        self.first_cut = ""
+
+    def identity(self, stage: str, digest: Callable[[Path], str]) -> object:
+        """Return all that a stage's result depends on besides its input, as a value that JSON can hold.
+
+        `digest` hashes a file's content. The result is hashed into every cache key, so any change to its values or
+        their order makes existing caches useless, and existing encoded shards are then refused.
+        """
+        adapter = self.adapter
+        code = [type(adapter).__module__, type(adapter).__qualname__, adapter.encoding_version]
+        parts = [adapter.parts.identity(name, digest) for name in self._stage_parts[stage]]
+        options = {name: value for name, value in self._options.items() if name not in adapter.denoiser_options}
+        noise = None
+        shapes = None
+        if stage == "condition":
+            if adapter.noisy_condition:
+                noise = self._noise
+            # Two denoisers may share their encoders and still want different tensors from them.
+            shapes = sorted(adapter.shapes(adapter.geometry().smallest()).items())
+        identity: list[object] = [stage, code, parts, noise, options, shapes]
+        if self._tiled and "vae" in self._stage_parts[stage]:
+            # Tiles change the latents a little, most of all near their seams.
+            identity.append("tiled")
+        return identity
+
+    def shapes(self, bucket: Bucket) -> Shapes:
+        """Return the shapes of all stages' results for a clip of this size, without the batch dimension."""
+        return self.adapter.shapes(bucket)
+
+    @torch.no_grad()
+    def encode_text(self, caption: str) -> Tensors:
+        """Run the "text" stage, and count the caption if it was truncated."""
+        self.loaded.truncation = None
+        tensors = _copy_to_cpu(self.adapter.encode_text(self.loaded, caption))
+        if self.loaded.truncation:
+            self.cuts += 1
+            self.first_cut = self.first_cut or caption
+        return tensors
+
+    @torch.no_grad()
+    def encode_clip(self, stage: str, clip: Clip) -> Tensors:
+        """Run the "video" stage or the "condition" stage."""
+        if stage == "video":
+            return _copy_to_cpu(self.adapter.encode_video(self.loaded, clip))
+        return _copy_to_cpu(self.adapter.encode_condition(self.loaded, clip, self._noise))
+
+    def release(self) -> None:
+        """Free the components that are loaded. They are loaded again if they are needed later."""
+        if self.loaded:
+            self.loaded.clear()
+            free_memory()
+
+
+def _copy_to_cpu(tensors: Tensors) -> Tensors:
+    return {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
+    }
+
+
+class Truncation(NamedTuple):
+    """The length of a caption that was too long for the text encoder, and how many of its tokens were kept."""
 
     tokens: int
     kept: int
 
 
 class LazyParts(dict[str, Any]):
-    """Loads each frozen part on first use, where and how `memory` says."""
+    """The `encoders` that an adapter is given: a dict that loads each frozen component when it is first indexed.
+
+    `memory.text_encoder` and `memory.vae` say where each one goes. The constructor refuses values that this model
+    cannot follow, and the memory planner relies on that to learn which ones it may try.
+    """
 
     def __init__(self, adapter: Adapter, device: torch.device, memory: MemoryConfig | None = None) -> None:
-        self._adapter, self._device, self._memory = adapter, device, memory or MemoryConfig()
-        self.cut: Cut | None = None
+        self._adapter = adapter
+        self._device = device
+        self._memory = memory or MemoryConfig()
+        self.truncation: Truncation | None = None
         if self._memory.text_encoder != "device" and not adapter.text_parts:
             raise UserError(f"memory.text_encoder={self._memory.text_encoder}: this model has none. Remove it.")
         if self._memory.vae == "tiled":
@@ -38,119 +132,82 @@ class LazyParts(dict[str, Any]):
             except (NotImplementedError, AttributeError):
                 raise UserError("memory.vae=tiled: this model's VAE cannot tile. Use memory.vae=host.") from None
 
-    def note_cut(self, tokens: int, kept: int) -> None:
-        self.cut = Cut(tokens, kept)
-
     def __missing__(self, name: str) -> Any:
-        parts, manner = self._adapter.parts, placement(self._adapter, self._memory, name)
-        part = parts.load(name, CPU if manner in ("host", "stream") else self._device)
-        if manner == "stream":
-            _stream(part, self._device)
-        if manner == "tiled":
+        where = placement(self._adapter, self._memory, name)
+        part = self._adapter.parts.load(name, CPU if where in ("host", "stream") else self._device)
+        if where == "stream":
+            _enable_block_swap(part, self._device)
+        if where == "tiled":
             self._adapter.tile_vae(part)
         self[name] = part
         return part
 
+    def note_truncation(self, tokens: int, kept: int) -> None:
+        """Record that the caption being encoded has `tokens` tokens, of which only `kept` are read."""
+        self.truncation = Truncation(tokens, kept)
 
-def _stream(model: nn.Module, device: torch.device) -> None:
-    stream = BlockSwap(layers(model), device)
-    for name in [name for name, _ in model.named_parameters()]:
-        assign(model, name, stream.place(name, model.get_parameter(name).data))
+
+def placement(adapter: Adapter, memory: MemoryConfig, name: str) -> str:
+    """Return where and how the frozen component `name` runs: "device", "host", "stream" or "tiled"."""
+    if name in adapter.text_parts and adapter.parts.has_weights(name):
+        return memory.text_encoder
+    if name == "vae":
+        return memory.vae
+    return "device"
+
+
+def layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Return an encoder's repeated layers by name. These are the members of its outermost `ModuleList`s."""
+    children = {prefix + name: child for name, child in model.named_children()}
+    if isinstance(model, nn.ModuleList):
+        return children
+    found: dict[str, nn.Module] = {}
+    for path, child in children.items():
+        found |= layers(child, f"{path}.")
+    return found
+
+
+def _enable_block_swap(model: nn.Module, device: torch.device) -> None:
+    """Make an encoder run on `device`, while the weights of its layers stay on the CPU until each is called."""
+    swap = BlockSwap(layers(model), device)
+    # Only the names are listed, so that each original tensor is freed as soon as it has been replaced.
+    names = [name for name, _ in model.named_parameters()]
+    for name in names:
+        assign(model, name, swap.place(name, model.get_parameter(name).data))
     if hasattr(model, "tie_weights"):
         model.tie_weights()  # type: ignore[operator]
     nn.Module.to(model, device)
 
 
-def placement(adapter: Adapter, memory: MemoryConfig, name: str) -> str:
-    """The value of the `memory` key that governs a frozen part."""
-    if name in adapter.text_parts and adapter.parts.has_weights(name):
-        return memory.text_encoder
-    return memory.vae if name == "vae" else "device"
-
-
-def layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The members of a model's outermost lists."""
-    children = {prefix + name: child for name, child in model.named_children()}
-    if isinstance(model, nn.ModuleList):
-        return children
-    return {name: layer for path, child in children.items() for name, layer in layers(child, f"{path}.").items()}
-
-
-class ModelEncoder:
-    """The three stages of encoding (text, video, condition), as the data side asks for them."""
-
-    def __init__(self, adapter: Adapter, config: Config, device: torch.device) -> None:
-        self.adapter, self.loaded = adapter, LazyParts(adapter, device, config.memory)
-        self._tiled = config.memory.vae == "tiled"
-        # How many encoded captions were cut short, and the first of them.
-        self.cuts, self.first_cut = 0, ""
-        self._noise, self._options = config.train.condition_noise, config.model.options
-        if self._noise and not adapter.noisy_condition:
-            raise UserError(f"train.condition_noise={self._noise} has no effect: this model adds none. Remove it.")
-        used = {"text": adapter.text_parts, "video": adapter.video_parts, "condition": adapter.condition_parts}
-        self._parts = {stage: names for stage, names in used.items() if names}
-        self.stages, self.metadata_keys = tuple(self._parts), adapter.metadata_keys
-        self.random_condition = adapter.random_condition or (adapter.noisy_condition and self._noise != 0)
-
-    def identity(self, stage: str, digest: Callable[[Path], str]) -> object:
-        adapter = self.adapter
-        code = [type(adapter).__module__, type(adapter).__qualname__, adapter.encoding_version]
-        parts = [adapter.parts.identity(name, digest) for name in self._parts[stage]]
-        noise = self._noise if stage == "condition" and adapter.noisy_condition else None
-        options = {name: value for name, value in self._options.items() if name not in adapter.denoiser_options}
-        # Two denoisers may share their encoders and still want different tensors from them.
-        wanted = sorted(adapter.shapes(adapter.geometry().smallest()).items()) if stage == "condition" else None
-        # Tiles change the latents a little, most of all near their seams.
-        tiled = ["tiled"] * (self._tiled and "vae" in self._parts[stage])
-        return [stage, code, parts, noise, options, wanted, *tiled]
-
-    def shapes(self, bucket: Bucket) -> Shapes:
-        return self.adapter.shapes(bucket)
-
-    @torch.no_grad()
-    def encode_text(self, caption: str) -> Tensors:
-        self.loaded.cut = None
-        tensors = _on_host(self.adapter.encode_text(self.loaded, caption))
-        if self.loaded.cut:
-            self.cuts, self.first_cut = self.cuts + 1, self.first_cut or caption
-        return tensors
-
-    @torch.no_grad()
-    def encode_clip(self, stage: str, clip: Clip) -> Tensors:
-        if stage == "video":
-            return _on_host(self.adapter.encode_video(self.loaded, clip))
-        return _on_host(self.adapter.encode_condition(self.loaded, clip, self._noise))
-
-    def release(self) -> None:
-        if self.loaded:
-            self.loaded.clear()
-            free_memory()
-
-
 class TokenCounter(LazyParts):
-    """Runs an adapter's own text encoding as far as the first model, so it needs a tokenizer and no weights."""
+    """Finds out whether a caption would be truncated, with the tokenizer and without any weights.
 
-    class _Reached(Exception):
-        pass
-
-    class _Absent:
-        device = torch.device("cpu")
-
-        def __call__(self, *arguments: Any, **keywords: Any) -> None:
-            raise TokenCounter._Reached
+    It runs the adapter's own `encode_text`, which may clean the caption or wrap it in a template, and stops it at the
+    first call to a model.
+    """
 
     def __missing__(self, name: str) -> Any:
-        return self._Absent() if self._adapter.parts.has_weights(name) else super().__missing__(name)
+        if self._adapter.parts.has_weights(name):
+            return _ModelStub()
+        return super().__missing__(name)
 
-    def measure(self, caption: str) -> Cut | None:
-        self.cut = None
-        # An outside adapter may ask the stand-in for more than a call.
-        with contextlib.suppress(self._Reached, AttributeError):
+    def measure(self, caption: str) -> Truncation | None:
+        """Return how the caption is truncated. None means that it fits, or that the adapter does not report it."""
+        self.truncation = None
+        # An outside adapter may ask the stub for more than a call, which raises AttributeError.
+        with contextlib.suppress(_ModelCalled, AttributeError):
             self._adapter.encode_text(self, caption)
-        return self.cut
+        return self.truncation
 
 
-def _on_host(tensors: Tensors) -> Tensors:
-    return {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in tensors.items()
-    }
+class _ModelCalled(Exception):
+    """Ends `encode_text` once the caption has been tokenized."""
+
+
+class _ModelStub:
+    """Stands in for a text encoder that is not loaded."""
+
+    device = CPU
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise _ModelCalled

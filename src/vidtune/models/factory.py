@@ -1,4 +1,4 @@
-"""From the `model` config to an adapter. No weight is read."""
+"""Builds the adapter that the `model` config names, around the model's components. No weights are read."""
 
 import importlib
 import inspect
@@ -14,72 +14,90 @@ from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, 
 from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
 from vidtune.models.adapter import Adapter
 
-# The one pretrained model that needs no path. scripts/toy makes it.
+# The tiny pretrained model that ships with the package, and is used when `model.path` is unset. scripts/toy makes it.
 TOY = Path(__file__).parent / "toy"
 
 
 def open_adapter(config: ModelConfig) -> Adapter:
-    kind = _adapter_class(config.adapter)
-    _check_options(kind, config.options)
+    """Import the adapter's class, check its options, and construct it. For a hub model, this downloads the configs."""
+    adapter_class = _import_adapter_class(config.adapter)
+    _check_options(adapter_class, config.options)
     parts = _open_parts(config)
-    if parts.pipeline not in kind.pipelines:
-        raise wrong_family(parts, kind.__name__)
-    return kind(parts, **config.options)
+    if parts.pipeline not in adapter_class.pipelines:
+        raise wrong_family(parts, adapter_class.__name__)
+    return adapter_class(parts, **config.options)
 
 
 def uses_preset_weights(config: ModelConfig) -> bool:
-    """Whether `model.path` is still what the preset says, so that the bundled descriptions are of that model."""
-    if config.path is None or config.architecture is None:
-        return config.path is None
-    return config.revision is None and config.path == bundled("architecture", config.architecture).get("repo")
+    """Return whether `model.path` is still the preset's, so that the bundled descriptions are of that model."""
+    if config.path is None:
+        return True
+    if config.architecture is None or config.revision is not None:
+        return False
+    return config.path == bundled("architecture", config.architecture).get("repo")
 
 
 def _open_parts(config: ModelConfig) -> Parts:
+    """Choose the source of the components from `model.weights` and `model.path`."""
     if config.weights == "miniature":
         if not uses_preset_weights(config):
             raise UserError(f"model.path={config.path} has no effect with model.weights=miniature. Remove one.")
         return DescribedParts(f"the {config.miniature} miniature", bundled("miniature", config.miniature))
     if config.weights == "random" and uses_preset_weights(config):
         return DescribedParts(f"{config.architecture} (random weights)", bundled("architecture", config.architecture))
-    path = config.path or str(TOY)
-    local = Path(path).is_absolute()
-    if local and config.revision is not None:
-        raise UserError(f"model.revision={config.revision} has no effect on the folder {path}. Remove it.")
-    folder = Path(path) if local else download_configs(path, config.revision)
-    require_diffusers_format(folder, path)
-    stored = FolderParts(folder) if local else HubParts(folder, path)
-    return RandomisedFolder(stored) if config.weights == "random" else stored
+    pretrained = _open_pretrained(config.path or str(TOY), config.revision)
+    if config.weights == "random":
+        return RandomisedFolder(pretrained)
+    return pretrained
 
 
-def _adapter_class(path: str) -> type[Adapter]:
+def _open_pretrained(path: str, revision: str | None) -> FolderParts:
+    # Composing the config has made every local path absolute, so any other is the name of a hub repository.
+    if not Path(path).is_absolute():
+        snapshot = download_configs(path, revision)
+        require_diffusers_format(snapshot, path)
+        return HubParts.open(snapshot, path)
+    if revision is not None:
+        raise UserError(f"model.revision={revision} has no effect on the folder {path}. Remove it.")
+    require_diffusers_format(Path(path), path)
+    return FolderParts.open(Path(path))
+
+
+def _import_adapter_class(path: str) -> type[Adapter]:
     module, _, name = path.rpartition(".")
     try:
-        kind = getattr(importlib.import_module(module), name, None)
+        found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
         raise UserError(
             f"model.adapter={path} cannot be imported: {error}.\n"
             "Install it, or put its module in a --config-dir folder."
         ) from error
-    if not (inspect.isclass(kind) and issubclass(kind, Adapter)):
+    if not (inspect.isclass(found) and issubclass(found, Adapter)):
         raise UserError(f"model.adapter={path} is not a subclass of vidtune.Adapter.")
-    if inspect.isabstract(kind):
-        raise UserError(f"model.adapter={path} still has to define {', '.join(sorted(kind.__abstractmethods__))}.")
-    return kind
+    if inspect.isabstract(found):
+        raise UserError(f"model.adapter={path} still has to define {', '.join(sorted(found.__abstractmethods__))}.")
+    return found
 
 
-def _check_options(kind: type[Adapter], options: dict[str, Any]) -> None:
-    accepted = list(inspect.signature(kind).parameters)[1:]
-    hints = typing.get_type_hints(kind.__init__)
+def _check_options(adapter_class: type[Adapter], options: dict[str, Any]) -> None:
+    """Refuse `model.options` that the constructor does not take, or that do not match its annotations."""
+    accepted = list(inspect.signature(adapter_class).parameters)[1:]  # The first parameter is `parts`.
+    hints = typing.get_type_hints(adapter_class.__init__)
     for name, value in options.items():
         require_choice("model.options", name, accepted)
-        if name in hints and not _is_a(value, hints[name]):
+        if name in hints and not _matches_hint(value, hints[name]):
             wanted = getattr(hints[name], "__name__", hints[name])
             raise UserError(f"model.options.{name}={value} has the wrong type. It must be {wanted}.")
 
 
-def _is_a(value: Any, hint: Any) -> bool:
+def _matches_hint(value: Any, hint: Any) -> bool:
+    """Check a value against the outermost type of an annotation. An annotation that is not a class accepts anything."""
     origin = typing.get_origin(hint)
     if origin in (types.UnionType, typing.Union):
-        return any(_is_a(value, option) for option in typing.get_args(hint))
-    kind = origin or hint
-    return kind is Any or not inspect.isclass(kind) or isinstance(value, int | float if kind is float else kind)
+        return any(_matches_hint(value, option) for option in typing.get_args(hint))
+    expected = origin or hint
+    if expected is Any or not inspect.isclass(expected):
+        return True
+    if expected is float:
+        return isinstance(value, int | float)
+    return isinstance(value, expected)

@@ -1,4 +1,8 @@
-"""Which pixels of a clip an inpainting model has to generate."""
+"""Random inpainting masks, which say which pixels of a clip the model has to generate.
+
+Each kind of mask is a function that is given `hidden`, a bool tensor [F, H, W] that is true everywhere. It sets the
+pixels that the model may see to false, in place.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,65 +12,87 @@ import torch
 from vidtune.errors import UserError, require_choice
 from vidtune.types import Clip
 
-Pick = Callable[[int, int], int]
-
-
-def _all(hidden: torch.Tensor, pick: Pick) -> None:
-    """Plain text-to-video."""
-
-
-def _start(hidden: torch.Tensor, pick: Pick) -> None:
-    """Keeps the first 1 to 4 frames."""
-    hidden[: pick(1, min(4, len(hidden) - 1))] = False
-
-
-def _ends(hidden: torch.Tensor, pick: Pick) -> None:
-    """Keeps 1 to 4 frames at both ends."""
-    kept = pick(1, min(4, (len(hidden) - 1) // 2))
-    hidden[:kept] = hidden[-kept:] = False
-
-
-def _box(hidden: torch.Tensor, pick: Pick) -> None:
-    """Keeps all but one rectangle."""
-    sides = [pick(side // 4, side * 3 // 4) for side in hidden.shape[1:]]
-    top, left = (pick(0, side - size) for side, size in zip(hidden.shape[1:], sides, strict=True))
-    hidden[:] = False
-    hidden[:, top : top + sides[0], left : left + sides[1]] = True
-
-
-def _border(hidden: torch.Tensor, pick: Pick) -> None:
-    """Keeps one rectangle, for outpainting."""
-    _box(hidden, pick)
-    hidden.logical_not_()
-
-
-def _frames(hidden: torch.Tensor, pick: Pick) -> None:
-    """Keeps evenly spaced frames, for interpolation."""
-    hidden[:: pick(2, 8)] = False
-
-
-KINDS = {"all": _all, "start": _start, "ends": _ends, "box": _box, "border": _border, "frames": _frames}
-# The first three have their shares in EasyAnimate's own training; the others stand for the rest of its patterns.
-DEFAULT_WEIGHTS = {"all": 0.2, "start": 0.2, "ends": 0.2, "box": 0.2, "border": 0.1, "frames": 0.1}
+# Draws a whole number between two bounds, both included.
+RandInt = Callable[[int, int], int]
 
 
 class MaskMix:
+    """A distribution over the kinds of mask. `weights` gives their relative frequencies, or is None for the default."""
+
     def __init__(self, weights: dict[str, float] | None) -> None:
         self.weights = DEFAULT_WEIGHTS if weights is None else weights
         for kind in self.weights:
             require_choice("model.options.masks", kind, KINDS)
         values = self.weights.values()
-        if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in values) or not any(values):
+        in_range = all(isinstance(value, int | float) and 0 <= value < math.inf for value in values)
+        if not in_range or not any(values):
             raise UserError(f"model.options.masks={weights} needs weights of 0 or more, not all 0, as in {{start:1}}.")
 
     def draw(self, clip: Clip) -> torch.Tensor:
-        """bool [1, 1, F, H, W], true where the model must generate. The same for the same variant of a clip."""
+        """Draw a mask, bool [1, 1, F, H, W], that is true where the model must generate.
+
+        The same variant of a clip always gets the same mask.
+        """
         generator = clip.generator("mask")
 
-        def pick(low: int, high: int) -> int:
+        def randint(low: int, high: int) -> int:
             return int(torch.randint(low, max(low, high) + 1, (), generator=generator))
 
-        odds = torch.tensor([float(self.weights.get(kind, 0)) for kind in KINDS])
+        kinds = list(KINDS)
+        weights = torch.tensor([float(self.weights.get(kind, 0)) for kind in kinds])
+        chosen = kinds[int(torch.multinomial(weights, 1, generator=generator))]
         hidden = torch.ones(clip.bucket, dtype=torch.bool)
-        list(KINDS.values())[int(torch.multinomial(odds, 1, generator=generator))](hidden, pick)
+        KINDS[chosen](hidden, randint)
         return hidden[None, None]
+
+
+def _keep_nothing(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Leave every pixel hidden, which is plain text-to-video."""
+
+
+def _keep_start(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Keep the first 1 to 4 frames."""
+    kept = randint(1, min(4, len(hidden) - 1))
+    hidden[:kept] = False
+
+
+def _keep_ends(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Keep 1 to 4 frames at both ends."""
+    kept = randint(1, min(4, (len(hidden) - 1) // 2))
+    hidden[:kept] = False
+    hidden[-kept:] = False
+
+
+def _keep_outside_box(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Keep all but one rectangle."""
+    _, height, width = hidden.shape
+    box_height = randint(height // 4, height * 3 // 4)
+    box_width = randint(width // 4, width * 3 // 4)
+    top = randint(0, height - box_height)
+    left = randint(0, width - box_width)
+    hidden[:] = False
+    hidden[:, top : top + box_height, left : left + box_width] = True
+
+
+def _keep_inside_box(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Keep one rectangle, for outpainting."""
+    _keep_outside_box(hidden, randint)
+    hidden.logical_not_()
+
+
+def _keep_spaced_frames(hidden: torch.Tensor, randint: RandInt) -> None:
+    """Keep evenly spaced frames, for interpolation."""
+    hidden[:: randint(2, 8)] = False
+
+
+# The names that `model.options.masks` takes. Their order decides which mask a clip gets, so it must not change.
+KINDS = {
+    "all": _keep_nothing,
+    "start": _keep_start,
+    "ends": _keep_ends,
+    "box": _keep_outside_box,
+    "border": _keep_inside_box,
+    "frames": _keep_spaced_frames,
+}
+# The first three have their shares in EasyAnimate's own training. The others stand for the rest of its patterns.
+DEFAULT_WEIGHTS = {"all": 0.2, "start": 0.2, "ends": 0.2, "box": 0.2, "border": 0.1, "frames": 0.1}

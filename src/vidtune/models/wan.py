@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2: text-to-video, image-to-video, the two experts, and TI2V."""
+"""The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, the two experts, and TI2V."""
 
 import re
 from typing import Any
@@ -17,7 +17,9 @@ from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512
 
+# The component that each value of `model.options.expert` trains.
 _EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
+# Substitutions that turn diffusers' tensor names into those of Wan's own code. They are applied in this order.
 _ORIGINAL_NAMES = {
     r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
     r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
@@ -42,7 +44,17 @@ _ORIGINAL_NAMES = {
 
 
 class Wan(Adapter):
-    """`expert` is high_noise or low_noise, for a model with two. `task` is t2v or i2v, for TI2V, which does both."""
+    """Wan, a flow-matching transformer with cross-attention to UMT5 text embeddings.
+
+    Its checkpoints take a first frame in one of two ways. The image-to-video models get a mask and the encoded frame
+    as extra input channels, and those of Wan 2.1 also get a CLIP embedding of it. TI2V has no extra channels: its
+    first latent frame is replaced with the clean one.
+
+    Args:
+        parts: The pipeline's components.
+        expert: "high_noise" or "low_noise", the expert to train in a model that has two. The default is the first.
+        task: "t2v" or "i2v", for TI2V, which does both. The default is the task of the folder's pipeline.
+    """
 
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
     blocks = ("WanTransformerBlock",)
@@ -50,6 +62,7 @@ class Wan(Adapter):
 
     def __init__(self, parts: Parts, expert: str | None = None, task: str | None = None) -> None:
         super().__init__(parts)
+        # The noise level at which the pipeline changes experts, or None if there is only one.
         self.boundary = parts.settings.get("boundary_ratio")
         if expert is not None:
             require_choice("model.options.expert", expert, _EXPERTS)
@@ -57,57 +70,76 @@ class Wan(Adapter):
                 raise UserError(f"model.options.expert={expert} needs Wan 2.2's two experts, and {parts} has one.")
             self.denoiser = _EXPERTS[expert]
         self.vae = parts.config("vae")
-        self.task = self._settle_task(task)
+        self.task = self._resolve_task(task)
+        if self.config.pos_embed_seq_len:
+            raise UserError(f"{parts} is a first-and-last-frame model, which is not supported. Use wan14b_i2v.")
+        # Whether the denoiser has input channels for a mask and a first frame.
         self.masked = self.config.in_channels > self.vae.z_dim
         if self.task == "i2v":
             self.given_frames = 0 if self.masked else 1
             self.condition_parts = ("vae", "image_processor", "image_encoder") if self.config.image_dim else ("vae",)
 
-    def _settle_task(self, task: str | None) -> str:
-        own = "i2v" if self.parts.pipeline == "WanImageToVideoPipeline" else "t2v"
-        if task is not None:
-            require_choice("model.options.task", task, ("t2v", "i2v"))
-            if task != own and not self.parts.settings.get("expand_timesteps"):
-                raise UserError(f"model.options.task={task}: {self.parts} does only {own}. model=wan22_5b does both.")
-        if self.config.pos_embed_seq_len:
-            raise UserError(f"{self.parts} is a first-and-last-frame model, which is not supported. Use wan14b_i2v.")
-        return task or own
+    def _resolve_task(self, task: str | None) -> str:
+        default = "i2v" if self.parts.pipeline == "WanImageToVideoPipeline" else "t2v"
+        if task is None:
+            return default
+        require_choice("model.options.task", task, ("t2v", "i2v"))
+        # Only TI2V sets `expand_timesteps`.
+        if task != default and not self.parts.settings.get("expand_timesteps"):
+            raise UserError(f"model.options.task={task}: {self.parts} does only {default}. model=wan22_5b does both.")
+        return task
 
     def geometry(self) -> Geometry:
+        """Accept any size in whole patches, up to the length of the rotary embedding's table."""
         multiple = self.vae.scale_factor_spatial * self.config.patch_size[1]
         longest = multiple * self.config.rope_max_seq_len
         return Geometry(self.vae.scale_factor_temporal, multiple, max_size=(longest, longest))
 
     def objective(self) -> Objective:
-        bounds = (0.0, 1.0)
-        if self.boundary is not None:
-            bounds = (self.boundary, 1.0) if self.denoiser == "transformer" else (0.0, self.boundary)
+        """Use flow matching. An expert trains only on its own side of the boundary."""
+        if self.boundary is None:
+            bounds = (0.0, 1.0)
+        elif self.denoiser == _EXPERTS["high_noise"]:
+            bounds = (self.boundary, 1.0)
+        else:
+            bounds = (0.0, self.boundary)
         return FlowMatching(self.parts.config("scheduler").num_train_timesteps, bounds)
 
     def shapes(self, bucket: Bucket) -> Shapes:
-        channels, frames = self.vae.z_dim, (bucket.frames - 1) // self.vae.scale_factor_temporal + 1
+        """State the shapes of `mean` and `text`, and of `image_latents` and `image_embedding` where they are used."""
+        channels = self.vae.z_dim
+        frames = (bucket.frames - 1) // self.vae.scale_factor_temporal + 1
         size = (bucket.height // self.vae.scale_factor_spatial, bucket.width // self.vae.scale_factor_spatial)
         shapes: Shapes = {"mean": (channels, frames, *size), "text": (TEXT_LENGTH, self.config.text_dim)}
         if self.task == "i2v":
             shapes["image_latents"] = (channels, self.given_frames or frames, *size)
         if self.config.image_dim:
             vision = self.parts.config("image_encoder")
-            shapes["image_embedding"] = ((vision.image_size // vision.patch_size) ** 2 + 1, vision.hidden_size)
+            patches = (vision.image_size // vision.patch_size) ** 2
+            shapes["image_embedding"] = (patches + 1, vision.hidden_size)  # CLIP adds a class token.
         return shapes
 
     def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
+        """Clean the caption as the pipeline does, and return UMT5's last hidden states as `text`."""
         tokens = tokenize(encoders, prompt_clean(caption), TEXT_LENGTH)
         states = encoders["text_encoder"](tokens.input_ids, tokens.attention_mask).last_hidden_state
         # The denoiser gets no mask, and was trained to attend to zeros at the padding.
         return {"text": states.masked_fill(tokens.attention_mask[..., None] == 0, 0)}
 
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        return {"mean": self._latents(encoders["vae"], clip.video(encoders["vae"].device))}
+        """Return the mode of the VAE's posterior, normalised for each channel, as `mean`."""
+        vae = encoders["vae"]
+        return {"mean": self._latents(vae, clip.video(vae.device))}
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        video = clip.video(encoders["vae"].device)
-        video[:, :, 1:] = 0  # Mid-grey frames, which are not zeros in latent space.
-        sample = {"image_latents": self._latents(encoders["vae"], video if self.masked else video[:, :, :1])}
+        """Encode the first frame as `image_latents`, and as `image_embedding` for a model that has CLIP."""
+        vae = encoders["vae"]
+        video = clip.video(vae.device)
+        if self.masked:
+            video[:, :, 1:] = 0  # The other frames are mid-grey, which is not zero in latent space.
+        else:
+            video = video[:, :, :1]
+        sample = {"image_latents": self._latents(vae, video)}
         if self.config.image_dim:
             vision = encoders["image_encoder"]
             image = encoders["image_processor"](images=clip.first_frame(), return_tensors="pt").to(vision.device)
@@ -115,45 +147,62 @@ class Wan(Adapter):
         return sample
 
     def _latents(self, vae: Any, video: torch.Tensor) -> torch.Tensor:
-        mode = vae.encode(video).latent_dist.mode()
-        mean, std = mode.new_tensor([self.vae.latents_mean, self.vae.latents_std])[..., None, None, None]
-        return (mode - mean) / std
+        """Encode [B, 3, F, H, W], and normalise each channel of the posterior's mode."""
+        latents = vae.encode(video).latent_dist.mode()
+        mean, std = latents.new_tensor([self.vae.latents_mean, self.vae.latents_std])[..., None, None, None]
+        return (latents - mean) / std
 
     def denoiser_inputs(
         self, noisy: torch.Tensor, timestep: torch.Tensor, sample: Tensors, dtype: torch.dtype
     ) -> dict[str, Any]:
+        """Build the transformer's arguments. For TI2V with a first frame, the timestep becomes [B, tokens]."""
         batch, _, frames, height, width = noisy.shape
         if self.masked:
+            # The mask has a channel for each of the frames that one latent frame stands for.
             mask = noisy.new_zeros(batch, self.vae.scale_factor_temporal, frames, height, width)
             mask[:, :, 0] = 1
             noisy = torch.cat([noisy, mask, sample["image_latents"]], dim=1)
         elif self.given_frames:
             # TI2V sees the first frame clean, and is told so by a timestep of 0 on its tokens.
             noisy = torch.cat([sample["image_latents"], noisy[:, :, 1:]], dim=2)
-            per_frame = (height // self.config.patch_size[1]) * (width // self.config.patch_size[2])
-            timestep = timestep[:, None].repeat(1, frames * per_frame)
-            timestep[:, :per_frame] = 0
-        inputs = {"hidden_states": noisy.to(dtype), "timestep": timestep}
-        inputs["encoder_hidden_states"] = sample["text"].to(dtype)
+            tokens_per_frame = (height // self.config.patch_size[1]) * (width // self.config.patch_size[2])
+            timestep = timestep[:, None].repeat(1, frames * tokens_per_frame)
+            timestep[:, :tokens_per_frame] = 0
+        inputs = {
+            "hidden_states": noisy.to(dtype),
+            "timestep": timestep,
+            "encoder_hidden_states": sample["text"].to(dtype),
+        }
         if self.config.image_dim:
             inputs["encoder_hidden_states_image"] = sample["image_embedding"].to(dtype)
         return inputs
 
     def token_plan(self) -> TokenPlan:
-        tables = {"rotary_emb": 1, "temb": 1} if self.given_frames else {"rotary_emb": 1}
+        """Split only the video's tokens. Every rank keeps the whole text for cross-attention."""
+        tables = {"rotary_emb": 1}
+        if self.given_frames:
+            tables["temb"] = 1  # Each token has its own timestep.
         return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
 
     def pipeline_class(self) -> Any:
+        """Choose the pipeline by the task, since one TI2V folder serves both."""
         return diffusers.WanImageToVideoPipeline if self.task == "i2v" else diffusers.WanPipeline
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
+        """Add the first frame for image-to-video."""
         inputs = super().pipeline_inputs(clip, caption, noise)
-        return inputs | {"image": clip.first_frame()} if self.task == "i2v" else inputs
+        if self.task == "i2v":
+            inputs["image"] = clip.first_frame()
+        return inputs
 
     def lora_loader_options(self) -> dict[str, Any]:
-        return {"load_into_transformer_2": True} if self.denoiser == "transformer_2" else {}
+        """Direct the low-noise expert's LoRA to the second transformer."""
+        if self.denoiser == _EXPERTS["low_noise"]:
+            return {"load_into_transformer_2": True}
+        return {}
 
     def original_name(self, name: str) -> str | None:
+        """Translate a tensor's name to the one in Wan's own checkpoints."""
         for pattern, replacement in _ORIGINAL_NAMES.items():
             name = re.sub(pattern, replacement, name)
         return name
