@@ -1,5 +1,6 @@
-"""A contact sheet: some frames of each clip, cropped and timed as the model will get them."""
+"""The contact sheet that `vidtune data` saves: some frames of each clip, cropped and timed as the model gets them."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,36 +11,52 @@ from vidtune.data import video
 from vidtune.data.items import DatasetItem
 from vidtune.utils.files import atomic
 
-_FRAMES = 5
-_CELL = (128, 224)
-_LABEL = 36
+_FRAMES_PER_STRIP = 5
+_STRIPS_PER_ROW = 2
+_BACKGROUND = (32, 32, 32)
+# In pixels. Each frame is scaled to fit a cell.
+_CELL_HEIGHT = 128
+_CELL_WIDTH = 224
+_LABEL_HEIGHT = 36
 _GAP = 6
-_WIDTH = _FRAMES * (_CELL[1] + _GAP) + _GAP
-_COLUMNS = 2
+_STRIP_HEIGHT = _LABEL_HEIGHT + _CELL_HEIGHT + _GAP
+_STRIP_WIDTH = _FRAMES_PER_STRIP * (_CELL_WIDTH + _GAP) + _GAP
 
 
-def strip(item: DatasetItem) -> Image.Image:
-    """Of the clip's first window. Raises `UnusableVideo` if that does not decode."""
-    bucket, times = item.bucket, item.times(0)
-    scale = min(_CELL[0] / bucket.height, _CELL[1] / bucket.width)
-    picked = [times[index] for index in np.linspace(0, len(times) - 1, min(_FRAMES, len(times))).round().astype(int)]
-    image = Image.new("RGB", (_WIDTH, _LABEL + _CELL[0] + _GAP), (32, 32, 32))
-    for column, pixels in enumerate(video.read(item.entry.path, picked, (bucket.height, bucket.width))):
-        frame = Image.fromarray(pixels).resize(
-            (max(1, round(bucket.width * scale)), max(1, round(bucket.height * scale)))
-        )
-        image.paste(frame, (_GAP + column * (_CELL[1] + _GAP), _LABEL))
-    name = f"{'x'.join(map(str, bucket))}  {str(item.entry.path)[-150:]}"
-    caption = " ".join(item.entry.captions[0].split())[:200] if item.entry.captions else "(no caption)"
-    label = f"{name}\n{caption}".encode(errors="backslashreplace").decode()
-    ImageDraw.Draw(image).text((_GAP, 2), label, "white", ImageFont.load_default(12))
-    return image
+def draw_strip(item: DatasetItem) -> Image.Image:
+    """Draw evenly spaced frames of a clip's first window, under its bucket, path and caption.
+
+    Raises `UnusableVideo` if those frames cannot be decoded.
+    """
+    bucket = item.bucket
+    times = item.times(0)
+    indices = np.linspace(0, len(times) - 1, min(_FRAMES_PER_STRIP, len(times))).round().astype(int)
+    frames = video.read(item.entry.path, [times[index] for index in indices], (bucket.height, bucket.width))
+
+    scale = min(_CELL_HEIGHT / bucket.height, _CELL_WIDTH / bucket.width)
+    thumbnail_size = (max(1, round(bucket.width * scale)), max(1, round(bucket.height * scale)))
+    strip = Image.new("RGB", (_STRIP_WIDTH, _STRIP_HEIGHT), _BACKGROUND)
+    for column, pixels in enumerate(frames):
+        thumbnail = Image.fromarray(pixels).resize(thumbnail_size)
+        strip.paste(thumbnail, (_GAP + column * (_CELL_WIDTH + _GAP), _LABEL_HEIGHT))
+    ImageDraw.Draw(strip).text((_GAP, 2), _label(item), "white", ImageFont.load_default(12))
+    return strip
 
 
 def write_sheet(path: Path, strips: Sequence[Image.Image]) -> None:
-    columns, height = min(_COLUMNS, len(strips)), strips[0].height
-    sheet = Image.new("RGB", (columns * _WIDTH, -(-len(strips) // columns) * height), (32, 32, 32))
-    for number, image in enumerate(strips):
-        sheet.paste(image, (number % columns * _WIDTH, number // columns * height))
-    with atomic(path) as draft:
-        sheet.save(draft)
+    """Save one or more strips from `draw_strip` as a grid, in the image format that the suffix of `path` names."""
+    columns = min(_STRIPS_PER_ROW, len(strips))
+    rows = math.ceil(len(strips) / columns)
+    sheet = Image.new("RGB", (columns * _STRIP_WIDTH, rows * _STRIP_HEIGHT), _BACKGROUND)
+    for number, strip in enumerate(strips):
+        row, column = divmod(number, columns)
+        sheet.paste(strip, (column * _STRIP_WIDTH, row * _STRIP_HEIGHT))
+    with atomic(path) as temporary:
+        sheet.save(temporary)
+
+
+def _label(item: DatasetItem) -> str:
+    name = f"{'x'.join(map(str, item.bucket))}  {str(item.entry.path)[-150:]}"
+    caption = " ".join(item.entry.captions[0].split())[:200] if item.entry.captions else "(no caption)"
+    # A file name that is not valid UTF-8 holds surrogates, which are shown as escapes.
+    return f"{name}\n{caption}".encode(errors="backslashreplace").decode()

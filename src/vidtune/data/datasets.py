@@ -1,4 +1,4 @@
-"""What a job says about its data before it starts, and what it refuses on that first look."""
+"""Opens the datasets that a config names, and prints the summary of them with which a job starts."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from vidtune.config.schema import Config, DataConfig
 from vidtune.config.validate_data import datasets
@@ -22,13 +22,29 @@ from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
 from vidtune.utils import console
 
-Identity = Callable[[], Mapping[str, str]]
+# The summary describes this many draws, so that a large dataset is not probed in full before the first step.
+DRAWS_SURVEYED = 2000
+# The summary reads this many clips from the start of each streaming dataset.
+_CLIPS_PEEKED = 16
+
+# Returns a hash of the encoders of each stage ("text", "video" and "condition"), as `SampleStore.identity` does.
+EncoderIdentity = Callable[[], Mapping[str, str]]
 
 
 class Datasets:
-    """The datasets of a run. Create it with `Datasets.open`."""
+    """All the datasets of a run: the one at `data.path`, or one for each entry of `data.mix`.
 
-    def __init__(self, buckets: Buckets, memo: Memo, identity: Identity) -> None:
+    Create it with `Datasets.open`. A run has either map datasets or streaming datasets, and never both.
+
+    Attributes:
+        all: The training datasets, in the order of `data.mix`.
+        weights: The sampling weight of each of them. The weights need not add up to 1.
+        catalogues: Those of `all` that are map datasets, whose clips are files on disk.
+        streams: Those of `all` that are streamed from tar shards.
+        buckets: The bucket table that they share.
+    """
+
+    def __init__(self, buckets: Buckets, memo: Memo, identity: EncoderIdentity) -> None:
         self.buckets = buckets
         self._memo = memo
         self._identity = identity
@@ -36,137 +52,171 @@ class Datasets:
         self.weights: list[float] = []
         self.catalogues: list[MapDataset] = []
         self.streams: list[StreamingDataset] = []
-        self._apart: MapDataset | StreamingDataset | None = None
+        self._validation_set: MapDataset | StreamingDataset | None = None
         self._decoders: list[Decoder] = []
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     @classmethod
-    def open(cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: Identity) -> "Datasets":
-        """List the files or tar shards of every dataset in `data`, and print the warnings that this raises.
+    def open(cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: EncoderIdentity) -> Self:
+        """List the files or tar shards of every dataset, and print any warnings about them. No video is opened.
 
-        `identity` returns the identity of each stage's encoders. It is called only if an encoded shard is met.
+        Args:
+            data: The `data` section of the config.
+            buckets: The clip sizes to train at.
+            memo: Where the hashes and measurements of files are remembered between runs.
+            identity: Returns a hash of each stage's encoders. That reads their weights, so it is called only by
+                `settings`, when an encoded shard is read or written.
         """
         self = cls(buckets, memo, identity)
-        self.weights = [weight for _, weight in datasets(data)]
-        self.all = [self._open(config) for config, _ in datasets(data)]
-        self.catalogues = [source for source in self.all if isinstance(source, MapDataset)]
-        self.streams = [source for source in self.all if isinstance(source, StreamingDataset)]
+        for config, weight in datasets(data):
+            dataset = self._open_one(config)
+            self.all.append(dataset)
+            self.weights.append(weight)
+            if isinstance(dataset, MapDataset):
+                self.catalogues.append(dataset)
+            else:
+                self.streams.append(dataset)
         if self.catalogues and self.streams:
             raise UserError(
                 f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.catalogues[0].layout}).\n"
-                "Turn the files into shards with `vidtune cache data.shards_out=DIR`, and mix those."
+                "Turn the files into tar shards with `vidtune cache data.shards_out=DIR`, and mix those."
             )
         if data.holdout_path:
-            self._apart = self._open(dataclasses.replace(data, mix=None, path=data.holdout_path))
+            self._validation_set = self._open_one(dataclasses.replace(data, mix=None, path=data.holdout_path))
         if not self.streams:
-            _refuse_stream_keys(data)
+            _refuse_streaming_keys(data)
         self.warn()
         return self
 
     def held_out(self, count: int) -> list[DatasetItem]:
-        """Up to `count` videos that never train, from each dataset by its weight. The same ones in every run."""
-        if self._apart:
-            return _blend([self._apart.examples(held_out=False)], [1], count)
-        return _blend([source.examples(held_out=True) for source in self.all], self.weights, count)
+        """Return up to `count` clips that are never trained on. They are the same in every run.
+
+        They come from `data.holdout_path` if that is set, and otherwise from each dataset in proportion to its weight.
+        """
+        if self._validation_set:
+            return _interleave([self._validation_set.examples(held_out=False)], [1], count)
+        return _interleave([dataset.examples(held_out=True) for dataset in self.all], self.weights, count)
 
     def examples(self, count: int) -> list[DatasetItem]:
-        """Videos to imitate in samples: held-out ones if there are any."""
-        anyhow = [source.examples(held_out=False) for source in self.all]
-        return self.held_out(count) or _blend(anyhow, self.weights, count)
+        """Return up to `count` clips for sample videos to imitate: held-out clips, or any if none is held out."""
+        if held_out := self.held_out(count):
+            return held_out
+        return _interleave([dataset.examples(held_out=False) for dataset in self.all], self.weights, count)
 
     def warn(self) -> None:
-        """Gives the notices that have come up since the last call."""
-        notices = [*self.buckets.notices, *(text for one in self.catalogues for text in one.listing.notices)]
-        for notice in (*notices, *(text for decoder in self._decoders for text in decoder.notices())):
-            if notice not in self._said:
-                self._said.add(notice)
+        """Print the warnings about buckets, layouts and text encodings that have come up since the last call."""
+        notices = list(self.buckets.notices)
+        for dataset in self.catalogues:
+            notices.extend(dataset.listing.notices)
+        for decoder in self._decoders:
+            notices.extend(decoder.notices())
+        for notice in notices:
+            if notice not in self._warned:
+                self._warned.add(notice)
                 console.warn(notice)
 
     def settings(self, data: DataConfig) -> dict[str, Any]:
-        """All that decides what a pre-encoded shard holds."""
+        """Return every setting that decides what an encoded shard of the dataset `data` holds.
+
+        The result is stored in each encoded shard's header, so its keys must not be reworded.
+        """
         return {
             **{f"{stage} encoder": identity for stage, identity in self._identity().items()},
             "bucket table (data.size, data.frames, data.buckets)": stable_hash(self.buckets.all, self.buckets.stills),
-            **{f"data.{key}": getattr(data, key) for key in ("fps", "variants", "trigger")},
+            "data.fps": data.fps,
+            "data.variants": data.variants,
+            "data.trigger": data.trigger,
         }
 
-    def _open(self, data: DataConfig) -> MapDataset | StreamingDataset:
-        self._decoders.append(decoder := Decoder(data.encoding))
-        found = open_source(data, decoder)
-        if isinstance(found, Listing):
-            return MapDataset(found, Prober(data, self.buckets, self._memo))
-        # A stream's clips pass too seldom for notes about them to pay.
-        return StreamingDataset(
-            found, Prober(data, self.buckets, Memo(None)), decoder, functools.partial(self.settings, data)
-        )
+    def _open_one(self, data: DataConfig) -> MapDataset | StreamingDataset:
+        decoder = Decoder(data.encoding)
+        self._decoders.append(decoder)
+        source = open_source(data, decoder)
+        if isinstance(source, Listing):
+            return MapDataset(source, Prober(data, self.buckets, self._memo))
+        # A streamed clip comes round too seldom to be worth remembering its measurements on disk.
+        prober = Prober(data, self.buckets, Memo(None))
+        return StreamingDataset(source, prober, decoder, functools.partial(self.settings, data))
 
 
-def _blend(datasets: Sequence[Iterator[DatasetItem]], weights: Sequence[float], count: int) -> list[DatasetItem]:
-    def turns(items: Iterator[DatasetItem], weight: float) -> Iterator[tuple[float, DatasetItem]]:
-        return (((number + 0.5) / weight, item) for number, item in enumerate(items))
+def _interleave(clips: Sequence[Iterator[DatasetItem]], weights: Sequence[float], count: int) -> list[DatasetItem]:
+    """Take up to `count` clips of distinct content from several iterators, in proportion to their weights."""
 
-    distinct: dict[str, DatasetItem] = {}
-    merged = heapq.merge(*map(turns, datasets, weights), key=lambda turn: turn[0])
-    while len(distinct) < count and (turn := next(merged, None)):
-        distinct.setdefault(turn[1].digest, turn[1])
-    return list(distinct.values())
+    def with_turns(items: Iterator[DatasetItem], weight: float) -> Iterator[tuple[float, DatasetItem]]:
+        # An iterator with twice the weight has its turn twice as often.
+        for number, item in enumerate(items):
+            yield (number + 0.5) / weight, item
+
+    merged = heapq.merge(*map(with_turns, clips, weights), key=lambda turn: turn[0])
+    by_digest: dict[str, DatasetItem] = {}
+    # The count is checked before each clip is taken, because taking one probes files.
+    while len(by_digest) < count:
+        turn = next(merged, None)
+        if turn is None:
+            break
+        _, item = turn
+        by_digest.setdefault(item.digest, item)
+    return list(by_digest.values())
 
 
-def _refuse_stream_keys(data: DataConfig) -> None:
+def _refuse_streaming_keys(data: DataConfig) -> None:
     for key in ("shuffle_buffer", "retries"):
-        if getattr(data, key) != getattr(DataConfig, key):
-            raise UserError(f"data.{key}={getattr(data, key)} has no effect on data that is not in shards. Remove it.")
-
-
-# The summary describes this many draws, so that a large dataset is not opened whole before the first step.
-DRAWS_SURVEYED = 2000
-_SAMPLES_PEEKED = 16
+        value = getattr(data, key)
+        if value != getattr(DataConfig, key):
+            raise UserError(f"data.{key}={value} has no effect on data that is not in tar shards. Remove it.")
 
 
 def describe_data(config: Config, sources: Datasets, order: Order, choices: Choices, text: bool) -> None:
-    """`text` says whether the model reads captions."""
-    fps = config.data.fps
-    for source, weight in zip(sources.all, sources.weights, strict=True):
-        share = f", {weight / sum(sources.weights):.0%} of draws" * (len(sources.all) > 1)
-        console.say(f"Source: {source.layout}{share}")
-    manner = f"at {f'{fps:g}' if fps else 'their own'} fps, with {choices.dropout:.0%} of conditions dropped"
+    """Print each dataset's layout and a summary of the first clips, before any weight is loaded.
+
+    `text` says whether the model reads captions. If it does and no clip has one, this raises `UserError`.
+    """
+    for dataset, weight in zip(sources.all, sources.weights, strict=True):
+        line = f"Source: {dataset.layout}"
+        if len(sources.all) > 1:
+            line += f", {weight / sum(sources.weights):.0%} of draws"
+        console.say(line)
+    fps = f"{config.data.fps:g}" if config.data.fps else "their own"
+    sampling = f"at {fps} fps, with {choices.dropout:.0%} of conditions dropped"
     if sources.streams:
-        _describe_streams(sources, text, manner)
+        _describe_streaming_datasets(sources.streams, text, sampling)
     else:
         steps = min(config.train.steps, math.ceil(DRAWS_SURVEYED / choices.batch_size))
-        _describe_listings(sources, order, steps, text, manner)
+        _describe_map_datasets(sources.catalogues, order, steps, text, sampling)
     sources.warn()
 
 
-def _describe_streams(sources: Datasets, text: bool, manner: str) -> None:
-    """Reads a few samples, so that a wrong address or missing captions show before any weight is loaded."""
-    for stream in sources.streams:
-        found = [one for one in itertools.islice(stream.verdicts(stream.addresses[0]), _SAMPLES_PEEKED) if one.item]
-        if found and text and not any(one.entry.captions for one in found):
+def _describe_streaming_datasets(streams: Sequence[StreamingDataset], needs_captions: bool, sampling: str) -> None:
+    # Reading a few clips shows a wrong address or missing captions straight away.
+    for stream in streams:
+        first_clips = itertools.islice(stream.verdicts(stream.addresses[0]), _CLIPS_PEEKED)
+        usable = [result for result in first_clips if result.item]
+        if needs_captions and usable and not any(result.entry.captions for result in usable):
             raise UserError(
                 f"None of the first clips in {stream.layout} has a caption. Expected 0001.txt beside 0001.mp4.\n"
                 "Name another member with data.caption_suffix, or a field of the .json with data.caption_column."
             )
-    console.say(f"Data: {sum(len(stream.addresses) for stream in sources.streams)} shards, streamed {manner}")
+    console.say(f"Data: {sum(len(stream.addresses) for stream in streams)} tar shards, streamed {sampling}")
 
 
-def _describe_listings(sources: Datasets, order: Order, steps: int, text: bool, manner: str) -> None:
-    catalogues = sources.catalogues
-    items = {draw.item.entry.path: draw.item for batch in order.steps(steps) for draw in batch}
-    uncaptioned = [path for path, item in items.items() if not item.entry.captions]
-    if uncaptioned and text:
-        if len(uncaptioned) == len(items) and not any(e.captions for one in catalogues for e in one.listing.entries):
+def _describe_map_datasets(
+    map_datasets: Sequence[MapDataset], order: Order, steps: int, needs_captions: bool, sampling: str
+) -> None:
+    listings = [dataset.listing for dataset in map_datasets]
+    drawn = {draw.item.entry.path: draw.item for batch in order.steps(steps) for draw in batch}
+    uncaptioned = [path for path, item in drawn.items() if not item.entry.captions]
+    if needs_captions and uncaptioned:
+        entries = itertools.chain.from_iterable(listing.entries for listing in listings)
+        if len(uncaptioned) == len(drawn) and not any(entry.captions for entry in entries):
             raise UserError(
                 f"No video has a caption. Write one in {Path(str(uncaptioned[0])).with_suffix('.txt')} and so on, "
                 "or set data.caption_column, data.caption_suffix or data.trigger.\n"
                 "An empty file trains with no text."
             )
         console.warn(f"{len(uncaptioned)} without a caption will train with no text, such as {uncaptioned[0]}.")
-    total, skipped = (
-        sum(len(one.listing.entries) for one in catalogues),
-        sum(one.skips.skipped for one in catalogues),
-    )
-    console.say(f"Data: {total} videos, {skipped} skipped, {len(items)} drawn in {steps} steps; {manner}")
-    if absent := sum(len(one.listing.absent) for one in catalogues):
+    total = sum(len(listing.entries) for listing in listings)
+    skipped = sum(dataset.skips.skipped for dataset in map_datasets)
+    console.say(f"Data: {total} videos, {skipped} skipped, {len(drawn)} drawn in {steps} steps; {sampling}")
+    if absent := sum(len(listing.absent) for listing in listings):
         console.say(f"Data: {absent} more rows have no video on disk.")
-    console.table(("bucket (F×H×W)", "videos"), Counter(item.bucket for item in items.values()).most_common())
+    console.table(("bucket (F×H×W)", "videos"), Counter(item.bucket for item in drawn.values()).most_common())

@@ -1,4 +1,4 @@
-"""Names and counts the clips that are skipped, and stops a run that would lose too many."""
+"""Decides what becomes of each listed clip: it is trained on, held out for validation, or skipped with a reason."""
 
 import dataclasses
 import math
@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from vidtune.config.schema import DataConfig
 from vidtune.data import video
@@ -17,52 +18,78 @@ from vidtune.errors import UserError
 from vidtune.types import Bucket
 from vidtune.utils import console, randomness
 
-MAX_CAPTION = 20_000
+MAX_CAPTION_CHARACTERS = 20_000
+# Part of the key under which a probe is remembered. Raise it when `video.probe` would measure a file differently.
 _PROBE_VERSION = 2
+
+_MAX_SKIPS_PRINTED = 20
+_MAX_SKIPS_REMEMBERED = 10_000
+# The share of skipped clips is taken over at least this many, since fewer say little about the rest.
+_MIN_CLIPS_JUDGED = 64
 
 
 @dataclass(frozen=True)
 class DatasetItem:
-    """A usable clip."""
+    """A clip that has been probed and found usable.
+
+    Attributes:
+        entry: Its path, captions and metadata. The captions include the trigger word, if there is one.
+        digest: A hash of its content, which stays the same when the file is renamed or moved.
+        bucket: The size (frames, height, width) at which it is trained on.
+        fps: The frame rate to which it is resampled.
+        frames: The number of frames that the whole clip has at `fps`. This is at least `bucket.frames`.
+        interval: The distance between two of those frames, in seconds for a video and in files for a folder of frames.
+        encoded: Its serialized cache entries by cache key, if it came from an encoded shard.
+    """
 
     entry: DatasetEntry
     digest: str
     bucket: Bucket
     fps: float
-    # How many frames it has when read at `fps`.
     frames: int
-    # From one of those frames to the next on the source's clock, which counts seconds or a folder's files.
     interval: float
-    # Its cache entries by key, if it came from a pre-encoded shard.
     encoded: Mapping[str, bytes] | None = field(default=None, repr=False)
 
     def times(self, start: int, frames: int | None = None) -> list[float]:
-        """Of a window, or of that many frames."""
+        """Return the times to give `video.read` for `frames` frames from `start`, or else for one bucket's length."""
         return [(start + frame) * self.interval for frame in range(frames or self.bucket.frames)]
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What probing found out about a listed clip. It has either an `item` or a `reason`.
+
+    Attributes:
+        entry: The clip that was probed.
+        info: Its size and length, if it could be measured.
+        item: The clip with its bucket, if it is usable.
+        reason: Why it is not usable, worded to follow its name, as in "it is empty".
+    """
+
     entry: DatasetEntry
     info: video.VideoInfo | None = None
     item: DatasetItem | None = None
-    # Why there is no item.
     reason: str | None = None
 
 
 @dataclass(frozen=True)
 class Prober:
-    """Safe on any thread."""
+    """Measures listed clips and assigns their buckets. It is thread-safe."""
 
     config: DataConfig
     buckets: Buckets
     memo: Memo
 
     def inspect(self, entry: DatasetEntry) -> ProbeResult:
-        if (longest := max(map(len, entry.captions), default=0)) > MAX_CAPTION:
-            reason = f"its caption has {longest} characters, over the limit of {MAX_CAPTION}"
+        """Hash and measure a clip, and return it as a `DatasetItem` or with the reason why it cannot be used.
+
+        Only the first frame of a video is decoded, so damage further on shows only when the clip is encoded.
+        """
+        longest = max(map(len, entry.captions), default=0)
+        if longest > MAX_CAPTION_CHARACTERS:
+            reason = f"its caption has {longest} characters, over the limit of {MAX_CAPTION_CHARACTERS}"
             return ProbeResult(dataclasses.replace(entry, captions=()), reason=reason)
-        entry = self._triggered(entry)
+        entry = _with_trigger(entry, self.config.trigger)
         if entry.problem:
             return ProbeResult(entry, reason=entry.problem)
         try:
@@ -72,116 +99,150 @@ class Prober:
         except video.UnusableVideo as error:
             return ProbeResult(entry, reason=str(error))
         except OSError as error:
+            # An error about another file, such as one in the cache, is not this clip's fault.
             if not str(error.filename).startswith(str(entry.path)):
                 raise
             return ProbeResult(entry, reason=f"it cannot be read ({error.strerror})")
-        outcome = self._place(entry, digest, info)
-        return (
-            ProbeResult(entry, info, reason=outcome) if isinstance(outcome, str) else ProbeResult(entry, info, outcome)
-        )
-
-    def _triggered(self, entry: DatasetEntry) -> DatasetEntry:
-        if not (word := (self.config.trigger or "").strip()):
-            return entry
-
-        def led(caption: str) -> str:
-            has_it = caption.startswith(word) and not caption[len(word) :][:1].isalnum()
-            return caption if has_it else f"{word} {caption}".strip()
-
-        return dataclasses.replace(entry, captions=tuple(map(led, entry.captions or ("",))))
-
-    def _place(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> DatasetItem | str:
         if info.frames == 1:
-            if bucket := self.buckets.choose_still(info.height, info.width):
-                return DatasetItem(entry, digest, bucket, self.config.fps or info.fps, 1, 0)
-            return "it is a still, and this model cannot train on a single frame"
-        own = info.fps if info.timed else self.config.source_fps or self.config.fps
-        if own is None:
-            return "it is a folder of frames, which has no frame rate. Set data.source_fps"
-        fps = self.config.fps or own
-        interval = (1 if info.timed else own) / fps
+            return self._bucket_still(entry, digest, info)
+        return self._bucket_video(entry, digest, info)
+
+    def _bucket_still(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> ProbeResult:
+        bucket = self.buckets.choose_still(info.height, info.width)
+        if bucket is None:
+            return ProbeResult(entry, info, reason="it is a still, and this model cannot train on a single frame")
+        item = DatasetItem(entry, digest, bucket, fps=self.config.fps or info.fps, frames=1, interval=0)
+        return ProbeResult(entry, info, item)
+
+    def _bucket_video(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> ProbeResult:
+        if info.timed:
+            fps = self.config.fps or info.fps
+            interval = 1 / fps
+        else:
+            source_fps = self.config.source_fps or self.config.fps
+            if source_fps is None:
+                reason = "it is a folder of frames, which has no frame rate. Set data.source_fps"
+                return ProbeResult(entry, info, reason=reason)
+            fps = self.config.fps or source_fps
+            interval = source_fps / fps
         # The margin keeps a duration that was rounded up from promising one more frame.
         frames = math.ceil(info.duration / interval - 0.05)
         if bucket := self.buckets.choose(frames, info.height, info.width):
-            return DatasetItem(entry, digest, bucket, fps, frames, interval)
-        shortest = self.buckets.shortest
-        way_out = f"; data.fps=null would keep its own {info.frames}" * (info.frames >= shortest)
-        return f"it has {frames} frames at {fps:g} fps, and the shortest bucket takes {shortest}{way_out}"
+            return ProbeResult(entry, info, DatasetItem(entry, digest, bucket, fps, frames, interval))
+        reason = f"it has {frames} frames at {fps:g} fps, and the shortest bucket takes {self.buckets.shortest}"
+        if info.frames >= self.buckets.shortest:
+            reason += f"; data.fps=null would keep its own {info.frames}"
+        return ProbeResult(entry, info, reason=reason)
+
+
+def _with_trigger(entry: DatasetEntry, trigger: str | None) -> DatasetEntry:
+    """Put the trigger word before each caption that does not start with it. It also stands in for a missing caption."""
+    word = (trigger or "").strip()
+    if not word:
+        return entry
+    captions = []
+    for caption in entry.captions or ("",):
+        next_character = caption[len(word) : len(word) + 1]
+        if caption.startswith(word) and not next_character.isalnum():
+            captions.append(caption)
+        else:
+            captions.append(f"{word} {caption}".strip())
+    return dataclasses.replace(entry, captions=tuple(captions))
 
 
 @dataclass(frozen=True)
-class Split:
+class HoldoutSplit:
+    """The split of a dataset into training clips and held-out clips. It does not depend on the seed.
+
+    Attributes:
+        share: The share of clips to hold out.
+        group: A regular expression. Clips whose paths give the same match were cut from one video, and stay together.
+    """
+
     share: float
-    # Clips whose paths give the same match were cut from one video.
     group: str | None
 
     @classmethod
-    def of(cls, config: DataConfig) -> "Split":
+    def from_config(cls, config: DataConfig) -> Self:
+        """Return the configured split, which holds nothing out if there is a separate validation set."""
         return cls(0.0 if config.holdout_path else config.holdout, config.holdout_group)
 
-    def spares(self, clips: int) -> bool:
-        """Whether a dataset of that size has a whole clip to spare."""
+    def applies_to(self, clips: int) -> bool:
+        """Return whether the held-out share of a dataset with that many clips is at least one whole clip."""
         return clips * self.share >= 1
 
     def holds_out(self, path: Media, digest: str) -> bool:
-        """By content unless a group is named, so that a copy or a new name cannot carry a video across."""
+        """Return whether a clip is held out.
+
+        Its content decides unless `group` matches its path, so a copy or a new name cannot move it across the split.
+        """
         match = re.search(self.group, str(path)) if self.group else None
         origin = (match.groups() or match[0]) if match else digest
         return randomness.chance("held out", origin) < self.share
 
 
-_SAID = 20
-_REMEMBERED = 10_000
-# A share of fewer clips than this says little about the rest.
-_SAMPLE = 64
+class SkipLog:
+    """Counts and reports the skipped clips of one dataset, and stops a run that loses too many. It is thread-safe.
 
-
-class Skips:
-    """The record of one dataset. Safe on any thread."""
+    Attributes:
+        seen: The number of clips that have been probed.
+        skipped: The number of clips that have been skipped.
+        reasons: The reason for each skipped clip, by name. Only the first 10,000 are kept.
+    """
 
     def __init__(self, dataset: str, max_share: float, total: int | None) -> None:
-        """`total` is None for a stream, whose clips count each time they pass."""
-        self._dataset, self._max_share, self._total = dataset, max_share, total
+        """`total` is the number of clips, or None for a streaming dataset, whose clips count again in each epoch."""
+        self._dataset = dataset
+        self._max_share = max_share
+        self._total = total
         self._lock = threading.Lock()
+        self.seen = 0
+        self.skipped = 0
         self.reasons: dict[str, str] = {}
-        self.seen = self.skipped = 0
 
     def note(self, name: object, reason: str | None) -> None:
-        """Counts a clip that has been looked at, whether or not there is a reason to skip it."""
+        """Count a clip that has been probed, and count it as skipped too if there is a `reason`."""
         with self._lock:
             self.seen += 1
             if reason is not None:
                 self._add(str(name), reason)
 
     def fail(self, name: object, reason: str) -> None:
-        """For a clip that looked usable until it was decoded."""
+        """Skip a clip that passed its probe but could not be decoded, and then `check` the count."""
         with self._lock:
             if self._total is None or str(name) not in self.reasons:
                 self._add(str(name), reason)
         self.check()
 
     def check(self) -> None:
+        """Raise `UserError` if every clip has been skipped, or a larger share than `data.max_skipped`."""
         if self._total is not None and self.skipped >= self._total:
             raise self.nothing_left()
-        if self.skipped > self._max_share * max(self.seen, min(self._total or _SAMPLE, _SAMPLE)):
+        at_least = min(self._total or _MIN_CLIPS_JUDGED, _MIN_CLIPS_JUDGED)
+        if self.skipped > self._max_share * max(self.seen, at_least):
             raise UserError(
                 f"{self.skipped} of the {self.seen} clips read from {self._dataset} were skipped, more than "
-                f"data.max_skipped={self._max_share:g}.{self._example()}\n"
+                f"data.max_skipped={self._max_share:g}.{self._first_reason()}\n"
                 "`vidtune data` gives every reason. Mend the clips, or raise data.max_skipped."
             )
 
     def nothing_left(self) -> UserError:
+        """Return the error to raise when the dataset has no usable clip."""
         clips = f"{self._total} videos" if self._total else f"clips in {self._dataset}"
-        advice = "If they are too short, lower data.frames or raise data.fps. " * ("shortest" in self._example())
-        return UserError(f"None of the {clips} is usable.{self._example()}\n{advice}`vidtune data` gives every reason.")
+        example = self._first_reason()
+        advice = "`vidtune data` gives every reason."
+        if "shortest" in example:
+            advice = f"If they are too short, lower data.frames or raise data.fps. {advice}"
+        return UserError(f"None of the {clips} is usable.{example}\n{advice}")
 
-    def _example(self) -> str:
+    def _first_reason(self) -> str:
+        """Return a sentence about the first skipped clip with a space before it, or "" if there is none."""
         with self._lock:
             return next((f" For one, {name}: {reason}." for name, reason in self.reasons.items()), "")
 
     def _add(self, name: str, reason: str) -> None:
         self.skipped += 1
-        if name not in self.reasons and len(self.reasons) < _REMEMBERED:
+        if name not in self.reasons and len(self.reasons) < _MAX_SKIPS_REMEMBERED:
             self.reasons[name] = reason
-            if len(self.reasons) <= _SAID:
+            if len(self.reasons) <= _MAX_SKIPS_PRINTED:
                 console.warn(f"skipping {name}: {reason}.")

@@ -1,4 +1,4 @@
-"""A listed dataset. A video is opened only when the run first needs to know about it."""
+"""The map-style dataset, whose clips are files that can be read in any order."""
 
 import functools
 import itertools
@@ -9,80 +9,108 @@ from pathlib import PurePath
 
 import torch
 
-from vidtune.data.items import DatasetItem, Prober, ProbeResult, Skips, Split
+from vidtune.data.items import DatasetItem, HoldoutSplit, Prober, ProbeResult, SkipLog
 from vidtune.data.sources import DatasetEntry, Listing
 from vidtune.data.video import UnusableVideo
 from vidtune.errors import UserError
 from vidtune.utils import randomness
 from vidtune.utils.prefetch import prefetch
 
-_INSPECTED_TOGETHER = 64
-_THREADS = 8
-# Clips to validate on are looked for among this many rows, so that a huge listing is not walked whole.
-_ROWS_SEARCHED = 20_000
+# An epoch probes this many clips at a time, on this many threads.
+_PROBE_BATCH = 64
+_PROBE_THREADS = 8
+# Validation clips are looked for among this many entries, so that a huge listing is not walked in full.
+_ENTRIES_SEARCHED = 20_000
 
 
 class MapDataset:
-    def __init__(self, listing: Listing, inspector: Prober) -> None:
-        self.listing, self.layout, self._inspector = listing, listing.layout, inspector
-        self.skips = Skips(listing.layout, inspector.config.max_skipped, len(listing.entries))
-        self._known: dict[int, ProbeResult] = {}
-        self._split = Split.of(inspector.config)
-        self.spares = self._split.spares(len(listing.entries))
+    """A dataset of listed files, such as a folder or a manifest.
+
+    A video is probed only when the run first needs to know about it, so that a large dataset starts quickly.
+
+    Attributes:
+        listing: The clips that the source lists, usable or not.
+        layout: A few words for messages, on where the dataset is and how it was understood.
+        skips: The clips that have been skipped so far.
+    """
+
+    def __init__(self, listing: Listing, prober: Prober) -> None:
+        self.listing = listing
+        self.layout = listing.layout
+        self.skips = SkipLog(listing.layout, prober.config.max_skipped, total=len(listing.entries))
+        self._prober = prober
+        self._split = HoldoutSplit.from_config(prober.config)
+        self._probed: dict[int, ProbeResult] = {}
 
     def epochs(self, *key: object) -> Iterator[tuple[int, DatasetItem]]:
-        """Every training clip once in each epoch, with its epoch, without end, in an order that follows from `key`."""
+        """Yield `(epoch, item)` without end. Each epoch has every training clip once, in an order that `key` seeds."""
         for epoch in itertools.count():
             order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
-            drawn = False
-            for start in range(0, len(order), _INSPECTED_TOGETHER):
-                for verdict in self.usable(order[start : start + _INSPECTED_TOGETHER].tolist()):
-                    if verdict.item and not self.holds_out(verdict.item):
-                        drawn = True
-                        yield epoch, verdict.item
-            if not drawn:
+            epoch_is_empty = True
+            for start in range(0, len(order), _PROBE_BATCH):
+                for result in self.usable(order[start : start + _PROBE_BATCH].tolist()):
+                    if result.item and not self.holds_out(result.item):
+                        epoch_is_empty = False
+                        yield epoch, result.item
+            if epoch_is_empty:
                 raise UserError(f"Every usable clip of {self.layout} is held out. Lower data.holdout, or set it to 0.")
 
-    def holds_out(self, item: DatasetItem) -> bool:
-        return self.spares and self._split.holds_out(item.entry.path, item.digest)
-
-    def examples(self, held_out: bool) -> Iterator[DatasetItem]:
-        """The held-out clips, or any, in a fixed order that mixes the rows. New rows leave the old ones in theirs."""
-        if held_out and not self.spares:
-            return
-        entries = sorted(self.listing.entries[:_ROWS_SEARCHED], key=_rank)
-        with closing(prefetch(functools.partial(self._example, held_out), entries, _THREADS)) as found:
-            yield from filter(None, found)
-
-    def _example(self, held_out: bool, entry: DatasetEntry) -> DatasetItem | None:
-        try:
-            # A hash costs less than a probe, and rules out most videos.
-            if held_out and not self._split.holds_out(entry.path, self._inspector.memo.digest(entry.path)):
-                return None
-        except (OSError, UnusableVideo):
-            return None  # Training reports it, when its turn comes.
-        return self._inspector.inspect(entry).item
-
     def usable(self, indices: Iterable[int]) -> list[ProbeResult]:
-        """Those of the entries that are usable. The others are reported."""
+        """Probe the entries at `indices`, and return the results of those that are usable, in the same order.
+
+        Each entry is probed only once. The unusable ones go to `skips`, which raises if there are too many.
+        """
         indices = list(indices)
-        if new := [index for index in indices if index not in self._known]:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                for index, verdict in zip(new, pool.map(self._inspect, new), strict=True):
-                    self.skips.note(verdict.entry.path, verdict.reason)
-                    self._known[index] = verdict
+        if new := [index for index in indices if index not in self._probed]:
+            with ThreadPoolExecutor(_PROBE_THREADS) as pool:
+                for index, result in zip(new, pool.map(self._probe, new), strict=True):
+                    self.skips.note(result.entry.path, result.reason)
+                    self._probed[index] = result
         self.skips.check()
-        return [self._known[index] for index in indices if self._known[index].item]
+        return [self._probed[index] for index in indices if self._probed[index].item]
 
     def verdicts(self) -> Iterator[ProbeResult]:
-        """Of every row, in the dataset's own order, and then of those that were never downloaded."""
-        yield from prefetch(self._inspect, range(len(self.listing.entries)), _THREADS)
-        yield from map(self._inspector.inspect, self.listing.absent)
+        """Probe every entry in the listing's order, and then those that were never downloaded.
 
-    def _inspect(self, index: int) -> ProbeResult:
-        return self._inspector.inspect(self.listing.entries[index])
+        This yields unusable clips too, and does not add them to `skips`.
+        """
+        yield from prefetch(self._probe, range(len(self.listing.entries)), _PROBE_THREADS)
+        yield from map(self._prober.inspect, self.listing.absent)
+
+    @property
+    def has_holdout(self) -> bool:
+        """Whether the dataset is large enough for clips to be held out."""
+        return self._split.applies_to(len(self.listing.entries))
+
+    def holds_out(self, item: DatasetItem) -> bool:
+        """Return whether a clip is kept out of training, for validation."""
+        return self.has_holdout and self._split.holds_out(item.entry.path, item.digest)
+
+    def examples(self, held_out: bool) -> Iterator[DatasetItem]:
+        """Yield the held-out clips, or any usable clips if `held_out` is false, in a fixed shuffled order.
+
+        Adding clips to the dataset does not change the order among those that were already there.
+        """
+        if held_out and not self.has_holdout:
+            return
+        entries = sorted(self.listing.entries[:_ENTRIES_SEARCHED], key=_example_order)
+        probe = functools.partial(self._probe_example, held_out=held_out)
+        with closing(prefetch(probe, entries, _PROBE_THREADS)) as items:
+            yield from filter(None, items)
+
+    def _probe(self, index: int) -> ProbeResult:
+        return self._prober.inspect(self.listing.entries[index])
+
+    def _probe_example(self, entry: DatasetEntry, held_out: bool) -> DatasetItem | None:
+        try:
+            # A hash costs less than a probe, and rules out most videos.
+            if held_out and not self._split.holds_out(entry.path, self._prober.memo.digest(entry.path)):
+                return None
+        except (OSError, UnusableVideo):
+            return None  # Training reports the problem when it reaches this clip.
+        return self._prober.inspect(entry).item
 
 
-def _rank(entry: DatasetEntry) -> float:
-    """Without the folders, which differ from machine to machine."""
+def _example_order(entry: DatasetEntry) -> float:
+    """Return a random sort key. It depends on the file's name alone, since folders differ from machine to machine."""
     return randomness.chance("example", PurePath(str(entry.path)).name)

@@ -1,9 +1,19 @@
-"""Gives the encoded sample for a draw: from the cache where it can, and from the encoders where it must."""
+"""Turns a draw into encoded tensors: from the cache or an encoded shard if it can, and with the encoders if it must.
+
+A sample is encoded in up to three *stages*, each of which is one cache entry:
+
+    text        the embeddings of the caption
+    video       the latents of the window
+    condition   what the model is given besides, such as an encoded first frame or an inpainting mask
+
+The functions that build cache keys are part of the stored format. A change to what they hash orphans every cache, and
+makes every encoded shard unreadable.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -21,24 +31,49 @@ from vidtune.utils.files import require_space
 from vidtune.utils.prefetch import prefetch
 
 _DECODED_AHEAD = 4
+_FP32_BYTES = 4
 
 
-class Encoder(Protocol):
-    # Some of "text", "video" and "condition".
+class SampleEncoder(Protocol):
+    """What the store needs of a model's frozen encoders. `vidtune.models.encoders.ModelEncoder` implements it.
+
+    Attributes:
+        stages: Those of "text", "video" and "condition" that the model has.
+        random_condition: Whether the condition is random, so that variants with the same window still differ.
+        metadata_keys: The keys of a clip's metadata that the condition depends on.
+    """
+
     stages: tuple[str, ...]
     random_condition: bool
     metadata_keys: tuple[str, ...]
 
-    def identity(self, stage: str, digest: Callable[[Path], str]) -> object: ...
-    def shapes(self, bucket: Bucket) -> Shapes: ...
-    def encode_text(self, caption: str) -> Tensors: ...
-    def encode_clip(self, stage: str, clip: Clip) -> Tensors: ...
-    def release(self) -> None: ...
+    def identity(self, stage: str, digest: Callable[[Path], str]) -> object:
+        """Return a JSON value that changes whenever a stage's output would. `digest` hashes a file of weights."""
+
+    def shapes(self, bucket: Bucket) -> Shapes:
+        """Return the shape of each tensor of a sample in `bucket`, by name."""
+
+    def encode_text(self, caption: str) -> Tensors:
+        """Run the "text" stage, and return its tensors on the CPU."""
+
+    def encode_clip(self, stage: str, clip: Clip) -> Tensors:
+        """Run the "video" or the "condition" stage, and return its tensors on the CPU."""
+
+    def release(self) -> None:
+        """Unload the encoders. They are loaded again when they are next needed."""
 
 
 @dataclass
 class Fetched:
-    """As much of a sample as can be had without an encoder."""
+    """A partly loaded sample, with as much as can be had without running an encoder.
+
+    Attributes:
+        draw: The sample that is being loaded.
+        tensors: The tensors of the stages that were already encoded.
+        missing: The stages that still have to be encoded.
+        clip: The decoded window, if a missing stage needs it.
+        broken: Whether the video, or its tensors in an encoded shard, turned out to be damaged.
+    """
 
     draw: SampleSpec
     tensors: Tensors = field(default_factory=dict)
@@ -48,177 +83,250 @@ class Fetched:
 
 
 class SampleStore:
+    """Gives the encoded tensors of a draw.
+
+    Loading has two halves. `fetch` reads and decodes, and may run on any thread. `finish` runs the encoders for
+    whatever is still missing. `fill` precomputes the cache before training, so that nothing is missing then.
+
+    Args:
+        encoder: The model's frozen encoders.
+        cache: The cache on disk, or None to encode every sample on the fly.
+        memo: Where the hashes of the encoders' files are remembered between runs.
+        skip: Called with a draw and the reason when its clip turns out to be damaged.
+    """
+
     def __init__(
-        self, encoder: Encoder, cache: Cache | None, memo: Memo, skip: Callable[[SampleSpec, str], None]
+        self, encoder: SampleEncoder, cache: Cache | None, memo: Memo, skip: Callable[[SampleSpec, str], None]
     ) -> None:
-        self.encoder, self.cache, self._memo, self._skip = encoder, cache, memo, skip
+        self.encoder = encoder
+        self.cache = cache
+        self._memo = memo
+        self._skip = skip
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
-        """Of each stage's encoders. It costs a reading of their files, which encoding on the fly does without."""
+        """A hash of each stage's encoders. It reads their files, so it is lazy: encoding on the fly never needs it."""
         return {stage: stable_hash(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
 
+    # Loading one sample.
+
     def fetch(self, draw: SampleSpec) -> Fetched:
-        """Reads and decodes. Safe on any thread."""
+        """Read the stages that are already encoded, and decode the window if another needs it. This is thread-safe."""
         if draw.item.encoded is not None:
-            return self._unpack(draw)
+            return self._fetch_from_encoded_shard(draw, draw.item.encoded)
         fetched = Fetched(draw)
         for stage in self.encoder.stages:
-            if self.cache and (tensors := self.cache.read(stage, self._key(stage, draw))):
+            tensors = self.cache.read(stage, self._cache_key(stage, draw)) if self.cache else None
+            if tensors:
                 fetched.tensors |= tensors
             else:
                 fetched.missing.append(stage)
         return self._decode(fetched)
 
     def finish(self, fetched: Fetched) -> Tensors | None:
-        """The whole sample, or None if its video proved broken. Runs encoders if `fetched.missing` is not empty."""
+        """Encode the stages in `fetched.missing`, and return the whole sample, or None if its clip is damaged."""
         if fetched.missing:
-            self._encode(fetched)
+            self._encode_missing(fetched)
             if self.cache:
-                # An entry was damaged or deleted. That is rare, and training needs the memory.
+                # A cache entry was damaged or deleted. That is rare, and training needs the memory.
                 self.encoder.release()
         return None if fetched.broken else fetched.tensors
 
-    def lacks(self, draws: Iterable[SampleSpec]) -> bool:
-        """Whether `fill` would have anything to encode."""
-        assert self.cache
-        present = functools.cache(Path.exists)
-        paths = (self.cache.path(stage, self._key(stage, draw)) for draw in draws for stage in self.encoder.stages)
-        return not all(map(present, paths))
-
-    def fill(self, draws: Iterable[SampleSpec], rank: int = 0, ranks: int = 1) -> int:
-        """Encodes this rank's share of what the cache lacks, and returns how many entries that was."""
-        assert self.cache
-        captions, clips = self._absent(draws, rank, ranks)
-        size = sum(self._size(job) for job in (*captions, *clips)) * ranks
-        require_space(self.cache.folder, size, "The cache", "Set data.cache_dir, or data.cache=false.")
-        # Captions first and alone: the text encoder is the largest part by far, and the VAE needs room to work.
-        for title, jobs in (("Encoding captions", captions), ("Encoding clips", clips)):
-            with console.Progress(title, len(jobs)) as progress:
-                # Threads decode the next videos while the encoders work on this one.
-                for decoded in prefetch(self._decode_together, _overlapping(jobs), _DECODED_AHEAD):
-                    for fetched in decoded:
-                        self._encode(fetched)
-                        progress.advance()
-            self.encoder.release()
-        return sum(len(job.missing) for job in (*captions, *clips))
-
-    def pack_item(self, item: DatasetItem, variants: int) -> dict[str, bytes] | None:
-        """Every entry that a draw of `item` can need, but for the empty caption. None if its video proves broken."""
-        packed: dict[str, bytes] = {}
-        captions = [caption for caption in item.entry.captions if caption] or [""]
-        draws = [
-            SampleSpec(item, number, window_start(item, number, variants), captions[0]) for number in range(variants)
-        ]
-        for draw in draws + [SampleSpec(item, 0, 0, caption) for caption in captions[1:]]:
-            keys = {stage: self._key(stage, draw) for stage in self.encoder.stages if stage != "text" or draw.caption}
-            fetched = self._decode(Fetched(draw, missing=[stage for stage, key in keys.items() if key not in packed]))
-            if fetched.broken:
-                return None
-            packed |= {keys[stage]: pack(self._run_encoder(stage, fetched)) for stage in fetched.missing}
-        return packed
-
-    def pack_empty_caption(self) -> dict[str, bytes]:
-        if "text" not in self.encoder.stages:
-            return {}
-        return {self._text_key(""): pack(_finite(self.encoder.encode_text(""), "the empty caption"))}
-
-    def _unpack(self, draw: SampleSpec) -> Fetched:
-        fetched, packed = Fetched(draw), draw.item.encoded or {}
+    def _fetch_from_encoded_shard(self, draw: SampleSpec, packed: Mapping[str, bytes]) -> Fetched:
+        fetched = Fetched(draw)
         for stage in self.encoder.stages:
-            if not (tensors := unpack(packed.get(self._key(stage, draw), b""))):
-                self._skip(draw, f"its encoded {stage} is damaged. Delete its shard and encode that again")
+            tensors = unpack(packed.get(self._cache_key(stage, draw), b""))
+            if not tensors:
+                self._skip(draw, f"its encoded {stage} is damaged. Delete its tar shard and encode that again")
                 return Fetched(draw, broken=True)
             fetched.tensors |= tensors
         return fetched
 
-    def _absent(self, draws: Iterable[SampleSpec], rank: int, ranks: int) -> tuple[list[Fetched], list[Fetched]]:
+    # Precomputing the cache.
+
+    def lacks(self, draws: Iterable[SampleSpec]) -> bool:
+        """Return whether the cache lacks any entry that `draws` need, in which case `fill` has work to do."""
         assert self.cache
-        captions, clips, seen = [], [], set[str]()
+        exists = functools.cache(Path.exists)  # Many draws share an entry.
         for draw in draws:
-            keys = {stage: self._key(stage, draw) for stage in self.encoder.stages}
+            for stage in self.encoder.stages:
+                if not exists(self.cache.path(stage, self._cache_key(stage, draw))):
+                    return True
+        return False
+
+    def fill(self, draws: Iterable[SampleSpec], rank: int = 0, ranks: int = 1) -> int:
+        """Encode this rank's share of the cache entries that `draws` lack, and return the size of that share.
+
+        `ranks` is the number of ranks that divide the work. They must all be given the same draws. The encoders are
+        unloaded afterwards.
+        """
+        assert self.cache
+        captions, clips = self._share_of_missing(draws, rank, ranks)
+        size = sum(self._max_bytes(job) for job in captions + clips) * ranks
+        require_space(self.cache.folder, size, "The cache", "Set data.cache_dir, or data.cache=false.")
+        # Captions go first and alone: the text encoder is by far the largest part, and the VAE needs room to work.
+        for title, jobs in (("Encoding captions", captions), ("Encoding clips", clips)):
+            with console.Progress(title, len(jobs)) as progress:
+                # Threads decode the next videos while the encoders work on this one.
+                for decoded in prefetch(self._decode_together, _group_overlapping(jobs), _DECODED_AHEAD):
+                    for fetched in decoded:
+                        self._encode_missing(fetched)
+                        progress.advance()
+            self.encoder.release()
+        return sum(len(job.missing) for job in captions + clips)
+
+    def _share_of_missing(
+        self, draws: Iterable[SampleSpec], rank: int, world_size: int
+    ) -> tuple[list[Fetched], list[Fetched]]:
+        """Return the captions and the clips that this rank has to encode, with each cache entry listed once."""
+        assert self.cache
+
+        def is_mine(key: str) -> bool:
+            # A position in the list of missing entries would not do, as other ranks and jobs are shortening that list.
+            return int(key, 16) % world_size == rank
+
+        captions: list[Fetched] = []
+        clips: list[Fetched] = []
+        seen: set[str] = set()
+        for draw in draws:
+            keys = {stage: self._cache_key(stage, draw) for stage in self.encoder.stages}
             new = [stage for stage, key in keys.items() if key not in seen and not self.cache.path(stage, key).exists()]
             seen.update(keys.values())
-            # Shares go by key, not by position in a list, which other ranks and jobs are shortening meanwhile.
-            if "text" in new and int(keys["text"], 16) % ranks == rank:
+            if "text" in new and is_mine(keys["text"]):
                 captions.append(Fetched(draw, missing=["text"]))
-            if (visual := [stage for stage in new if stage != "text"]) and int(keys["video"], 16) % ranks == rank:
+            visual = [stage for stage in new if stage != "text"]
+            if visual and is_mine(keys["video"]):
                 clips.append(Fetched(draw, missing=visual))
         return captions, clips
 
-    def _size(self, job: Fetched) -> int:
-        """An upper bound in bytes."""
+    def _max_bytes(self, job: Fetched) -> int:
+        """Return an upper bound on the disk space for the entries of one caption or one clip."""
         shapes = self.encoder.shapes(job.draw.item.bucket)
-        return 4 * sum(
-            math.prod(shape) for name, shape in shapes.items() if (name == "text") == ("text" in job.missing)
-        )
+        if "text" in job.missing:
+            written = [shape for name, shape in shapes.items() if name == "text"]
+        else:
+            written = [shape for name, shape in shapes.items() if name != "text"]
+        return _FP32_BYTES * sum(map(math.prod, written))
 
-    def _key(self, stage: str, draw: SampleSpec) -> str:
+    # Filling an encoded shard.
+
+    def pack_item(self, item: DatasetItem, variants: int) -> dict[str, bytes] | None:
+        """Encode every variant and caption of a clip, and return the serialized entries by cache key.
+
+        The empty caption is left out, because all the clips of an encoded shard share `pack_empty_caption`. The result
+        is None if the video turns out to be damaged.
+        """
+        first_caption, *other_captions = [caption for caption in item.entry.captions if caption] or [""]
+        draws = [
+            SampleSpec(item, variant, window_start(item, variant, variants), first_caption)
+            for variant in range(variants)
+        ]
+        draws += [SampleSpec(item, variant=0, start=0, caption=caption) for caption in other_captions]
+        packed: dict[str, bytes] = {}
+        for draw in draws:
+            stages = [stage for stage in self.encoder.stages if stage != "text" or draw.caption]
+            keys = {stage: self._cache_key(stage, draw) for stage in stages}
+            fetched = self._decode(Fetched(draw, missing=[stage for stage in stages if keys[stage] not in packed]))
+            if fetched.broken:
+                return None
+            for stage in fetched.missing:
+                packed[keys[stage]] = pack(self._encode_stage(stage, fetched))
+        return packed
+
+    def pack_empty_caption(self) -> dict[str, bytes]:
+        """Return the serialized entry of the empty caption by cache key, or nothing if the model reads no text."""
+        if "text" not in self.encoder.stages:
+            return {}
+        key = self._text_key("")
+        tensors = self.encoder.encode_text("")
+        _require_finite(tensors, "the empty caption")
+        return {key: pack(tensors)}
+
+    # Cache keys.
+
+    def _cache_key(self, stage: str, draw: SampleSpec) -> str:
         if stage == "text":
             return self._text_key(draw.caption)
         if stage == "video":
-            return stable_hash(self.identity[stage], _window(draw))
-        return stable_hash(self.identity[stage], self._variant(draw), self._metadata(draw))
+            return stable_hash(self.identity[stage], _window_identity(draw))
+        return stable_hash(self.identity[stage], self._variant_key(draw), self._metadata(draw))
 
     def _text_key(self, caption: str) -> str:
         return stable_hash(self.identity["text"], caption)
 
-    def _variant(self, draw: SampleSpec) -> str:
-        return stable_hash(_window(draw), draw.variant if self.encoder.random_condition else 0)
+    def _variant_key(self, draw: SampleSpec) -> str:
+        """Return a hash of the window and the variant. As `Clip.key`, it also seeds the random conditioning."""
+        return stable_hash(_window_identity(draw), draw.variant if self.encoder.random_condition else 0)
 
     def _metadata(self, draw: SampleSpec) -> dict[str, object]:
         return {key: value for key, value in draw.item.entry.metadata.items() if key in self.encoder.metadata_keys}
+
+    # Decoding and encoding.
 
     def _decode(self, fetched: Fetched) -> Fetched:
         return self._decode_together([fetched])[0]
 
     def _decode_together(self, jobs: list[Fetched]) -> list[Fetched]:
-        """Copies of the jobs, with their clips. They are windows of one video, in order, and are cut from one read."""
-        first, item, length = jobs[0].draw, jobs[0].draw.item, jobs[0].draw.item.bucket.frames
-        if not set(jobs[0].missing) - {"text"}:
-            return [dataclasses.replace(job, tensors={**job.tensors}) for job in jobs]
+        """Return copies of `jobs` with their clips. They are windows of one video, in order, and it is read once.
+
+        The results are copies so that `fill`, which keeps the list of all its jobs, does not keep their tensors too.
+        """
+        if all(stage == "text" for stage in jobs[0].missing):
+            return [dataclasses.replace(job, tensors=dict(job.tensors)) for job in jobs]
+        first = jobs[0].draw
+        item = first.item
+        length = item.bucket.frames
         times = item.times(first.start, jobs[-1].draw.start - first.start + length)
         try:
-            pixels = torch.from_numpy(video.read(item.entry.path, times, item.bucket[1:]))
+            pixels = torch.from_numpy(video.read(item.entry.path, times, (item.bucket.height, item.bucket.width)))
         except video.UnusableVideo as error:
-            if len(jobs) > 1:  # The damage may have spared some of them.
-                return list(map(self._decode, jobs))
+            if len(jobs) > 1:  # The damage may have spared some of the windows.
+                return [self._decode(job) for job in jobs]
             self._skip(first, str(error))
             return [Fetched(first, broken=True)]
-        windows = (pixels[job.draw.start - first.start :][:length] for job in jobs)
-        return [
-            Fetched(
-                job.draw,
-                {**job.tensors},
-                job.missing,
-                Clip(window, item.fps, self._metadata(job.draw), self._variant(job.draw)),
-            )
-            for job, window in zip(jobs, windows, strict=True)
-        ]
+        decoded = []
+        for job in jobs:
+            offset = job.draw.start - first.start
+            window = pixels[offset : offset + length]
+            clip = Clip(window, item.fps, self._metadata(job.draw), self._variant_key(job.draw))
+            decoded.append(Fetched(job.draw, dict(job.tensors), job.missing, clip))
+        return decoded
 
-    def _encode(self, fetched: Fetched) -> None:
+    def _encode_missing(self, fetched: Fetched) -> None:
+        """Add the missing stages to `fetched.tensors`, and to the cache if there is one."""
         for stage in fetched.missing:
-            tensors = self._run_encoder(stage, fetched)
+            tensors = self._encode_stage(stage, fetched)
             if self.cache:
-                self.cache.write(stage, self._key(stage, fetched.draw), tensors)
+                self.cache.write(stage, self._cache_key(stage, fetched.draw), tensors)
             fetched.tensors |= tensors
 
-    def _run_encoder(self, stage: str, fetched: Fetched) -> Tensors:
+    def _encode_stage(self, stage: str, fetched: Fetched) -> Tensors:
         if stage == "text":
             tensors = self.encoder.encode_text(fetched.draw.caption)
         else:
             assert fetched.clip
             tensors = self.encoder.encode_clip(stage, fetched.clip)
-        return _finite(tensors, fetched.draw.item.entry.path)
+        _require_finite(tensors, fetched.draw.item.entry.path)
+        return tensors
 
 
-def _overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
-    """Groups the windows that share frames. A group spans at most two windows, which bounds its memory."""
-    videos: dict[object, list[Fetched]] = {}
+def _window_identity(draw: SampleSpec) -> list[object]:
+    """Return the values that decide which pixels a draw's window has."""
+    item = draw.item
+    identity: list[object] = [item.digest, draw.start, item.fps, item.bucket]
+    # A folder of frames is read at an interval that does not follow from its fps.
+    if item.interval != 1 / item.fps:
+        identity.append(item.interval)
+    return identity
+
+
+def _group_overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
+    """Group the windows that share frames. A group is at most two windows long, which bounds its memory."""
+    by_video: dict[tuple[str, float, Bucket], list[Fetched]] = {}
     for job in jobs:
         item = job.draw.item
-        videos.setdefault((item.digest, item.interval, item.bucket), []).append(job)
-    for windows in videos.values():
+        by_video.setdefault((item.digest, item.interval, item.bucket), []).append(job)
+    for windows in by_video.values():
         group: list[Fetched] = []
         for job in sorted(windows, key=lambda job: job.draw.start):
             if group and job.draw.start - group[0].draw.start > job.draw.item.bucket.frames:
@@ -228,15 +336,7 @@ def _overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
         yield group
 
 
-def _finite(tensors: Tensors, origin: object) -> Tensors:
+def _require_finite(tensors: Tensors, origin: object) -> None:
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise UserError(f"Encoding {origin} gave non-finite values in '{name}'. Check the encoders' weights.")
-    return tensors
-
-
-def _window(draw: SampleSpec) -> Sequence[object]:
-    item = draw.item
-    # A folder of frames is read at an interval that its fps does not tell.
-    resampling = [] if item.interval == 1 / item.fps else [item.interval]
-    return item.digest, draw.start, item.fps, item.bucket, *resampling

@@ -1,9 +1,8 @@
-"""`vidtune data`: what becomes of every clip. No weight is read."""
+"""`vidtune data`: reports what training would do with every clip, and saves a contact sheet. No weight is read."""
 
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,47 +25,63 @@ from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.modules import CPU
 
-Row = dict[str, Any]
+# The report on one clip. Its keys are part of what `--json` prints.
+ClipReport = dict[str, Any]
 
-_LISTED = 200
-_ON_SHEET = 24
-_BAR = 40
+# At most this many usable clips are printed, and as many skipped ones.
+_CLIPS_PRINTED = 200
+_CLIPS_ON_SHEET = 24
+_BAR_WIDTH = 40
 
 
 def run(config: Config) -> dict[str, Any]:
+    """Probe up to `data.inspect_limit` clips of each dataset, and print what becomes of them.
+
+    Returns:
+        A dict with `clips`, which has a report on each clip, `complete`, which says whether those are all the clips,
+        and `sheet`, which is the path of the contact sheet or None if it would be empty.
+    """
     data = config.data
     if data.shards_out:
         raise UserError("data.shards_out is for `vidtune cache`. Remove it.")
-    adapter, has_tokenizer = _without_weights(config.model)
-    sources = Datasets.open(data, buckets_for(data, adapter), Memo(None), identity=dict)
+    adapter, has_tokenizer = _open_adapter_offline(config.model)
+    # An empty identity means that encoded shards are not compared with the encoders, whose weights may be absent.
+    datasets = Datasets.open(data, buckets_for(data, adapter), Memo(None), identity=dict)
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
-    rows, strips, complete = list[Row](), list[Image.Image](), True
-    shapes = set[Bucket]()
-    for source in sources.all:
-        console.say(f"Source: {source.layout}")
-        verdicts = source.verdicts()
-        for verdict in itertools.islice(verdicts, data.inspect_limit):
-            row = _row(_onto_sheet(verdict, strips, shapes), data.variants, counter)
-            rows.append(row | {"held_out": bool(row["bucket"] and verdict.item and source.holds_out(verdict.item))})
-        complete &= next(verdicts, None) is None
-    _print_clips(rows)
-    sources.warn()
+
+    reports: list[ClipReport] = []
+    sheet = _SheetBuilder()
+    complete = True
+    for dataset in datasets.all:
+        console.say(f"Source: {dataset.layout}")
+        results = dataset.verdicts()
+        for probed in itertools.islice(results, data.inspect_limit):
+            result = sheet.offer(probed)
+            report = _report(result, data.variants, counter)
+            report["held_out"] = result.item is not None and dataset.holds_out(result.item)
+            reports.append(report)
+        if next(results, None) is not None:
+            complete = False
+
+    _print_clips([report for report in reports if not report["skipped"]])
+    _print_clips([report for report in reports if report["skipped"]])
+    datasets.warn()
     if adapter.text_parts:
-        _print_captions(rows, counted=counter is not None)
-    _print_summary(rows, data.max_skipped)
+        _print_caption_warnings(reports, tokens_counted=counter is not None)
+    _print_summary(reports, data.max_skipped)
     if not complete:
         console.warn(
             f"only the first {data.inspect_limit} clips of a dataset were read. data.inspect_limit=null reads all."
         )
     path = Path(data.sheet).expanduser().absolute()
-    if strips:
-        contact_sheet.write_sheet(path, strips)
-        console.say(f"Contact sheet of {len(strips)} clips: {path}")
-    return {"clips": rows, "complete": complete, "sheet": str(path) if strips else None}
+    if sheet.strips:
+        contact_sheet.write_sheet(path, sheet.strips)
+        console.say(f"Contact sheet of {len(sheet.strips)} clips: {path}")
+    return {"clips": reports, "complete": complete, "sheet": str(path) if sheet.strips else None}
 
 
-def _without_weights(model: ModelConfig) -> tuple[Adapter, bool]:
-    """The adapter, and whether it has the model's own tokenizer. A preset never reaches for the network."""
+def _open_adapter_offline(model: ModelConfig) -> tuple[Adapter, bool]:
+    """Return the adapter, and whether it has the model's own tokenizer. Nothing is downloaded for a preset's model."""
     if model.weights != "pretrained" or not uses_preset_weights(model):
         return open_adapter(model), True
     index = huggingface_hub.try_to_load_from_cache(str(model.path), "model_index.json")
@@ -75,78 +90,95 @@ def _without_weights(model: ModelConfig) -> tuple[Adapter, bool]:
     return open_adapter(dataclasses.replace(model, weights="random")), False
 
 
-def _onto_sheet(verdict: ProbeResult, strips: list[Image.Image], shapes: set[Bucket]) -> ProbeResult:
-    """The sheet shows the first clips, and one of every bucket that those miss."""
-    item = verdict.item
-    if item and item.encoded is None and (len(strips) < _ON_SHEET or item.bucket not in shapes):
-        try:
-            strips.append(contact_sheet.strip(item))
-        except video.UnusableVideo as error:
-            return dataclasses.replace(verdict, item=None, reason=str(error))
-        shapes.add(item.bucket)
-    return verdict
+class _SheetBuilder:
+    """Collects the strips of the contact sheet, which shows the first clips and one of every bucket that those miss."""
+
+    def __init__(self) -> None:
+        self.strips: list[Image.Image] = []
+        self._buckets: set[Bucket] = set()
+
+    def offer(self, result: ProbeResult) -> ProbeResult:
+        """Draw a clip if the sheet wants it. Return its result, which becomes a skip if it could not be decoded."""
+        item = result.item
+        if item is None or item.encoded is not None:
+            return result
+        if len(self.strips) < _CLIPS_ON_SHEET or item.bucket not in self._buckets:
+            try:
+                self.strips.append(contact_sheet.draw_strip(item))
+            except video.UnusableVideo as error:
+                return dataclasses.replace(result, item=None, reason=str(error))
+            self._buckets.add(item.bucket)
+        return result
 
 
-def _row(verdict: ProbeResult, variants: int, counter: TokenCounter | None) -> Row:
-    entry, info, item = verdict.entry, verdict.info, verdict.item
+def _report(result: ProbeResult, variants: int, counter: TokenCounter | None) -> ClipReport:
+    """Return the report on a clip. What is not known about it, or does not apply to a skipped clip, is None."""
+    entry, info, item = result.entry, result.info, result.item
     return {
         "path": str(entry.path),
         "caption": entry.captions[0] if entry.captions else None,
         "captions": list(entry.captions),
-        **{name: info and getattr(info, name) for name in ("width", "height", "frames")},
-        "bucket": item and list(item.bucket),
-        "skipped": verdict.reason,
+        "width": info.width if info else None,
+        "height": info.height if info else None,
+        "frames": info.frames if info else None,
+        "bucket": list(item.bucket) if item else None,
+        "skipped": result.reason,
         "absent": entry.absent,
-        "resampled_frames": item and item.frames,
-        "windows": item and len({window_start(item, variant, variants) for variant in range(variants)}),
+        "resampled_frames": item.frames if item else None,
+        "windows": len({window_start(item, variant, variants) for variant in range(variants)}) if item else None,
         "crop_loss": round(crop_loss(item.bucket, info.height, info.width), 4) if item and info else None,
         "truncated": any(map(counter.measure, entry.captions)) if counter is not None and item else None,
     }
 
 
-def _print_clips(rows: list[Row]) -> None:
-    for skipped in (False, True):
-        some = [row for row in rows if bool(row["skipped"]) == skipped]
-        for row in some[:_LISTED]:
-            console.say(f"{row['path']}: {', '.join(_facts(row))}")
-        if len(some) > _LISTED:
-            console.say(f"… and {len(some) - _LISTED} more. --json lists them all.")
+def _print_clips(reports: list[ClipReport]) -> None:
+    for report in reports[:_CLIPS_PRINTED]:
+        console.say(f"{report['path']}: {_describe(report)}")
+    if len(reports) > _CLIPS_PRINTED:
+        console.say(f"… and {len(reports) - _CLIPS_PRINTED} more. --json lists them all.")
 
 
-def _facts(row: Row) -> Iterator[str]:
-    if row["skipped"]:
-        yield f"skipped, as {row['skipped']}"
-        return
-    yield f"{Bucket(row['frames'], row['height'], row['width'])} → {Bucket(*row['bucket'])}"
-    yield f"{row['crop_loss']:.0%} cropped"
-    if row["frames"] > 1:
-        yield f"{row['resampled_frames']} frames once resampled"
-    if row["windows"] > 1:
-        yield f"{row['windows']} windows"
-    if row["held_out"]:
-        yield "held out"
+def _describe(report: ClipReport) -> str:
+    if report["skipped"]:
+        return f"skipped, as {report['skipped']}"
+    original = Bucket(report["frames"], report["height"], report["width"])
+    facts = [f"{original} → {Bucket(*report['bucket'])}", f"{report['crop_loss']:.0%} cropped"]
+    if report["frames"] > 1:
+        facts.append(f"{report['resampled_frames']} frames once resampled")
+    if report["windows"] > 1:
+        facts.append(f"{report['windows']} windows")
+    if report["held_out"]:
+        facts.append("held out")
+    return ", ".join(facts)
 
 
-def _print_captions(rows: list[Row], counted: bool) -> None:
-    usable = [row for row in rows if row["bucket"]]
-    if bare := [row["path"] for row in usable if row["caption"] is None]:
-        console.warn(f"{len(bare)} without a caption, such as {bare[0]}.")
-    if cut := [row["path"] for row in usable if row["truncated"]]:
+def _print_caption_warnings(reports: list[ClipReport], tokens_counted: bool) -> None:
+    usable = [report for report in reports if report["bucket"]]
+    if uncaptioned := [report["path"] for report in usable if report["caption"] is None]:
+        console.warn(f"{len(uncaptioned)} without a caption, such as {uncaptioned[0]}.")
+    if cut := [report["path"] for report in usable if report["truncated"]]:
         console.warn(f"{len(cut)} captions will be truncated to what the text encoder reads, such as that of {cut[0]}.")
-    if not counted:
+    if not tokens_counted:
         console.say("Caption lengths were not checked, since the model's tokenizer is not on this machine.")
 
 
-def _print_summary(rows: list[Row], max_skipped: float) -> None:
-    counts = Counter(Bucket(*row["bucket"]) for row in rows if row["bucket"])
+def _print_summary(reports: list[ClipReport], max_skipped: float) -> None:
+    """Print a histogram of the buckets and the totals, and warn if training would refuse this data."""
+    counts = Counter(Bucket(*report["bucket"]) for report in reports if report["bucket"])
     if counts:
         most = max(counts.values())
-        bars = [(bucket, count, "█" * max(1, _BAR * count // most)) for bucket, count in counts.most_common()]
+        bars = [(bucket, count, "█" * max(1, _BAR_WIDTH * count // most)) for bucket, count in counts.most_common()]
         console.table(("bucket (F×H×W)", "clips", ""), bars)
-    usable, absent = counts.total(), sum(row["absent"] for row in rows)
-    skipped = len(rows) - usable - absent
-    console.say(f"{len(rows)} clips: {usable} usable, {skipped} skipped" + f", {absent} not downloaded" * bool(absent))
-    if held_out := sum(row["held_out"] for row in rows):
+    usable = counts.total()
+    absent = sum(report["absent"] for report in reports)
+    skipped = len(reports) - usable - absent
+    totals = f"{len(reports)} clips: {usable} usable, {skipped} skipped"
+    if absent:
+        totals += f", {absent} not downloaded"
+    console.say(totals)
+    if held_out := sum(report["held_out"] for report in reports):
         console.say(f"{held_out} of the usable clips are held out for validation, and never train.")
-    if not usable or skipped > max_skipped * (usable + skipped):
-        console.warn(f"training would stop: {f'data.max_skipped is {max_skipped:g}' if usable else 'nothing is left'}.")
+    if not usable:
+        console.warn("training would stop: nothing is left.")
+    elif skipped > max_skipped * (usable + skipped):
+        console.warn(f"training would stop: data.max_skipped is {max_skipped:g}.")

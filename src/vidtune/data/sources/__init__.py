@@ -1,4 +1,8 @@
-"""Where clips come from. A source only lists them; bucketing and order are done once, after it."""
+"""The dataset layouts that vidtune reads. A source only lists its clips: it opens no video, and decides no order.
+
+`open_source` picks the module for a layout: `folder`, `manifest`, `webvid`, `tar_shards` or `demo`. They share `entry`
+(what a listing is made of), `tables` (CSV, JSON and Parquet files and their columns) and `text` (text encodings).
+"""
 
 import dataclasses
 from pathlib import Path
@@ -7,7 +11,7 @@ from vidtune.config.schema import DataConfig
 from vidtune.data.sources.demo import demo_folder
 from vidtune.data.sources.entry import DatasetEntry, Listing
 from vidtune.data.sources.folder import read_folder, unlisted_videos
-from vidtune.data.sources.manifest import find_manifest, read_manifest, refuse_columns
+from vidtune.data.sources.manifest import find_manifest, read_manifest, refuse_keys
 from vidtune.data.sources.tables import NotAManifest
 from vidtune.data.sources.tar_shards import TarShards, find_shards, shards_in
 from vidtune.data.sources.text import Decoder
@@ -17,63 +21,79 @@ __all__ = ["DatasetEntry", "Decoder", "Listing", "TarShards", "open_source"]
 
 
 def open_source(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
+    """List the clips of the dataset at `config.path`, or its tar shards if it is streamed.
+
+    Raises `UserError` if the dataset does not have the layout that `config.source` names.
+    """
     path = Path(str(config.path))
     if config.source == "demo":
         return dataclasses.replace(read_folder(demo_folder(config), config, decoder), layout="the demo")
     if config.source == "webdataset":
         return find_shards(str(config.path))
     if config.source == "webvid":
-        return _webvid(path, config, decoder)
+        return _open_webvid(path, config, decoder)
     if config.source == "folder":
-        return _folder(path, config, decoder)
-    if manifest := find_manifest(path, any_name=True) if path.is_dir() else path:
-        return _webvid_tables(manifest, config, decoder) or read_manifest(manifest, config, decoder)
-    raise UserError(
-        f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
-        "For videos beside .txt captions, use data=folder."
-    )
+        return _open_folder(path, config, decoder)
+    return _open_manifest(path, config, decoder)
 
 
-def _folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    """Through the manifest that it holds, if there is one."""
+def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
+    """List a folder through the manifest that it holds, or by its files if it has none."""
     notices = []
     if manifest := find_manifest(path, any_name=False):
-        if listing := _webvid_tables(manifest, config, decoder):
+        if listing := _read_if_webvid(manifest, config, decoder):
             return listing
         try:
             listing = read_manifest(manifest, config, decoder)
         except NotAManifest:
             notices.append(f"{manifest} is not used: it has no column of paths. Name one with data.path_column.")
         else:
-            left = unlisted_videos(path, listing)
-            notices += [
-                f"{len(left)} videos are not in {manifest} and are left out, such as {one}." for one in left[:1]
-            ]
+            if unlisted := unlisted_videos(path, listing):
+                notices.append(f"{len(unlisted)} videos are not in {manifest} and are left out, such as {unlisted[0]}.")
             return dataclasses.replace(listing, notices=[*listing.notices, *notices])
-    refuse_columns(config, f"{path} holds no manifest", "root", "path_column")
+    refuse_keys(config, ("root", "path_column"), f"{path} holds no manifest")
     listing = read_folder(path, config, decoder)
     return dataclasses.replace(listing, notices=[*listing.notices, *notices])
 
 
-def _webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | TarShards:
-    from vidtune.data.sources.webvid import EXPECTED
+def _open_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
+    """List the clips in a manifest. `path` is the file, or the folder that holds it."""
+    manifest = find_manifest(path, any_name=True) if path.is_dir() else path
+    if manifest is None:
+        raise UserError(
+            f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
+            "For videos beside .txt captions, use data=folder."
+        )
+    return _read_if_webvid(manifest, config, decoder) or read_manifest(manifest, config, decoder)
 
-    # video2dataset's input CSV often lies beside its output.
+
+def _open_webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | TarShards:
+    """List a copy of WebVid, which is video2dataset's output or the original CSV files beside the videos."""
+    from vidtune.data.sources.webvid import EXPECTED_LAYOUT
+
+    # video2dataset's output is looked for first, because its input CSV often lies beside it.
     if path.is_dir() and (shards := shards_in(path, depth=2)):
-        refuse_columns(config, f"{path} holds shards", "root", "path_column")
+        refuse_keys(config, ("root", "path_column"), f"{path} holds tar shards")
         return TarShards(f"WebVid shards in {path}", shards)
     if any(path.glob("[0-9]*/[0-9]*.json")):
-        refuse_columns(config, f"{path} holds video2dataset's files", "root", "path_column")
+        refuse_keys(config, ("root", "path_column"), f"{path} holds video2dataset's files")
         return read_folder(path, config, decoder)
-    if listing := _webvid_tables(path, config, decoder):
+    if listing := _read_if_webvid(path, config, decoder):
         return listing
-    raise UserError(f"{path} {'holds no WebVid data' if path.exists() else 'does not exist'}. {EXPECTED}")
+    raise UserError(f"{path} {'holds no WebVid data' if path.exists() else 'does not exist'}. {EXPECTED_LAYOUT}")
 
 
-def _webvid_tables(path: Path, config: DataConfig, decoder: Decoder) -> Listing | None:
+def _read_if_webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | None:
+    """List the clips in the WebVid CSV files at or under `path`, or return None if there are no such files."""
     from vidtune.data.sources import webvid  # Arrow is large, and most runs do without it.
 
-    if not (tables := webvid.find_tables(path, config)):
+    tables = webvid.find_tables(path, config)
+    if not tables:
         return None
-    folder = path if path.is_dir() else path.parents[path.parent.name == "metadata"]
+    if path.is_dir():
+        folder = path
+    elif path.parent.name == "metadata":
+        folder = path.parent.parent
+    else:
+        folder = path.parent
     return webvid.read_webvid(tables, Path(config.root or folder), config, decoder)

@@ -1,4 +1,8 @@
-"""The toy's shapes in daylight, which its denoiser has never seen. They take the path of any videos."""
+"""The demo dataset: clips of a coloured shape that moves across the picture.
+
+The bundled toy model was trained on these shapes at night. The demo shows them by day, which its denoiser has never
+seen. The clips are written to the cache as ordinary videos and captions, and are then read like any other folder.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,36 +19,60 @@ from vidtune.utils.files import atomic, write_text
 COLOURS = {"red": (0.9, 0.2, 0.2), "green": (0.15, 0.75, 0.3), "blue": (0.2, 0.4, 0.95), "yellow": (0.95, 0.78, 0.1)}
 SHAPES = ("ball", "square", "triangle")
 DIRECTIONS = {"left": (0.0, -1.0), "right": (0.0, 1.0), "up": (-1.0, 0.0), "down": (1.0, 0.0)}
+# Part of the folder's name. Raise it when the clips change, since those that exist are never drawn again.
+_VERSION = 2
 
 
 class Subject(NamedTuple):
+    """What one clip shows, as a word from each of `COLOURS`, `SHAPES` and `DIRECTIONS`."""
+
     colour: str
     shape: str
     direction: str
 
     @property
     def caption(self) -> str:
+        """The clip's caption, such as "a red ball moves left"."""
         return f"a {self.colour} {self.shape} moves {self.direction}"
 
 
 SUBJECTS = [Subject(*words) for words in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
 
 
+def demo_folder(config: DataConfig) -> Path:
+    """Return the folder of demo clips at the configured size, length and frame rate, and write any that it lacks."""
+    height, width = config.size
+    fps = config.fps or 8
+    folder = Path(str(config.cache_dir), f"demo-v{_VERSION}", f"{config.frames}x{height}x{width}-{fps:g}fps")
+    for subject in SUBJECTS:
+        path = folder / f"{'-'.join(subject)}.mp4"
+        if not path.exists():
+            write_text(path.with_suffix(".txt"), subject.caption)
+            scene = by_day(at_night([subject], randomness.generator("demo", *subject)))
+            pixels = draw_clip(scene, config.frames, height, width)[0].mul_(255).round_().byte()
+            with atomic(path) as temporary:
+                video.write(temporary, pixels.numpy(), fps)
+    return folder
+
+
 class Scenes(NamedTuple):
-    """A row for each clip. Colours are RGB from 0 to 1, and places are (down, right) as shares of the picture."""
+    """The parameters from which `draw_clip` draws a batch of B clips.
+
+    Colours are RGB from 0 to 1. Positions are (down, right), as shares of the picture's height and width.
+    """
 
     shape: torch.Tensor  # [B], an index into SHAPES
     colour: torch.Tensor  # [B, 3]
-    radius: torch.Tensor  # [B]
+    radius: torch.Tensor  # [B], as a share of the shorter side
     start: torch.Tensor  # [B, 2]
     end: torch.Tensor  # [B, 2]
-    # The sky shades from the first colour to the second, and the ground begins at the horizon.
+    # The sky shades from the first colour to the second. The third is the ground, which begins at the horizon.
     backdrop: torch.Tensor  # [B, 3, 3]
     horizon: torch.Tensor  # [B]
 
 
 def at_night(subjects: Sequence[Subject], generator: torch.Generator) -> Scenes:
-    """What the toy draws for a plain caption: a dark sky and no ground."""
+    """Return a random scene for each subject as the toy model knows it, with a dark sky and no ground."""
 
     def uniform(low: float, high: float, *shape: int) -> torch.Tensor:
         return torch.empty(len(subjects), *shape).uniform_(low, high, generator=generator)
@@ -63,21 +91,25 @@ def at_night(subjects: Sequence[Subject], generator: torch.Generator) -> Scenes:
 
 
 def by_day(scenes: Scenes) -> Scenes:
-    """The look that the demo teaches: a pale sky over brown ground."""
+    """Return the same scenes in the look that the demo teaches, with a pale sky over brown ground."""
     backdrop = torch.tensor([(0.5, 0.78, 0.97), (0.9, 0.95, 0.97), (0.62, 0.45, 0.3)])
     return scenes._replace(backdrop=backdrop.expand_as(scenes.backdrop), horizon=torch.full_like(scenes.horizon, 0.75))
 
 
 def draw_clip(scenes: Scenes, frames: int, height: int, width: int) -> torch.Tensor:
-    """[B, frames, height, width, 3] from 0 to 1, with smooth edges."""
-    device, side = scenes.colour.device, min(height, width)
+    """Draw the scenes with antialiased edges, as float [B, frames, height, width, 3] from 0 to 1."""
+    device = scenes.colour.device
+    side = min(height, width)
     rows = (torch.arange(height, device=device)[:, None] + 0.5) / height
     columns = (torch.arange(width, device=device) + 0.5) / width
     time = torch.linspace(0, 1, frames, device=device)[:, None]
     centre = torch.lerp(scenes.start[:, None], scenes.end[:, None], time)[..., None, None]
-    down, right = (rows - centre[:, :, 0]) * height, (columns - centre[:, :, 1]) * width
+    # Each pixel's offset from the shape's centre, in pixels.
+    down = (rows - centre[:, :, 0]) * height
+    right = (columns - centre[:, :, 1]) * width
     shape, radius, horizon = (values.view(-1, 1, 1, 1) for values in (scenes.shape, scenes.radius, scenes.horizon))
 
+    # The signed distance from each shape's edge, which is negative inside it.
     ball = torch.hypot(down, right) - radius * side
     square = torch.maximum(down.abs(), right.abs()) - 0.88 * radius * side
     lowered = down - 0.25 * radius * side
@@ -91,22 +123,5 @@ def draw_clip(scenes: Scenes, frames: int, height: int, width: int) -> torch.Ten
 
 
 def _inside(pixels_from_edge: torch.Tensor) -> torch.Tensor:
+    """Turn signed distances [...] into coverage [..., 1], which falls from 1 to 0 across the edge."""
     return (0.5 - pixels_from_edge / 1.5).clamp(0, 1)[..., None]
-
-
-_VERSION = 2
-
-
-def demo_folder(config: DataConfig) -> Path:
-    height, width = config.size
-    fps = config.fps or 8
-    folder = Path(str(config.cache_dir), f"demo-v{_VERSION}", f"{config.frames}x{height}x{width}-{fps:g}fps")
-    for subject in SUBJECTS:
-        path = folder / f"{'-'.join(subject)}.mp4"
-        if not path.exists():
-            write_text(path.with_suffix(".txt"), subject.caption)
-            scene = by_day(at_night([subject], randomness.generator("demo", *subject)))
-            pixels = draw_clip(scene, config.frames, height, width)[0].mul_(255).round_().byte()
-            with atomic(path) as draft:
-                video.write(draft, pixels.numpy(), fps)
-    return folder

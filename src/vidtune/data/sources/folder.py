@@ -1,44 +1,130 @@
-"""Videos, stills and folders of frames in a tree, each beside a caption and, optionally, a .json of metadata."""
+"""The folder layout: a tree of videos, still images and folders of frames.
+
+A clip's caption and metadata are in *sidecar* files of the same name, such as kite.txt and kite.json beside kite.mp4.
+"""
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from vidtune.config.schema import DataConfig
-from vidtune.data.sources.entry import DatasetEntry, Lazy, Listing, captions_in, folded, walk
-from vidtune.data.sources.tables import CAPTIONS, find
+from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
+from vidtune.data.sources.tables import CAPTION_COLUMNS, find_column
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, Media
 from vidtune.errors import UserError
 
 MAX_SIDECAR_BYTES = 2**24
-_UNREAD_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd", ".exr", ".dng", ".tar", ".zip")
+# Files that were probably meant to be trained on, so that leaving them out deserves a warning.
+_UNSUPPORTED_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd", ".exr", ".dng", ".tar", ".zip")
 
 
-def caption_suffixes(config: DataConfig) -> tuple[str, ...]:
-    return (f".{config.caption_suffix.lstrip('.').lower()}",) if config.caption_suffix else (".txt", ".caption")
+def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
+    """List the clips under `root`, sorted by path. A clip's sidecars are read only when its entry is asked for."""
+    tree = dict(walk(root))
+    clips: list[Path] = []
+    unsupported: list[Path] = []
+    by_folded_name: dict[Path, dict[str, str]] = {}
+    for folder, files in tree.items():
+        clips += _clips_in(folder, files, config, is_root=folder == root)
+        unsupported += [folder / name for name in files if name.lower().endswith(_UNSUPPORTED_MEDIA)]
+        by_folded_name[folder] = {fold_name(name): name for name in files}
+    clips.sort()
+    if not clips:
+        message = f"data.path={root} holds no videos. Expected files such as kite.mp4, beside kite.txt."
+        if any(path.suffix == ".tar" for path in unsupported):
+            message += " Use data=webdataset for tar shards."
+        raise UserError(message)
+
+    def make_entry(index: int) -> DatasetEntry:
+        clip = clips[index]
+        neighbours = by_folded_name[clip.parent]
+        # The caption of kite.mp4 is kite.txt or kite.mp4.txt. The name of a folder of frames has no suffix to drop.
+        stems = (clip.name,) if clip in tree else (clip.stem, clip.name)
+
+        def read_sidecar(suffix: str) -> bytes | None:
+            for stem in stems:
+                if name := neighbours.get(fold_name(stem + suffix)):
+                    return _read_small_file(clip.parent / name)
+            return None
+
+        return with_sidecars(clip, read_sidecar, config, decoder)
+
+    notices = []
+    if unsupported:
+        notices.append(f"{len(unsupported)} files in formats that are not read are left out, such as {unsupported[0]}.")
+    if frame_folders := [clip for clip in clips if clip in tree]:
+        notices.append(
+            f"{len(frame_folders)} folders of numbered images are read as clips, such as {frame_folders[0]}. "
+            "If they hold stills, give each a caption file."
+        )
+    return Listing(str(root), LazyEntries(len(clips), make_entry), notices=notices)
+
+
+def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
+    """Return the videos under `root` that are not in a manifest's listing."""
+    listed = {os.path.realpath(str(entry.path)) for entry in listing.entries}
+    files = (folder / name for folder, names in walk(root) for name in names)
+    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES and os.path.realpath(path) not in listed]
+
+
+def _clips_in(folder: Path, files: list[str], config: DataConfig, is_root: bool) -> list[Path]:
+    """Return a folder's videos and stills, or the folder itself if it is a folder of frames."""
+    contact_sheet = Path(config.sheet).name
+    paths = [folder / name for name in files if name != contact_sheet]
+    media = [path for path in paths if path.suffix.lower() in MEDIA_SUFFIXES]
+    if not is_root and _are_frames(media, files, config):
+        return [folder]
+    return media
+
+
+def _are_frames(media: list[Path], files: list[str], config: DataConfig) -> bool:
+    """Return whether `media` are images whose names differ only by a number, and none of which has a sidecar."""
+    if len(media) < 2 or any(path.suffix.lower() in VIDEO_SUFFIXES for path in media):
+        return False
+    sidecar_suffixes = (*_caption_suffixes(config), ".json")
+    with_sidecar = {Path(name).stem for name in files if name.lower().endswith(sidecar_suffixes)}
+    patterns = {re.sub(r"\d+", "0", path.stem) for path in media if path.suffix.lower() in IMAGE_SUFFIXES}
+    return len(patterns) == 1 and not any(path.stem in with_sidecar or path.name in with_sidecar for path in media)
 
 
 def with_sidecars(
-    media: Media, read: Callable[[str], bytes | None], config: DataConfig, decoder: Decoder
+    media: Media, read_sidecar: Callable[[str], bytes | None], config: DataConfig, decoder: Decoder
 ) -> DatasetEntry:
-    """`read` gives the content of the file beside `media` that has a certain suffix."""
+    """Return the entry for a clip, with the caption and the metadata in its sidecars. Tar shards use this too.
+
+    `read_sidecar` takes a suffix such as ".txt", and returns the content of that sidecar or None. The caption comes
+    from a caption file, or from the .json if there is no such file or `data.caption_column` is set. A sidecar that
+    cannot be read becomes the entry's `problem`.
+    """
     try:
-        metadata = _metadata(read(".json"), decoder)
-        found = (raw for suffix in caption_suffixes(config) if (raw := read(suffix)) is not None)
-        if not config.caption_column and (raw := next(found, None)) is not None:
-            return DatasetEntry(media, (decoder.decode(raw, f"the caption of {media}").strip(),), metadata)
+        metadata = _parse_metadata(read_sidecar(".json"), decoder)
+        if not config.caption_column:
+            for suffix in _caption_suffixes(config):
+                raw = read_sidecar(suffix)
+                if raw is not None:
+                    return DatasetEntry(media, (decoder.decode(raw, f"the caption of {media}").strip(),), metadata)
     except UserError as error:
         return DatasetEntry(media, problem=str(error).rstrip("."))
     keys = list(metadata)
-    indices = (find(keys, name) for name in ([config.caption_column] if config.caption_column else CAPTIONS))
-    return DatasetEntry(media, next((captions_in(metadata[keys[i]]) for i in indices if i is not None), ()), metadata)
+    caption_keys = (config.caption_column,) if config.caption_column else CAPTION_COLUMNS
+    for name in caption_keys:
+        index = find_column(keys, name)
+        if index is not None:
+            return DatasetEntry(media, captions_in(metadata[keys[index]]), metadata)
+    return DatasetEntry(media, (), metadata)
 
 
-def _metadata(raw: bytes | None, decoder: Decoder) -> Mapping[str, Any]:
+def _caption_suffixes(config: DataConfig) -> tuple[str, ...]:
+    if config.caption_suffix:
+        return (f".{config.caption_suffix.lstrip('.').lower()}",)
+    return (".txt", ".caption")
+
+
+def _parse_metadata(raw: bytes | None, decoder: Decoder) -> Mapping[str, Any]:
     try:
         value = json.loads(decoder.decode(raw, "its .json")) if raw else {}
     except (ValueError, RecursionError) as error:
@@ -46,60 +132,7 @@ def _metadata(raw: bytes | None, decoder: Decoder) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    tree = dict(walk(root))
-    names = {folder: {folded(name): name for name in files} for folder, files in tree.items()}
-    clips = sorted(clip for folder in tree for clip in _clips(folder, tree[folder], folder == root, config))
-    unread = [folder / name for folder in tree for name in tree[folder] if name.lower().endswith(_UNREAD_MEDIA)]
-    if not clips:
-        shards = " Use data=webdataset for tar shards." * any(path.suffix == ".tar" for path in unread)
-        raise UserError(f"data.path={root} holds no videos. Expected files such as kite.mp4, beside kite.txt.{shards}")
-
-    def entry(index: int) -> DatasetEntry:
-        clip = clips[index]
-        beside = names[clip.parent]
-        stems = (clip.name,) if clip in tree else (clip.stem, clip.name)
-
-        def read(suffix: str) -> bytes | None:
-            name = next(filter(None, (beside.get(folded(stem + suffix)) for stem in stems)), None)
-            return None if name is None else _read_sidecar(clip.parent / name)
-
-        return with_sidecars(clip, read, config, decoder)
-
-    notices = [f"{len(unread)} files in formats that are not read are left out, such as {one}." for one in unread[:1]]
-    if frames := [clip for clip in clips if clip in tree]:
-        notices.append(
-            f"{len(frames)} folders of numbered images are read as clips, such as {frames[0]}. "
-            "If they hold stills, give each a caption file."
-        )
-    return Listing(str(root), Lazy(len(clips), entry), notices=notices)
-
-
-def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
-    listed = {os.path.realpath(str(entry.path)) for entry in listing.entries}
-    files = (folder / name for folder, names in walk(root) for name in names)
-    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES and os.path.realpath(path) not in listed]
-
-
-def _clips(folder: Path, files: list[str], is_root: bool, config: DataConfig) -> Iterator[Path]:
-    media = [folder / name for name in files if name != Path(config.sheet).name]
-    media = [path for path in media if path.suffix.lower() in MEDIA_SUFFIXES]
-    if not is_root and _are_frames(media, files, config):
-        yield folder
-    else:
-        yield from media
-
-
-def _are_frames(media: list[Path], files: list[str], config: DataConfig) -> bool:
-    """Images whose names differ only by a number, none of which has a caption of its own."""
-    if len(media) < 2 or any(path.suffix.lower() in VIDEO_SUFFIXES for path in media):
-        return False
-    described = {Path(name).stem for name in files if name.lower().endswith((*caption_suffixes(config), ".json"))}
-    patterns = {re.sub(r"\d+", "0", path.stem) for path in media if path.suffix.lower() in IMAGE_SUFFIXES}
-    return len(patterns) == 1 and not any(path.stem in described or path.name in described for path in media)
-
-
-def _read_sidecar(path: Path) -> bytes:
+def _read_small_file(path: Path) -> bytes:
     try:
         if not path.is_file() or path.stat().st_size > MAX_SIDECAR_BYTES:
             raise UserError(f"{path.name} is not a regular file within the limit of {MAX_SIDECAR_BYTES >> 20} MiB")

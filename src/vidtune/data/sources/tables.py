@@ -1,4 +1,4 @@
-"""Tells a layout by its columns."""
+"""Reads a manifest's table from CSV, TSV, JSON, JSONL or Parquet, and works out which of its columns holds what."""
 
 import csv
 import io
@@ -8,83 +8,121 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import MEDIA_SUFFIXES
 from vidtune.errors import UserError, suggest
 
-DELIMITED = (".csv", ".tsv")
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_REFUSED_SUFFIXES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".toml", ".yaml", ".yml", ".tar")
+# A CSV file's header is looked for within this many characters and rows, since a title may stand above it.
 HEAD_CHARACTERS = 2**16
-_TITLE_ROWS = 30
-# Larger than any caption that is accepted, so that an overlong one costs its row and not the file.
+_HEAD_ROWS = 30
+# This is larger than any caption that is accepted, so that an overlong one costs its row and not the whole file.
 csv.field_size_limit(2**24)
+
+# The column names that other trainers use, in order of preference.
+_VIDEO_COLUMNS = (
+    "video",
+    "video_path",
+    "file_path",
+    "file_name",
+    "video_file_name",
+    "filename",
+    "filepath",
+    "path",
+    "file",
+)
+_MEDIA_COLUMNS = (*_VIDEO_COLUMNS, "image", "image_path", "image_file_name")
+CAPTION_COLUMNS = ("caption", "captions", "prompt", "prompts", "text", "description", "cap")
+# These may hold words, but are never taken for captions.
+_NON_CAPTION_COLUMNS = ("type", "id", "split", "url", "duration", "resolution")
+# Columns of control and reference inputs, which vidtune does not use.
+_CONDITION_COLUMN = re.compile(r"control|reference|vace|mask|input_image|end_image")
+
+
+class NotAManifest(UserError):
+    """Raised for a table that has no column of paths, such as an unrelated file that is called metadata.csv."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """The column names of a manifest, and its rows. Each row has a cell for every column, which may be None."""
+
     columns: list[str]
     rows: list[Sequence[Any]]
 
 
-class Dialect(NamedTuple):
-    delimiter: str
-    columns: list[str]
-    # The lines up to and including the header.
-    head_lines: int
-
-
 def read_table(path: Path, config: DataConfig, decoder: Decoder) -> Table:
+    """Read a whole manifest into memory. Its suffix decides the format, or else its first character."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        return _parquet(path)
-    if suffix in (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".toml", ".yaml", ".yml", ".tar"):
-        way_out = "Use data=webdataset." if suffix == ".tar" else "Give a CSV, JSON, JSONL or Parquet list of clips."
-        raise UserError(f"{path} is a {suffix} file, which is not read as a manifest. {way_out}")
+        return _read_parquet(path)
+    if suffix in _REFUSED_SUFFIXES:
+        advice = "Use data=webdataset." if suffix == ".tar" else "Give a CSV, JSON, JSONL or Parquet list of clips."
+        raise UserError(f"{path} is a {suffix} file, which is not read as a manifest. {advice}")
     text = decoder.read(path)
     if not text.strip():
         raise UserError(f"{path} is empty. It should list a clip on each row.")
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or (suffix not in DELIMITED and text.lstrip()[0] in "[{")
-    return _from_records(_json_records(text, path), path) if is_json else _delimited(text, path, config)
+    if suffix in _JSON_SUFFIXES or (suffix not in DELIMITED_SUFFIXES and text.lstrip()[0] in "[{"):
+        return _parse_json(text, path)
+    return _parse_csv(text, path, config)
 
 
-def sniff(head: str, config: DataConfig) -> Dialect:
-    """The header is the early row with the most known column names, under whichever delimiter gives it those."""
-    found: list[tuple[tuple[int, bool, int, int], Dialect]] = []
+# CSV and TSV.
+
+
+class CsvHeader(NamedTuple):
+    """The delimiter of a CSV file, its column names, and the number of lines up to and including its header."""
+
+    delimiter: str
+    columns: list[str]
+    lines: int
+
+
+def sniff_header(head: str, config: DataConfig) -> CsvHeader:
+    """Find the header in the start of a CSV file, by trying each delimiter on each of the first rows.
+
+    The row with the most known column names wins. Ties go to a row of several cells, then to the earliest row, and then
+    to the widest.
+    """
+    candidates: list[tuple[tuple[int, bool, int, int], CsvHeader]] = []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-        for cells in itertools.islice(filter(_filled, reader), _TITLE_ROWS):
+        for cells in itertools.islice(filter(_is_filled, reader), _HEAD_ROWS):
             names = [cell.strip() for cell in cells]
-            if any(Path(name).suffix.lower() in MEDIA_SUFFIXES for name in names) and found and reader.line_num > 1:
-                break
-            rank = header_score(names, config), len(names) > 1, -reader.line_num, len(names)
-            found.append((rank, Dialect(delimiter, names, reader.line_num)))
-    return max(found, key=lambda pair: pair[0])[1] if found else Dialect(",", [], 0)
+            if any(map(_is_media_name, names)) and candidates and reader.line_num > 1:
+                break  # The rows of clips have begun.
+            score = (_count_known_columns(names, config), len(names) > 1, -reader.line_num, len(names))
+            candidates.append((score, CsvHeader(delimiter, names, reader.line_num)))
+    if not candidates:
+        return CsvHeader(",", [], 0)
+    _, header = max(candidates, key=lambda candidate: candidate[0])
+    return header
 
 
-def _filled(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
-
-
-def _delimited(text: str, path: Path, config: DataConfig) -> Table:
-    delimiter, columns, head_lines = sniff(text[:HEAD_CHARACTERS], config)
-    lines = itertools.islice(io.StringIO(text), head_lines, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    width = max((index + 1 for index, name in enumerate(columns) if name), default=0)
+def _parse_csv(text: str, path: Path, config: DataConfig) -> Table:
+    header = sniff_header(text[:HEAD_CHARACTERS], config)
+    columns = header.columns
+    lines = itertools.islice(io.StringIO(text), header.lines, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     rows: list[Sequence[Any]] = []
-    line = head_lines + 1
+    line = header.lines + 1  # The line on which the next row starts.
     try:
         for cells in reader:
-            if _filled(cells[len(columns) :]):
+            if _is_filled(cells[len(columns) :]):
+                width = max((index + 1 for index, name in enumerate(columns) if name), default=0)
                 raise UserError(
                     f"{path}, line {line}, has {len(cells)} cells under a header of {width}. "
-                    f"Put double quotes around any caption that holds {delimiter!r}."
+                    f"Put double quotes around any caption that holds {header.delimiter!r}."
                 )
-            # Joined exports repeat their header.
-            if _filled(cells) and [cell.strip() for cell in cells] != columns and not _is_comment(cells):
+            repeats_header = [cell.strip() for cell in cells] == columns  # Files that were joined have several.
+            if _is_filled(cells) and not repeats_header and not _is_comment(cells):
                 rows.append(cells + [None] * (len(columns) - len(cells)))
-            line = head_lines + reader.line_num + 1
+            line = header.lines + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f'{path}, line {line}, has a quote out of place ({error}). Write a quote inside a caption as "".'
@@ -92,13 +130,64 @@ def _delimited(text: str, path: Path, config: DataConfig) -> Table:
     return Table(columns, rows)
 
 
+def _is_filled(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
+
+
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("# ") and not any(Path(cell).suffix.lower() in MEDIA_SUFFIXES for cell in cells)
+    return cells[0].startswith("# ") and not any(map(_is_media_name, cells))
+
+
+def _is_media_name(text: str) -> bool:
+    return Path(text).suffix.lower() in MEDIA_SUFFIXES
+
+
+# JSON, JSONL and Parquet.
+
+
+def _parse_json(text: str, path: Path) -> Table:
+    """Return a table whose columns are all the objects' keys, normalized."""
+    objects = _json_objects(text, path)
+    column_of: dict[str, str] = {}
+    for number, fields in enumerate(objects, start=1):
+        if not isinstance(fields, dict):
+            raise UserError(f'{path}: item {number} is not an object such as {{"video": "a.mp4", "caption": "…"}}.')
+        for key in fields:
+            if key not in column_of:
+                column_of[key] = normalize_column(key)
+    columns = list(dict.fromkeys(column_of.values()))
+    rows: list[Sequence[Any]] = []
+    for fields in objects:
+        if fields:
+            by_column = {column_of[key]: value for key, value in fields.items()}
+            rows.append(tuple(map(by_column.get, columns)))
+    return Table(columns, rows)
+
+
+def _json_objects(text: str, path: Path) -> list[Any]:
+    """Return one value for each clip, however the file arranges them."""
+    values = list(_json_values(text, path))
+    if len(values) > 1 or not isinstance(values[0], list | dict):  # JSONL.
+        return values
+    document = values[0]
+    if isinstance(document, list):  # [{"video": "a.mp4", ...}, ...]
+        return document
+    lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1:  # {"clips": [{"video": "a.mp4", ...}, ...]}
+        return lists[0]
+    if any(map(_is_media_name, document)) or path.name.lower() == "captions.json":  # {"a.mp4": "a kite", ...}
+        objects = []
+        for name, value in document.items():
+            fields = value if isinstance(value, dict) else {"caption": value}
+            objects.append({"video": name} | fields)
+        return objects
+    return values  # JSONL with a single line.
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:
-    """One value, or one after another as in JSONL."""
-    parser, position = json.JSONDecoder(strict=False), 0
+    """Yield the one value of a JSON file, or one value after another as in JSONL."""
+    parser = json.JSONDecoder(strict=False)
+    position = 0
     while True:
         while position < len(text) and text[position].isspace():
             position += 1
@@ -111,33 +200,7 @@ def _json_values(text: str, path: Path) -> Iterator[Any]:
         yield value
 
 
-def _json_records(text: str, path: Path) -> list[Any]:
-    values = list(_json_values(text, path))
-    if len(values) > 1 or not isinstance(values[0], list | dict):
-        return values
-    whole = values[0]
-    if isinstance(whole, list):
-        return whole
-    lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) == 1:
-        return lists[0]
-    if any(Path(key).suffix.lower() in MEDIA_SUFFIXES for key in whole) or path.name.lower() == "captions.json":
-        return [{"video": key} | (cell if isinstance(cell, dict) else {"caption": cell}) for key, cell in whole.items()]
-    return values
-
-
-def _from_records(records: list[Any], path: Path) -> Table:
-    names: dict[str, str] = {}
-    for number, record in enumerate(records, start=1):
-        if not isinstance(record, dict):
-            raise UserError(f'{path}: item {number} is not an object such as {{"video": "a.mp4", "caption": "…"}}.')
-        names |= {key: plain(key) for key in record if key not in names}
-    columns = list(dict.fromkeys(names.values()))
-    renamed = ({names[key]: value for key, value in record.items()} for record in records if record)
-    return Table(columns, [tuple(map(record.get, columns)) for record in renamed])
-
-
-def _parquet(path: Path) -> Table:
+def _read_parquet(path: Path) -> Table:
     import pyarrow
     import pyarrow.parquet
 
@@ -146,99 +209,117 @@ def _parquet(path: Path) -> Table:
             table = pyarrow.parquet.ParquetFile(file).read()
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Export or download it again.") from error
-    return Table(table.column_names, list(zip(*(column.to_pylist() for column in table.columns), strict=True)))
+    columns = [column.to_pylist() for column in table.columns]
+    return Table(table.column_names, list(zip(*columns, strict=True)))
 
 
-# In order of preference. A row takes the first of the media columns that it fills.
-_MEDIA = ("video", "video_path", "file_path", "file_name", "video_file_name", "filename", "filepath", "path", "file")
-_STILLS = ("image", "image_path", "image_file_name")
-CAPTIONS = ("caption", "captions", "prompt", "prompts", "text", "description", "cap")
-_FACTS = ("type", "id", "split", "url", "duration", "resolution")
-_CONDITIONS = re.compile(r"control|reference|vace|mask|input_image|end_image")
-
-
-class NotAManifest(UserError):
-    """A file has a manifest's name, and lists no clips."""
-
-
-def plain(name: object) -> str:
-    """`File Name`, `file-name` and `FILE_NAME` are one column."""
-    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).strip().strip("#*:").strip()).lower()
-
-
-def find(columns: Sequence[str], name: str) -> int | None:
-    squeezed = [plain(column).replace("_", "") for column in columns]
-    wanted = plain(name).replace("_", "")
-    return squeezed.index(wanted) if wanted in squeezed else None
-
-
-def is_webvid(columns: Sequence[str]) -> bool:
-    return find(columns, "videoid") is not None and not _present(columns, (*_MEDIA, *_STILLS))
-
-
-def header_score(cells: Sequence[str], config: DataConfig) -> int:
-    """How many of the cells name a column that is of use."""
-    given = filter(None, (config.path_column, config.caption_column))
-    known = _present(cells, (*given, *_MEDIA, *_STILLS, *CAPTIONS, "videoid", "name"))
-    return len({*known, *_hub_media(cells)})
-
-
-def require(columns: Sequence[str], key: str, name: str, manifest: Path) -> int:
-    index = find(columns, name)
-    if index is None:
-        raise UserError(f"data.{key}={name} is not a column of {manifest}. {suggest(name, columns)}")
-    return index
+# What the columns mean.
 
 
 @dataclass(frozen=True)
-class Roles:
-    """Which columns hold what."""
+class ColumnRoles:
+    """Which columns of a table hold what, by index.
+
+    Attributes:
+        media: The columns of paths, in order of preference. Each row takes the first of them that it fills.
+        caption: The column of captions, if there is one.
+        unused: The columns of control or reference inputs, which are ignored with a warning.
+    """
 
     media: list[int]
     caption: int | None
     unused: list[int]
 
     @classmethod
-    def of(
-        cls, columns: Sequence[str], rows: Sequence[Sequence[object]], config: DataConfig, manifest: Path
-    ) -> "Roles":
-        conditions = [index for index, name in enumerate(columns) if _CONDITIONS.search(plain(name))]
+    def detect(cls, table: Table, config: DataConfig, manifest: Path) -> Self:
+        """Take the columns that the config names, and recognize the others by their names.
+
+        Raises `NotAManifest` if there is no column of paths.
+        """
+        columns = table.columns
+        normalized = [normalize_column(name) for name in columns]
+        conditions = [index for index, name in enumerate(normalized) if _CONDITION_COLUMN.search(name)]
         if config.path_column:
-            media = [require(columns, "path_column", config.path_column, manifest)]
+            media = [require_column(columns, "path_column", config.path_column, manifest)]
         else:
-            named = _present(columns, (*_MEDIA, *_STILLS))
-            media = named or [index for index in _hub_media(columns) if index not in conditions]
+            media = _find_columns(columns, _MEDIA_COLUMNS)
+            if not media:
+                media = [index for index in _hub_media_columns(columns) if index not in conditions]
         if not media:
             raise NotAManifest(
                 f"{manifest} has no column of paths known by name. Its columns are: {', '.join(columns)[:300]}.\n"
                 "Name one with data.path_column, or add a header row such as video,caption."
             )
-        others = [index for index, name in enumerate(columns) if name and index not in (*media, *conditions)]
-        others = [index for index in others if plain(columns[index]) not in _FACTS and _has_words(rows, index)]
-        caption = _caption(columns, others, config, manifest)
-        for index in (*media, caption):
-            if index is not None and list(map(plain, columns)).count(plain(columns[index])) > 1:
+        caption = _caption_column(table, {*media, *conditions}, config, manifest)
+        used = media if caption is None else [*media, caption]
+        for index in used:
+            if normalized.count(normalized[index]) > 1:
                 raise UserError(f"{manifest} has two columns named {columns[index]}. Rename or remove one.")
-        return cls(media, caption, [index for index in conditions if index not in (*media, caption)])
+        return cls(media, caption, unused=[index for index in conditions if index not in used])
 
 
-def _caption(columns: Sequence[str], others: list[int], config: DataConfig, manifest: Path) -> int | None:
+def _caption_column(table: Table, taken: set[int], config: DataConfig, manifest: Path) -> int | None:
+    """Return the index of the column of captions. A guess is never one of the `taken` columns."""
     if config.caption_column:
-        return require(columns, "caption_column", config.caption_column, manifest)
-    if known := _present(columns, CAPTIONS):
+        return require_column(table.columns, "caption_column", config.caption_column, manifest)
+    if known := _find_columns(table.columns, CAPTION_COLUMNS):
         return known[0]
-    # The Hugging Face layout fixes no name for it.
-    likely = [index for index in others if re.search("caption|prompt|text|desc", plain(columns[index]))] or others
+    # The Hugging Face layout fixes no name for it, so a column of words is taken if it is the only likely one.
+    possible = []
+    for index, name in enumerate(table.columns):
+        if name and index not in taken and normalize_column(name) not in _NON_CAPTION_COLUMNS:
+            possible.append(index)
+    of_words = [index for index in possible if _has_words(table, index)]
+    hinted = [i for i in of_words if re.search("caption|prompt|text|desc", normalize_column(table.columns[i]))]
+    likely = hinted or of_words
     return likely[0] if len(likely) == 1 else None
 
 
-def _has_words(rows: Sequence[Sequence[object]], column: int) -> bool:
-    return any(isinstance(cell := row[column], str | list) and re.search(r"[^\W\d]", str(cell)) for row in rows)
+def _has_words(table: Table, column: int) -> bool:
+    cells = (row[column] for row in table.rows)
+    return any(isinstance(cell, str | list) and re.search(r"[^\W\d]", str(cell)) for cell in cells)
 
 
-def _present(columns: Sequence[str], names: Iterable[str]) -> list[int]:
-    return list(dict.fromkeys(index for name in names if (index := find(columns, name)) is not None))
+def normalize_column(name: object) -> str:
+    """Return a column's name in snake case, so that `File Name`, `fileName` and `FILE-NAME` are one column."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name))
+    words = words.strip().strip("#*:").strip()
+    return re.sub(r"[\s_-]+", "_", words).lower()
 
 
-def _hub_media(columns: Sequence[str]) -> list[int]:
-    return [index for index, name in enumerate(columns) if plain(name).endswith("_file_name")]
+def find_column(columns: Sequence[str], name: str) -> int | None:
+    """Return the index of the first column called `name`, ignoring case and separators, or None if there is none."""
+    squeezed = [normalize_column(column).replace("_", "") for column in columns]
+    wanted = normalize_column(name).replace("_", "")
+    return squeezed.index(wanted) if wanted in squeezed else None
+
+
+def require_column(columns: Sequence[str], key: str, name: str, manifest: Path) -> int:
+    """Return the index of the column `name`, which the config gives as `data.<key>`, or raise `UserError`."""
+    index = find_column(columns, name)
+    if index is None:
+        raise UserError(f"data.{key}={name} is not a column of {manifest}. {suggest(name, columns)}")
+    return index
+
+
+def is_webvid(columns: Sequence[str]) -> bool:
+    """Return whether these are WebVid's columns, which have a `videoid` in place of a path."""
+    return find_column(columns, "videoid") is not None and not _find_columns(columns, _MEDIA_COLUMNS)
+
+
+def _count_known_columns(cells: Sequence[str], config: DataConfig) -> int:
+    """Return how many cells of a row name a column that vidtune can use."""
+    configured = [name for name in (config.path_column, config.caption_column) if name]
+    known = _find_columns(cells, (*configured, *_MEDIA_COLUMNS, *CAPTION_COLUMNS, "videoid", "name"))
+    return len({*known, *_hub_media_columns(cells)})
+
+
+def _find_columns(columns: Sequence[str], names: Iterable[str]) -> list[int]:
+    """Return the distinct indices of those of `names` that are columns, in the order of `names`."""
+    indices = [find_column(columns, name) for name in names]
+    return list(dict.fromkeys(index for index in indices if index is not None))
+
+
+def _hub_media_columns(columns: Sequence[str]) -> list[int]:
+    """Return the columns that end in `_file_name`, which is how the Hugging Face layout marks a column of paths."""
+    return [index for index, name in enumerate(columns) if normalize_column(name).endswith("_file_name")]

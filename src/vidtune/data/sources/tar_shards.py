@@ -1,4 +1,7 @@
-"""From a folder, glob, brace pattern or URL to the addresses of tar shards."""
+"""The WebDataset layout: finds the tar shards that a folder, a glob, a brace pattern or a URL names.
+
+Nothing is opened here. `vidtune.data.streams` reads the tar shards as training goes.
+"""
 
 import glob
 import itertools
@@ -17,20 +20,39 @@ _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 @dataclass(frozen=True)
 class TarShards:
+    """The tar shards of a dataset.
+
+    Attributes:
+        layout: A few words for messages, on where the dataset is.
+        addresses: The path or URL of each tar shard. A URL may hold a secret, so print it through `shown`.
+    """
+
     layout: str
     addresses: list[str]
 
 
-def shown(address: str) -> str:
-    """Without a URL's password or signature, which do not belong in logs."""
-    if not is_url(address):
-        return address
-    url = urlsplit(address)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+def find_shards(pattern: str) -> TarShards:
+    """Return the tar shards that `data.path` names. Local ones must exist, and URLs are not checked."""
+    try:
+        if not is_url(pattern) and Path(pattern).exists():  # Any braces are then part of its name.
+            expanded = [pattern]
+        else:
+            expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
+    except ValueError as error:
+        raise UserError(f"data.path={shown(pattern)} has an unmatched brace. Write {{00000..00099}}.tar.") from error
+    if len(expanded) > MAX_SHARDS:
+        raise UserError(f"data.path={shown(pattern)} names more than the limit of {MAX_SHARDS} tar shards. Narrow it.")
+    addresses = []
+    for address in expanded:
+        if is_url(address):
+            addresses.append(address)
+        else:
+            addresses.extend(_local_shards(address))
+    return TarShards(shown(pattern), addresses)
 
 
 def shards_in(folder: Path, depth: int = 3) -> list[str]:
-    """The shards at the shallowest level that has any."""
+    """Return the sorted paths of the tar shards at the shallowest of a folder's first `depth` levels that has any."""
     for level in range(depth):
         files = (path for path in folder.glob("*/" * level + "*") if path.name.lower().endswith(_SUFFIXES))
         if found := sorted(str(path) for path in files if not path.name.startswith(".")):
@@ -38,27 +60,27 @@ def shards_in(folder: Path, depth: int = 3) -> list[str]:
     return []
 
 
-def find_shards(pattern: str) -> TarShards:
-    try:
-        literal = not is_url(pattern) and Path(pattern).exists()
-        expanded = [pattern] if literal else list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
-    except ValueError as error:
-        raise UserError(f"data.path={shown(pattern)} has an unmatched brace. Write {{00000..00099}}.tar.") from error
-    if len(expanded) > MAX_SHARDS:
-        raise UserError(f"data.path={shown(pattern)} names more than the limit of {MAX_SHARDS} shards. Narrow it.")
-    return TarShards(
-        shown(pattern), [address for one in expanded for address in ([one] if is_url(one) else _local(one))]
-    )
+def shown(address: str) -> str:
+    """Return an address without a URL's user, password or query, since passwords and signatures must not be logged."""
+    if not is_url(address):
+        return address
+    url = urlsplit(address)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def _local(pattern: str) -> list[str]:
+def _local_shards(pattern: str) -> list[str]:
+    """Return the tar shards that a file, a folder or a glob names."""
     path = Path(pattern)
     if path.is_file():
         return [pattern]
-    matches = sorted(name for name in glob.glob(pattern, recursive=True) if name.lower().endswith(_SUFFIXES))  # noqa: PTH207
-    if found := shards_in(path) if path.is_dir() else matches:
-        return found
-    raise UserError(
-        f"data.path: there are no .tar shards at {pattern}.\n"
-        "Give their folder, a glob, a URL or a pattern such as \"data.path='shards/{00000..00099}.tar'\"."
-    )
+    if path.is_dir():
+        found = shards_in(path)
+    else:
+        matches = glob.glob(pattern, recursive=True)  # noqa: PTH207 (pathlib takes no absolute pattern)
+        found = sorted(name for name in matches if name.lower().endswith(_SUFFIXES))
+    if not found:
+        raise UserError(
+            f"data.path: there are no .tar shards at {pattern}.\n"
+            "Give their folder, a glob, a URL or a pattern such as \"data.path='shards/{00000..00099}.tar'\"."
+        )
+    return found

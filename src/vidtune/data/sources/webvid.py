@@ -1,12 +1,15 @@
-"""WebVid's CSV files, joined with whichever of their videos are on disk.
+"""The WebVid layout: its CSV files, joined with whichever of their videos are on disk.
 
-The rows go into a memory-mapped Arrow file, which ranks and later runs share. Folders are listed; no video is opened.
+WebVid has ten million rows, so they are never all held as Python objects. Each CSV file is converted once to a
+memory-mapped Arrow file, which ranks and later runs share, and the join compares hashes in NumPy arrays. The folders
+are listed, but no video is opened.
 """
 
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,131 +18,190 @@ import pyarrow.csv
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.cache import stable_hash, version_of
-from vidtune.data.sources.entry import DatasetEntry, Lazy, Listing, captions_in, walk
-from vidtune.data.sources.tables import CAPTIONS, DELIMITED, HEAD_CHARACTERS, Dialect, find, is_webvid, require, sniff
+from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, walk
+from vidtune.data.sources.tables import (
+    CAPTION_COLUMNS,
+    DELIMITED_SUFFIXES,
+    HEAD_CHARACTERS,
+    CsvHeader,
+    find_column,
+    is_webvid,
+    require_column,
+    sniff_header,
+)
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import VIDEO_SUFFIXES
 from vidtune.errors import UserError
 from vidtune.utils.files import atomic, require_space
 
-INDEX_VERSION = 1
-_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "page", "caption")])
-EXPECTED = (
+EXPECTED_LAYOUT = (
     "Expected a CSV with the columns videoid and name (such as results_2M_train.csv) beside "
     "videos/<page_dir>/<videoid>.mp4 or <videoid>.mp4, or video2dataset's shards (00000.tar, …).\n"
     "Set data.path or WEBVID_ROOT to your copy. Nothing is downloaded."
 )
+INDEX_VERSION = 1
+_INDEX_SCHEMA = pa.schema([(name, pa.string()) for name in ("id", "page", "caption")])
 
 
 def find_tables(path: Path, config: DataConfig) -> list[Path]:
-    """The WebVid CSV files at or under `path`. Validation files count only when there is nothing else."""
+    """Return the WebVid CSV files at or under `path`. Validation files count only if there is nothing else."""
     files = [path] if path.is_file() else sorted([*path.glob("*"), *path.glob("metadata/*"), *path.glob("data/*")])
-    files = [file for file in files if file.suffix.lower() in DELIMITED and not file.name.startswith(".")]
-    if not (config.source == "webvid" and config.path_column):
-        files = [file for file in files if not config.path_column and is_webvid(_peek(file, config).columns)]
+    files = [file for file in files if file.suffix.lower() in DELIMITED_SUFFIXES and not file.name.startswith(".")]
+    if not config.path_column:
+        files = [file for file in files if is_webvid(_read_header(file, config).columns)]
+    elif config.source != "webvid":
+        # Under data=webvid that key names the column of ids. Elsewhere it names the paths of an ordinary manifest.
+        return []
     return [file for file in files if "val" not in file.stem.lower().split("_")] or files
 
 
 def read_webvid(tables: list[Path], root: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    rows = pa.concat_tables(_indexed(table, config, decoder) for table in tables)
-    places, stems, place_of = _videos(root)
-    if not len(stems):
-        raise UserError(f"{root} has none of the videos that {tables[0].name} lists. {EXPECTED}")
-    ids = _hashes(rows["id"])
-    nearest = np.searchsorted(stems, ids).clip(max=len(stems) - 1)
-    found, place = stems[nearest] == ids, place_of[nearest]
-    unlisted = len(stems) - np.count_nonzero(np.bincount(nearest[found]))
+    """List the rows of the CSV files `tables`. Those with no video under `root` are listed as absent."""
+    rows = pa.concat_tables(_load_index(table, config, decoder) for table in tables)
+    videos = _list_videos(root)
+    video_count = len(videos.stem_hashes)
+    if not video_count:
+        raise UserError(f"{root} has none of the videos that {tables[0].name} lists. {EXPECTED_LAYOUT}")
+
+    # Each row's id is looked up among the names of the videos.
+    id_hashes = _hash_column(rows["id"])
+    nearest = np.searchsorted(videos.stem_hashes, id_hashes).clip(max=video_count - 1)
+    has_video = videos.stem_hashes[nearest] == id_hashes
+    location_of_row = videos.location_indices[nearest]
+    unlisted = video_count - np.count_nonzero(np.bincount(nearest[has_video]))
     del nearest
-    # The 10M file repeats the 2M one, and people keep both.
-    kept = np.sort(np.unique(ids ^ _hashes(rows["page"]) * 31, return_index=True)[1]) if tables[1:] else None
-    present, absent = (np.flatnonzero(mask) if kept is None else kept[mask[kept]] for mask in (found, ~found))
+
+    if len(tables) > 1:
+        # The 10M file repeats the 2M one, and people keep both. Only the first row for each id and page is kept.
+        kept = np.sort(np.unique(id_hashes ^ (_hash_column(rows["page"]) * 31), return_index=True)[1])
+        present = kept[has_video[kept]]
+        absent = kept[~has_video[kept]]
+    else:
+        present = np.flatnonzero(has_video)
+        absent = np.flatnonzero(~has_video)
     if not len(present):
-        raise UserError(f"None of the {len(stems)} videos in {root} is named after a row of {tables[0]}. {EXPECTED}")
+        raise UserError(
+            f"None of the {video_count} videos in {root} is named after a row of {tables[0]}. {EXPECTED_LAYOUT}"
+        )
+    locations = videos.locations  # The listing keeps this, and not the arrays beside it.
 
-    def entry(index: int) -> DatasetEntry:
-        name, page, caption = rows.slice(index, 1).to_pylist()[0].values()
-        if not found[index]:
-            path = root / "videos" / page / f"{name}.mp4"
+    def make_entry(row: int) -> DatasetEntry:
+        video_id, page, caption = rows.slice(row, 1).to_pylist()[0].values()
+        if not has_video[row]:
+            path = root / "videos" / page / f"{video_id}.mp4"
             return DatasetEntry(path, captions_in(caption), problem="it was not downloaded", absent=True)
-        folder, suffix = places[place[index]]
-        own = folder.parent / page / (name + suffix)
-        return DatasetEntry(own if page and own.is_file() else folder / (name + suffix), captions_in(caption))
+        folder, suffix = locations[location_of_row[row]]
+        # Several folders may have a video of this name, in which case the row's own page is the right one.
+        in_own_page = folder.parent / page / (video_id + suffix)
+        path = in_own_page if page and in_own_page.is_file() else folder / (video_id + suffix)
+        return DatasetEntry(path, captions_in(caption))
 
+    names = ", ".join(table.name for table in tables[:4])
+    if len(tables) > 4:
+        names += ", …"
+    notices = []
+    if unlisted:
+        notices.append(f"{unlisted} videos in {root} have no row of their own, and are left out.")
     return Listing(
-        f"WebVid in {root} ({', '.join(table.name for table in tables[:4])}{', …' * (len(tables) > 4)})",
-        Lazy(len(present), lambda index: entry(int(present[index]))),
-        Lazy(len(absent), lambda index: entry(int(absent[index]))),
-        [f"{unlisted} videos in {root} have no row of their own, and are left out."] * bool(unlisted),
+        layout=f"WebVid in {root} ({names})",
+        entries=LazyEntries(len(present), lambda index: make_entry(int(present[index]))),
+        absent=LazyEntries(len(absent), lambda index: make_entry(int(absent[index]))),
+        notices=notices,
     )
 
 
-def _videos(root: Path) -> tuple[list[tuple[Path, str]], np.ndarray, np.ndarray]:
-    """Each (folder, suffix) in use, the sorted hashes of the videos' stems, and the place of each of those."""
-    places: list[tuple[Path, str]] = []
-    stems, place_of = array("q"), array("i")
+class _VideosOnDisk(NamedTuple):
+    """The videos under a folder, in a form that takes 12 bytes for each.
+
+    Attributes:
+        locations: Each (folder, suffix) that some video has.
+        stem_hashes: The hash of each video's name without its suffix, as sorted int64 [videos].
+        location_indices: The index in `locations` of each of those videos, as int32 [videos].
+    """
+
+    locations: list[tuple[Path, str]]
+    stem_hashes: np.ndarray
+    location_indices: np.ndarray
+
+
+def _list_videos(root: Path) -> _VideosOnDisk:
+    locations: list[tuple[Path, str]] = []
+    stem_hashes = array("q")
+    location_indices = array("i")
     for folder, files in walk(root):
-        own: dict[str, int] = {}
-        for stem, dot, extension in (name.rpartition(".") for name in files):
-            if extension not in own and (dot + extension).lower() in VIDEO_SUFFIXES:
-                own[extension] = len(places)
-                places.append((folder, dot + extension))
-            if extension in own:
-                stems.append(hash(stem))
-                place_of.append(own[extension])
-    order = np.argsort(stems, kind="stable")
-    return places, np.asarray(stems)[order], np.asarray(place_of)[order]
+        location_of: dict[str, int] = {}
+        for name in files:
+            stem, dot, extension = name.rpartition(".")
+            if extension not in location_of and (dot + extension).lower() in VIDEO_SUFFIXES:
+                location_of[extension] = len(locations)
+                locations.append((folder, dot + extension))
+            if extension in location_of:
+                stem_hashes.append(hash(stem))
+                location_indices.append(location_of[extension])
+    order = np.argsort(stem_hashes, kind="stable")
+    return _VideosOnDisk(locations, np.asarray(stem_hashes)[order], np.asarray(location_indices)[order])
 
 
-def _hashes(column: pa.ChunkedArray) -> np.ndarray:
-    """Eight bytes stand for each name, where ten million strings would take a gigabyte."""
+def _hash_column(column: pa.ChunkedArray) -> np.ndarray:
+    """Return the int64 hash of each string. Ten million Python strings would take a gigabyte."""
     return np.fromiter((hash(name) for chunk in column.chunks for name in chunk.to_pylist()), np.int64, len(column))
 
 
-def _peek(path: Path, config: DataConfig) -> Dialect:
-    with path.open("rb") as file:
-        start = file.read(HEAD_CHARACTERS)
-    # The header is ASCII in any encoding, once the marks and padding of the wide ones are gone.
-    return sniff(start.replace(b"\0", b"").decode("ascii", "ignore").replace("\r\n", "\n").replace("\r", "\n"), config)
-
-
-def _indexed(path: Path, config: DataConfig, decoder: Decoder) -> pa.Table:
+def _load_index(path: Path, config: DataConfig, decoder: Decoder) -> pa.Table:
+    """Return the id, page and caption of a CSV file's rows. They are converted to Arrow unless the cache has them."""
     encoding = decoder.encoding_of(path)
     key = stable_hash(version_of(path), encoding, config.path_column, config.caption_column)
+    # With data.cache=false the index is deleted on return, and the memory map keeps its content readable.
     with tempfile.TemporaryDirectory(prefix="vidtune-") as scratch:
         index = Path(str(config.cache_dir) if config.cache else scratch, f"webvid-v{INDEX_VERSION}", f"{key}.arrow")
         try:
-            return _mapped(index)
+            return _memory_map(index)
         except (OSError, pa.ArrowException):
             require_space(index.parent, path.stat().st_size // 2, "WebVid's index", "Set data.cache_dir.")
-        with atomic(index) as draft, pa.ipc.new_file(str(draft), _SCHEMA) as writer:
-            for batch in _batches(path, encoding, config):
+        with atomic(index) as temporary, pa.ipc.new_file(str(temporary), _INDEX_SCHEMA) as writer:
+            for batch in _read_csv(path, encoding, config):
                 writer.write_batch(batch)
-        return _mapped(index)
+        return _memory_map(index)
 
 
-def _mapped(index: Path) -> pa.Table:
+def _memory_map(index: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(index))).read_all()
 
 
-def _batches(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.RecordBatch]:
-    delimiter, columns, head_lines = _peek(path, config)
-    video = require(columns, "path_column", config.path_column or "videoid", path)
-    names = next(([name] for name in ("name", *CAPTIONS) if find(columns, name) is not None), ["name"])
-    caption = require(columns, "caption_column", config.caption_column or names[0], path)
-    wanted = [None if index is None else str(index) for index in (video, find(columns, "page_dir"), caption)]
-    read = pyarrow.csv.ReadOptions(
-        use_threads=False, skip_rows=head_lines, column_names=list(map(str, range(len(columns)))), encoding=encoding
+def _read_header(path: Path, config: DataConfig) -> CsvHeader:
+    with path.open("rb") as file:
+        start = file.read(HEAD_CHARACTERS)
+    # The header is ASCII in any encoding, once the marks and the padding of the wide encodings are gone.
+    head = start.replace(b"\0", b"").decode("ascii", "ignore")
+    return sniff_header(head.replace("\r\n", "\n").replace("\r", "\n"), config)
+
+
+def _read_csv(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of a CSV file a batch at a time, with the columns of `_INDEX_SCHEMA`."""
+    delimiter, columns, header_lines = _read_header(path, config)
+    id_column = require_column(columns, "path_column", config.path_column or "videoid", path)
+    usual_caption = next(
+        (name for name in ("name", *CAPTION_COLUMNS) if find_column(columns, name) is not None), "name"
     )
+    caption_column = require_column(columns, "caption_column", config.caption_column or usual_caption, path)
+    page_column = find_column(columns, "page_dir")
+
+    # Arrow skips the header, and is told to call each column by its index.
+    names = [str(index) for index in range(len(columns))]
+    used = [names[index] for index in (id_column, page_column, caption_column) if index is not None]
+    read = pyarrow.csv.ReadOptions(use_threads=False, skip_rows=header_lines, column_names=names, encoding=encoding)
     parse = pyarrow.csv.ParseOptions(
         delimiter=delimiter,
         newlines_in_values=True,
+        # A row with the wrong number of cells is an error, unless it is blank.
         invalid_row_handler=lambda row: "error" if row.text.strip(f" \t\x1a{delimiter}") else "skip",
     )
-    used = list(filter(None, wanted))
     convert = pyarrow.csv.ConvertOptions(include_columns=used, column_types=dict.fromkeys(used, pa.string()))
     try:
         with pa.OSFile(str(path)) as file:
-            yield from _tidied(pyarrow.csv.open_csv(file, read, parse, convert), wanted)
+            for batch in pyarrow.csv.open_csv(file, read, parse, convert):
+                pages = pa.repeat("", len(batch)) if page_column is None else batch[names[page_column]]
+                yield _clean_rows(batch[names[id_column]], pages, batch[names[caption_column]])
     except (pa.ArrowInvalid, UnicodeError) as error:
         raise UserError(
             f"{path} cannot be read: {str(error)[:300]}\n"
@@ -147,11 +209,11 @@ def _batches(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.Recor
         ) from error
 
 
-def _tidied(batches: Iterable[pa.RecordBatch], wanted: list[str | None]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        cells = [pc.utf8_trim_whitespace(batch[name]) if name else pa.repeat("", len(batch)) for name in wanted]
-        # A spreadsheet, or pandas with one empty cell, turns 4417 into 4417.0.
-        if pc.any(pc.match_substring(cells[0], ".")).as_py():
-            cells[0] = pc.replace_substring_regex(cells[0], r"^(\d+)\.0+$", r"\1")
-        filled = pc.or_(pc.not_equal(cells[0], ""), pc.not_equal(cells[2], ""))
-        yield pa.record_batch(cells, schema=_SCHEMA).filter(filled)
+def _clean_rows(ids: pa.Array, pages: pa.Array, captions: pa.Array) -> pa.RecordBatch:
+    """Trim the cells, and drop the rows that have neither an id nor a caption."""
+    ids, pages, captions = (pc.utf8_trim_whitespace(column) for column in (ids, pages, captions))
+    # A spreadsheet, or pandas with one empty cell, turns 4417 into 4417.0.
+    if pc.any(pc.match_substring(ids, ".")).as_py():
+        ids = pc.replace_substring_regex(ids, r"^(\d+)\.0+$", r"\1")
+    filled = pc.or_(pc.not_equal(ids, ""), pc.not_equal(captions, ""))
+    return pa.record_batch([ids, pages, captions], schema=_INDEX_SCHEMA).filter(filled)

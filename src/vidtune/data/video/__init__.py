@@ -1,4 +1,12 @@
-"""Reads video files as a player would show them, and writes them."""
+"""Reads videos and images as a player would show them, and writes videos. It does not import torch.
+
+`probe` measures a file, `read` returns frames of it at given times, and `write` saves frames as an MP4. A file that
+cannot be read raises `UnusableVideo`.
+
+Behind `reader`, which has the first two, `container` opens a video with FFmpeg and works out when each frame is shown,
+`decoding` finds and decodes the wanted frames, and `picture` converts them to RGB at the wanted size. `images` does
+all three for stills and folders of frames. `media` has the types that they share.
+"""
 
 from vidtune.data.video.container import VIDEO_SUFFIXES
 from vidtune.data.video.images import IMAGE_SUFFIXES, frame_files, natural_order

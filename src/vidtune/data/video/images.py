@@ -1,4 +1,4 @@
-"""Stills, animated WebP and PNG, and folders of frames, all through Pillow."""
+"""Reads still images, animated WebP, PNG and AVIF, and folders of frames, all through Pillow."""
 
 import os
 import re
@@ -19,23 +19,25 @@ _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II\*\0|MM\0\*|..
 # The further frames of a JPEG or TIFF are previews or pages.
 _ANIMATED = ("WEBP", "PNG", "AVIF")
 _STILL_SECONDS = 1 / 24
+# Browsers show a frame that states no delay for this long.
 _BROWSER_DELAY_MS = 100
 _MILLISECOND = 0.001
 
 
 def is_image(media: Media) -> bool:
-    """By content: downloaders save whatever arrives under the name they expected."""
+    """Return whether a file is an image. Its content decides, since downloaders save whatever arrives as .mp4."""
     with open_media(media) as file:
         return bool(_SIGNATURE.match(file.read(12)))
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts 2.jpg before 10.jpg."""
+    """Return a sort key that puts 2.jpg before 10.jpg."""
     parts = re.split(r"(\d+)", name.casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def frame_files(folder: Path) -> list[Path]:
+    """Return the images in a folder of frames, in natural order. Raises `UnusableVideo` if there are none."""
     try:
         names = [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
     except OSError as error:
@@ -47,16 +49,17 @@ def frame_files(folder: Path) -> list[Path]:
 
 
 def measure(media: Media) -> tuple[int, int, np.ndarray]:
-    """The displayed width and height, and the second at which each frame ends."""
-    with _opened(media) as image:
+    """Return an image's displayed width and height, and the second at which each frame ends, as [frames]."""
+    with _open_image(media) as image:
         width, height = ImageOps.exif_transpose(image).size
         check_shape(width, height)
-        return width, height, _ends(image)
+        return width, height, _frame_ends(image)
 
 
 def read_image(media: Media, times: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    with _opened(media) as image:
-        ends = _ends(image)
+    """Return the frames of a still or animated image at `times` in seconds, as uint8 [len(times), *size, 3]."""
+    with _open_image(media) as image:
+        ends = _frame_ends(image)
         if times.size and times[-1] > ends[-1] + _MILLISECOND:
             raise UnusableVideo(f"it lasts {ends[-1]:.3f} seconds, so it has no frame at {times[-1]:.3f}")
         numbers = np.searchsorted(ends[:-1], times + _MILLISECOND, side="right")
@@ -68,7 +71,9 @@ def read_image(media: Media, times: np.ndarray, size: tuple[int, int]) -> np.nda
 
 
 def read_frames(folder: Path, positions: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    files, numbers = frame_files(folder), np.floor(positions + 1e-6).astype(int)
+    """Return a folder's frames at `positions`, which are rounded down to files, as uint8 [len(positions), *size, 3]."""
+    files = frame_files(folder)
+    numbers = np.floor(positions + 1e-6).astype(int)
     clip = np.empty((len(numbers), *size, 3), np.uint8)
     for number in np.unique(numbers).tolist():
         if number >= len(files):
@@ -81,7 +86,8 @@ def read_frames(folder: Path, positions: np.ndarray, size: tuple[int, int]) -> n
 
 
 @contextmanager
-def _opened(media: Media) -> Iterator[Image.Image]:
+def _open_image(media: Media) -> Iterator[Image.Image]:
+    """Open an image. What Pillow raises for a damaged file inside the block becomes `UnusableVideo`."""
     try:
         with open_media(media) as file, Image.open(file, formats=_FORMATS) as image:
             check_size(*image.size)
@@ -92,7 +98,7 @@ def _opened(media: Media) -> Iterator[Image.Image]:
         raise UnusableVideo("it is a damaged or incomplete image") from error
 
 
-def _ends(image: Image.Image) -> np.ndarray:
+def _frame_ends(image: Image.Image) -> np.ndarray:
     if image.format not in _ANIMATED or getattr(image, "n_frames", 1) == 1:
         return np.array([_STILL_SECONDS])
     delays = []

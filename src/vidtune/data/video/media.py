@@ -1,4 +1,4 @@
-"""Where a video's bytes are: in a file, or in memory."""
+"""The two places where a video can be, on disk or in memory, and the error for one that cannot be read."""
 
 import io
 import stat
@@ -8,12 +8,12 @@ from typing import BinaryIO
 
 
 class UnusableVideo(Exception):
-    """A file cannot be read as video. The message is the reason, worded to follow the file's name."""
+    """Raised when a file cannot be read as video. Its message is worded to follow the file's name: "it is empty"."""
 
 
 @dataclass(frozen=True, eq=False)
 class Blob:
-    """A file that came out of a shard."""
+    """A file that is held in memory, such as a member of a tar shard. It prints as its name, like a path."""
 
     name: str
     data: bytes = field(default=b"", repr=False)
@@ -26,6 +26,7 @@ Media = Path | Blob
 
 
 def open_media(media: Media) -> BinaryIO:
+    """Open a file or a `Blob` for reading. Raises `UnusableVideo` if it is missing, empty or not a regular file."""
     if isinstance(media, Blob):
         if not media.data:
             raise UnusableVideo("it is empty")

@@ -1,4 +1,4 @@
-"""Writes clips as H.264."""
+"""Writes clips as H.264 in MP4 files."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -8,14 +8,14 @@ import numpy as np
 from av.container import OutputContainer
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
-_BT709_MATRIX = 1
+_BT709_MATRIX = 1  # FFmpeg's code for the BT.709 colour matrix.
 _FILTER = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
 # Some of x264's processor-specific shortcuts make its output vary; "cpu-independent" turns those off.
 _ENCODER_OPTIONS = {"crf": "14", "preset": "medium", "x264-params": "cpu-independent=1"}
 
 
 def write(path: Path, frames: np.ndarray, fps: float) -> None:
-    """Writes uint8 RGB [frames, height, width, 3] as a BT.709 MP4. Equal input gives equal bytes on one machine."""
+    """Write uint8 RGB [frames, height, width, 3] as a BT.709 MP4. Equal input gives equal bytes on one machine."""
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
         raise ValueError(f"frames must be uint8 [frames, height, width, 3], not {frames.dtype} {list(frames.shape)}")
     if not 0 < fps < float("inf"):
