@@ -1,9 +1,12 @@
-"""Pre-encoded shards: each sample is a description, beside the cache entries that training can ask of it.
+"""Encoded shards: tar shards that hold the encoders' outputs in place of videos, so that training loads no encoder.
 
-header.vidtune.json           the format's version, the settings, and what the shard was made from
-header.<key>.safetensors      the empty caption, which all samples share
-000000.vidtune.json           a clip's name, captions, size and bucket
-000000.<key>.safetensors      its captions, windows and conditions
+`vidtune cache data.shards_out=DIR` writes them. The first sample is a header, and each further sample is one clip. A
+sample has a JSON description, and a safetensors member for each cache entry, which is named after its cache key:
+
+    header.vidtune.json        the format's version, the settings, and what the shard was made from
+    header.<key>.safetensors   the empty caption, which all the clips share
+    000000.vidtune.json        a clip's name, captions, size and bucket
+    000000.<key>.safetensors   its captions, windows and conditions
 """
 
 import dataclasses
@@ -20,87 +23,131 @@ from vidtune.data.sources import DatasetEntry
 from vidtune.data.streams.tar import TarSample, records
 from vidtune.data.video import Blob, VideoInfo
 from vidtune.errors import UserError
+from vidtune.runs.versions import current_version, read_versioned
 from vidtune.types import Bucket
 from vidtune.utils.files import atomic
 
-FORMAT_VERSION = 1
 _DESCRIPTION = "vidtune.json"
 _TENSORS = ".safetensors"
 
+# Cache entries by cache key, each as `vidtune.data.cache.pack` serializes it.
 Packed = Mapping[str, bytes]
-
-
-def is_encoded(record: TarSample) -> bool:
-    return _DESCRIPTION in record.fields and not record.problem
 
 
 def write_shard(
     path: Path, header: Mapping[str, Any], shared: Packed, clips: Iterable[tuple[ProbeResult, Packed]]
 ) -> int:
-    """Returns the number of clips. The shard appears whole or not at all."""
+    """Write an encoded shard atomically, and return the number of clips in it.
+
+    Args:
+        path: The tar file to write.
+        header: JSON values for the header. It must have `settings`, and the format's version is added to it.
+        shared: The entries that all the clips share.
+        clips: Each usable clip, with its own entries.
+    """
     count = 0
-    with atomic(path) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        writer.write(_sample("header", {"version": FORMAT_VERSION, **header}, shared))
-        for count, (verdict, packed) in enumerate(clips, start=1):
-            writer.write(_sample(f"{count - 1:06d}", _description(verdict), packed))
+    with atomic(path) as temporary, temporary.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
+        writer.write(_tar_members("header", {"version": current_version("encoded shard"), **header}, shared))
+        for result, packed in clips:
+            writer.write(_tar_members(f"{count:06d}", _describe_clip(result), packed))
+            count += 1
     return count
 
 
-def stored_header(path: Path) -> dict[str, Any] | None:
-    """Of a shard that an earlier job wrote, if there is one."""
-    if not path.is_file():
-        return None
-    with closing(records(str(path), retries=0)) as found:
-        first = next(found, None)
-    return read_header(first)[0] if first and is_encoded(first) else None
+def _describe_clip(result: ProbeResult) -> dict[str, Any]:
+    item, entry = result.item, result.entry
+    assert item and result.info
+    return {
+        "name": str(entry.path),
+        "captions": entry.captions,
+        "metadata": entry.metadata,
+        "source": dataclasses.asdict(result.info),
+        "digest": item.digest,
+        "bucket": item.bucket,
+        "fps": item.fps,
+        "frames": item.frames,
+        "interval": item.interval,
+    }
 
 
-def read_header(record: TarSample) -> tuple[dict[str, Any], Packed]:
-    try:
-        header = json.loads(record.fields[_DESCRIPTION])
-        version, _ = header["version"], dict(header["settings"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{record.name} is not a whole header. Delete that shard and encode it again.") from error
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{record.name} has format {version}, and this vidtune reads {FORMAT_VERSION}. Encode it again."
-        )
-    return header, _packed(record)
-
-
-def require_settings(shard: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    if differing := [name for name, value in wanted.items() if stored.get(name) != value]:
-        name = differing[0]
-        values = f" ({stored.get(name)} there, {wanted[name]} here)" * (len(str(wanted[name])) < 40)
-        raise UserError(
-            f"{shard} was encoded with another {name}{values}.\n"
-            "Use the model and data settings that it was made with, or encode into a new data.shards_out."
-        )
-
-
-def read_clip(record: TarSample, shared: Packed) -> ProbeResult:
-    try:
-        stored = json.loads(record.fields[_DESCRIPTION])
-        entry = DatasetEntry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
-        timing = stored["fps"], int(stored["frames"]), stored["interval"]
-        item = DatasetItem(entry, stored["digest"], Bucket(*stored["bucket"]), *timing, {**shared, **_packed(record)})
-        return ProbeResult(entry, VideoInfo(**stored["source"]), item)
-    except (ValueError, KeyError, TypeError):
-        return ProbeResult(DatasetEntry(Blob(record.name)), reason=record.problem or "its description is damaged")
-
-
-def _description(verdict: ProbeResult) -> dict[str, Any]:
-    item, entry = verdict.item, verdict.entry
-    assert item and verdict.info
-    placed = {name: getattr(item, name) for name in ("digest", "bucket", "fps", "frames", "interval")}
-    source = dataclasses.asdict(verdict.info)
-    return {"name": str(entry.path), "captions": entry.captions, "metadata": entry.metadata, "source": source} | placed
-
-
-def _sample(key: str, description: Mapping[str, Any], packed: Packed) -> dict[str, Any]:
+def _tar_members(key: str, description: Mapping[str, Any], packed: Packed) -> dict[str, Any]:
+    """Return one sample in the form that `TarWriter.write` takes."""
     tensors = {name + _TENSORS: data for name, data in packed.items()}
     return {"__key__": key, _DESCRIPTION: json.dumps(description, default=str).encode(), **tensors}
 
 
-def _packed(record: TarSample) -> dict[str, bytes]:
-    return {name.removesuffix(_TENSORS): data for name, data in record.fields.items() if name.endswith(_TENSORS)}
+def is_encoded(sample: TarSample) -> bool:
+    """Return whether a sample is an intact member of an encoded shard."""
+    return _DESCRIPTION in sample.fields and not sample.problem
+
+
+def stored_header(path: Path) -> dict[str, Any] | None:
+    """Return the header of the encoded shard at `path`, or None if there is no such file or it is something else."""
+    if not path.is_file():
+        return None
+    with closing(records(str(path), retries=0)) as samples:
+        first = next(samples, None)
+    if first is None or not is_encoded(first):
+        return None
+    header, _ = read_header(first)
+    return header
+
+
+def read_header(sample: TarSample) -> tuple[dict[str, Any], Packed]:
+    """Return the header in an encoded shard's first sample, and the entries that all its clips share.
+
+    An older header is migrated to the current version. Raises `UserError` if it is damaged, or if a newer vidtune
+    wrote it.
+    """
+    damaged = f"{sample.name} is not a whole header. Delete that tar shard and encode it again."
+    try:
+        stored = json.loads(sample.fields[_DESCRIPTION])
+    except (ValueError, KeyError) as error:
+        raise UserError(damaged) from error
+    if not isinstance(stored, dict) or "version" not in stored:
+        raise UserError(damaged)
+    # The version comes first, because another version may keep its settings elsewhere.
+    header = read_versioned("encoded shard", stored, sample.name, key="version")
+    if not isinstance(header.get("settings"), dict):
+        raise UserError(damaged)
+    return header, _packed_entries(sample)
+
+
+def require_settings(shard: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Raise `UserError` unless an encoded shard was made with the `wanted` settings. `shard` is its name."""
+    for name, value in wanted.items():
+        if stored.get(name) == value:
+            continue
+        difference = name
+        if len(str(value)) < 40:  # Hashes have 40 digits, and would tell the user nothing.
+            difference += f" ({stored.get(name)} there, {value} here)"
+        raise UserError(
+            f"{shard} was encoded with another {difference}.\n"
+            "Use the model and data settings that it was made with, or encode into a new data.shards_out."
+        )
+
+
+def read_clip(sample: TarSample, shared: Packed) -> ProbeResult:
+    """Return the clip in a sample as if it had just been probed, with its own entries and the `shared` ones.
+
+    A damaged description gives a result with a reason. The tensors are not checked until they are fetched.
+    """
+    try:
+        stored = json.loads(sample.fields[_DESCRIPTION])
+        entry = DatasetEntry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
+        item = DatasetItem(
+            entry,
+            digest=stored["digest"],
+            bucket=Bucket(*stored["bucket"]),
+            fps=stored["fps"],
+            frames=int(stored["frames"]),
+            interval=stored["interval"],
+            encoded={**shared, **_packed_entries(sample)},
+        )
+        return ProbeResult(entry, VideoInfo(**stored["source"]), item)
+    except (ValueError, KeyError, TypeError):
+        return ProbeResult(DatasetEntry(Blob(sample.name)), reason=sample.problem or "its description is damaged")
+
+
+def _packed_entries(sample: TarSample) -> dict[str, bytes]:
+    return {name.removesuffix(_TENSORS): data for name, data in sample.fields.items() if name.endswith(_TENSORS)}
