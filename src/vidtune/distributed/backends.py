@@ -1,4 +1,8 @@
-"""From a config to a denoiser on its devices."""
+"""Chooses the backend that a config names, and builds the optimizer for it.
+
+Code outside this package should ask `backend_class(config)` how a strategy behaves, and not compare
+`strategy.backend` or `strategy.stage` itself.
+"""
 
 import torch
 
@@ -8,31 +12,45 @@ from vidtune.denoiser.compile import prepare_compiler
 from vidtune.denoiser.precision import Precision
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
-from vidtune.distributed.ddp import AccelerateBackend, StepInBackward
+from vidtune.distributed.ddp import DDPBackend, StepInBackwardBackend
 from vidtune.distributed.deepspeed import DeepSpeedBackend
 from vidtune.distributed.fsdp import FSDPBackend
 from vidtune.errors import import_extra
 from vidtune.optim import make_optimizer
 
+# By the value of `strategy.backend`.
 _BACKENDS: dict[str, type[Backend]] = {
-    "accelerate": AccelerateBackend,
+    "accelerate": DDPBackend,
     "deepspeed": DeepSpeedBackend,
     "fsdp": FSDPBackend,
 }
 
 
-def backend_class(config: Config) -> type[Backend]:
-    return StepInBackward if config.memory.step_in_backward else _BACKENDS[config.strategy.backend]
+def create_backend(config: Config, dist: DistContext, precision: Precision) -> Backend:
+    """Return the config's backend, set up and ready to load the denoiser. Every rank must call this.
 
-
-def create_backend(config: Config, dist: DistContext, dtypes: Precision) -> Backend:
+    Raises UserError if a package is missing or the backend cannot run this job. No weight has been read by then.
+    """
     if config.speed.compile:
         prepare_compiler()
     if "8bit" in config.memory.optimizer:
         import_extra("bitsandbytes", "8bit")
-    return backend_class(config)(config, dist, dtypes)
+    backend = backend_class(config)(config, dist, precision)
+    backend.setup()
+    return backend
+
+
+def backend_class(config: Config) -> type[Backend]:
+    """Return the class of the backend that trains `config`. The planner must have settled `strategy=auto` first."""
+    if config.memory.step_in_backward:
+        return StepInBackwardBackend
+    return _BACKENDS[config.strategy.backend]
 
 
 def build_optimizer(config: Config, meta: MetaDenoiser) -> torch.optim.Optimizer:
+    """Return the optimizer for the denoiser's trainable parameters.
+
+    Call this after `Backend.load`, which replaces the parameters that are on the meta device.
+    """
     parameters = trainable_parameters(meta.model)
     return make_optimizer(parameters, meta.matrices, meta.selection.rate, config.optim, config.memory)

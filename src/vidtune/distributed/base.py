@@ -1,4 +1,4 @@
-"""What the loop needs from a backend."""
+"""`Backend`, the interface through which training uses DDP, FSDP or DeepSpeed without knowing which it has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,85 +12,221 @@ from vidtune.config.schema import Config
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.distributed.context import DistContext
+from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob
 from vidtune.types import Tensors
 
+# Scalars by name. A value may be a tensor on the GPU, so that the CPU does not wait for it until it is read.
 Metrics = dict[str, torch.Tensor | float]
 Result = TypeVar("Result")
 
-# The steps without an overflow after which the loss scale doubles.
+# The loss scale doubles after this many steps without an overflow.
 SCALE_WINDOW = 2000
 
 
 class LossScale(NamedTuple):
+    """The state of dynamic loss scaling in fp16. Checkpoints store these fields by name.
+
+    Attributes:
+        scale: The factor by which the loss is multiplied before the backward pass.
+        good_steps: The number of steps since the last overflow or doubling.
+    """
+
     scale: float = 2.0**16
     good_steps: int = 0
 
 
 class Backend(ABC):
-    """Every rank must make the same calls, in the same order.
+    """Places the denoiser on the job's devices, reduces its gradients and takes optimizer steps.
 
-    A *piece* is this rank's part of a trainable parameter, or of a tensor that is laid out like it. It may be all of
-    it, or empty. Checkpoints and the EMA are written in terms of pieces, and so are the same under every strategy.
+    Every rank has one backend. Most methods communicate, so **every rank must make the same calls in the same order**.
+    A job uses a backend like this:
+
+        backend = create_backend(config, dist, precision)  # Calls `setup`.
+        model = backend.load(meta)
+        backend.prepare(model, build_optimizer(config, meta))
+        for micro_batches in steps:
+            backend.set_lr(multiplier)
+            for batch in micro_batches:
+                with backend.accumulate(sync=batch is micro_batches[-1]) as wrapped:
+                    backend.backward(loss_of(batch, wrapped))
+            metrics = backend.optimizer_step()
+        backend.close()
+
+    A *local shard* is this rank's part of a trainable parameter, or of a tensor that is laid out like one, such as an
+    Adam moment or the EMA. It may be the whole tensor, a slice, a flat run of elements, or empty, so only elementwise
+    operations on it are meaningful. Checkpoints and the EMA use nothing but local shards, `full_tensor` and
+    `load_full_tensor`. That is why a checkpoint is the same under every strategy and world size.
+
+    Parameters are known by their *stored names*, which are their keys in a checkpoint.
+
+    The class attributes and class methods describe a strategy without starting it. The planner relies on them.
+
+    Args:
+        config: The job's resolved config.
+        dist: This process's rank and device.
+        precision: The dtypes of the weights and of the computation.
+
+    Attributes:
+        libraries: The packages, beyond vidtune's usual ones, whose versions are recorded in result.json.
+        shards_state: Whether the backend splits any of the weights, gradients or optimizer state among the ranks. If
+            it does, `full_tensor` has to gather each tensor that is saved.
     """
 
-    # The packages, beyond vidtune's usual ones, whose versions are recorded in result.json.
     libraries: tuple[str, ...] = ()
+    shards_state: bool = False
 
-    # The wrapped model, its optimizer, and its trainable parameters by stored name. `prepare` sets both.
+    # `prepare` sets these: the wrapped model, its optimizer, and the trainable parameters by stored name.
     _model: Any
     _optimizer: Any
     _parameters: dict[str, nn.Parameter]
 
     def __init__(self, config: Config, dist: DistContext, precision: Precision) -> None:
-        """Refuses what the backend cannot do. No weight has been loaded yet."""
-        self.config, self.dist, self.precision = config, dist, precision
+        self.config = config
+        self.dist = dist
+        self.precision = precision
+
+    # Describing a strategy
 
     @classmethod
     def shards_parameters(cls, config: Config) -> bool:
-        """Whether a forward pass gathers weights from other ranks, so that no rank can call the model alone."""
+        """Say whether the weights themselves are sharded.
+
+        Args:
+            config: A config that selects this backend.
+
+        Returns:
+            True if a forward pass gathers weights from other ranks, so that no rank can call the model alone.
+        """
         return False
+
+    @classmethod
+    def gathers_each_layer(cls, config: Config) -> bool:
+        """Say whether a layer's weights are gathered by a hook on that very layer.
+
+        Args:
+            config: A config that selects this backend.
+
+        Returns:
+            True if a layer's weights exist only while the layer is being called. No code may then read them from
+            outside it, as the fused LoRA layer does.
+        """
+        return False
+
+    @classmethod
+    @abstractmethod
+    def memory_layout(cls, job: PlannedJob) -> MemoryLayout:
+        """Estimate the memory that one rank needs for everything but activations.
+
+        Args:
+            job: The config, the model's sizes and the machine, which need not be the one that this code runs on.
+
+        Returns:
+            The bytes of weights, gradients, optimizer state and communication buffers, on the device and on the host.
+
+        Raises:
+            UserError: If the backend cannot run that job.
+        """
+
+    # Starting and ending a job
+
+    def setup(self) -> None:  # noqa: B027
+        """Start the backend's library and refuse what it cannot do. This is called once, before any weight is read.
+
+        Raises:
+            UserError: If the backend cannot run this job.
+        """
 
     @abstractmethod
     def load(self, meta: MetaDenoiser) -> nn.Module:
-        """Fills the model, or this rank's shard of it, tensor by tensor."""
+        """Give the denoiser its weights, or this rank's shard of them.
+
+        Tensors are read one at a time, so that a rank never holds a second copy of the model.
+
+        Args:
+            meta: The denoiser on the meta device, with the source of each of its tensors.
+
+        Returns:
+            `meta.model`, filled in place. Its parameters are new objects, so build the optimizer afterwards.
+        """
 
     @abstractmethod
-    def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None: ...
+    def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Wrap the model and the optimizer for training. The methods below work only after this call.
+
+        Args:
+            model: The model that `load` returned.
+            optimizer: An optimizer over its trainable parameters. Each parameter group must have a `base_lr`.
+        """
 
     @property
     @abstractmethod
     def engine(self) -> str:
-        """Read from the live wrapper, since libraries fall back to another without a word."""
+        """A description of what runs the model, such as "FSDP2, 8 shards", for the console and result.json.
+
+        It must be read from the live wrapper and not from the config, because libraries fall back silently.
+        """
 
     def files(self) -> dict[str, str]:
-        """Text to keep in the run folder, by file name."""
+        """Return the backend's own records, such as a generated config, for the run folder.
+
+        Returns:
+            The text of each file, by file name.
+        """
         return {}
 
+    def close(self) -> None:  # noqa: B027
+        """Remove the hooks and global references that would keep the model in memory once the backend is dropped."""
+
+    # Taking a step
+
     def set_lr(self, multiplier: float) -> None:
-        """Set each parameter group's learning rate to `multiplier` times its base rate, before a step's first pass."""
+        """Set the learning rates for the next step. Call this before the step's first forward pass.
+
+        Args:
+            multiplier: The schedule's value. Each parameter group's learning rate becomes this times its `base_lr`.
+        """
         for group in self._optimizer.param_groups:
             group["lr"] = group["base_lr"] * multiplier
 
     @abstractmethod
     def accumulate(self, sync: bool) -> AbstractContextManager[nn.Module]:
-        """Wrap one micro-batch's forward and backward passes, and yield the model to call.
+        """Enclose one micro-batch's forward and backward passes, for gradient accumulation.
 
-        `sync` is true for a step's last micro-batch, after which the gradients must be reduced over the ranks.
+        Args:
+            sync: True for a step's last micro-batch, after which the gradients must be reduced over the ranks.
+
+        Returns:
+            A context manager that yields the model to call. Call that one, since it may wrap the model from `load`.
         """
 
     @abstractmethod
     def backward(self, loss: torch.Tensor) -> None:
-        """Add the gradients of a scalar loss. They are summed, not averaged, over micro-batches and replicas."""
+        """Add the gradients of a micro-batch's loss to those of the step. Call this inside `accumulate`.
+
+        Gradients are summed, not averaged, over micro-batches and data-parallel ranks.
+
+        Args:
+            loss: A scalar, already weighted as its share of the global batch. The backend applies any loss scale.
+        """
 
     @abstractmethod
     def optimizer_step(self) -> Metrics:
-        """Clips, updates and clears the gradients. Returns `grad_norm` (before clipping) and any other metrics.
+        """Clip the gradients to `optim.max_grad_norm`, update the weights and clear the gradients.
 
-        If `grad_norm` is not finite, no rank has changed a weight or the optimizer's state.
+        Returns:
+            `grad_norm`, the global norm before clipping, and `loss_scale` if the loss is scaled. If `grad_norm` is not
+            finite, the step was skipped: no rank has changed a weight or the optimizer's state.
         """
 
     def evaluate(self, fn: Callable[[nn.Module], Result]) -> Result:
-        """`fn(model)` in eval mode and without gradients, between steps. Ranks must call the model equally often."""
+        """Run a function on the model in eval mode and without gradients. Call this between steps.
+
+        Args:
+            fn: Receives the wrapped model. It must call the model the same number of times on every rank.
+
+        Returns:
+            Whatever `fn` returns.
+        """
         self._model.eval()
         try:
             with torch.no_grad():
@@ -99,45 +235,85 @@ class Backend(ABC):
             self._model.train()
             self._reshard()
 
-    @abstractmethod
-    def _reshard(self) -> None:
-        """Drops the gathered weights that a forward pass keeps for its backward pass."""
+    def _reshard(self) -> None:  # noqa: B027
+        """Free any gathered weights that a forward pass has kept for a backward pass that will not come."""
+
+    # Reading and writing the training state
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The stored names of the trainable parameters."""
+        return list(self._parameters)
+
+    def numel(self, name: str) -> int:
+        """Count the elements of a trainable parameter.
+
+        Args:
+            name: The parameter's stored name.
+
+        Returns:
+            The number of elements in the whole parameter, over all ranks.
+        """
+        return self._parameters[name].numel()
 
     @abstractmethod
     def local_shards(self, writing: bool = False) -> Iterator[Tensors]:
-        """The live pieces of the trainable weights, in groups. A group is valid only until the next is asked for.
+        """Iterate over the local shards of the trainable weights, in groups. Every rank must iterate to the end.
 
-        With `writing`, the model takes up what is written to them. Every rank must read to the end.
+        Args:
+            writing: Pass True if you will change the shards in place, so that the model takes up the new values.
+
+        Returns:
+            An iterator of groups, each of which maps stored names to detached views of the live weights. A group is
+            valid only until the next one is requested, because it may have been swapped in from disk.
         """
 
     @abstractmethod
     def optimizer_state(self, name: str) -> Tensors:
-        """The live pieces of a parameter's optimizer state, while its group is valid. Empty before the first step."""
+        """Return the local shards of a parameter's optimizer state.
+
+        Args:
+            name: The stored name of a parameter in the group that `local_shards` has just yielded.
+
+        Returns:
+            Views of the live state, under the optimizer's own keys, such as `exp_avg` and `step`. Scalars are whole
+            on every rank. The result is empty before the first optimizer step.
+        """
 
     @abstractmethod
-    def full_tensor(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        """The whole tensor, which may be the piece itself."""
+    def full_tensor(self, name: str, shard: torch.Tensor) -> torch.Tensor:
+        """Gather a whole tensor from the ranks' local shards.
+
+        Args:
+            name: The stored name of the parameter that the tensor is laid out like.
+            shard: This rank's local shard of the tensor. A scalar is returned as it is.
+
+        Returns:
+            The whole tensor, on every rank. It may be `shard` itself, so copy it if it must outlast the next step.
+        """
 
     @abstractmethod
-    def load_full_tensor(self, name: str, piece: torch.Tensor, whole: torch.Tensor) -> None:
-        """Copies this rank's part of `whole` into `piece`."""
+    def load_full_tensor(self, name: str, shard: torch.Tensor, full: torch.Tensor) -> None:
+        """Copy this rank's part of a whole tensor into a local shard. This is the inverse of `full_tensor`.
 
-    @property
-    def parameter_names(self) -> list[str]:
-        """Of the trainable parameters."""
-        return list(self._parameters)
-
-    def numel(self, name: str) -> int:
-        """The elements of the whole parameter."""
-        return self._parameters[name].numel()
+        Args:
+            name: The stored name of the parameter that the tensor is laid out like.
+            shard: The local shard to overwrite. A scalar takes all of `full`.
+            full: The whole tensor, which must be the same on every rank.
+        """
 
     @abstractmethod
     def loss_scale(self) -> LossScale | None:
-        """None unless the loss is scaled."""
+        """Read the state of loss scaling. This may wait for the GPU.
+
+        Returns:
+            The state, or None if the job does not scale its loss.
+        """
 
     @abstractmethod
     def set_loss_scale(self, state: LossScale) -> None:
-        """Has no effect unless the loss is scaled."""
+        """Restore the state of loss scaling. This has no effect if the job does not scale its loss.
 
-    def close(self) -> None:  # noqa: B027
-        """Undoes whatever would keep the model alive once the backend is dropped."""
+        Args:
+            state: A state that `loss_scale` returned, under this backend or any other.
+        """

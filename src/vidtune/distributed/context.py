@@ -1,4 +1,4 @@
-"""This process's place among the job's ranks, and its device."""
+"""This process's place among the job's ranks, and the collectives that code outside the backends needs."""
 
 import os
 from dataclasses import dataclass
@@ -19,88 +19,162 @@ COLLECTIVE_TIMEOUT = timedelta(hours=12)
 
 @dataclass(frozen=True)
 class DistContext:
+    """This process's rank and device, with collectives over all of the job's ranks.
+
+    A job gets its context from `initialize`. `DistContext(device)` describes a single process. Its collectives return
+    at once and need no process group, so callers do not have to treat that case apart. With more processes, every rank
+    must call the same collectives in the same order.
+
+    Consecutive ranks form context-parallel groups of `cp_size`. The ranks of a group work on the same samples, and the
+    groups are data-parallel with each other. With `world_size=4` and `cp_size=2`, ranks 0 and 1 have `dp_rank` 0, and
+    ranks 2 and 3 have `dp_rank` 1.
+
+    Attributes:
+        device: This rank's GPU, or the CPU.
+        rank: This process's index among all of the job's processes.
+        world_size: The number of processes in the job.
+        cp_size: The number of ranks that share the tokens of each sample. It is 1 without context parallelism.
+        local_rank: This process's index on its node, which is also the index of its GPU.
+        local_world_size: The number of processes on this node.
+    """
+
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    # How many neighbouring ranks work on each sample together.
     cp_size: int = 1
-    # On this node.
     local_rank: int = 0
     local_world_size: int = 1
 
+    @classmethod
+    def initialize(cls, cp_size: int = 1) -> "DistContext":
+        """Read this process's place from the environment, select its GPU and join the job's process group.
+
+        The variables are torchrun's: `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and `LOCAL_WORLD_SIZE`. Without them the
+        process is alone, and no process group is made. A second call reuses the group that the first one joined.
+
+        Args:
+            cp_size: The value of `strategy.context_parallel`.
+
+        Returns:
+            This process's context.
+
+        Raises:
+            UserError: If `cp_size` does not divide the world size, or the node has GPUs but none for this process.
+        """
+        rank = int(os.environ.get("RANK", "0"))
+        world_size = int(os.environ.get("WORLD_SIZE", "1"))
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        if world_size % cp_size:
+            raise UserError(
+                f"strategy.context_parallel={cp_size} must divide the number of processes, which is {world_size}."
+            )
+
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            gpus = torch.cuda.device_count()
+            if local_rank >= gpus:
+                raise UserError(
+                    f"strategy.processes={local_world_size} needs a GPU for each, and there are {gpus}. Lower it."
+                )
+            device = torch.device("cuda", local_rank)
+            torch.cuda.set_device(device)
+
+        if world_size > 1 and not distributed.is_initialized():
+            distributed.init_process_group(
+                _process_group_backend(device),
+                init_method=os.environ.get("VIDTUNE_RENDEZVOUS", "env://"),
+                timeout=COLLECTIVE_TIMEOUT,
+                world_size=world_size,
+                rank=rank,
+            )
+        return cls(device, rank, world_size, cp_size, local_rank, local_world_size)
+
     @property
     def dp_rank(self) -> int:
-        """Which share of each batch this rank gets."""
+        """The data-parallel rank, which says which share of each global batch this process gets."""
         return self.rank // self.cp_size
 
     @property
     def dp_size(self) -> int:
+        """The number of shares into which each global batch is divided."""
         return self.world_size // self.cp_size
 
-    @classmethod
-    def initialize(cls, cp_size: int = 1) -> "DistContext":
-        rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        if ranks % cp_size:
-            raise UserError(
-                f"strategy.context_parallel={cp_size} must divide the number of processes, which is {ranks}."
-            )
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            if local_rank >= (gpus := torch.cuda.device_count()):
-                raise UserError(
-                    f"strategy.processes={local_ranks} needs a GPU for each, and there are {gpus}. Lower it."
-                )
-            device = torch.device("cuda", local_rank)
-            torch.cuda.set_device(device)
-        if ranks > 1 and not distributed.is_initialized():
-            rendezvous = os.environ.get("VIDTUNE_RENDEZVOUS", "env://")
-            distributed.init_process_group(_transport(device), rendezvous, COLLECTIVE_TIMEOUT, ranks, rank)
-        return cls(device, rank, ranks, cp_size, local_rank, local_ranks)
-
     def all_reduce_sum(self, value: torch.Tensor) -> torch.Tensor:
-        """The sum over ranks, in place."""
+        """Sum a tensor over all ranks, in place.
+
+        Args:
+            value: A tensor on the CPU or on this rank's device, with the same shape and dtype on every rank.
+
+        Returns:
+            `value`, which now holds the sum. Each rank of a context-parallel group has contributed to it.
+        """
         if self.world_size > 1:
             distributed.all_reduce(value)
         return value
 
-    def all_gather(self, value: Value) -> list[Value]:
-        """Every rank's value. Also a barrier."""
-        values: list[Any] = [value] * self.world_size
-        if self.world_size > 1:
-            distributed.all_gather_object(values, value)
-        return values
-
     def all_reduce_max(self, *numbers: int) -> list[int]:
-        """The largest of each over the ranks. The hosts settle it among themselves, and no GPU is waited for."""
+        """Find the maximum of some integers over all ranks. This runs on the CPUs, and does not wait for any GPU.
+
+        Args:
+            *numbers: This rank's values. Every rank must pass the same number of them.
+
+        Returns:
+            For each position, the largest value that any rank passed.
+        """
         if self.world_size == 1:
             return list(numbers)
         values = torch.tensor(numbers)
         distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return values.tolist()
 
-    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
-        """The first rank's tensor. The others pass None."""
+    def all_gather(self, value: Value) -> list[Value]:
+        """Collect a Python object from every rank. `all_gather(None)` serves as a barrier.
+
+        Args:
+            value: This rank's object, which must be picklable.
+
+        Returns:
+            Every rank's object, in the order of the ranks.
+        """
+        values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
-            kind: Any = None if tensor is None else (tensor.shape, tensor.dtype)
-            shape, dtype = self.all_gather(kind)[0]
-            tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
-            distributed.broadcast(tensor.view(-1).view(torch.uint8), 0)
-        assert tensor is not None
+            distributed.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """Send a tensor from rank 0 to all ranks, which need not know its shape or dtype.
+
+        Args:
+            tensor: A contiguous tensor on rank 0, and None on every other rank.
+
+        Returns:
+            Rank 0's tensor, on this rank's device. A single process gets its own tensor back, wherever that is.
+        """
+        if self.world_size == 1:
+            assert tensor is not None
+            return tensor
+        description: Any = None if tensor is None else (tensor.shape, tensor.dtype)
+        shape, dtype = self.all_gather(description)[0]
+        tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
+        # Raw bytes can be sent whatever dtypes gloo and NCCL support.
+        distributed.broadcast(tensor.view(-1).view(torch.uint8), 0)
         return tensor
 
 
 def require_process_group(device: torch.device) -> None:
-    """The sharding libraries need one even when there is one process."""
+    """Create a process group of one rank if there is no group yet. The sharding libraries always need one."""
     if not distributed.is_initialized():
-        distributed.init_process_group(_transport(device), store=distributed.HashStore(), rank=0, world_size=1)
-
-
-def _transport(device: torch.device) -> str:
-    # Host tensors and objects go over gloo, so that ranks can agree on something without waiting for their GPUs.
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        backend = _process_group_backend(device)
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
 
 
 def destroy_process_group() -> None:
+    """Leave the job's process group, if there is one."""
     if distributed.is_initialized():
         distributed.destroy_process_group()
+
+
+def _process_group_backend(device: torch.device) -> str:
+    # Host tensors and objects go over gloo, so that ranks can agree on something without waiting for their GPUs.
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -1,7 +1,8 @@
-"""Ulysses context parallelism (Jacobs et al. 2023): a team of ranks shares the tokens of each sample.
+"""Ulysses context parallelism (Jacobs et al. 2023), in which a group of ranks shares the tokens of each sample.
 
-Between the first block and the last, a rank holds some of the tokens. For attention it trades them for all the tokens
-of some of the heads. Neither count has to divide evenly.
+From the first block to the last, each rank holds some of the tokens. For self-attention, an all-to-all exchanges those
+for all the tokens of some of the heads, and a second all-to-all exchanges them back. Neither the tokens nor the heads
+have to divide evenly among the ranks.
 """
 
 import functools
@@ -17,93 +18,158 @@ from vidtune.distributed.context import COLLECTIVE_TIMEOUT, DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 
+# Blocks take their token streams as [B, tokens, width].
+_TOKEN_AXIS = 1
+
 
 class ContextParallel:
+    """Splits a denoiser's tokens among the `dist.cp_size` ranks of this process's context-parallel group.
+
+    A model needs both `wrap_blocks` and `wrap_attention`. The constructor raises UserError if the adapter has no token
+    plan, or the model has fewer attention heads than the group has ranks.
+
+    Attributes:
+        plan: The adapter's description of which arguments of a block hold tokens.
+    """
+
     def __init__(self, adapter: Adapter, dist: DistContext) -> None:
-        plan, setting = adapter.token_plan(), f"strategy.context_parallel={dist.cp_size}"
+        plan = adapter.token_plan()
+        setting = f"strategy.context_parallel={dist.cp_size}"
         if plan is None:
             raise UserError(
                 f"{setting}: {type(adapter).__name__} has no single sequence of tokens to share. Remove it."
             )
         if dist.cp_size > plan.heads:
             raise UserError(f"{setting} is more than the model's {plan.heads} attention heads. Lower it.")
-        self.plan, self._size, self._rank = plan, dist.cp_size, dist.rank % dist.cp_size
-        # A process that is alone with a team's work is tracing it, and has nobody to send to.
-        self._group = (
-            distributed.new_subgroups(dist.cp_size, timeout=COLLECTIVE_TIMEOUT)[0] if dist.world_size > 1 else None
-        )
-        self._heads = _shares(plan.heads, dist.cp_size)
-        # Each rank's tokens in the present micro-batch, over all streams. Backward runs before the next one starts.
-        self._tokens: list[int] = []
-        self._video_tokens: list[int] = []
+        self.plan = plan
+        self._world_size = dist.world_size
+        self._cp_size = dist.cp_size
+        self._cp_rank = dist.rank % dist.cp_size
+        self._group: distributed.ProcessGroup | None = None
+        self._heads_by_rank = _split_sizes(plan.heads, dist.cp_size)
+        # The token counts of the current micro-batch, over all streams and for the video alone. Its backward pass runs
+        # before the next micro-batch replaces them.
+        self._tokens_by_rank: list[int] = []
+        self._video_tokens_by_rank: list[int] = []
 
-    def spread(self, blocks: Sequence[nn.Module]) -> None:
+    def wrap_blocks(self, blocks: Sequence[nn.Module]) -> None:
+        """Make the first block split the tokens among the ranks, and the last one gather the video's tokens again.
+
+        Every rank must call this, because the first call creates the process groups.
+        """
+        # The planner traces one rank's work in a single process, which needs no group because it sends nothing.
+        if self._group is None and self._world_size > 1:
+            self._group, _ = distributed.new_subgroups(self._cp_size, timeout=COLLECTIVE_TIMEOUT)
         for block in blocks:
             signature = inspect.signature(type(block).forward)
-            place = (block is blocks[0], block is blocks[-1])
-            block.forward = functools.partial(self._run_block, block.forward, signature, *place)
+            is_first = block is blocks[0]
+            is_last = block is blocks[-1]
+            block.forward = functools.partial(self._run_block, block.forward, signature, is_first, is_last)
+
+    def wrap_attention(self, kernel: Kernel) -> Kernel:
+        """Return an attention kernel that attends over the tokens of the whole group.
+
+        Its queries, keys, values and output are all [B, heads, this rank's tokens, head width].
+        """
+
+        def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+            batch, _, local_tokens, width = value.shape
+            local_heads = self._heads_by_rank[self._cp_rank]
+
+            # Exchange all heads of this rank's tokens for this rank's heads of all tokens.
+            qkv = torch.stack([query.to(value.dtype), key.to(value.dtype), value])
+            shapes = [(3, batch, local_heads, tokens, width) for tokens in self._tokens_by_rank]
+            qkv_of_all_tokens = torch.cat(self._all_to_all(qkv.split(self._heads_by_rank, dim=2), shapes), dim=3)
+
+            output = kernel(*qkv_of_all_tokens, **options)
+
+            # Exchange them back.
+            output_shapes = [(batch, heads, local_tokens, width) for heads in self._heads_by_rank]
+            return torch.cat(self._all_to_all(output.split(self._tokens_by_rank, dim=2), output_shapes), dim=1)
+
+        return attend
 
     def _run_block(
         self,
         forward: Callable[..., Any],
         signature: inspect.Signature,
-        first: bool,
-        last: bool,
+        is_first: bool,
+        is_last: bool,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        """Call a block on this rank's tokens."""
+        # The signature is the unbound method's, so None stands in for `self` and is then dropped.
         _, *named = signature.bind(None, *args, **kwargs).arguments.items()
         arguments = dict(named)
-        if first:
-            # Attention does not care in which order its tokens come, so text and video are each split on their own.
-            shares = [_shares(arguments[name].shape[1], self._size) for name in self.plan.streams]
-            self._video_tokens, self._tokens = shares[0], [sum(counts) for counts in zip(*shares, strict=True)]
-            if not all(self._video_tokens):
-                raise UserError(f"A clip has fewer tokens than strategy.context_parallel={self._size}. Lower it.")
-        for name, axis in {**dict.fromkeys(self.plan.streams if first else (), 1), **self.plan.tables}.items():
-            arguments[name] = self._own(arguments.get(name), axis)
+
+        # Later blocks get their streams from the block before, already split. Every block gets the tables whole.
+        axes: dict[str, int] = {}
+        if is_first:
+            self._count_tokens(arguments)
+            axes = dict.fromkeys(self.plan.streams, _TOKEN_AXIS)
+        axes.update(self.plan.tables)
+        for name, axis in axes.items():
+            arguments[name] = self._local_slice(arguments.get(name), axis)
+
         output = forward(**arguments)
-        if not last:
+        if not is_last:
             return output
-        return (self._gather(output[0]), *output[1:]) if isinstance(output, tuple) else self._gather(output)
+        if isinstance(output, tuple):
+            return (self._gather_video(output[0]), *output[1:])
+        return self._gather_video(output)
 
-    def _own(self, value: Any, axis: int) -> Any:
+    def _count_tokens(self, arguments: dict[str, Any]) -> None:
+        """Note how many tokens each rank gets, given the first block's arguments."""
+        # Attention does not care in which order its tokens come, so text and video are each split on their own.
+        by_stream = [_split_sizes(arguments[name].shape[_TOKEN_AXIS], self._cp_size) for name in self.plan.streams]
+        self._video_tokens_by_rank = by_stream[0]
+        self._tokens_by_rank = [sum(counts) for counts in zip(*by_stream, strict=True)]
+        if 0 in self._video_tokens_by_rank:
+            raise UserError(f"A clip has fewer tokens than strategy.context_parallel={self._cp_size}. Lower it.")
+
+    def _local_slice(self, value: Any, axis: int) -> Any:
+        """Return this rank's tokens of a tensor, or of each tensor in a tuple."""
+        if value is None:
+            return None
         if isinstance(value, tuple):
-            return tuple(self._own(item, axis) for item in value)
-        return None if value is None else value.tensor_split(self._size, axis)[self._rank].contiguous()
+            return tuple(self._local_slice(item, axis) for item in value)
+        return value.tensor_split(self._cp_size, axis)[self._cp_rank].contiguous()
 
-    def _gather(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Backward sums the team's equal gradients, which offsets the later averaging over its ranks."""
+    def _gather_video(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Gather the video's tokens, [B, tokens, width], on every rank of the group.
+
+        Each rank then computes the same loss. The backward pass sums their equal gradients, which offsets the
+        backend's later averaging over those ranks.
+        """
         batch, _, width = tokens.shape
-        shapes = [(batch, count, width) for count in self._video_tokens]
-        return torch.cat(self._trade([tokens] * self._size, shapes), dim=1)
+        shapes = [(batch, count, width) for count in self._video_tokens_by_rank]
+        return torch.cat(self._all_to_all([tokens] * self._cp_size, shapes), dim=_TOKEN_AXIS)
 
-    def attention(self, kernel: Kernel) -> Kernel:
-        def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-            batch, _, own_tokens, width = value.shape
-            stacked = torch.stack([query.to(value.dtype), key.to(value.dtype), value])
-            by_rank = [(3, batch, self._heads[self._rank], count, width) for count in self._tokens]
-            whole = torch.cat(self._trade(stacked.split(self._heads, dim=2), by_rank), dim=3)
-            pieces = kernel(*whole, **options).split(self._tokens, dim=2)
-            return torch.cat(self._trade(pieces, [(batch, count, own_tokens, width) for count in self._heads]), dim=1)
-
-        return attend
-
-    def _trade(self, pieces: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-        """Sends a piece to each rank of the team, and receives one of the given shape from each."""
-        sizes = [torch.Size(shape).numel() for shape in shapes]
-        sent = torch.cat([piece.flatten() for piece in pieces])
-        received = _AllToAll.apply(sent, [piece.numel() for piece in pieces], sizes, self._group)
-        return [flat.view(shape) for flat, shape in zip(received.split(sizes), shapes, strict=True)]
+    def _all_to_all(self, tensors: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        """Send `tensors[i]` to rank `i` of the group, and receive a tensor of `shapes[i]` from it."""
+        send_sizes = [tensor.numel() for tensor in tensors]
+        receive_sizes = [torch.Size(shape).numel() for shape in shapes]
+        sent = torch.cat([tensor.flatten() for tensor in tensors])
+        received = _AllToAll.apply(sent, send_sizes, receive_sizes, self._group)
+        return [flat.view(shape) for flat, shape in zip(received.split(receive_sizes), shapes, strict=True)]
 
 
 class _AllToAll(torch.autograd.Function):
+    """A differentiable all-to-all on a flat tensor. Without a group it only allocates its output, for tracing."""
+
     @staticmethod
-    def forward(ctx: Any, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int], group: Any) -> torch.Tensor:
-        ctx.reverse = (sizes, sent_sizes, group)
-        received = sent.new_empty(sum(sizes))
+    def forward(
+        ctx: Any,
+        sent: torch.Tensor,
+        send_sizes: list[int],
+        receive_sizes: list[int],
+        group: distributed.ProcessGroup | None,
+    ) -> torch.Tensor:
+        ctx.reverse = (receive_sizes, send_sizes, group)
+        received = sent.new_empty(sum(receive_sizes))
         if group is not None:
-            distributed.all_to_all_single(received, sent.contiguous(), sizes, sent_sizes, group=group)
+            distributed.all_to_all_single(received, sent.contiguous(), receive_sizes, send_sizes, group=group)
         return received
 
     @staticmethod
@@ -111,6 +177,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, *ctx.reverse), None, None, None
 
 
-def _shares(total: int, ranks: int) -> list[int]:
-    """As `tensor_split` deals them."""
-    return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
+def _split_sizes(total: int, parts: int) -> list[int]:
+    """Return the sizes into which `tensor_split` divides `total` elements. The first parts take the remainder."""
+    size, remainder = divmod(total, parts)
+    return [size + 1 if index < remainder else size for index in range(parts)]

@@ -1,7 +1,7 @@
-"""Where each parameter lies in ZeRO's flat buffers.
+"""Access to single parameters, and to their optimizer state, inside ZeRO's flat buffers.
 
 DeepSpeed's own accessors are not enough: they leave out Adam's step count, fail on a parameter that does not divide
-by the ranks, and swap a whole group from NVMe for each tensor.
+by the ranks, and swap a whole group from NVMe for each tensor. This module therefore reads DeepSpeed's internals.
 """
 
 from abc import ABC, abstractmethod
@@ -14,114 +14,150 @@ from torch import distributed
 from vidtune.types import Tensors
 
 
-class Span(NamedTuple):
-    """This rank's piece of a parameter."""
+class ShardLocation(NamedTuple):
+    """Where this rank's local shard of a parameter lies, in elements.
+
+    Attributes:
+        group: The index of the flat buffer that holds the shard.
+        buffer_offset: Where the shard starts in this rank's part of that buffer.
+        parameter_offset: Where the shard starts in the flattened parameter.
+        length: The shard's length, which is 0 if this rank holds none of the parameter.
+    """
 
     group: int
-    # Where it starts in this rank's buffer, and in the flattened parameter.
-    offset: int
-    start: int
+    buffer_offset: int
+    parameter_offset: int
     length: int
+
+    def view_of(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Return the shard as a detached view of a flat buffer, which may hold weights or one of Adam's moments."""
+        return buffer.detach().narrow(0, self.buffer_offset, self.length)
 
 
 class ZeroState(ABC):
+    """Implements the methods of `Backend` that deal in local shards. Under ZeRO, every local shard is one-dimensional.
+
+    Args:
+        zero: The engine's ZeRO optimizer.
+        parameters: The trainable parameters by stored name.
+        groups: The parameters in each of ZeRO's flat buffers.
+    """
+
     def __init__(self, zero: Any, parameters: dict[str, Any], groups: list[list[Any]]) -> None:
-        self._zero, self._parameters = zero, parameters
+        self._zero = zero
+        self._parameters = parameters
         names = {id(parameter): name for name, parameter in parameters.items()}
-        self._spans = {names[id(member)]: self._span(n, member) for n, group in enumerate(groups) for member in group}
+        self._locations: dict[str, ShardLocation] = {}
+        for group, members in enumerate(groups):
+            for parameter in members:
+                self._locations[names[id(parameter)]] = self._locate(group, parameter)
 
     @abstractmethod
-    def _span(self, group: int, parameter: Any) -> Span: ...
-
-    @abstractmethod
-    def _state(self, group: int) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def local_shards(self, writing: bool) -> Iterator[Tensors]: ...
-
-    @abstractmethod
-    def full_tensor(self, name: str, piece: torch.Tensor) -> torch.Tensor: ...
+    def local_shards(self, writing: bool) -> Iterator[Tensors]:
+        """Yield the fp32 master weights of each flat buffer. With `writing`, copy them to the model afterwards."""
 
     def optimizer_state(self, name: str) -> Tensors:
-        span = self._spans[name]
-        state = {key: value for key, value in self._state(span.group).items() if isinstance(value, torch.Tensor)}
-        return {key: _cut(value, span) if value.ndim else value for key, value in state.items()}
+        """Return views of a parameter's part of its group's optimizer state, and the group's scalars."""
+        location = self._locations[name]
+        state = {}
+        for key, value in self._group_state(location.group).items():
+            if isinstance(value, torch.Tensor):
+                state[key] = location.view_of(value) if value.ndim else value
+        return state
 
-    def load_full_tensor(self, name: str, piece: torch.Tensor, whole: torch.Tensor) -> None:
-        span = self._spans[name]
-        # The last ranks' pieces may end in padding.
-        part = whole.flatten()[span.start : span.start + span.length]
-        piece[: len(part)].copy_(part)
+    @abstractmethod
+    def full_tensor(self, name: str, shard: torch.Tensor) -> torch.Tensor:
+        """Gather the ranks' shards into a new tensor of the parameter's shape."""
 
-    def _members(self, group: int, flat: torch.Tensor) -> Tensors:
-        return {name: _cut(flat, span) for name, span in self._spans.items() if span.group == group}
+    def load_full_tensor(self, name: str, shard: torch.Tensor, full: torch.Tensor) -> None:
+        """Copy this rank's elements of `full` into `shard`."""
+        location = self._locations[name]
+        values = full.flatten()[location.parameter_offset : location.parameter_offset + location.length]
+        # The last ranks' shards may end in padding, which has no values.
+        shard[: len(values)].copy_(values)
+
+    @abstractmethod
+    def _locate(self, group: int, parameter: Any) -> ShardLocation:
+        """Find this rank's shard of a parameter that belongs to the given flat buffer."""
+
+    @abstractmethod
+    def _group_state(self, group: int) -> dict[str, Any]:
+        """Return the optimizer state of a flat buffer, which the inner optimizer sees as a single parameter."""
+
+    def _shards_in(self, group: int, buffer: torch.Tensor) -> Tensors:
+        return {name: where.view_of(buffer) for name, where in self._locations.items() if where.group == group}
 
 
-class SplitGroups(ZeroState):
-    """Stages 1 and 2: a group is flattened and then split, so most parameters lie on one rank."""
+class Stage1And2State(ZeroState):
+    """Stages 1 and 2 flatten a whole group and then split it, so most parameters lie on a single rank."""
 
     def __init__(self, zero: Any, parameters: dict[str, Any]) -> None:
         super().__init__(zero, parameters, zero.bit16_groups)
 
-    def _span(self, group: int, parameter: Any) -> Span:
-        if (mapping := parameter._hp_mapping) is None:
-            return Span(group, 0, 0, 0)
-        here = mapping.hp_fragment_address
-        return Span(group, here.start, mapping.lp_fragment_address.start, here.numel)
-
-    def _state(self, group: int) -> dict[str, Any]:
-        return self._zero.optimizer.state.get(self._zero.single_partition_of_fp32_groups[group], {})
-
     def local_shards(self, writing: bool) -> Iterator[Tensors]:
-        for group, flat in enumerate(self._zero.single_partition_of_fp32_groups):
-            yield self._members(group, flat)
+        """Yield each group. With `writing`, all-gather the master weights into the model after the last one."""
+        for group, buffer in enumerate(self._zero.single_partition_of_fp32_groups):
+            yield self._shards_in(group, buffer)
         if writing:
             self._zero.update_lp_params()
 
-    def full_tensor(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        span, parameter = self._spans[name], self._parameters[name]
-        whole = torch.zeros(parameter.shape, dtype=piece.dtype, device=parameter.device)
-        whole.view(-1)[span.start : span.start + span.length] = piece
-        distributed.all_reduce(whole)
-        return whole
+    def full_tensor(self, name: str, shard: torch.Tensor) -> torch.Tensor:
+        """Place each rank's shard among zeros and sum over the ranks, since the shards differ in length."""
+        location, parameter = self._locations[name], self._parameters[name]
+        full = torch.zeros(parameter.shape, dtype=shard.dtype, device=parameter.device)
+        full.view(-1)[location.parameter_offset : location.parameter_offset + location.length] = shard
+        distributed.all_reduce(full)
+        return full
+
+    def _locate(self, group: int, parameter: Any) -> ShardLocation:
+        # In DeepSpeed's names, "hp" is the high-precision master copy and "lp" is the model's parameter.
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return ShardLocation(group, buffer_offset=0, parameter_offset=0, length=0)
+        in_buffer, in_parameter = mapping.hp_fragment_address, mapping.lp_fragment_address
+        return ShardLocation(group, in_buffer.start, in_parameter.start, in_buffer.numel)
+
+    def _group_state(self, group: int) -> dict[str, Any]:
+        return self._zero.optimizer.state.get(self._zero.single_partition_of_fp32_groups[group], {})
 
 
-class SplitParameters(ZeroState):
-    """Stage 3: each parameter is split evenly, and a group may be on NVMe."""
+class Stage3State(ZeroState):
+    """Stage 3 pads each parameter and splits it evenly among the ranks. A group's buffers may be on NVMe."""
 
     def __init__(self, zero: Any, parameters: dict[str, Any], device: torch.device) -> None:
         super().__init__(zero, parameters, zero.fp16_groups)
         self._device = device
 
-    def _span(self, group: int, parameter: Any) -> Span:
-        _, offset, length = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        return Span(group, offset, self._zero._get_param_partition_rank(parameter) * length, length)
-
-    def _state(self, group: int) -> dict[str, Any]:
-        return self._zero._sub_group_optimizer(group).state.get(self._zero.fp32_partitioned_groups_flat[group], {})
-
     def local_shards(self, writing: bool) -> Iterator[Tensors]:
+        """Yield each group. One that is on NVMe is swapped in for its turn, and with `writing` is written back."""
         zero = self._zero
         if writing:
             zero._partition_all_parameters()  # Small parameters stay gathered, and would keep their old values.
-        for group, flat in enumerate(zero.fp32_partitioned_groups_flat):
-            if swapped := zero._swappable_optimizer_subgroup(group):
+        for group, buffer in enumerate(zero.fp32_partitioned_groups_flat):
+            on_nvme = zero._swappable_optimizer_subgroup(group)
+            if on_nvme:
                 zero._optimizer_states_and_gradient_swap_in(group)
-            yield self._members(group, flat)
+            yield self._shards_in(group, buffer)
             if writing:
                 zero._reassign_or_swap_out_partitioned_parameters(group)
-            if swapped and writing:
+            if on_nvme and writing:
                 zero._writeback_swap_state(group, write_opt_state=True, write_gradients=False)
-            elif swapped:
+            elif on_nvme:
                 zero._release_swap_buffers(group)
 
-    def full_tensor(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+    def full_tensor(self, name: str, shard: torch.Tensor) -> torch.Tensor:
+        """All-gather the shards on the device, and drop the padding."""
         parameter = self._parameters[name]
-        group = self._zero._get_param_partition_group(parameter)
-        padded = torch.empty(len(piece) * distributed.get_world_size(group), dtype=piece.dtype, device=self._device)
-        distributed.all_gather_into_tensor(padded, piece.to(self._device), group)
+        process_group = self._zero._get_param_partition_group(parameter)
+        padded_length = len(shard) * distributed.get_world_size(process_group)
+        padded = torch.empty(padded_length, dtype=shard.dtype, device=self._device)
+        distributed.all_gather_into_tensor(padded, shard.to(self._device), process_group)
         return padded[: parameter.ds_numel].view(parameter.ds_shape)
 
+    def _locate(self, group: int, parameter: Any) -> ShardLocation:
+        _, buffer_offset, length = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        parameter_offset = self._zero._get_param_partition_rank(parameter) * length
+        return ShardLocation(group, buffer_offset, parameter_offset, length)
 
-def _cut(flat: torch.Tensor, span: Span) -> torch.Tensor:
-    return flat.detach().narrow(0, span.offset, span.length)
+    def _group_state(self, group: int) -> dict[str, Any]:
+        return self._zero._sub_group_optimizer(group).state.get(self._zero.fp32_partitioned_groups_flat[group], {})

@@ -1,4 +1,4 @@
-"""Wraps an empty denoiser's calls for a job: precision, attention, chunks, checkpointing, compiling, offload."""
+"""Turns a denoiser on the meta device into the model that trains: wraps its calls, then has the backend load it."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.compile import compile_block
 from vidtune.denoiser.lora import fuse_lora
 from vidtune.denoiser.precision import apply_autocast
+from vidtune.distributed.backends import backend_class
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context_parallel import ContextParallel
 from vidtune.errors import UserError
@@ -21,13 +22,17 @@ from vidtune.memory.gradient_checkpointing import checkpoint_block
 from vidtune.memory.offload import ActivationOffload
 
 
-def checkpointing_policies(memory: MemoryConfig, blocks: Iterable[str]) -> dict[str, str]:
-    """Each block's degree of checkpointing. The last are spared, as their activations are the first to be freed."""
-    names = list(blocks)
-    count = memory.checkpoint_blocks or len(names)
-    if count > len(names):
-        raise UserError(f"memory.checkpoint_blocks={count} is more than the model's {len(names)} blocks. Lower it.")
-    return {name: memory.checkpointing if place < count else "none" for place, name in enumerate(names)}
+def build_denoiser(meta: MetaDenoiser, backend: Backend, context: ContextParallel | None, kernel: Kernel) -> nn.Module:
+    """Apply the job's speed and memory optimizations to `meta.model`, load its weights, and return it in train mode.
+
+    Every rank must call this. `kernel` is the attention kernel, and `context` is None without context parallelism.
+    """
+    config = backend.config
+    if config.memory.stream_frozen and not frozen_parameters(meta.blocks):
+        raise UserError("memory.stream_frozen=true has nothing to stream: every block trains whole. Remove it.")
+    policies = checkpointing_policies(config.memory, meta.blocks)
+    parallelize(meta, config, backend.dist.device, kernel, context, policies)
+    return backend.load(meta).train()
 
 
 def parallelize(
@@ -36,40 +41,66 @@ def parallelize(
     device: torch.device,
     kernel: Kernel,
     context: ContextParallel | None,
-    degree_of: Mapping[str, str],
+    policies: Mapping[str, str],
 ) -> ActivationOffload | None:
-    """From the inside out. Returns the offload, if there is one."""
-    model, memory, compute = meta.model, config.memory, meta.precision.compute
+    """Wrap the calls of `meta.model` in place. The planner traces the same wrappers that training runs.
 
-    def kernel_for(name: str) -> Kernel | None:
-        # A compiled block routes all that is inside it.
-        if config.speed.compile and name.startswith(tuple(f"{block}." for block in meta.blocks)):
-            return None
-        return context.attention(kernel) if context and re.search(context.plan.attention, name) else kernel
+    The model first gets autocast, fused LoRA layers and the attention kernel. Each block then gets feed-forward
+    chunking, gradient checkpointing, torch.compile, CPU offload of activations and context parallelism, in that order.
+    Each wraps the one before, so that the compiler sees the checkpoint and the offload stays outside the graph.
+
+    Args:
+        meta: The denoiser, whose weights are not loaded yet.
+        config: Says which of the optimizations to apply.
+        device: The device that the model will run on.
+        kernel: The attention kernel.
+        context: The context parallelism, or None.
+        policies: Each block's checkpointing policy, from `checkpointing_policies`.
+
+    Returns:
+        The activation offload, or None if `memory.offload_activations` is off.
+    """
+    model, memory = meta.model, config.memory
+    block_prefixes = tuple(f"{name}." for name in meta.blocks)
+
+    def kernel_for(module_name: str) -> Kernel | None:
+        if config.speed.compile and module_name.startswith(block_prefixes):
+            return None  # `compile_block` routes all the attention inside a block.
+        if context and re.search(context.plan.attention, module_name):
+            return context.wrap_attention(kernel)
+        return kernel
 
     meta.adapter.adjust(model)
-    apply_autocast(model, compute, device)
-    fuse_lora(model, direct=config.strategy.stage != 3 and not meta.precision.quantised)
+    apply_autocast(model, meta.precision.compute, device)
+    weights_readable = not backend_class(config).gathers_each_layer(config) and not meta.precision.quantised
+    fuse_lora(model, direct=weights_readable)
     route_attention(model, kernel_for)
+
     offload = ActivationOffload(device) if memory.offload_activations else None
-    tokens = meta.adapter.token_plan()
+    token_plan = meta.adapter.token_plan()
     for name, block in meta.blocks.items():
-        parks = offload if degree_of[name] != "none" else None
+        # Only the activations that a checkpointed block keeps are offloaded.
+        block_offload = offload if policies[name] != "none" else None
         if memory.chunks > 1:
             chunk_block(block, memory.chunks)
-        checkpoint_block(block, degree_of[name], parks)
+        checkpoint_block(block, policies[name], block_offload)
         if config.speed.compile:
-            compile_block(block, kernel, tokens.streams if tokens else ())
-        if parks:
-            parks.attach(block)
+            compile_block(block, kernel, token_plan.streams if token_plan else ())
+        if block_offload:
+            block_offload.attach(block)
     if context:
-        context.spread(list(meta.blocks.values()))
+        context.wrap_blocks(list(meta.blocks.values()))
     return offload
 
 
-def build_denoiser(meta: MetaDenoiser, backend: Backend, context: ContextParallel | None, kernel: Kernel) -> nn.Module:
-    config, device = backend.config, backend.dist.device
-    if config.memory.stream_frozen and not frozen_parameters(meta.blocks):
-        raise UserError("memory.stream_frozen=true has nothing to stream: every block trains whole. Remove it.")
-    parallelize(meta, config, device, kernel, context, checkpointing_policies(config.memory, meta.blocks))
-    return backend.load(meta).train()
+def checkpointing_policies(memory: MemoryConfig, blocks: Iterable[str]) -> dict[str, str]:
+    """Return the gradient checkpointing policy of each block, by the block's name.
+
+    With `memory.checkpoint_blocks=N`, the first N blocks get `memory.checkpointing` and the rest get "none". The last
+    blocks are the ones to leave out, because the backward pass frees their activations first.
+    """
+    names = list(blocks)
+    count = memory.checkpoint_blocks or len(names)
+    if count > len(names):
+        raise UserError(f"memory.checkpoint_blocks={count} is more than the model's {len(names)} blocks. Lower it.")
+    return {name: memory.checkpointing if index < count else "none" for index, name in enumerate(names)}

@@ -1,4 +1,4 @@
-"""`vidtune plan`, which is also how `strategy=auto` is settled."""
+"""`vidtune plan`, which prints the memory that a job needs. The launcher also runs it to settle `strategy=auto`."""
 
 import itertools
 
@@ -6,62 +6,76 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
-from vidtune.planning.search import Search
+from vidtune.planning.search import Search, SearchResult
 from vidtune.utils import console
 
-_PLACES = {"gpu": "each GPU", "host": "host"}
+_COLUMN_TITLES = {"gpu": "each GPU", "host": "host"}
 
 
 def run(config: Config, for_training: bool = False) -> dict[str, object]:
-    """`for_training` plans for what is here, and says only what was chosen."""
-    planner = Planner(config, this_machine(config) if for_training else machine_for(config))
-    automatic, found = config.strategy.backend == "auto", None
+    """Plan a job and print the plan. If the job does not fit, search for overrides under which it would.
+
+    Args:
+        config: The job's config. With `strategy=auto`, the plan is for the settings that the search chooses.
+        for_training: Plan for this machine even if `hardware.*` describes another, and print no tables.
+
+    Returns:
+        The answer that `vidtune plan --json` prints.
+    """
+    machine = this_machine(config) if for_training else machine_for(config)
+    planner = Planner(config, machine)
+
+    automatic = config.strategy.backend == "auto"
+    found = None
     if automatic:
         found = Search(planner, config, keep=True).fastest()
+        # If nothing fits, the default strategy's plan shows what is too large.
         config = found.config if found else with_overrides(config, ["strategy=ddp"])
     plan = planner.plan(config)
+
     if not for_training:
         console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
         console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(config)}\n")
-        _show(plan)
+        _print_tables(plan)
+        if plan.fits:
+            console.say("It fits.")
     if not plan.fits:
         console.say(f"It does not fit: {plan.shortfall()}")
         found = None if automatic else Search(planner, config, keep=False).fastest()
-    elif not for_training:
-        console.say("It fits.")
+
     if found:
-        console.say(f"{'strategy=auto chose' if automatic else 'It would fit with'}: {' '.join(found.overrides)}")
+        lead = "strategy=auto chose" if automatic else "It would fit with"
+        console.say(f"{lead}: {' '.join(found.overrides)}")
         for note in found.notes:
             console.say(f"Note: {note}")
     elif not plan.fits:
         console.say(
-            "No savers make it fit. Lower data.size, data.frames or train.micro_batch, or train less with select."
+            "No memory optimizations make it fit. "
+            "Lower data.size, data.frames or train.micro_batch, or train less with select."
         )
-    return {
-        "fits": plan.fits,
-        **{f"{where}_peak_gib": round(plan.peak(where) / GIB, 3) for where in _PLACES},
-        "disk_gib": round(plan.peak("disk") / GIB, 3),
-        "overrides": list(found.overrides) if found else [],
-        "items": [
-            {"phase": phase, "where": where, "name": name, "gib": round(size / GIB, 3), "source": source}
-            for phase, where, name, size, source, _ in plan.items
-        ],
-    }
+    return _answer(plan, found)
 
 
-def _show(plan: MemoryPlan) -> None:
-    places = {where: label for where, label in _PLACES.items() if plan.peak(where)}
+def _print_tables(plan: MemoryPlan) -> None:
+    """Print each phase's total, and then the items of the phases that matter most."""
+    places = [where for where in _COLUMN_TITLES if plan.peak(where)]
     totals = {where: plan.phases(where) for where in places}
-    rows = [[phase, *(_gib(totals[where][phase]) for where in places)] for phase in totals["host"]]
-    console.table(("GiB", *places.values()), [*rows, ["peak", *(_gib(plan.peak(where)) for where in places)]])
-    # Training is always itemised, and so is any phase that sets a peak.
-    shown = {"training", "disk", *(max(phases, key=phases.__getitem__) for phases in totals.values())}
-    for phase, items in itertools.groupby(
-        (item for item in plan.items if item.phase in shown), lambda item: item.phase
-    ):
-        ordered = sorted(items, key=lambda item: item.where)
-        console.say()
-        console.table((phase, "where", "GiB", "how"), [(i.name, i.where, _gib(i.size), i.source) for i in ordered])
+    rows = []
+    for phase in totals["host"]:
+        rows.append([phase, *(_gib(totals[where][phase]) for where in places)])
+    rows.append(["peak", *(_gib(plan.peak(where)) for where in places)])
+    console.table(("GiB", *(_COLUMN_TITLES[where] for where in places)), rows)
+
+    # Training and the disk are always itemised, and so is any phase that sets a peak.
+    itemised = {"training", "disk"}
+    for phases in totals.values():
+        itemised.add(max(phases, key=phases.__getitem__))
+    for phase, items in itertools.groupby(plan.items, key=lambda item: item.phase):
+        if phase in itemised:
+            by_place = sorted(items, key=lambda item: item.where)
+            lines = [(item.name, item.where, _gib(item.size), item.source) for item in by_place]
+            console.say()
+            console.table((phase, "where", "GiB", "how"), lines)
     console.say(
         "\ntraced: by running the code on fake tensors. counted: from the model's tensors.\n"
         "modelled: by a formula. allowance: a fixed figure.\n"
@@ -70,3 +84,24 @@ def _show(plan: MemoryPlan) -> None:
 
 def _gib(size: float) -> str:
     return f"{size / GIB:6.2f}"
+
+
+def _answer(plan: MemoryPlan, found: SearchResult | None) -> dict[str, object]:
+    items = [
+        {
+            "phase": item.phase,
+            "where": item.where,
+            "name": item.name,
+            "gib": round(item.size / GIB, 3),
+            "source": item.source,
+        }
+        for item in plan.items
+    ]
+    return {
+        "fits": plan.fits,
+        "gpu_peak_gib": round(plan.peak("gpu") / GIB, 3),
+        "host_peak_gib": round(plan.peak("host") / GIB, 3),
+        "disk_gib": round(plan.peak("disk") / GIB, 3),
+        "overrides": list(found.overrides) if found else [],
+        "items": items,
+    }

@@ -1,4 +1,7 @@
-"""A plan: what each phase of a job holds, and where."""
+"""`MemoryPlan`, which lists what each phase of a job holds in memory, and `Machine`, the hardware that it is for.
+
+All sizes are in bytes. "The host" is a node's CPU memory.
+"""
 
 import contextlib
 import math
@@ -15,14 +18,138 @@ from vidtune.config.schema import Config
 from vidtune.errors import UserError
 
 GIB = 2**30
-_GPUS_IN_A_NODE = 8
+
+# How a size was found: by running the code on fake tensors, by adding up the model's tensors, by a formula, or by
+# taking a fixed figure. `vidtune plan --json` prints these words.
+TRACED = "traced"
+COUNTED = "counted"
+MODELLED = "modelled"
+ALLOWED = "allowance"
+
+# What each process needs apart from its tensors. docs/memory.md compares these allowances with measurements.
+CUDA_CONTEXT = 1.0 * GIB
+NCCL_BUFFERS = 1.0 * GIB
+FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
+PROCESS_ON_CPU = 0.55 * GIB  # This is the peak of a job on a miniature model.
+PROCESS_WITH_CUDA = 3.0 * GIB
+
+_GPUS_PER_NODE = 8
+
+
+class PlanItem(NamedTuple):
+    """One line of a plan: something that takes up space during one phase of the job.
+
+    Attributes:
+        phase: The phase, such as "loading" or "training".
+        where: "gpu", "host" or "disk".
+        name: What takes the space, such as "weights".
+        size: The bytes on each GPU, on each node's host, or on the disk.
+        source: How the size was found: `TRACED`, `COUNTED`, `MODELLED` or `ALLOWED`.
+        holders: For an item on the host, the number of the node's ranks whose copies `size` adds up.
+    """
+
+    phase: str
+    where: str
+    name: str
+    size: float
+    source: str
+    holders: int = 1
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The memory that a job needs on a machine. Phases do not overlap, so the peak is the largest phase's total."""
+
+    machine: "Machine"
+    items: list[PlanItem]
+
+    def phases(self, where: str, allowances: bool = True) -> dict[str, float]:
+        """Return each phase's total on "gpu", "host" or "disk". With `allowances=False`, only tensors count."""
+        totals: dict[str, float] = {}
+        for item in self.items:
+            if item.where == where and (allowances or item.source != ALLOWED):
+                totals[item.phase] = totals.get(item.phase, 0) + item.size
+        return totals
+
+    def peak(self, where: str, allowances: bool = True) -> float:
+        """Return the largest of the phases' totals in one place, or 0 if nothing is there."""
+        return max(self.phases(where, allowances).values(), default=0)
+
+    def first_rank_host_peak(self) -> float:
+        """Return the host memory of rank 0 alone, which also holds everything that a node needs only once."""
+        own_items = [item._replace(size=item.size / item.holders) for item in self.items]
+        return MemoryPlan(self.machine, own_items).peak("host")
+
+    @property
+    def fits(self) -> bool:
+        """Whether every phase fits in GPU memory and in host memory. Disk space is not checked."""
+        return not self._excesses()
+
+    def shortfall(self) -> str:
+        """Return a sentence about the phase that is furthest over its limit. The plan must be one that does not fit."""
+        excesses = self._excesses()
+        where, phase = max(excesses, key=lambda key: excesses[key])
+        needed, excess = self.phases(where)[phase], excesses[where, phase]
+        place = "each GPU" if where == "gpu" else "the host"
+        return f"{phase} needs {needed / GIB:.1f} GiB on {place}, {excess / GIB:.1f} too many."
+
+    def _excesses(self) -> dict[tuple[str, str], float]:
+        """Return the bytes over the limit, for each place and phase that does not fit."""
+        excesses = {}
+        for where, limit in (("gpu", self.machine.gpu_bytes), ("host", self.machine.host_bytes)):
+            for phase, size in self.phases(where).items():
+                if size > limit:
+                    excesses[where, phase] = size - limit
+        return excesses
+
+
+class PhaseBuilder:
+    """Collects the items of one phase. Sizes are given for one rank, and those of 0 are left out of the result."""
+
+    def __init__(self, name: str, machine: "Machine") -> None:
+        self._name = name
+        self._machine = machine
+        self._items: list[PlanItem] = []
+
+    def on_device(self, name: str, size: float, source: str) -> None:
+        """Add something that each rank holds on its GPU, or on the host if the machine has no GPU."""
+        if self._machine.gpu:
+            self._items.append(PlanItem(self._name, "gpu", name, size, source))
+        else:
+            self.on_host(name, size, source)
+
+    def on_host(self, name: str, size: float, source: str, once: bool = False) -> None:
+        """Add something that each of a node's ranks holds on the host, or with `once`, that only one of them does."""
+        holders = 1 if once else self._machine.local_world_size
+        self._items.append(PlanItem(self._name, "host", name, size * holders, source, holders))
+
+    def finish(self) -> list[PlanItem]:
+        """Add the allowances that every phase needs, and return the phase's items. Call this only once."""
+        machine = self._machine
+        if machine.gpu:
+            tensors = sum(item.size for item in self._items if item.where == "gpu")
+            self.on_device("fragmentation", FRAGMENTATION * tensors, ALLOWED)
+            self.on_device("CUDA context", machine.outside_allocator, ALLOWED)
+        self.on_host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else PROCESS_ON_CPU, ALLOWED)
+        return [item for item in self._items if item.size > 0]
 
 
 @dataclass(frozen=True)
 class Machine:
-    ranks: int
-    local_ranks: int
-    # Of each GPU, or 0 if there is none, and of each node.
+    """The hardware that a plan is for, which may span several nodes.
+
+    Attributes:
+        world_size: The number of ranks.
+        local_world_size: The number of ranks on each node.
+        gpu_bytes: The memory of each GPU, or 0 if the job runs on CPUs.
+        host_bytes: The host memory of each node, which is infinite if it is not known.
+        name: The GPU's name, for display.
+        card: The GPU's specification, if its type is a known one.
+        bf16: Whether the device supports bf16.
+    """
+
+    world_size: int
+    local_world_size: int
     gpu_bytes: float
     host_bytes: float
     name: str = "CPU"
@@ -31,137 +158,80 @@ class Machine:
 
     @property
     def gpu(self) -> bool:
+        """Whether the ranks have GPUs."""
         return self.gpu_bytes > 0
+
+    @property
+    def outside_allocator(self) -> float:
+        """The allowance for GPU memory that PyTorch's allocator does not see: the CUDA context and NCCL's buffers."""
+        if self.world_size > 1:
+            return CUDA_CONTEXT + NCCL_BUFFERS
+        return CUDA_CONTEXT
 
     def __str__(self) -> str:
         host = f"{self.host_bytes / GIB:.0f} GiB" if self.host_bytes < math.inf else "no limit"
         devices = f"{self.name} of {self.gpu_bytes / GIB:.1f} GiB" if self.gpu else "CPU process"
-        return f"{self.ranks} × {devices}; host memory: {host}"
+        return f"{self.world_size} × {devices}; host memory: {host}"
 
 
 def machine_for(config: Config) -> Machine:
-    hardware, here = config.hardware, this_machine(config)
+    """Return the machine that `hardware.*` describes, or this one if those keys describe no GPU."""
+    hardware = config.hardware
+    here = this_machine(config)
     if not (hardware.gpus or hardware.gpu or hardware.gpu_gib):
         return here
+
     card = GPUS.get(hardware.gpu or "")
-    gib = hardware.gpu_gib or (card.gib if card else here.gpu_bytes / GIB)
-    if not gib:
+    gpu_gib = hardware.gpu_gib or (card.gib if card else here.gpu_bytes / GIB)
+    if not gpu_gib:
         raise UserError(
             f"hardware.gpus={hardware.gpus} needs hardware.gpu_gib or hardware.gpu, as there is no GPU here."
         )
-    ranks = hardware.gpus or config.strategy.processes or 1
-    host = hardware.host_gib * GIB if hardware.host_gib else math.inf
-    name = hardware.gpu or "GPU"
-    return Machine(ranks, min(ranks, _GPUS_IN_A_NODE), gib * GIB, host, name, card, card.bf16 if card else True)
+    world_size = hardware.gpus or config.strategy.processes or 1
+    return Machine(
+        world_size=world_size,
+        local_world_size=min(world_size, _GPUS_PER_NODE),
+        gpu_bytes=gpu_gib * GIB,
+        host_bytes=hardware.host_gib * GIB if hardware.host_gib else math.inf,
+        name=hardware.gpu or "GPU",
+        card=card,
+        bf16=card.bf16 if card else True,
+    )
 
 
 def this_machine(config: Config) -> Machine:
-    """What is here, with no more memory than `hardware.*` allows."""
-    hardware, gpus = config.hardware, 0 if config.hardware.gpus == 0 else torch.cuda.device_count()
-    ranks = int(os.environ.get("WORLD_SIZE", "0"))
-    ranks = ranks or config.strategy.processes or gpus or 1
-    local = min(ranks, gpus or ranks)
-    host = hardware.host_gib * GIB if hardware.host_gib else _host_bytes()
+    """Return the machine that this process runs on.
+
+    `hardware.gpu_gib` or `hardware.gpu` can lower its GPU memory, `hardware.host_gib` replaces its host memory, and
+    `hardware.gpus=0` hides its GPUs.
+    """
+    hardware = config.hardware
+    gpus = 0 if hardware.gpus == 0 else torch.cuda.device_count()
+    world_size = int(os.environ.get("WORLD_SIZE", "0")) or config.strategy.processes or gpus or 1
+    host_bytes = hardware.host_gib * GIB if hardware.host_gib else _host_bytes()
     if not gpus:
-        return Machine(ranks, local, 0, host)
+        return Machine(world_size, local_world_size=world_size, gpu_bytes=0, host_bytes=host_bytes)
+
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
-    letters = "".join(filter(str.isalnum, device.name.lower()))
-    card = next((card for name, card in GPUS.items() if name in letters), None)
-    asked = hardware.gpu_gib or (GPUS[hardware.gpu].gib if hardware.gpu else math.inf)
-    return Machine(ranks, local, min(device.total_memory, asked * GIB), host, device.name, card, device.major >= 8)
+    # "NVIDIA GeForce RTX 4090" becomes "nvidiageforcertx4090", which contains the known type "rtx4090".
+    compact_name = "".join(filter(str.isalnum, device.name.lower()))
+    card = next((spec for name, spec in GPUS.items() if name in compact_name), None)
+    limit_gib = hardware.gpu_gib or (GPUS[hardware.gpu].gib if hardware.gpu else math.inf)
+    return Machine(
+        world_size=world_size,
+        local_world_size=min(world_size, gpus),
+        gpu_bytes=min(device.total_memory, limit_gib * GIB),
+        host_bytes=host_bytes,
+        name=device.name,
+        card=card,
+        bf16=device.major >= 8,
+    )
 
 
 def _host_bytes() -> int:
-    """A container's limit counts, where there is one."""
+    """Return this node's memory, or its container's limit (cgroup v2 or v1) if that is lower."""
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
-
-
-# For each process, apart from tensors. docs/memory.md sets them beside measurements.
-CUDA_CONTEXT = 1.0 * GIB
-NCCL_BUFFERS = 1.0 * GIB
-FRAGMENTATION = 0.05
-PROCESS_ON_CPU = 0.55 * GIB  # The peak of a job on a miniature.
-PROCESS_WITH_CUDA = 3.0 * GIB
-
-TRACED, COUNTED, MODELLED, ALLOWED = "traced", "counted", "modelled", "allowance"
-
-
-class PlanItem(NamedTuple):
-    phase: str
-    # gpu (each one), host (each node) or disk.
-    where: str
-    name: str
-    size: float
-    source: str
-    # How many of a node's ranks hold it.
-    holders: int = 1
-
-
-class Phase:
-    """Takes one rank's terms. Without a GPU, the device's are the host's."""
-
-    def __init__(self, name: str, machine: Machine) -> None:
-        self._name, self._machine = name, machine
-        self._items: list[PlanItem] = []
-
-    def device(self, name: str, size: float, source: str) -> None:
-        if self._machine.gpu:
-            self._items.append(PlanItem(self._name, "gpu", name, size, source))
-        else:
-            self.host(name, size, source)
-
-    def host(self, name: str, size: float, source: str, once: bool = False) -> None:
-        holders = 1 if once else self._machine.local_ranks
-        self._items.append(PlanItem(self._name, "host", name, size * holders, source, holders))
-
-    def closed(self) -> list[PlanItem]:
-        machine = self._machine
-        if machine.gpu:
-            tensors = sum(item.size for item in self._items if item.where == "gpu")
-            self.device("fragmentation", FRAGMENTATION * tensors, ALLOWED)
-            self.device("CUDA context", outside_allocator(machine), ALLOWED)
-        self.host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else PROCESS_ON_CPU, ALLOWED)
-        return [item for item in self._items if item.size > 0]
-
-
-def outside_allocator(machine: Machine) -> float:
-    return CUDA_CONTEXT + NCCL_BUFFERS * (machine.ranks > 1)
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    machine: Machine
-    items: list[PlanItem]
-
-    def phases(self, where: str, allowances: bool = True) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for item in self.items:
-            if item.where == where and (allowances or item.source != ALLOWED):
-                totals[item.phase] = totals.get(item.phase, 0) + item.size
-        return totals
-
-    def peak(self, where: str, allowances: bool = True) -> float:
-        return max(self.phases(where, allowances).values(), default=0)
-
-    def first_rank_host_peak(self) -> float:
-        own = [item._replace(size=item.size / item.holders) for item in self.items]
-        return MemoryPlan(self.machine, own).peak("host")
-
-    def excesses(self) -> dict[tuple[str, str], float]:
-        """The bytes too many, for each place and phase that does not fit."""
-        limits = {"gpu": self.machine.gpu_bytes, "host": self.machine.host_bytes}
-        sizes = {(where, phase): size - limits[where] for where in limits for phase, size in self.phases(where).items()}
-        return {key: excess for key, excess in sizes.items() if excess > 0}
-
-    @property
-    def fits(self) -> bool:
-        return not self.excesses()
-
-    def shortfall(self) -> str:
-        (where, phase), excess = max(self.excesses().items(), key=lambda pair: pair[1])
-        need, place = self.phases(where)[phase], "each GPU" if where == "gpu" else "the host"
-        return f"{phase} needs {need / GIB:.1f} GiB on {place}, {excess / GIB:.1f} too many."

@@ -1,271 +1,423 @@
-"""Puts a job's traces and models together, phase by phase."""
+"""`Planner`, which combines traces, tensor sizes and the backend's memory layout into a plan for each phase of a job.
 
-import contextlib
+All sizes are in bytes. The names of phases and items are printed by `vidtune plan --json`, so scripts depend on them.
+"""
+
 import dataclasses
 import math
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import nn
 
 from vidtune.config.schema import Config, MemoryConfig
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
 from vidtune.denoiser.precision import Precision, choose_precision
 from vidtune.denoiser.selection import resolve_selection
-from vidtune.distributed.ddp import require_single_process
+from vidtune.distributed.backends import backend_class
+from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJob
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import LazyParts, placement
 from vidtune.models.factory import open_adapter
-from vidtune.planning.encoders import FrozenParts
-from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, Phase, PlanItem
-from vidtune.planning.sizes import Layout, Sizes, lay_out, measure
-from vidtune.planning.tracing import StepTrace, shortened, spans, trace_inference, trace_step
+from vidtune.planning.encoders import FrozenComponents
+from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
+from vidtune.planning.sizes import measure_sizes
+from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
 from vidtune.types import Bucket
 from vidtune.utils.modules import CPU, readers_at_once
 from vidtune.utils.tensor_files import SHARD_BYTES
 
-_CLIPS_DECODED_AHEAD, _STEPS_PREFETCHED, _CLIPS_COSTED = 10, 3, 1000
-# Under these a trace does each piece of arithmetic once.
-UNCHECKED = (
-    *("memory.checkpointing=none", "memory.checkpoint_blocks=null"),
-    *("memory.offload_activations=false", "memory.chunks=1"),
+Result = TypeVar("Result")
+
+# With these overrides nothing is recomputed, so a trace counts each of the model's FLOPs once.
+NO_RECOMPUTATION = (
+    "memory.checkpointing=none",
+    "memory.checkpoint_blocks=null",
+    "memory.offload_activations=false",
+    "memory.chunks=1",
 )
+
+# The phases that fill the cache, before the denoiser trains.
+ENCODING_CAPTIONS = "encoding captions"
+ENCODING_CLIPS = "encoding clips"
+
+_CLIPS_DECODED_AHEAD = 10
+_STEPS_PREFETCHED = 3
+# The planner does not read the dataset, so it gives the cache's size for at most this many clips.
+_CLIPS_IN_CACHE = 1000
 
 
 class Untraceable(UserError):
-    pass
-
-
-def largest_bucket(config: Config, adapter: Adapter) -> Bucket:
-    return max(Buckets(config.data, adapter.geometry()).all, key=math.prod)
+    """The model does something that fake tensors cannot, such as reading a value. It may still train."""
 
 
 class Planner:
-    """Plans one experiment under any strategy, precision and savers. It reads no weight and no clip."""
+    """Estimates the memory of one experiment on one machine. It reads no weight and no clip.
+
+    The constructor's config fixes the model, the weights that train and the buckets, and the constructor reads the
+    model's config files. Each method takes a config of its own, which may differ from that one in strategy, precision
+    and memory optimizations. Traces are cached, so planning many such variants costs little.
+
+    Any method that traces or measures the model may raise `Untraceable`.
+
+    Attributes:
+        machine: The hardware to plan for.
+        adapter: The model's adapter. It has random weights in place of pretrained ones.
+        blocks: The denoiser's blocks by name, on the meta device.
+        bucket: The clip size that is planned for, which is the largest that the config allows.
+    """
 
     def __init__(self, config: Config, machine: Machine) -> None:
         self.machine = machine
-        # Random weights need only the configs, and the presets carry theirs.
         model = config.model
-        self.adapter = open_adapter(
-            dataclasses.replace(model, weights="random") if model.weights == "pretrained" else model
-        )
+        if model.weights == "pretrained":
+            # Random weights need only the model's config files, and the presets carry theirs.
+            model = dataclasses.replace(model, weights="random")
+        self.adapter = open_adapter(model)
         self._empty = self.adapter.parts.empty(self.adapter.denoiser)
         self._selection = resolve_selection(config.select, self.adapter, self._empty)
         self.blocks = find_blocks(self._empty, self.adapter)
-        self.bucket = largest_bucket(config, self.adapter)
-        self._frozen = FrozenParts(self.adapter, machine.gpu)
+        self.bucket = largest_configured_bucket(config, self.adapter)
+        self._frozen = FrozenComponents(self.adapter, machine.gpu)
+        # Whether repeated blocks are removed before tracing.
         self._shortens = True
-        self._known: dict[str, Any] = {}
+        self._cache: dict[str, Any] = {}
 
     def plan(self, config: Config) -> MemoryPlan:
-        items = [*self.loading(config), *self.encoding(config), *self.training(config), *self.sampling(config)]
-        return MemoryPlan(self.machine, [*items, *self.saving(config), *self._disk(config)])
+        """Return the plan for the whole job."""
+        items = [
+            *self.loading(config),
+            *self.encoding(config),
+            *self.training(config),
+            *self.sampling(config),
+            *self.saving(config),
+            *self.disk(config),
+        ]
+        return MemoryPlan(self.machine, items)
 
-    def precision(self, config: Config) -> Precision:
-        device = "cuda" if self.machine.gpu else "cpu"
-        return choose_precision(config.precision, config.model.native.dtype, device, self.machine.bf16)
-
-    def can_place(self, override: str) -> bool:
-        """Whether this model's encoders take an override such as memory.vae=tiled."""
-
-        def accepted() -> bool:
-            changes: dict[str, Any] = dict([override.removeprefix("memory.").split("=")])
-            with contextlib.suppress(UserError):
-                return LazyParts(self.adapter, CPU, MemoryConfig(**changes)) is not None
-            return False
-
-        return self._once(accepted, override)
-
-    def calls(self, config: Config) -> tuple[int, int]:
-        """The micro-batches that a rank runs in a step, and the samples in each."""
-        if self.machine.ranks % (team := config.strategy.context_parallel):
-            raise UserError(f"strategy.context_parallel={team} must divide the {self.machine.ranks} processes.")
-        own = math.ceil(config.train.batch_size / (self.machine.ranks // team))
-        return math.ceil(own / config.train.micro_batch), min(own, config.train.micro_batch)
-
-    def trace(self, config: Config) -> StepTrace:
-        memory, dtypes, rows = config.memory, self.precision(config), self.calls(config)[1]
-
-        def traced() -> StepTrace:
-            meta, counts = self._meta(config)
-            return trace_step(
-                meta, config, self.bucket, rows, self.machine.gpu, checkpointing_policies(memory, self.blocks), counts
-            )
-
-        savers = (memory.checkpointing, memory.checkpoint_blocks, memory.offload_activations, memory.chunks)
-        manner = (config.speed.attention == "math", config.strategy.context_parallel, config.strategy.stage == 3)
-        return self._once(traced, "trace", dtypes, rows, savers, manner)
-
-    def _inference(self, config: Config) -> int:
-        def traced() -> int:
-            return trace_inference(self._meta(config)[0], config, self.bucket, self.machine.gpu)
-
-        manner = (config.memory.chunks, config.speed.attention == "math", config.strategy.context_parallel)
-        return self._once(traced, "inference", self.precision(config), manner)
-
-    def sizes(self, config: Config) -> Sizes:
-        kind = config.memory.optimizer
-        return self._once(lambda: measure(*self._meta(config), kind), "sizes", self.precision(config), "8bit" in kind)
-
-    def layout(self, config: Config) -> Layout:
-        if config.memory.step_in_backward:
-            require_single_process(self.machine.ranks, self.precision(config))
-        # Clips of different shapes make several micro-batches of what would fit in one.
-        accumulates = math.prod(self.calls(config)) > 1
-        return lay_out(config, self.sizes(config), self.machine, self.precision(config), accumulates)
-
-    def _once(self, make: Callable[[], Any], *key: object) -> Any:
-        if repr(key) not in self._known:
-            try:
-                self._known[repr(key)] = make()
-            except UserError:
-                raise
-            except Exception as error:  # An outside model may do what fake tensors cannot, and still train.
-                if not (self._shortens and isinstance(error, IndexError | KeyError)):
-                    reason = traceback.format_exception_only(error)[0].splitlines()[0]
-                    raise Untraceable(f"This model cannot be traced on fake tensors ({reason}).") from error
-                self._shortens = False  # This denoiser looks its blocks up by number.
-                return self._once(make, *key)
-        return self._known[repr(key)]
-
-    def _meta(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
-        degree_of = checkpointing_policies(config.memory, self.blocks)
-        counts = dict.fromkeys(degree_of, 1)
-        if self._shortens:
-            counts = spans(self._empty, degree_of, self._selection)
-        return shortened(self.adapter, self._empty, self._selection, self.precision(config), counts), counts
+    # The phases of a job
 
     def loading(self, config: Config) -> list[PlanItem]:
-        phase, layout, largest = Phase("loading", self.machine), self.layout(config), self.sizes(config).largest
-        phase.device("weights", layout.weights, COUNTED)
-        phase.host("weights, offloaded", layout.host.get("weights", 0), COUNTED)
-        phase.host("tensors being read and cast", 2 * readers_at_once() * largest, MODELLED)
-        return phase.closed()
+        """Return what is held while the denoiser's weights are read."""
+        layout = self.layout(config)
+        phase = PhaseBuilder("loading", self.machine)
+        phase.on_device("weights", layout.device.weights, COUNTED)
+        phase.on_host("weights, offloaded", layout.host.weights, COUNTED)
+        phase.on_host("tensors being read and cast", 2 * readers_at_once() * self.sizes(config).largest, MODELLED)
+        return phase.finish()
 
     def encoding(self, config: Config) -> list[PlanItem]:
-        adapter = self.adapter
-        self._once(lambda: LazyParts(adapter, CPU, config.memory), config.memory.vae, config.memory.text_encoder)
-        text, clips = Phase("encoding captions", self.machine), Phase("encoding clips", self.machine)
-        self._load(text, config, adapter.text_parts)
-        layer = max((self._frozen.weights(name).layer for name in adapter.text_parts), default=0)
-        (text.host if config.memory.text_encoder == "host" else text.device)("activations", layer, MODELLED)
-        self._load(clips, config, (*adapter.video_parts, *adapter.condition_parts))
-        self._run_vae(clips, config, self.bucket, decoding=False)
-        # Conditioning makes a masked copy of the clip, and a noised one.
-        clips.device("conditioning", 24 * math.prod(self.bucket) * bool(adapter.condition_parts), MODELLED)
-        clips.host("decoded clips", 3 * math.prod(self.bucket) * _CLIPS_DECODED_AHEAD, MODELLED)
-        return (text.closed() if adapter.text_parts else []) + clips.closed()
+        """Return what is held while the captions are encoded, and then while the clips are."""
+        adapter, memory = self.adapter, config.memory
+        self._require_placement(memory)
+        items = []
+
+        if adapter.text_parts:
+            captions = PhaseBuilder(ENCODING_CAPTIONS, self.machine)
+            self._add_components(captions, config, adapter.text_parts)
+            # A text encoder is not traced. Its activations are taken to be as large as one layer's weights.
+            activations = max(self._frozen.weights(name).largest_layer for name in adapter.text_parts)
+            if memory.text_encoder == "host":
+                captions.on_host("activations", activations, MODELLED)
+            else:
+                captions.on_device("activations", activations, MODELLED)
+            items += captions.finish()
+
+        clips = PhaseBuilder(ENCODING_CLIPS, self.machine)
+        pixels = math.prod(self.bucket)
+        self._add_components(clips, config, (*adapter.video_parts, *adapter.condition_parts))
+        self._add_vae_activations(clips, config, self.bucket, decoding=False)
+        if adapter.condition_parts:
+            # Conditioning makes a masked copy of the clip and a noised one, each with three channels in fp32.
+            clips.on_device("conditioning", 2 * 12 * pixels, MODELLED)
+        clips.on_host("decoded clips", 3 * pixels * _CLIPS_DECODED_AHEAD, MODELLED)
+        return items + clips.finish()
 
     def training(self, config: Config) -> list[PlanItem]:
-        phase, layout, trace = self._resident("training", config), self.layout(config), self.trace(config)
-        worst = max(trace.moments, key=lambda moment: moment.activations + layout.gradual * moment.gradients)
-        passing = worst.activations + layout.gradual * worst.gradients + layout.passing
-        every = layout.gradual * self.sizes(config).all.trainable
-        if passing >= every + layout.update:
-            phase.device("gradients", layout.gradients + layout.gradual * worst.gradients, TRACED)
-            phase.device("activations", worst.activations, TRACED)
-            phase.device("communication and staging", layout.passing, MODELLED)
+        """Return what is held at the peak of a training step, and while clips are encoded between steps if they are."""
+        phase = self._phase_between_steps("training", config)
+        layout, trace = self.layout(config), self.trace(config)
+
+        # The peak comes either during the forward and backward pass, or in the optimizer step.
+        share = layout.gradient_share
+        worst = max(trace.moments, key=lambda segment: segment.activations + share * segment.gradients)
+        gradients_at_worst = share * worst.gradients
+        gradients_at_end = share * self.sizes(config).all.trainable
+        peak_in_pass = worst.activations + gradients_at_worst + layout.pass_workspace
+        peak_in_update = gradients_at_end + layout.update_workspace
+        if peak_in_pass >= peak_in_update:
+            phase.on_device("gradients", layout.device.gradients + gradients_at_worst, TRACED)
+            phase.on_device("activations", worst.activations, TRACED)
+            phase.on_device("communication and staging", layout.pass_workspace, MODELLED)
         else:
-            phase.device("gradients", layout.gradients + every, COUNTED)
-            phase.device("the update", layout.update, MODELLED)
-        phase.host("gradients, offloaded", layout.host.get("gradients", 0), COUNTED)
-        phase.host("batches", 3 * self._sample_bytes() * math.prod(self.calls(config)) * _STEPS_PREFETCHED, MODELLED)
-        if not self._encodes_while_training(config):
-            return phase.closed()
-        encoding = self._resident("encoding between steps", config)
-        self._run_vae(encoding, config, self.bucket, decoding=False)
-        return phase.closed() + encoding.closed()
+            phase.on_device("gradients", layout.device.gradients + gradients_at_end, COUNTED)
+            phase.on_device("the update", layout.update_workspace, MODELLED)
+        phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
+        samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
+        phase.on_host("batches", 3 * self._sample_bytes() * samples_prefetched, MODELLED)
+        items = phase.finish()
+
+        if _encodes_while_training(config):
+            encoding = self._phase_between_steps("encoding between steps", config)
+            self._add_vae_activations(encoding, config, self.bucket, decoding=False)
+            items += encoding.finish()
+        return items
 
     def sampling(self, config: Config) -> list[PlanItem]:
+        """Return what is held while validation denoises a video, and then while it decodes it."""
         validation = config.validation
         if not (validation.enabled and validation.sample_count(config.train.steps)):
             return []
-        bucket = Bucket(validation.frames or self.bucket.frames, *(validation.size or self.bucket[1:]))
-        bucket = bucket._replace(frames=self.adapter.geometry().frames_within(bucket.frames))
-        denoising, decoding = self._resident("sampling", config), self._resident("decoding samples", config)
-        denoising.device("activations", self._inference(config) * math.prod(bucket) / math.prod(self.bucket), TRACED)
-        denoising.device("communication and staging", self.layout(config).passing, MODELLED)
+        frames = self.adapter.geometry().frames_within(validation.frames or self.bucket.frames)
+        height, width = validation.size or (self.bucket.height, self.bucket.width)
+        bucket = Bucket(frames, height, width)
+
+        denoising = self._phase_between_steps("sampling", config)
+        # The trace is of the training bucket, and is scaled to the size of the samples.
+        traced_peak = self._inference_peak(config)
+        denoising.on_device("activations", traced_peak * math.prod(bucket) / math.prod(self.bucket), TRACED)
+        denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         if len(self.adapter.denoisers()) > 1:
-            outside, block = self._fp32_sizes()
-            denoising.device(
-                "the other expert, a block at a time in fp32", outside + block + self._inference(config), MODELLED
-            )
-        self._load(decoding, config, ("vae",))
-        self._run_vae(decoding, config, bucket, decoding=True)
-        return denoising.closed() + decoding.closed()
+            block_sizes = [_fp32_bytes(block) for block in self.blocks.values()]
+            outside_blocks = _fp32_bytes(self._empty) - sum(block_sizes)
+            size = outside_blocks + max(block_sizes) + traced_peak
+            denoising.on_device("the other expert, a block at a time in fp32", size, MODELLED)
+
+        decoding = self._phase_between_steps("decoding samples", config)
+        self._add_components(decoding, config, ["vae"])
+        self._add_vae_activations(decoding, config, bucket, decoding=True)
+        return denoising.finish() + decoding.finish()
 
     def saving(self, config: Config) -> list[PlanItem]:
-        phase, sizes = self._resident("saving", config), self.sizes(config)
-        phase.device(
-            "a gathered tensor", 2 * sizes.largest_trainable * (config.strategy.backend != "accelerate"), MODELLED
-        )
-        # Tensors that are whole on the host are written from where they are.
-        copied = self.machine.gpu or config.strategy.backend == "fsdp" or config.strategy.stage
-        if copied and not self._staged_bytes(config):
-            phase.host("a shard being written", min(SHARD_BYTES, sizes.optimizer), MODELLED, once=True)
-        return phase.closed()
+        """Return what is held while a checkpoint is saved."""
+        phase = self._phase_between_steps("saving", config)
+        sizes = self.sizes(config)
+        sharded = backend_class(config).shards_state
+        if sharded:
+            phase.on_device("a gathered tensor", 2 * sizes.largest_trainable, MODELLED)
+        # Tensors that are already whole and on the host are written from where they are. Others are copied there, as
+        # many at a time as go into one safetensors file.
+        if (self.machine.gpu or sharded) and not self._staged_checkpoint_bytes(config):
+            phase.on_host("a shard being written", min(SHARD_BYTES, sizes.optimizer), MODELLED, once=True)
+        return phase.finish()
 
-    def _disk(self, config: Config) -> list[PlanItem]:
-        parts, sizes, checkpoint = self.adapter.parts, self.sizes(config), config.checkpoint
-        denoiser = sum(value.numel() for value in self._empty.parameters())
-        others = sum(self._frozen.weights(name).whole for name in parts.names if name != self.adapter.denoiser)
-        clips = min(_CLIPS_COSTED, config.train.steps * config.train.batch_size)
-        lora_alone = not self._selection.parameters
-        terms = {
-            "checkpoints": self._checkpoint_bytes(config) * (checkpoint.keep_last + 1 + checkpoint.keep_best),
-            "export": (sizes.all.trainable if lora_alone else 4 * denoiser) * config.run.export,
-            "base model, twice this if stored in fp32": (2 * denoiser + others)
-            * (config.model.weights == "pretrained"),
-            f"cache, for {clips:,} clips": clips * self._sample_bytes() * config.data.cache,
-        }
-        return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in terms.items() if size]
+    def disk(self, config: Config) -> list[PlanItem]:
+        """Return the disk space for checkpoints, the export, the downloaded base model and the cache."""
+        parts, checkpoint = self.adapter.parts, config.checkpoint
+        denoiser_numel = sum(parameter.numel() for parameter in self._empty.parameters())
+        other_parts = sum(self._frozen.weights(name).total for name in parts.names if name != self.adapter.denoiser)
 
-    def _resident(self, name: str, config: Config) -> Phase:
-        """A phase that begins with what is held between two steps."""
-        phase, layout = Phase(name, self.machine), self.layout(config)
-        source = COUNTED if config.strategy.backend == "accelerate" else MODELLED
-        for label, key in (("weights", "weights"), ("optimizer", "optimizer"), ("EMA", "ema")):
-            phase.device(label, getattr(layout, key), source)
-            phase.host(f"{label}, offloaded", layout.host.get(key, 0), source)
-        phase.device("gradient buckets", layout.buffers, MODELLED)
-        phase.host("a checkpoint, staged", self._staged_bytes(config), COUNTED, once=True)
-        phase.host("activations, offloaded", self.trace(config).parked, TRACED)
-        if self._encodes_while_training(config):
+        # An old checkpoint is deleted only once the new one is whole, so there is one more than the number kept.
+        sizes = {"checkpoints": self._checkpoint_bytes(config) * (checkpoint.keep_last + 1 + checkpoint.keep_best)}
+        if config.run.export:
+            only_lora = not self._selection.parameters
+            sizes["export"] = self.sizes(config).all.trainable if only_lora else 4 * denoiser_numel
+        if config.model.weights == "pretrained":
+            sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
+        if config.data.cache:
+            clips = min(_CLIPS_IN_CACHE, config.train.steps * config.train.batch_size)
+            sizes[f"cache, for {clips:,} clips"] = clips * self._sample_bytes()
+        return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in sizes.items() if size]
+
+    def _phase_between_steps(self, name: str, config: Config) -> PhaseBuilder:
+        """Start a phase with everything that stays in memory from one training step to the next."""
+        layout = self.layout(config)
+        source = MODELLED if backend_class(config).shards_state else COUNTED
+        phase = PhaseBuilder(name, self.machine)
+        phase.on_device("weights", layout.device.weights, source)
+        phase.on_host("weights, offloaded", layout.host.weights, source)
+        phase.on_device("optimizer", layout.device.optimizer, source)
+        phase.on_host("optimizer, offloaded", layout.host.optimizer, source)
+        phase.on_device("EMA", layout.device.ema, source)
+        phase.on_host("EMA, offloaded", layout.host.ema, source)
+        phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
+        phase.on_host("a checkpoint, staged", self._staged_checkpoint_bytes(config), COUNTED, once=True)
+        phase.on_host("activations, offloaded", self.trace(config).parked, TRACED)
+        if _encodes_while_training(config):
             adapter = self.adapter
-            self._load(phase, config, (*adapter.text_parts, *adapter.video_parts, *adapter.condition_parts))
+            self._add_components(phase, config, (*adapter.text_parts, *adapter.video_parts, *adapter.condition_parts))
         return phase
 
-    def _encodes_while_training(self, config: Config) -> bool:
-        return not config.data.cache or config.data.source == "webdataset"
-
-    def _load(self, phase: Phase, config: Config, names: tuple[str, ...]) -> None:
+    def _add_components(self, phase: PhaseBuilder, config: Config, names: Iterable[str]) -> None:
+        """Add the weights of frozen components, where `memory.text_encoder` and `memory.vae` put them."""
         for name in dict.fromkeys(names):
-            weights, manner = self._frozen.weights(name), placement(self.adapter, config.memory, name)
-            away = {"host": weights.whole, "stream": weights.layered}.get(manner, 0)
-            phase.device(name, weights.whole - away + 2 * weights.layer * (manner == "stream"), COUNTED)
-            phase.host(f"{name}, offloaded", away, COUNTED)
+            weights = self._frozen.weights(name)
+            place = placement(self.adapter, config.memory, name)
+            if place == "host":
+                phase.on_host(f"{name}, offloaded", weights.total, COUNTED)
+            elif place == "stream":
+                # The layers stay on the host, and two at a time are on the device.
+                phase.on_device(name, weights.total - weights.in_layers + 2 * weights.largest_layer, COUNTED)
+                phase.on_host(f"{name}, offloaded", weights.in_layers, COUNTED)
+            else:
+                phase.on_device(name, weights.total, COUNTED)
 
-    def _run_vae(self, phase: Phase, config: Config, bucket: Bucket, decoding: bool) -> None:
-        arguments = (bucket, config.memory.vae == "tiled", decoding)
-        size = self._once(lambda: self._frozen.activations(*arguments), *arguments)
-        (phase.host if config.memory.vae == "host" else phase.device)("VAE activations", size, TRACED)
-
-    def _fp32_sizes(self) -> tuple[int, int]:
-        """Of what lies outside the blocks, and of the largest block."""
-        whole, *each = (4 * sum(v.numel() for v in part.parameters()) for part in (self._empty, *self.blocks.values()))
-        return whole - sum(each), max(each)
+    def _add_vae_activations(self, phase: PhaseBuilder, config: Config, bucket: Bucket, decoding: bool) -> None:
+        tiled = config.memory.vae == "tiled"
+        key = ("vae", bucket, tiled, decoding)
+        size = self._cached(key, lambda: self._frozen.vae_activations(bucket, tiled, decoding))
+        if config.memory.vae == "host":
+            phase.on_host("VAE activations", size, TRACED)
+        else:
+            phase.on_device("VAE activations", size, TRACED)
 
     def _sample_bytes(self) -> int:
-        return 4 * sum(map(math.prod, self.adapter.shapes(self.bucket).values()))
-
-    def _staged_bytes(self, config: Config) -> int:
-        """The copy that is written in the background. Its buffer is kept for the whole run."""
-        size = self._checkpoint_bytes(config)
-        return size if size <= config.checkpoint.background_gib * GIB else 0
+        """Return the size of one encoded sample in fp32."""
+        return 4 * sum(math.prod(shape) for shape in self.adapter.shapes(self.bucket).values())
 
     def _checkpoint_bytes(self, config: Config) -> int:
         sizes = self.sizes(config)
-        return sizes.all.trainable * (2 if config.ema.decay else 1) + sizes.optimizer
+        copies_of_weights = 2 if config.ema.decay else 1
+        return copies_of_weights * sizes.all.trainable + sizes.optimizer
+
+    def _staged_checkpoint_bytes(self, config: Config) -> int:
+        """Return the size of the host buffer for saving in the background, which is kept for the whole run.
+
+        It is 0 if a checkpoint is too large to be saved that way.
+        """
+        size = self._checkpoint_bytes(config)
+        return size if size <= config.checkpoint.background_gib * GIB else 0
+
+    # The measurements that the phases are made from
+
+    def precision(self, config: Config) -> Precision:
+        """Return the dtypes that the job would use on the planned machine."""
+        device = "cuda" if self.machine.gpu else "cpu"
+        return choose_precision(config.precision, config.model.native.dtype, device, self.machine.bf16)
+
+    def micro_batches(self, config: Config) -> tuple[int, int]:
+        """Return the number of micro-batches that a rank runs in a step, and the number of samples in each."""
+        world_size, cp_size = self.machine.world_size, config.strategy.context_parallel
+        if world_size % cp_size:
+            raise UserError(f"strategy.context_parallel={cp_size} must divide the {world_size} processes.")
+        local_batch = math.ceil(config.train.batch_size / (world_size // cp_size))
+        return math.ceil(local_batch / config.train.micro_batch), min(local_batch, config.train.micro_batch)
+
+    def layout(self, config: Config) -> MemoryLayout:
+        """Return the backend's estimate of one rank's weights, gradients, optimizer state and buffers."""
+        # Clips of different shapes cannot share a micro-batch, so any two samples on a rank may mean accumulation.
+        accumulates = math.prod(self.micro_batches(config)) > 1
+        job = PlannedJob(
+            config=config,
+            precision=self.precision(config),
+            sizes=self.sizes(config),
+            world_size=self.machine.world_size,
+            local_world_size=self.machine.local_world_size,
+            gpu=self.machine.gpu,
+            accumulates=accumulates,
+        )
+        return backend_class(config).memory_layout(job)
+
+    def sizes(self, config: Config) -> ModelSizes:
+        """Return the sizes of the denoiser's weights and optimizer state, before any sharding."""
+
+        def measure() -> ModelSizes:
+            meta, repeats = self._new_denoiser(config)
+            return measure_sizes(meta, repeats, config.memory.optimizer)
+
+        return self._cached(("sizes", self.precision(config), "8bit" in config.memory.optimizer), measure)
+
+    def trace(self, config: Config) -> StepTrace:
+        """Return the activation memory and the FLOPs of one micro-batch's forward and backward pass."""
+        memory = config.memory
+        precision = self.precision(config)
+        _, samples = self.micro_batches(config)
+
+        def run() -> StepTrace:
+            meta, repeats = self._new_denoiser(config)
+            policies = checkpointing_policies(memory, self.blocks)
+            return trace_step(meta, config, self.bucket, samples, self.machine.gpu, policies, repeats)
+
+        key = (
+            "trace",
+            precision,
+            samples,
+            memory.checkpointing,
+            memory.checkpoint_blocks,
+            memory.offload_activations,
+            memory.chunks,
+            config.speed.attention == "math",
+            config.strategy.context_parallel,
+            backend_class(config).gathers_each_layer(config),
+        )
+        return self._cached(key, run)
+
+    def _inference_peak(self, config: Config) -> int:
+        def run() -> int:
+            meta, _ = self._new_denoiser(config)
+            return trace_inference(meta, config, self.bucket, self.machine.gpu)
+
+        key = (
+            "inference",
+            self.precision(config),
+            config.memory.chunks,
+            config.speed.attention == "math",
+            config.strategy.context_parallel,
+        )
+        return self._cached(key, run)
+
+    def can_place(self, override: str) -> bool:
+        """Say whether this model's encoders support an override such as `memory.vae=tiled`."""
+
+        def is_accepted() -> bool:
+            key, _, value = override.removeprefix("memory.").partition("=")
+            changes: dict[str, Any] = {key: value}
+            try:
+                LazyParts(self.adapter, CPU, MemoryConfig(**changes))
+            except UserError:
+                return False
+            return True
+
+        return self._cached(("can place", override), is_accepted)
+
+    def _require_placement(self, memory: MemoryConfig) -> None:
+        """Raise the UserError that training would, if the encoders cannot be placed as `memory` asks."""
+        self._cached(("placement", memory.vae, memory.text_encoder), lambda: LazyParts(self.adapter, CPU, memory))
+
+    def _new_denoiser(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
+        """Return a fresh copy of the denoiser to trace, and the number of blocks that each of its blocks stands for."""
+        policies = checkpointing_policies(config.memory, self.blocks)
+        if self._shortens:
+            repeats = block_repeats(self._empty, policies, self._selection)
+        else:
+            repeats = dict.fromkeys(policies, 1)
+        meta = without_repeated_blocks(self.adapter, self._empty, self._selection, self.precision(config), repeats)
+        return meta, repeats
+
+    def _cached(self, key: tuple[object, ...], compute: Callable[[], Result]) -> Result:
+        """Return `compute()`, computed only once for each key. An unexpected error in it becomes `Untraceable`."""
+        name = repr(key)
+        if name not in self._cache:
+            try:
+                self._cache[name] = compute()
+            except UserError:
+                raise
+            except Exception as error:  # An outside model may do what fake tensors cannot, and still train.
+                if self._shortens and isinstance(error, IndexError | KeyError):
+                    # The denoiser may look its blocks up by number, so try again with all of them.
+                    self._shortens = False
+                    return self._cached(key, compute)
+                reason = traceback.format_exception_only(error)[0].splitlines()[0]
+                raise Untraceable(f"This model cannot be traced on fake tensors ({reason}).") from error
+        return self._cache[name]
+
+
+def largest_configured_bucket(config: Config, adapter: Adapter) -> Bucket:
+    """Return the bucket with the most pixels of all that `data.*` allows, whether or not any clip falls into it."""
+    return max(Buckets(config.data, adapter.geometry()).all, key=math.prod)
+
+
+largest_bucket = largest_configured_bucket
+
+
+def _encodes_while_training(config: Config) -> bool:
+    """Say whether the encoders stay loaded beside the denoiser, because the cache is not filled beforehand."""
+    return not config.data.cache or config.data.source == "webdataset"
+
+
+def _fp32_bytes(module: nn.Module) -> int:
+    return 4 * sum(parameter.numel() for parameter in module.parameters())

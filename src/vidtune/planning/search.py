@@ -1,6 +1,9 @@
-"""Finds the fastest settings that fit. Speed is only estimated, and only to rank them."""
+"""Searches for the fastest strategy and memory optimizations under which a job fits.
 
-import contextlib
+This settles `strategy=auto`, and gives the advice that `vidtune plan` prints for a job that does not fit. Speed is
+only estimated, and the estimate is used only to rank the candidates.
+"""
+
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -12,18 +15,27 @@ import torch
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.denoiser.compile import has_compiler
+from vidtune.distributed.backends import backend_class
 from vidtune.errors import UserError
-from vidtune.planning.plan import MemoryPlan, PlanItem
-from vidtune.planning.planner import UNCHECKED, Planner
+from vidtune.planning.plan import MemoryPlan
+from vidtune.planning.planner import NO_RECOMPUTATION, Planner
 
+# Overrides as they are written on the command line. Of two with the same key, the later one wins.
 Overrides = tuple[str, ...]
 
-_OFFLOAD, _CHUNKS = "memory.offload_activations=true", "memory.chunks=8"
-_STREAM, _PAGED = "memory.stream_frozen=true", "memory.optimizer=paged"
-_TEXT = ((), ("memory.text_encoder=stream",), ("memory.text_encoder=host",))
-_VAE = ((), ("memory.vae=tiled",), ("memory.vae=host",))
-# Each is tried only if all before it fail.
-_LOSSY: tuple[Overrides, ...] = (
+_OFFLOAD_ACTIVATIONS = "memory.offload_activations=true"
+_CHUNKING = "memory.chunks=8"
+_BLOCK_SWAP = "memory.stream_frozen=true"
+_PAGED_OPTIMIZER = "memory.optimizer=paged"
+_STREAM_TEXT_ENCODER = "memory.text_encoder=stream"
+_TILE_VAE = "memory.vae=tiled"
+
+# These are ordered from the fastest to the one that needs the least GPU memory.
+_TEXT_ENCODER_OPTIONS: tuple[Overrides, ...] = ((), (_STREAM_TEXT_ENCODER,), ("memory.text_encoder=host",))
+_VAE_OPTIONS: tuple[Overrides, ...] = ((), (_TILE_VAE,), ("memory.vae=host",))
+
+# Each is tried only if nothing fits with any of those before it.
+_LOSSY_OPTIONS: tuple[Overrides, ...] = (
     (),
     ("precision=fp8",),
     ("memory.optimizer=8bit",),
@@ -31,171 +43,319 @@ _LOSSY: tuple[Overrides, ...] = (
     ("precision=bf16_pure",),
     ("precision=bf16_pure", "memory.optimizer=8bit"),
 )
-_NOTES = {
+
+# What the user is told about each override that changes the result of training.
+_LOSSY_EFFECTS = {
     "precision=fp8": "rounds the frozen weights to 8 bits",
     "precision=nf4": "rounds the frozen weights to 4 bits",
     "precision=bf16_pure": "keeps the trainable weights in bf16",
     "memory.optimizer=8bit": "rounds Adam's moments to 8 bits",
-    "memory.vae=tiled": "changes the latents a little near the seams. memory.vae=host is exact, and far slower",
+    _TILE_VAE: "changes the latents a little near the seams. memory.vae=host is exact, and far slower",
 }
-# Round figures: bytes a second to the host and between GPUs, and the seconds to compile one shape of block.
-_PCIE, _PEERS, _COMPILE_SECONDS = 2e10, 1e11, 90
+
+# Round figures for the estimate of speed.
+_HOST_BYTES_PER_SECOND = 2e10  # Between a GPU and the host.
+_PEER_BYTES_PER_SECOND = 1e11  # Between GPUs.
+_COMPILE_SECONDS = 90  # For each distinct shape of block.
+_UNKNOWN_GPU_TERAFLOPS = 300
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
+    """Settings that fit: the overrides to add to the user's command, and the config that they give."""
+
     overrides: Overrides
     config: Config
 
     @property
     def notes(self) -> list[str]:
-        notes = {text: f"{text} {_NOTES[text]}." for text in self.overrides if text in _NOTES}
-        return [note + " Nothing fits without it." * ("vae" not in text) for text, note in notes.items()]
+        """A warning for each of the overrides that changes the result of training."""
+        notes = []
+        for override in self.overrides:
+            if override in _LOSSY_EFFECTS:
+                note = f"{override} {_LOSSY_EFFECTS[override]}."
+                if override != _TILE_VAE:  # Tiling is chosen ahead of an exact alternative, for its speed.
+                    note += " Nothing fits without it."
+                notes.append(note)
+        return notes
 
 
 class Search:
-    """With `keep`, the savers that the config sets are left as they are."""
+    """Finds settings that fit the planner's machine. It never changes the data, the batch size or what trains.
+
+    A precision that the user chose, other than `auto` and `bf16`, is always kept.
+
+    Args:
+        planner: A planner for the same experiment.
+        config: The user's config.
+        keep: True for `strategy=auto`, which keeps every memory optimization that the config sets, and may turn on
+            torch.compile. False for advice, which starts again from the defaults of those keys.
+    """
 
     def __init__(self, planner: Planner, config: Config, keep: bool) -> None:
-        self._planner, self._machine, self._given = planner, planner.machine, config
-        stock = Config()
-        keys = [f"memory.{field.name}" for field in dataclasses.fields(stock.memory)] + ["speed.compile"]
-        changed = [key for key in keys if attrgetter(key)(config) != attrgetter(key)(stock) and key != "memory.plan"]
-        self._fixed = {*changed} if keep else set()
-        if config.precision.frozen not in ("auto", "bf16") or config.precision.trainable != "fp32":
-            self._fixed.add("precision")
-        theirs = [f"strategy.{key}" for key in ("shards", "nvme_path", "deepspeed")]
-        unwanted = [] if keep else [key for key in (*changed, *theirs) if attrgetter(key)(config)]
-        self._reset = tuple(f"{key}={_text(attrgetter(key)(stock))}" for key in unwanted)
-        self._compiles = keep
+        self._planner = planner
+        self._machine = planner.machine
+        self._given = config
+        self._may_compile = keep
+        # The keys that no candidate may set, and the overrides that are applied before every candidate's own.
+        self._fixed_keys = _keys_to_keep(config, keep)
+        self._resets = () if keep else _overrides_to_defaults(config)
 
-    def fastest(self) -> Found | None:
-        teams = [(f"strategy.context_parallel={team}",) for team in (2, 4, 8) if self._machine.ranks % team == 0]
-        for lossy, team in itertools.product(_LOSSY, [(), *teams]):
-            for overrides in self._candidates((*lossy, *team)):
-                if found := self._complete(overrides):
-                    return self._tidy(self._spend_the_rest(found))
+    def fastest(self) -> SearchResult | None:
+        """Return the fastest settings that fit, or None if there are none.
+
+        Context parallelism is tried only if nothing fits without it, and lossy settings only if that fails too.
+        """
+        context_options: list[Overrides] = [()]
+        for cp_size in (2, 4, 8):
+            if self._machine.world_size % cp_size == 0:
+                context_options.append((f"strategy.context_parallel={cp_size}",))
+
+        for lossy, context in itertools.product(_LOSSY_OPTIONS, context_options):
+            for overrides in self._candidates((*lossy, *context)):
+                result = self._place_encoders(overrides)
+                if result:
+                    return self._minimal(self._use_spare_memory(result))
         return None
+
+    # Settings for the training step
 
     def _candidates(self, base: Overrides) -> Iterator[Overrides]:
-        """Those whose training step fits, the fastest first."""
-        ways = [way for way in self._activation_ways() if self._config(("strategy=ddp", *way))]
-        states = [(*state, *base) for state in self._state_ways() if self._might_fit((*state, *base))]
-        if not ways:
-            return iter(())
-        if base:
-            # These need traces of their own, so one of the leanest way says first whether they are worth making.
-            states = [state for state in states if self._trains((*state, *ways[-1]))]
-        options = [(*state, *way) for state in states for way in ways if self._config((*state, *way))]
-        return filter(
-            self._trains, sorted(options, key=lambda option: self._seconds(option, ways[-1] if base else UNCHECKED))
-        )
-
-    def _state_ways(self) -> list[Overrides]:
-        ways: list[Overrides] = [("strategy=ddp",), *[("strategy=fsdp",)] * (self._machine.ranks > 1)]
-        away = [("strategy=ddp", *savers) for savers in ((_STREAM,), (_PAGED,), (_STREAM, _PAGED))]
-        return ways + [*away, ("strategy=fsdp_offload",)] * self._machine.gpu
-
-    def _activation_ways(self) -> list[Overrides]:
-        """The leanest last."""
-        degrees: list[Overrides] = [
-            (f"memory.checkpointing={degree}",) for degree in ("none", "matmuls", "attention", "all")
+        """Yield the extensions of `base` whose training step fits, the fastest first."""
+        activation_options = [
+            option for option in self._activation_options() if self._config_with(("strategy=ddp", *option))
         ]
-        if "memory.checkpointing" in self._fixed:
-            degrees = [()]
-        extras = [(), (_CHUNKS,), *[(_OFFLOAD,), (_OFFLOAD, _CHUNKS)] * self._machine.gpu]
-        return [*degrees[:-2], *((*degree, *extra) for extra in extras for degree in degrees[-2:])]
+        state_options = [(*option, *base) for option in self._state_options() if self._state_fits((*option, *base))]
+        if not activation_options:
+            return
 
-    def _config(self, overrides: Overrides) -> Config | None:
-        """None if the combination is refused, or changes what must be kept."""
-        if self._fixed.isdisjoint(text.partition("=")[0] for text in overrides):
-            with contextlib.suppress(UserError):
-                return with_overrides(self._given, (*self._reset, *overrides))
-        return None
+        traced_with: Overrides = NO_RECOMPUTATION
+        if base:
+            # `base` needs new traces, which are slow. One trace of the option that needs the least memory shows
+            # whether the others are worth making, and also serves for the estimate of speed.
+            traced_with = activation_options[-1]
+            state_options = [option for option in state_options if self._step_fits((*option, *traced_with))]
 
-    def _might_fit(self, overrides: Overrides) -> bool:
-        with contextlib.suppress(UserError):
-            if config := self._config(overrides):
-                layout, machine = self._planner.layout(config), self._machine
-                return layout.resting + layout.gradients < (machine.gpu_bytes or machine.host_bytes)
-        return False
+        step_seconds = {}
+        for state, activations in itertools.product(state_options, activation_options):
+            overrides = (*state, *activations)
+            config = self._config_with(overrides)
+            if config:
+                step_seconds[overrides] = self._estimate_step_seconds(config, traced_with)
+        for overrides in sorted(step_seconds, key=lambda candidate: step_seconds[candidate]):
+            if self._step_fits(overrides):
+                yield overrides
 
-    def _trains(self, overrides: Overrides) -> bool:
-        # Where the encoders run beside the model, they are given the benefit of the doubt for now.
-        lean = (*overrides, *(way for ways in (_TEXT, _VAE) for way in ways[1] if self._usable(way)))
-        with contextlib.suppress(UserError):
-            if config := self._config(lean):
-                return self._fit([item for item in self._planner.training(config) if item.phase == "training"])
-        return False
+    def _state_options(self) -> list[Overrides]:
+        """Return the ways to place the weights, gradients and optimizer state."""
+        options: list[Overrides] = [("strategy=ddp",)]
+        if self._machine.world_size > 1:
+            options.append(("strategy=fsdp",))
+        if self._machine.gpu:
+            options += [
+                ("strategy=ddp", _BLOCK_SWAP),
+                ("strategy=ddp", _PAGED_OPTIMIZER),
+                ("strategy=ddp", _BLOCK_SWAP, _PAGED_OPTIMIZER),
+                ("strategy=fsdp_offload",),
+            ]
+        return options
 
-    def _usable(self, override: str) -> bool:
-        return self._planner.can_place(override) and override.partition("=")[0] not in self._fixed
+    def _activation_options(self) -> list[Overrides]:
+        """Return the ways to reduce activation memory. The last needs the least."""
+        extras: list[Overrides] = [(), (_CHUNKING,)]
+        if self._machine.gpu:
+            extras += [(_OFFLOAD_ACTIVATIONS,), (_OFFLOAD_ACTIVATIONS, _CHUNKING)]
+        if "memory.checkpointing" in self._fixed_keys:
+            return extras
 
-    def _fit(self, items: list[PlanItem]) -> bool:
-        return MemoryPlan(self._machine, items).fits
+        # Chunking and offload are combined only with the two policies that save the most.
+        options: list[Overrides] = [("memory.checkpointing=none",), ("memory.checkpointing=matmuls",)]
+        for extra in extras:
+            options.append(("memory.checkpointing=attention", *extra))
+            options.append(("memory.checkpointing=all", *extra))
+        return options
 
-    def _complete(self, overrides: Overrides) -> Found | None:
-        """With the quickest places for the encoders under which every phase fits."""
-        for vae, text in itertools.product(_VAE, _TEXT):
-            config = self._config((*overrides, *text, *vae)) if all(map(self._usable, (*text, *vae))) else None
+    def _state_fits(self, overrides: Overrides) -> bool:
+        """Say whether the weights, gradients and optimizer state alone fit on the device. This needs no trace."""
+        config = self._config_with(overrides)
+        if config is None:
+            return False
+        try:
+            layout = self._planner.layout(config)
+        except UserError:
+            return False
+        return layout.between_steps + layout.device.gradients < self._device_bytes
+
+    def _step_fits(self, overrides: Overrides) -> bool:
+        """Say whether the training phase fits."""
+        # Encoders that stay beside the model are assumed to be streamed and tiled. `_place_encoders` settles that.
+        lean_encoders = [override for override in (_STREAM_TEXT_ENCODER, _TILE_VAE) if self._may_place(override)]
+        config = self._config_with((*overrides, *lean_encoders))
+        if config is None:
+            return False
+        try:
+            items = self._planner.training(config)
+        except UserError:
+            return False
+        return MemoryPlan(self._machine, [item for item in items if item.phase == "training"]).fits
+
+    # Completing a candidate
+
+    def _place_encoders(self, overrides: Overrides) -> SearchResult | None:
+        """Add the fastest placement of the text encoder and the VAE under which every phase fits, if there is one."""
+        for vae, text_encoder in itertools.product(_VAE_OPTIONS, _TEXT_ENCODER_OPTIONS):
+            placements = (*text_encoder, *vae)
+            if not all(self._may_place(override) for override in placements):
+                continue
+            config = self._config_with((*overrides, *placements))
             if config and self._planner.plan(config).fits:
-                return Found((*overrides, *text, *vae), config)
+                return SearchResult((*overrides, *placements), config)
         return None
 
-    def _spend_the_rest(self, found: Found) -> Found:
-        config, planner = found.config, self._planner
-        compiled = (*found.overrides, "speed.compile=true")
-        if self._compiles and self._repays_compiling(config) and (faster := self._config(compiled)):
-            return Found(compiled, faster)
-        unchecked = self._config((*found.overrides, "memory.checkpointing=none"))
-        if not unchecked or config.memory.checkpointing == "none" or config.memory.chunks > 1 or config.speed.compile:
-            return found
-        where, limit = ("gpu", self._machine.gpu_bytes) if self._machine.gpu else ("host", self._machine.host_bytes)
-        least, most = (MemoryPlan(self._machine, planner.training(one)).peak(where) for one in (config, unchecked))
-        spared = int(len(planner.blocks) * min(1, (limit - least) / max(1, most - least)))
-        # Blocks need not be alike, so the guess is checked.
-        for count in dict.fromkeys((spared, spared * 3 // 4, spared // 2)):
-            overrides = (*found.overrides, f"memory.checkpoint_blocks={len(planner.blocks) - count}")
-            if count and (partial := self._config(overrides)) and planner.plan(partial).fits:
-                return Found(overrides, partial)
-        return found
+    def _use_spare_memory(self, result: SearchResult) -> SearchResult:
+        """Speed up settings that fit: compile the blocks if that pays, and otherwise checkpoint fewer of them."""
+        if self._may_compile and self._compiling_pays(result.config):
+            overrides = (*result.overrides, "speed.compile=true")
+            compiled = self._config_with(overrides)
+            if compiled:
+                return SearchResult(overrides, compiled)
+        return self._checkpoint_fewer_blocks(result)
 
-    def _tidy(self, found: Found) -> Found:
-        """Each key once, and none that changes nothing."""
-        latest = {text.partition("=")[0]: text for text in (*self._reset, *found.overrides)}
-        changes = [t for key, t in latest.items() if attrgetter(key)(found.config) != attrgetter(key)(self._given)]
-        return Found(tuple(sorted(changes, key=lambda text: "." in text.partition("=")[0])), found.config)
+    def _checkpoint_fewer_blocks(self, result: SearchResult) -> SearchResult:
+        """Turn off gradient checkpointing for as many blocks as the spare memory allows."""
+        config = result.config
+        if config.memory.checkpointing == "none" or config.memory.chunks > 1 or config.speed.compile:
+            return result
+        without_checkpointing = self._config_with((*result.overrides, "memory.checkpointing=none"))
+        if without_checkpointing is None:
+            return result
 
-    def _rates(self) -> tuple[float, float]:
-        """Operations and bytes a second."""
-        if not self._machine.gpu:
-            return 5e10 * torch.get_num_threads() / self._machine.local_ranks, 1e10
-        peak = 1e12 * (self._machine.card.teraflops if self._machine.card else 300)
-        return peak / 2, peak / 300
+        # Interpolate between the peaks with every block checkpointed and with none.
+        blocks = len(self._planner.blocks)
+        lowest = self._training_peak(config)
+        highest = self._training_peak(without_checkpointing)
+        guess = int(blocks * min(1, (self._device_bytes - lowest) / max(1, highest - lowest)))
+        # Blocks need not be alike, so the guess is checked, and lowered if it does not fit.
+        for spared in (guess, guess * 3 // 4, guess // 2):
+            if spared == 0:
+                continue
+            overrides = (*result.overrides, f"memory.checkpoint_blocks={blocks - spared}")
+            partial = self._config_with(overrides)
+            if partial and self._planner.plan(partial).fits:
+                return SearchResult(overrides, partial)
+        return result
 
-    def _seconds(self, overrides: Overrides, traced: Overrides) -> float:
-        """For a step. All candidates are judged from one trace, with the overrides `traced`."""
-        config, planner = self._config(overrides), self._planner
-        assert config
-        trace = planner.trace(with_overrides(config, traced))
-        memory, layout = config.memory, planner.layout(config)
+    def _minimal(self, result: SearchResult) -> SearchResult:
+        """Keep one override for each key, and drop those that change nothing. Groups such as `strategy` come first."""
+        latest = {_key_of(override): override for override in (*self._resets, *result.overrides)}
+        changes = [override for key, override in latest.items() if _differs(key, result.config, self._given)]
+        changes.sort(key=lambda override: "." in _key_of(override))
+        return SearchResult(tuple(changes), result.config)
+
+    def _config_with(self, overrides: Overrides) -> Config | None:
+        """Return the config with these overrides, or None if they are invalid together or set a key that is fixed."""
+        if any(_key_of(override) in self._fixed_keys for override in overrides):
+            return None
+        try:
+            return with_overrides(self._given, (*self._resets, *overrides))
+        except UserError:
+            return None
+
+    def _may_place(self, override: str) -> bool:
+        return self._planner.can_place(override) and _key_of(override) not in self._fixed_keys
+
+    @property
+    def _device_bytes(self) -> float:
+        return self._machine.gpu_bytes if self._machine.gpu else self._machine.host_bytes
+
+    def _training_peak(self, config: Config) -> float:
+        plan = MemoryPlan(self._machine, self._planner.training(config))
+        return plan.peak("gpu" if self._machine.gpu else "host")
+
+    # Estimating speed
+
+    def _estimate_step_seconds(self, config: Config, traced_with: Overrides) -> float:
+        """Estimate the time of one step. The FLOPs come from a trace with `traced_with`, which candidates share."""
+        planner, memory = self._planner, config.memory
+        trace = planner.trace(with_overrides(config, traced_with))
+        layout = planner.layout(config)
+        flops_per_second, _ = self._device_speed()
+
         flops = trace.attention_flops + trace.other_flops
+        # The share of the forward pass that each policy runs again. The forward pass is a third of all the FLOPs.
         recomputed = {"none": 0, "matmuls": 0.1, "attention": 0.1 + trace.other_flops / flops, "all": 1.1}
-        compute = flops / self._rates()[0] * (1 + recomputed[memory.checkpointing] / 3 + 0.12 * (memory.chunks > 1))
-        shared = 3 * planner.sizes(config).all.whole / _PEERS * (config.strategy.backend == "fsdp")
-        fetched = 2 * layout.host.get("weights", 0) / _PCIE + 0.3 * compute * memory.offload_activations
-        # What is overlapped still costs a little. The optimizer's traffic and the gradients' are not overlapped.
-        call = max(compute, shared, fetched) + 0.1 * (shared + fetched) + 2 * layout.host.get("gradients", 0) / _PCIE
-        return (
-            planner.calls(config)[0] * call * config.strategy.context_parallel**0.1
-            + 2 * layout.host.get("optimizer", 0) / _PCIE
-        )
+        slowdown = 1 + recomputed[memory.checkpointing] / 3
+        if memory.chunks > 1:
+            slowdown += 0.12
+        compute = flops / flops_per_second * slowdown
 
-    def _repays_compiling(self, config: Config) -> bool:
-        """Fusion removes some three quarters of the traffic outside the large products."""
-        saved = 0.75 * self._planner.trace(config).traffic / self._rates()[1] * self._planner.calls(config)[0]
-        shapes = {tuple(value.shape for value in block.parameters()) for block in self._planner.blocks.values()}
-        return has_compiler() and saved * config.train.steps > 2 * _COMPILE_SECONDS * len(shapes)
+        between_gpus = 0.0
+        if backend_class(config).shards_parameters(config):
+            # The weights are gathered for each of the two passes, and then the gradients are scattered.
+            between_gpus = 3 * planner.sizes(config).all.total / _PEER_BYTES_PER_SECOND
+        from_host = 2 * layout.host.weights / _HOST_BYTES_PER_SECOND
+        if memory.offload_activations:
+            from_host += 0.3 * compute
+
+        # Those transfers overlap the computation, but still cost a little. The next two do not overlap it.
+        overlapped = max(compute, between_gpus, from_host) + 0.1 * (between_gpus + from_host)
+        gradient_copies = 2 * layout.host.gradients / _HOST_BYTES_PER_SECOND
+        optimizer_copies = 2 * layout.host.optimizer / _HOST_BYTES_PER_SECOND
+
+        micro_batches, _ = planner.micro_batches(config)
+        context_slowdown = config.strategy.context_parallel**0.1
+        return micro_batches * (overlapped + gradient_copies) * context_slowdown + optimizer_copies
+
+    def _compiling_pays(self, config: Config) -> bool:
+        """Say whether torch.compile can be expected to save twice the time that compiling takes."""
+        planner = self._planner
+        _, bytes_per_second = self._device_speed()
+        micro_batches, _ = planner.micro_batches(config)
+        # Fusion removes about three quarters of the memory traffic outside the matmuls and attention.
+        saved_per_step = 0.75 * planner.trace(config).traffic / bytes_per_second * micro_batches
+        block_shapes = set()
+        for block in planner.blocks.values():
+            block_shapes.add(tuple(parameter.shape for parameter in block.parameters()))
+        return has_compiler() and saved_per_step * config.train.steps > 2 * _COMPILE_SECONDS * len(block_shapes)
+
+    def _device_speed(self) -> tuple[float, float]:
+        """Return rough figures for one rank's FLOPs per second and its memory bandwidth in bytes per second."""
+        machine = self._machine
+        if not machine.gpu:
+            return 5e10 * torch.get_num_threads() / machine.local_world_size, 1e10
+        peak_flops = 1e12 * (machine.card.teraflops if machine.card else _UNKNOWN_GPU_TERAFLOPS)
+        # This assumes an MFU of 50%, and one byte of bandwidth for every 300 FLOPs.
+        return peak_flops / 2, peak_flops / 300
 
 
-def _text(value: object) -> str:
-    return "null" if value is None else str(value).lower()
+def _keys_to_keep(config: Config, keep: bool) -> set[str]:
+    """Return the keys that the search must leave as the user set them."""
+    keys = set(_optimizations_set(config)) if keep else set()
+    if config.precision.frozen not in ("auto", "bf16") or config.precision.trainable != "fp32":
+        keys.add("precision")
+    return keys
+
+
+def _overrides_to_defaults(config: Config) -> Overrides:
+    """Return the overrides that undo the config's optimizations, and its options for one particular strategy."""
+    overrides = []
+    for key in (*_optimizations_set(config), "strategy.shards", "strategy.nvme_path", "strategy.deepspeed"):
+        if attrgetter(key)(config):
+            default = attrgetter(key)(Config())
+            text = "null" if default is None else str(default).lower()
+            overrides.append(f"{key}={text}")
+    return tuple(overrides)
+
+
+def _optimizations_set(config: Config) -> list[str]:
+    """Return the keys of the memory optimizations, and `speed.compile`, that are not at their defaults."""
+    defaults = Config()
+    keys = [f"memory.{field.name}" for field in dataclasses.fields(defaults.memory) if field.name != "plan"]
+    return [key for key in (*keys, "speed.compile") if _differs(key, config, defaults)]
+
+
+def _differs(key: str, first: Config, second: Config) -> bool:
+    return attrgetter(key)(first) != attrgetter(key)(second)
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0]

@@ -1,4 +1,11 @@
-"""Traces the real forward and backward pass of one micro-batch."""
+"""Measures activation memory and FLOPs by running the real forward and backward pass on fake tensors.
+
+Fake tensors have shapes and dtypes but no memory, so a full-size model can be traced on any machine. They are placed
+on the CPU, because tensors on the meta device get no autocast, and get the attention whose memory is quadratic.
+
+Tracing is slow, so a run of identical blocks is first cut down to four (`block_repeats`, `without_repeated_blocks`),
+and what the missing blocks would have added is extrapolated.
+"""
 
 import copy
 import dataclasses
@@ -13,10 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from vidtune.config.schema import Config
@@ -33,245 +37,374 @@ from vidtune.memory.offload import ActivationOffload
 from vidtune.models.adapter import Adapter
 from vidtune.types import Bucket
 from vidtune.utils.modules import CPU, assign
+from vidtune.utils.torch_compat import (
+    Operator,
+    TorchDispatchMode,
+    fake_tensor_mode,
+    operator_name,
+    operator_packet,
+    remove_child,
+    storage_id,
+    tensor_leaves,
+)
 
 
-def fake_mode() -> FakeTensorMode:
-    """Its tensors must be on the CPU. Meta tensors get no autocast, and the attention whose memory is quadratic."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+class SegmentPeak(NamedTuple):
+    """The memory of one segment of a trace, in bytes. A segment is one block's forward pass, or its backward pass.
 
-
-class Tracer(TorchDispatchMode):
-    """Enter it inside `fake_mode`. Tensors that were made before it was entered are not counted."""
-
-    def __init__(self, gpu: bool) -> None:
-        super().__init__()
-        self._gpu, self._counted = gpu, set[int]()
-        self.live = self.peak = 0
-        self.attention_flops = self.other_flops = self.traffic = 0
-        # The queries of the dearest self-attention, as [B, heads, tokens, width].
-        self.attention_shape, self._dearest = SMALL_SHAPE, 0
-
-    def elsewhere(self) -> int:
-        """How many of the live bytes are not on the device."""
-        return 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func.namespace == "prim" or func.is_view:
-            return output
-        inputs, outputs = _tensors((args, kwargs)), _tensors(output)
-        given = {tensor.untyped_storage()._cdata for tensor in inputs}
-        for storage in (tensor.untyped_storage() for tensor in outputs):
-            if storage._cdata not in given and storage._cdata not in self._counted:
-                self._counted.add(storage._cdata)
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._freed, storage._cdata, storage.nbytes())
-        self.peak = max(self.peak, self.live - self.elsewhere() + self._workspace(func, inputs, outputs))
-        self._count_work(func, args, kwargs or {}, output, inputs + outputs)
-        return output
-
-    def _freed(self, key: int, size: int) -> None:
-        self._counted.discard(key)
-        self.live -= size
-
-    def _workspace(self, func: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
-        """What kernels are known to allocate out of the dispatcher's sight."""
-        if "convolution" in func._name:
-            return inputs[0].nbytes + sum(tensor.nbytes for tensor in outputs[:1])  # Copies in another layout.
-        if self._gpu and is_attention(func) and "backward" in func._name:
-            return 4 * inputs[0].numel()  # The queries' gradient is summed in fp32.
-        return 0
-
-    def _count_work(self, func: Any, args: Any, kwargs: Any, output: Any, tensors: list[torch.Tensor]) -> None:
-        if is_attention(func):
-            backward = "backward" in func._name
-            query, key = args[backward], args[backward + 1]
-            # The usual count: two products forward and four backward, whatever the kernel recomputes.
-            flops = (8 if backward else 4) * query.numel() * key.shape[-2]
-            self.attention_flops += flops
-            if query.shape == key.shape and not backward and flops > self._dearest:
-                self.attention_shape, self._dearest = tuple(query.shape), flops
-        elif func.namespace == "vidtune":
-            rows, weight, _, down, up = args
-            self.other_flops += 2 * len(rows) * sum(math.prod(matrix.shape) for matrix in (weight, down, up))
-        elif func._overloadpacket in flop_registry:
-            self.other_flops += flop_registry[func._overloadpacket](*args, **kwargs, out_val=output)
-        elif "empty" not in func._name and "view" not in func._name:
-            self.traffic += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-# The first two and the last differ from the rest in what comes before or after them, prefetching included.
-_KEPT = 4
-
-
-def spans(empty: nn.Module, degree_of: Mapping[str, str], selection: Selection) -> dict[str, int]:
-    """For each block, how many it stands for: 0 if it is cut."""
-    chosen = {*selection.parameters, *(f"{name}.weight" for name in (selection.lora.targets if selection.lora else ()))}
-
-    def likeness(name: str) -> object:
-        tensors = empty.get_submodule(name).named_parameters()
-        holder = empty.get_submodule(name.rpartition(".")[0])
-        layout = [(leaf, value.shape, f"{name}.{leaf}" in chosen) for leaf, value in tensors]
-        return holder if isinstance(holder, nn.ModuleList) else name, degree_of[name], layout
-
-    counts = dict.fromkeys(degree_of, 1)
-    for _, group in itertools.groupby(degree_of, likeness):
-        if len(run := list(group)) > _KEPT:
-            counts |= dict.fromkeys(run[_KEPT - 1 : -1], 0) | {run[_KEPT - 2]: len(run) - _KEPT + 1}
-    return counts
-
-
-def shortened(
-    adapter: Adapter, empty: nn.Module, selection: Selection, precision: Precision, counts: Mapping[str, int]
-) -> MetaDenoiser:
-    cut = [name for name, count in counts.items() if not count]
-    # The copy skips the blocks that are cut, and shares the buffers, which can be large.
-    memo: dict[int, Any] = {id(empty.get_submodule(name)): None for name in cut}
-    model = copy.deepcopy(empty, memo | {id(buffer): buffer for buffer in empty.buffers()})
-    for name in cut:
-        holder, _, number = name.rpartition(".")
-        del model.get_submodule(holder)._modules[number]  # `del holder[n]` would renumber the others.
-    gone = tuple(f"{name}." for name in cut)
-    lora = selection.lora and dataclasses.replace(
-        selection.lora, targets=[name for name in selection.lora.targets if not name.startswith(gone)]
-    )
-    kept = [name for name in selection.parameters if not name.startswith(gone)]
-    return MetaDenoiser(adapter, dataclasses.replace(selection, parameters=kept, lora=lora), precision, model=model)
-
-
-def fill_with_fakes(model: nn.Module) -> None:
-    """Call it inside `fake_mode`."""
-    for name, value in list(model.named_parameters(remove_duplicate=False)):
-        assign(model, name, torch.empty(value.shape, dtype=value.dtype))
-
-
-class Moment(NamedTuple):
-    """The worst of one block's turn, in bytes."""
+    Attributes:
+        activations: The most that is alive on the device at any time during the segment.
+        gradients: The size of all the parameters' gradients that have been computed by the end of the segment.
+    """
 
     activations: int
-    # Of all the parameters that the backward pass has reached by the end of that turn.
     gradients: int
 
 
 @dataclass(frozen=True)
 class StepTrace:
-    moments: list[Moment]
-    # On the host, by the offload.
+    """The memory and the work of one micro-batch's forward and backward pass through the full model.
+
+    Attributes:
+        moments: The peak of each segment of the trace, in order.
+        parked: The bytes of activations that CPU offload holds on the host.
+        attention_flops: The FLOPs of attention as it runs, including any that gradient checkpointing recomputes.
+        other_flops: The FLOPs of matmuls and convolutions, likewise.
+        traffic: The bytes that all other operators read and write.
+        attention_shape: The queries' shape in the most expensive self-attention, as [B, heads, tokens, head width].
+    """
+
+    moments: list[SegmentPeak]
     parked: int
-    # As run, recomputation included, and the bytes that all other operators read and write.
     attention_flops: int
     other_flops: int
     traffic: int
     attention_shape: tuple[int, ...]
 
 
-class _Totals(NamedTuple):
-    device: int = 0
+def trace_step(
+    meta: MetaDenoiser,
+    config: Config,
+    bucket: Bucket,
+    samples: int,
+    gpu: bool,
+    policies: Mapping[str, str],
+    repeats: Mapping[str, int],
+) -> StepTrace:
+    """Trace the forward and backward pass of one micro-batch.
+
+    Args:
+        meta: The denoiser. It is wrapped and filled with fake tensors, so it cannot be used again.
+        config: The job's config.
+        bucket: The size of each clip.
+        samples: The number of clips in the micro-batch.
+        gpu: Whether to count the workspace of CUDA kernels.
+        policies: Each block's gradient checkpointing policy.
+        repeats: For each block of `meta`, the number of the full model's blocks that it stands for.
+
+    Returns:
+        The figures for the full model.
+    """
+    offload = _wrap_for_tracing(meta, config, policies)
+    tracer = _SegmentTracer(gpu, offload, repeats)
+    with _fake_loss(meta, bucket, samples) as compute_loss:
+        tracer.attach(meta)
+        with tracer:
+            compute_loss().backward()
+        return tracer.finish()
+
+
+def trace_inference(meta: MetaDenoiser, config: Config, bucket: Bucket, gpu: bool) -> int:
+    """Return the peak bytes of a forward pass on one sample without gradients, as in validation.
+
+    `meta` is wrapped and filled with fake tensors, so it cannot be used again.
+    """
+    _wrap_for_tracing(meta, config, dict.fromkeys(meta.blocks, "none"))
+    with _fake_loss(meta, bucket, samples=1) as compute_loss, torch.no_grad(), Tracer(gpu) as tracer:
+        compute_loss()
+    return tracer.peak
+
+
+def fill_with_fakes(model: nn.Module) -> None:
+    """Replace each of the model's parameters with a fake tensor. Call this inside `fake_tensor_mode`."""
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        assign(model, name, torch.empty(parameter.shape, dtype=parameter.dtype))
+
+
+def _wrap_for_tracing(meta: MetaDenoiser, config: Config, policies: Mapping[str, str]) -> ActivationOffload | None:
+    """Wrap the model as one rank of the job would, but without torch.compile.
+
+    Compiled blocks save the same tensors and fuse the rest, so the eager trace is an upper bound for them.
+    """
+    eager = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
+    kernel = quadratic if config.speed.attention == "math" else scaled_dot_product_attention
+    cp_size = config.strategy.context_parallel
+    context = ContextParallel(meta.adapter, DistContext(CPU, cp_size=cp_size)) if cp_size > 1 else None
+    return parallelize(meta, eager, CPU, kernel, context, policies)
+
+
+@contextmanager
+def _fake_loss(meta: MetaDenoiser, bucket: Bucket, samples: int) -> Iterator[Callable[[], torch.Tensor]]:
+    """Enter fake tensor mode, and yield a function that makes a micro-batch and returns its loss."""
+    example = padding_sample(meta.adapter, meta.adapter.objective(), bucket)
+
+    def compute_loss() -> torch.Tensor:
+        tensors = {name: torch.empty(samples, *like.shape[1:], dtype=like.dtype) for name, like in example.items()}
+        return MicroBatch([], tensors).loss(meta.model, meta.adapter, CPU, meta.precision.compute)
+
+    with fake_tensor_mode():
+        fill_with_fakes(meta.model.train())
+        yield compute_loss
+
+
+class Tracer(TorchDispatchMode):
+    """A context manager that counts the memory and the work of every operator that runs inside it.
+
+    Tensors that were made before it was entered are not counted. To trace on fake tensors, enter it inside
+    `fake_tensor_mode`. `gpu` says whether to count the workspace of CUDA kernels.
+
+    Attributes:
+        live: The bytes of the counted tensors that are still alive.
+        peak: The most bytes that have been on the device at once, with the kernels' workspace.
+        attention_flops: The FLOPs of attention.
+        other_flops: The FLOPs of matmuls and convolutions.
+        traffic: The bytes that all other operators have read and written.
+        attention_shape: The queries' shape in the most expensive self-attention, as [B, heads, tokens, head width].
+    """
+
+    def __init__(self, gpu: bool) -> None:
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+        self.attention_flops = 0
+        self.other_flops = 0
+        self.traffic = 0
+        self.attention_shape = SMALL_SHAPE
+        self._gpu = gpu
+        self._live_storages: set[int] = set()
+        self._most_attention_flops = 0
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        if func.namespace == "prim" or func.is_view:
+            return output
+        inputs = tensor_leaves((args, kwargs))
+        outputs = tensor_leaves(output)
+        self._count_allocations(inputs, outputs)
+        self.peak = max(self.peak, self.live - self._offloaded_bytes() + self._workspace(func, inputs, outputs))
+        self._count_work(func, args, kwargs, output, inputs + outputs)
+        return output
+
+    def _count_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """Add each output that has a new storage to `live`, and arrange to subtract it when it is freed."""
+        input_storages = {storage_id(tensor.untyped_storage()) for tensor in inputs}
+        for tensor in outputs:
+            storage = tensor.untyped_storage()
+            key = storage_id(storage)
+            if key not in input_storages and key not in self._live_storages:
+                self._live_storages.add(key)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._on_free, key, storage.nbytes())
+
+    def _on_free(self, key: int, size: int) -> None:
+        self._live_storages.discard(key)
+        self.live -= size
+
+    def _offloaded_bytes(self) -> int:
+        """Return how many of the live bytes are on the host and not on the device."""
+        return 0
+
+    def _workspace(self, func: Operator, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+        """Return the bytes that a kernel is known to allocate internally, where the dispatcher cannot see them."""
+        name = operator_name(func)
+        if "convolution" in name:
+            # It copies its input and its output into another memory format.
+            return inputs[0].nbytes + (outputs[0].nbytes if outputs else 0)
+        if self._gpu and is_attention(func) and "backward" in name:
+            return 4 * inputs[0].numel()  # The queries' gradient is summed in fp32.
+        return 0
+
+    def _count_work(self, func: Operator, args: Any, kwargs: Any, output: Any, tensors: list[torch.Tensor]) -> None:
+        name, packet = operator_name(func), operator_packet(func)
+        if is_attention(func):
+            self._count_attention(args, backward="backward" in name)
+        elif func.namespace == "vidtune":
+            # This is the fused LoRA layer, for which PyTorch has no formula.
+            rows, weight, _, down, up = args
+            self.other_flops += 2 * len(rows) * sum(math.prod(matrix.shape) for matrix in (weight, down, up))
+        elif packet in flop_registry:
+            self.other_flops += flop_registry[packet](*args, **kwargs, out_val=output)
+        elif "empty" not in name and "view" not in name:
+            self.traffic += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+    def _count_attention(self, args: Any, backward: bool) -> None:
+        # The backward operators take the output's gradient first.
+        query, key = args[1:3] if backward else args[:2]
+        # This is the usual count of matmuls, whatever the kernel recomputes.
+        matmuls = 4 if backward else 2
+        flops = 2 * matmuls * query.numel() * key.shape[-2]
+        self.attention_flops += flops
+        if not backward and query.shape == key.shape and flops > self._most_attention_flops:
+            self.attention_shape = tuple(query.shape)
+            self._most_attention_flops = flops
+
+
+class _Counters(NamedTuple):
+    """The running totals of a trace. The first three are bytes."""
+
+    on_device: int = 0
     gradients: int = 0
-    parked: int = 0
+    offloaded: int = 0
     attention_flops: int = 0
     other_flops: int = 0
     traffic: int = 0
 
 
-class _Turns(Tracer):
-    """Splits the trace at each block. What a block leaves behind is repeated for the blocks that it stands for."""
+class _Segment(NamedTuple):
+    block: str
+    backward: bool
 
-    def __init__(self, gpu: bool, offload: ActivationOffload | None, counts: Mapping[str, int]) -> None:
+
+class _SegmentTracer(Tracer):
+    """A tracer that starts a new segment whenever a block begins its forward or its backward pass.
+
+    A block may stand for several. Whatever its segment adds to the counters is then added again for each of the others.
+    """
+
+    def __init__(self, gpu: bool, offload: ActivationOffload | None, repeats: Mapping[str, int]) -> None:
         super().__init__(gpu)
-        self._offload, self._counts, self._gradients = offload, counts, 0
-        self._turn: tuple[str, bool] | None = None
-        self._start = self._skipped = _Totals()
-        self.moments: list[Moment] = []
+        self._offload = offload
+        self._repeats = repeats
+        self._gradient_bytes = 0
+        self._peaks: list[SegmentPeak] = []
+        # None until the first block begins.
+        self._segment: _Segment | None = None
+        self._at_segment_start = _Counters()
+        # What the blocks that were removed would have added so far.
+        self._extrapolated = _Counters()
 
-    def watch(self, meta: MetaDenoiser) -> None:
+    def attach(self, meta: MetaDenoiser) -> None:
+        """Put the tracer's hooks on the model, whose parameters must already be fake."""
         for name, block in meta.blocks.items():
-            block.register_forward_pre_hook(lambda *_, name=name: self.turn((name, False)))
-            block.register_forward_hook(functools.partial(self._hook_outputs, name))
+            block.register_forward_pre_hook(functools.partial(self._before_forward, name))
+            block.register_forward_hook(functools.partial(self._after_forward, name))
         for parameter in meta.model.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._take_gradient)
 
-    def _hook_outputs(self, name: str, block: nn.Module, arguments: Any, output: Any) -> None:
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
-                tensor.register_hook(lambda _: self.turn((name, True)))
+    def finish(self) -> StepTrace:
+        """End the last segment, and return the figures for the full model."""
+        self._start_segment(None)
+        traced, extrapolated = self._counters(), self._extrapolated
+        return StepTrace(
+            moments=self._peaks,
+            parked=traced.offloaded + extrapolated.offloaded,
+            attention_flops=traced.attention_flops + extrapolated.attention_flops,
+            other_flops=traced.other_flops + extrapolated.other_flops,
+            traffic=traced.traffic + extrapolated.traffic,
+            attention_shape=self.attention_shape,
+        )
+
+    def _before_forward(self, name: str, block: nn.Module, arguments: Any) -> None:
+        self._start_segment(_Segment(name, backward=False))
+
+    def _after_forward(self, name: str, block: nn.Module, arguments: Any, output: Any) -> None:
+        # The block's backward pass begins when the first of its outputs receives a gradient.
+        for tensor in tensor_leaves(output):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: self._start_segment(_Segment(name, backward=True)))
 
     def _take_gradient(self, parameter: torch.Tensor) -> None:
-        """Where gradients are kept is the strategy's business."""
-        self._gradients += parameter.nbytes
+        """Count a gradient and free it. How much of it stays on the device is for the backend's layout to say."""
+        self._gradient_bytes += parameter.nbytes
         parameter.grad = None
 
-    def elsewhere(self) -> int:
+    def _start_segment(self, segment: _Segment | None) -> None:
+        """Record the current segment and start another, unless that one has already started."""
+        if segment == self._segment:
+            return
+        now, extrapolated = self._counters(), self._extrapolated
+        self._peaks.append(SegmentPeak(self.peak + extrapolated.on_device, now.gradients + extrapolated.gradients))
+
+        removed_blocks = self._repeats[self._segment.block] - 1 if self._segment else 0
+        totals = []
+        for so_far, start, end in zip(extrapolated, self._at_segment_start, now, strict=True):
+            totals.append(so_far + removed_blocks * (end - start))
+        self._extrapolated = _Counters(*totals)
+
+        self._segment = segment
+        self._at_segment_start = now
+        self.peak = now.on_device
+
+    def _offloaded_bytes(self) -> int:
         return self._offload.host_bytes if self._offload else 0
 
-    def _now(self) -> _Totals:
-        work = (self.attention_flops, self.other_flops, self.traffic)
-        return _Totals(self.live - self.elsewhere(), self._gradients, self.elsewhere(), *work)
-
-    def turn(self, turn: tuple[str, bool] | None) -> None:
-        if turn == self._turn:
-            return
-        now, skipped = self._now(), self._skipped
-        self.moments.append(Moment(self.peak + skipped.device, now.gradients + skipped.gradients))
-        more = self._counts[self._turn[0]] - 1 if self._turn else 0
-        self._skipped = _Totals(*(s + more * (n - b) for s, n, b in zip(skipped, now, self._start, strict=True)))
-        self._turn, self._start, self.peak = turn, now, now.device
-
-    def totals(self) -> _Totals:
-        return _Totals(*map(sum, zip(self._now(), self._skipped, strict=True)))
+    def _counters(self) -> _Counters:
+        offloaded = self._offloaded_bytes()
+        return _Counters(
+            on_device=self.live - offloaded,
+            gradients=self._gradient_bytes,
+            offloaded=offloaded,
+            attention_flops=self.attention_flops,
+            other_flops=self.other_flops,
+            traffic=self.traffic,
+        )
 
 
-def trace_step(
-    meta: MetaDenoiser,
-    config: Config,
-    bucket: Bucket,
-    rows: int,
-    gpu: bool,
-    degree_of: Mapping[str, str],
-    counts: Mapping[str, int],
-) -> StepTrace:
-    """`meta` is used up. `counts` says how many blocks each of its blocks stands for."""
-    turns = _Turns(gpu, _equip(meta, config, degree_of), counts)
-    with _faked(meta, bucket, rows) as loss:
-        turns.watch(meta)
-        with turns:
-            loss().backward()
-        turns.turn(None)
-    totals = turns.totals()
-    work = (totals.attention_flops, totals.other_flops, totals.traffic)
-    return StepTrace(turns.moments, totals.parked, *work, turns.attention_shape)
+def block_repeats(empty: nn.Module, policies: Mapping[str, str], selection: Selection) -> dict[str, int]:
+    """Choose the blocks that a trace can leave out.
+
+    Consecutive blocks are identical if they are in the same `ModuleList` and have the same checkpointing policy, shapes
+    and trained weights. Of each such run, the first two and the last are kept, since they differ from the rest in what
+    comes before or after them, prefetching included. The third stands for itself and all the others.
+
+    Args:
+        empty: The full denoiser on the meta device.
+        policies: Each block's gradient checkpointing policy, by name and in the model's order.
+        selection: The weights that train.
+
+    Returns:
+        For each block, the number of blocks that it stands for, which is 0 if it can be removed.
+    """
+    trained = set(selection.parameters)
+    if selection.lora:
+        trained.update(f"{layer}.weight" for layer in selection.lora.targets)
+
+    def signature(name: str) -> object:
+        parent = empty.get_submodule(name.rpartition(".")[0])
+        if not isinstance(parent, nn.ModuleList):
+            return name  # Only a member of a list can be removed, so this block equals no other.
+        parameters = empty.get_submodule(name).named_parameters()
+        shapes = [(leaf, parameter.shape, f"{name}.{leaf}" in trained) for leaf, parameter in parameters]
+        return parent, policies[name], shapes
+
+    repeats = dict.fromkeys(policies, 1)
+    for _, identical in itertools.groupby(policies, signature):
+        middle = list(identical)[2:-1]
+        if middle:
+            repeats.update(dict.fromkeys(middle, 0))
+            repeats[middle[0]] = len(middle)
+    return repeats
 
 
-def trace_inference(meta: MetaDenoiser, config: Config, bucket: Bucket, gpu: bool) -> int:
-    """The peak of a forward pass on one sample without gradients, as in validation."""
-    _equip(meta, config, dict.fromkeys(meta.blocks, "none"))
-    with _faked(meta, bucket, 1) as loss, torch.no_grad(), Tracer(gpu) as tracer:
-        loss()
-    return tracer.peak
+def without_repeated_blocks(
+    adapter: Adapter, empty: nn.Module, selection: Selection, precision: Precision, repeats: Mapping[str, int]
+) -> MetaDenoiser:
+    """Return a copy of the denoiser without the blocks whose `repeats` is 0. The others keep their names."""
+    removed = [name for name, count in repeats.items() if count == 0]
+    # These entries make deepcopy skip the removed blocks, and share the buffers, which can be large.
+    memo: dict[int, Any] = {id(empty.get_submodule(name)): None for name in removed}
+    memo.update({id(buffer): buffer for buffer in empty.buffers()})
+    model = copy.deepcopy(empty, memo)
+    for name in removed:
+        parent, _, index = name.rpartition(".")
+        remove_child(model.get_submodule(parent), index)
 
-
-def _equip(meta: MetaDenoiser, config: Config, degree_of: Mapping[str, str]) -> ActivationOffload | None:
-    """Compiled blocks keep the same results and fuse the rest, so the eager trace is an upper bound for them."""
-    eager = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
-    kernel = quadratic if config.speed.attention == "math" else scaled_dot_product_attention
-    team = config.strategy.context_parallel
-    context = ContextParallel(meta.adapter, DistContext(CPU, cp_size=team)) if team > 1 else None
-    return parallelize(meta, eager, CPU, kernel, context, degree_of)
-
-
-@contextmanager
-def _faked(meta: MetaDenoiser, bucket: Bucket, rows: int) -> Iterator[Callable[[], torch.Tensor]]:
-    layout = padding_sample(meta.adapter, meta.adapter.objective(), bucket)
-
-    def loss() -> torch.Tensor:
-        tensors = {name: torch.empty(rows, *like.shape[1:], dtype=like.dtype) for name, like in layout.items()}
-        return MicroBatch([], tensors).loss(meta.model, meta.adapter, CPU, meta.precision.compute)
-
-    with fake_mode():
-        fill_with_fakes(meta.model.train())
-        yield loss
+    prefixes = tuple(f"{name}." for name in removed)
+    parameters = [name for name in selection.parameters if not name.startswith(prefixes)]
+    lora = selection.lora
+    if lora:
+        lora = dataclasses.replace(lora, targets=[name for name in lora.targets if not name.startswith(prefixes)])
+    remaining = dataclasses.replace(selection, parameters=parameters, lora=lora)
+    return MetaDenoiser(adapter, remaining, precision, model=model)
