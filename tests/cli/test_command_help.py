@@ -104,3 +104,12 @@ def test_a_wrong_key_among_a_recipe_s_sweep_parameters_is_explained(command, tmp
 def test_a_swept_value_that_only_hydra_refuses_is_explained(command):
     status, text = command("-m", "+optim.lr=1,2")
     assert status == 1 and text.strip().endswith("Leave out the +, and write optim.lr=1.")
+
+
+def test_a_swept_recipe_may_configure_the_launcher_that_the_command_chooses(command, tmp_path, monkeypatch):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\nhydra: {launcher: {max_jobs: 2}}\n")
+    sweeps = []
+    monkeypatch.setattr(config_verbs, "sweep", lambda *arguments: sweeps.append(arguments))
+    status, text = command("-m", "--config-dir", tmp_path, "hydra/launcher=parallel", "experiment=smoke,mine")
+    assert (status, len(sweeps)) == (0, 1), text

@@ -66,7 +66,11 @@ def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     hydra_overrides(params, folders)
     # Overrides of single keys are left out, because they can depend on an option of another swept group.
-    fixed_groups = [text for text in _fixed(arguments) if parse_override(text).key_or_group in groups]
+    fixed_groups = []
+    for text in _fixed(arguments):
+        key = parse_override(text).key_or_group
+        if key in groups or key.startswith("hydra/"):
+            fixed_groups.append(text)
     for override in map(parse_override, [*params, *arguments]):
         if override.is_interval_sweep() and sweeper["_target_"].endswith(".BasicSweeper"):
             raise UserError(
