@@ -458,7 +458,8 @@ class Adapter(ABC):
 
         It must be the one that the pipeline's LoRA loader looks for. The default is `unet` for a denoiser of that name
         and `transformer` for any other, because diffusers also reads a second expert's LoRA under the first one's
-        name. A subclass can replace this property with a class attribute.
+        name. A subclass can replace this property with a class attribute. If the pipeline has no loader, keep the
+        default, since `vidtune.load_lora` knows only those two prefixes.
         """
         return stock_denoiser_name([self.denoiser])
 
