@@ -90,7 +90,7 @@ def _fill_cache(path: Path, variants: int) -> None:
     encoder.encode_clip = lambda *_: {"mean": torch.zeros(1)}
     config = DataConfig(size=[480, 832], frames=81, fps=16, buckets=[[81, 480, 832]])
     path.touch()  # So that the file is surveyed again.
-    item = Prober(config, Buckets(config, Geometry(4, 16)), Memo(None)).inspect(DatasetEntry(path)).item
+    item = Prober(config, Buckets(config, Geometry(4, 16)), Memo(None)).probe(DatasetEntry(path)).item
     draws = [SampleSpec(item, number, window_start(item, number, variants), "") for number in range(variants)]
     with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stdout(io.StringIO()):
         assert SampleStore(encoder, Cache(Path(cache)), Memo(None), print).fill(draws) == variants

@@ -49,7 +49,7 @@ def main() -> None:
         config = vidtune.compose(*{word.partition("=")[0]: word for word in words}.values())
         planned = sum(
             item.size
-            for item in Planner(config, machine_for(config)).training(config)
+            for item in Planner.open(config, machine_for(config)).training(config)
             if item[:2] == ("training", "gpu")
         )
         verdict = "agrees" if (planned <= gib * GIB) == (reported is not None) else "DIFFERS"

@@ -20,7 +20,7 @@ import vidtune
 from vidtune.config.search import group_options
 from vidtune.distributed.context import DistContext
 from vidtune.jobs.train import TrainingJob
-from vidtune.launch.launcher import ALLOCATOR
+from vidtune.launch.launcher import ALLOCATOR_ENVIRONMENT
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.runs.folder import start_run
@@ -48,14 +48,14 @@ def main() -> None:
         return
     for name in options.recipes or sorted(set(group_options([])["experiment"]) - {"smoke"}):
         config = vidtune.compose(f"experiment={name}", *options.set)
-        plan = Planner(config, machine_for(config)).plan(config)
+        plan = Planner.open(config, machine_for(config)).plan(config)
         peaks = f"{plan.peak('gpu') / GIB:.1f} GiB on each GPU, {plan.peak('host') / GIB:.0f} GiB on the host"
         console.say(f"{name}: {peaks}; {'fits' if plan.fits else plan.shortfall()}")
 
 
 def measure(name: str, extra: list[str]) -> None:
     try:
-        result = json.loads(python(__file__, "--job", name, *extra, env=ALLOCATOR))
+        result = json.loads(python(__file__, "--job", name, *extra, env=ALLOCATOR_ENVIRONMENT))
     except RuntimeError as error:
         console.say(f"{name} failed: {error}")
         return

@@ -74,7 +74,7 @@ class Race:
         )
         self.overrides = [*WORKLOADS[family].overrides(folder), *own]
         self.config = vidtune.compose(*self.overrides, "memory.checkpointing=none")
-        self.planner = Planner(self.config, this_machine(self.config))
+        self.planner = Planner.open(self.config, this_machine(self.config))
 
     def run(self) -> None:
         results: dict[str, list[dict]] = {name: [] for name in self.names}
@@ -134,7 +134,7 @@ class Race:
         return json.loads(python(HERE / "speed_peer.py", folder, env={"PYTHONPATH": path}))
 
     def report(self, results: dict[str, list[dict]]) -> None:
-        planner, card = self.planner, self.planner.machine.card
+        planner, card = self.planner, self.planner.machine.gpu_spec
         tokens, trace = (
             planner.adapter.tokens(planner.adapter.shapes(planner.bucket)["mean"][1:]),
             planner.trace(self.config),

@@ -10,7 +10,7 @@ from vidtune.config.validate import resolve_config
 from vidtune.launch import launcher
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
-from vidtune.reporting.reading import RunSummary, differing, read_runs
+from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
 from vidtune.runs.folder import Run
 from vidtune.utils.files import absolute_path
 
@@ -42,7 +42,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         return launcher.train(config, config_dirs)
     config = resolve_config(config)
     config.run.dir = config.run.dir or launcher.new_run_dir()
-    with notebook.watching(Path(config.run.dir), config.train.steps):
+    with notebook.live_view(Path(config.run.dir), config.train.steps):
         return launcher.train(config, config_dirs)
 
 
@@ -123,7 +123,7 @@ def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
             for run in entry.runs:
                 places[run] = (group, entry)
 
-    keys = differing(ranking.runs)
+    keys = differing_keys(ranking.runs)
     rows = []
     for run in ranking.runs:
         settings = {key: run.settings.get(key) for key in keys}

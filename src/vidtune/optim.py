@@ -30,7 +30,7 @@ _MIN_8BIT_NUMEL = 4096
 def make_optimizer(
     parameters: Mapping[str, nn.Parameter],
     matrices: Container[str],
-    rate: Callable[[str], float | None],
+    lr_for: Callable[[str], float | None],
     config: OptimConfig,
     memory: MemoryConfig,
 ) -> torch.optim.Optimizer:
@@ -41,13 +41,13 @@ def make_optimizer(
     Args:
         parameters: The trainable parameters, by stored name.
         matrices: The names of the parameters that get weight decay.
-        rate: Gives the learning rate for a name, or None for `optim.lr`.
+        lr_for: Gives the learning rate for a name, or None for `optim.lr`.
         config: The `optim` settings.
         memory: The `memory` settings, which choose the implementation.
     """
     by_setting: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        lr = rate(name) or config.lr
+        lr = lr_for(name) or config.lr
         # Decay would pull gains, biases and mixing factors towards 0, which is not their neutral value.
         weight_decay = config.weight_decay if name in matrices else 0.0
         by_setting.setdefault((lr, weight_decay), []).append(parameter)

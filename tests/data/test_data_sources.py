@@ -38,7 +38,7 @@ def draws(data, steps):
 @pytest.mark.slow
 def test_each_layout_trains(jobs, tmp_path, name, monkeypatch):
     trained, loss = [], MicroBatch.loss
-    monkeypatch.setattr(MicroBatch, "loss", lambda batch, *rest: trained.extend(batch.draws) or loss(batch, *rest))
+    monkeypatch.setattr(MicroBatch, "loss", lambda batch, *rest: trained.extend(batch.specs) or loss(batch, *rest))
     overrides = LAYOUTS[name](jobs.clips, tmp_path / "set")
     run = jobs.train("wan_t2v", *overrides, "train.condition_dropout=0", "run.export=false")
     assert run.result["skipped"] == {} and all(line["loss"] > 0 for line in run.metrics)

@@ -16,7 +16,7 @@ import vidtune
 from harness import CARDS, dataloader, largest_difference, trained_weights
 from layouts import dataset, write_tar
 from vidtune.data.streams.dataset import StreamOrder
-from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, records
+from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, read_samples
 from vidtune.distributed.context import DistContext
 from vidtune.jobs import cache
 
@@ -55,7 +55,7 @@ def contents(step):
     return {
         draw.key: row.sum().item()
         for batch in step
-        for draw, row in zip(batch.draws, batch.tensors["noisy"], strict=False)
+        for draw, row in zip(batch.specs, batch.tensors["noisy"], strict=False)
     }
 
 
@@ -195,7 +195,7 @@ def test_an_oversized_member_is_refused_unread(tmp_path):
     header = tarfile.TarInfo("a.mp4")
     header.size = MAX_SAMPLE_BYTES + 1
     (tmp_path / "a.tar").write_bytes(header.tobuf())
-    assert "over the limit of 2 GiB" in next(records(str(tmp_path / "a.tar"), 0)).problem
+    assert "over the limit of 2 GiB" in next(read_samples(str(tmp_path / "a.tar"), 0)).problem
 
 
 def test_shards_with_nothing_usable_stop_the_run(jobs, tmp_path):
@@ -231,7 +231,7 @@ def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_p
         file.seek(member.offset_data + member.size // 2)
         file.write(b"damage")
     data = dataset(jobs, *usual, "data=webdataset", f"data.path={out}", "train.steps=6")
-    used = Counter(draw.caption for step in dataloader(data) for batch in step for draw in batch.draws)
+    used = Counter(draw.caption for step in dataloader(data) for batch in step for draw in batch.specs)
     assert len(used) == 4 and list(data.report_skipped()) == [str(jobs.clips / "3.mp4")]
 
 

@@ -4,14 +4,14 @@ import re
 import shlex
 
 from harness import ROOT
-from vidtune.config.values import known_keys
+from vidtune.config.schema import KEYS
 from vidtune.denoiser.selection import resolve_selection
 
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
 
 
 def test_every_key_and_option_on_the_page_exists():
-    keys = {key for key, _ in known_keys()}
+    keys = set(KEYS)
     sections = "|".join({key.partition(".")[0] for key in keys})
     named = set(re.findall(rf"`\"?((?:{sections})\.(?!sh\b|py\b)\w+)", PAGE))
     assert len(named) > 40 and named <= keys

@@ -55,7 +55,7 @@ def sampled(config, dtypes=Precision()):  # noqa: B008
     adapter, dist = open_adapter(config.model), DistContext.initialize()
     sampler = Sampler(config, adapter, dist, plan_requests(config, adapter, 1, examples=None))
     sampler.prepare(None)
-    model = MetaDenoiser(adapter, Selection([]), dtypes).materialize(dist.device)
+    model = MetaDenoiser.create(adapter, Selection([]), dtypes).materialize(dist.device)
     apply_autocast(model, dtypes.compute, dist.device)
     videos = dict(sampler.decode(sampler.denoise(SyncedForward(model, adapter, dist, dtypes.compute)).items()))
     assert sampler.failures() == []

@@ -13,7 +13,7 @@ from vidtune.launch import worker
 
 def test_a_gpus_lack_of_memory_is_explained():
     text = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.10 GiB. Of the allocated"
-    said = worker.describe(torch.OutOfMemoryError(text))
+    said = worker.describe_error(torch.OutOfMemoryError(text))
     assert "Tried to allocate 2.00 GiB" in said and "train.micro_batch=1" in said and "Traceback" not in said
 
 

@@ -36,7 +36,7 @@ def rewrite(path, change):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_filling_gives_what_from_pretrained_gives(jobs, folder_of, miniature, dtype):
     adapter = jobs.adapter(miniature)
-    ours = MetaDenoiser(adapter, Selection([]), Precision(dtype, dtype, dtype)).materialize(CPU)
+    ours = MetaDenoiser.create(adapter, Selection([]), Precision(dtype, dtype, dtype)).materialize(CPU)
     stock = type(ours).from_pretrained(folder_of(miniature) / adapter.denoiser, dtype=dtype)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert not any(tensor.is_meta for tensor in (*ours.parameters(), *ours.buffers()))

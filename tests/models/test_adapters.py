@@ -75,7 +75,7 @@ def backward_once(adapter, model):
 @pytest.mark.slow
 def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature):
     adapter = jobs.adapter(miniature)
-    model = MetaDenoiser(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
+    model = MetaDenoiser.create(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
     backward_once(adapter, model)
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
@@ -87,7 +87,7 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"])
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []
-    model = MetaDenoiser(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
+    model = MetaDenoiser.create(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)
 
     def kernel(*args, **kwargs):
         calls.append(args)

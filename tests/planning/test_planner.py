@@ -16,7 +16,7 @@ from vidtune.jobs import plan as plan_job
 from vidtune.models.wan import Wan
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
-from vidtune.planning.search import Search
+from vidtune.planning.search import StrategySearch
 from vidtune.planning.tracing import Tracer
 
 RECIPES = sorted(set(group_options([])["experiment"]) - {"smoke"})
@@ -24,11 +24,11 @@ RECIPES = sorted(set(group_options([])["experiment"]) - {"smoke"})
 
 def planner_for(*overrides):
     config = vidtune.compose(*overrides)
-    return Planner(config, machine_for(config)), config
+    return Planner.open(config, machine_for(config)), config
 
 
 def peak(trace):
-    return max(moment.activations for moment in trace.moments)
+    return max(segment.activations for segment in trace.segments)
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
         loss = copy.loss(step.model, step.adapter, step.device, torch.float32)
         del copy
         loss.backward()
-    assert peak(Planner(config, machine_for(config)).trace(config)) == pytest.approx(real.peak, rel=0.01)
+    assert peak(Planner.open(config, machine_for(config)).trace(config)) == pytest.approx(real.peak, rel=0.01)
 
 
 @pytest.mark.slow
@@ -67,12 +67,12 @@ def test_four_blocks_stand_for_many(folder_of, tmp_path, savers):
     (short, config), (whole, _) = planner_for(*overrides), planner_for(*overrides)
     whole._shortens = False
     guessed, traced = short.trace(config), whole.trace(config)
-    assert len(guessed.moments) < len(traced.moments)
+    assert len(guessed.segments) < len(traced.segments)
     assert peak(guessed) == pytest.approx(peak(traced), rel=0.01)
-    for field in ("parked", "attention_flops", "other_flops"):
+    for field in ("offloaded_bytes", "attention_flops", "other_flops"):
         assert getattr(guessed, field) == getattr(traced, field)
     assert short.sizes(config) == whole.sizes(config)
-    assert guessed.moments[-1].gradients == short.sizes(config).all.trainable
+    assert guessed.segments[-1].gradients == short.sizes(config).all.trainable
 
 
 @pytest.mark.slow
@@ -99,7 +99,7 @@ def test_auto_spends_spare_memory_and_turns_lossy_only_when_it_must():
         planner, config = planner_for(
             "model=wan1_3b", "strategy=auto", "train.steps=10", "validation.enabled=false", *settings
         )
-        found = Search(planner, config, keep=True).fastest()
+        found = StrategySearch(planner, config, keep=True).fastest()
         assert planner.plan(found.config).fits and found.config == with_overrides(config, found.overrides)
         assert (found.config.data, found.config.train, found.config.select) == (
             config.data,
@@ -160,7 +160,7 @@ def test_auto_keeps_what_was_set_and_advice_drops_what_is_in_the_way():
         planner, config = planner_for(
             "model=wan1_3b", "model.weights=miniature", "data.size=[256,256]", "data.frames=9", *overrides
         )
-        return Search(planner, config, keep).fastest().overrides
+        return StrategySearch(planner, config, keep).fastest().overrides
 
     long = ("strategy=auto", "hardware.gpu_gib=8", "train.steps=1000000000")
     assert "speed.compile=true" in fastest(*long, keep=True)

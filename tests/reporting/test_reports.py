@@ -20,8 +20,8 @@ from vidtune.config.schema import Config
 from vidtune.config.values import to_yaml
 from vidtune.data import video
 from vidtune.reporting import charts, preview
-from vidtune.reporting.page import build_gallery, report
-from vidtune.reporting.ranking import paired, rank_runs, t_quantile
+from vidtune.reporting.page import build_gallery, report_html
+from vidtune.reporting.ranking import paired_difference, rank_runs, t_quantile
 from vidtune.reporting.reading import read_runs
 from vidtune.runs import records
 from vidtune.runs.records import SweepJob
@@ -42,11 +42,11 @@ def write_run(folder, losses=CLIPS, *, lr=1e-4, seed=0, status="completed", size
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for step, values in ((0, [2 * loss for loss in CLIPS]), (20, losses)):
         clips = [records.ClipLoss(f"id{n}", f"{n}.mp4", [loss, loss]) for n, loss in enumerate(values)]
-        records.HeldOut(step, [0.25, 0.75], clips).write(folder)
+        records.HeldOutRecord(step, [0.25, 0.75], clips).write(folder)
     for step in steps if prompt else ():
         (place := records.sample_folder(folder, step)).mkdir(parents=True)
         video.write(place / "00.mp4", np.full((5, 32, 48, 3), 40 + step, np.uint8), 8)
-        records.Samples(place, step, [records.Video("00.mp4", prompt, None, 0, 8)]).write()
+        records.SampleIndex(place, step, [records.SampleVideo("00.mp4", prompt, None, 0, 8)]).write()
     return folder
 
 
@@ -65,7 +65,9 @@ def test_the_interval_covers_the_truth_as_often_as_it_says():
     random, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         clips = dict(zip("abcde", random.uniform(0, 10, 5).tolist(), strict=True))
-        low, high = paired({0: {k: v + random.normal(0.3, 0.1) for k, v in clips.items()}}, {0: clips}).interval
+        low, high = paired_difference(
+            {0: {k: v + random.normal(0.3, 0.1) for k, v in clips.items()}}, {0: clips}
+        ).interval
         covered += low < 0.3 < high
     assert 930 <= covered <= 970
 
@@ -98,7 +100,7 @@ def test_losses_that_measure_different_things_are_never_ranked_together(tmp_path
     write_run(tmp_path / "b", lr=2, size=(32, 32))
     write_run(tmp_path / "c", CLIPS[:3], lr=3)
     assert [len(table) for table in rank_runs(read_runs([tmp_path])).tables] == [1, 1, 1]
-    assert "ranked apart" in report([tmp_path])
+    assert "ranked apart" in report_html([tmp_path])
 
 
 def test_a_run_that_went_on_without_validation_is_not_ranked(tmp_path):
@@ -143,7 +145,7 @@ class Page(html.parser.HTMLParser):
 
 
 def test_the_page_is_whole_and_keeps_text_as_text(mixed):
-    page = Page(report([mixed]))
+    page = Page(report_html([mixed]))
     names = [tag for tag, _ in page.tags]
     assert (names.count("script"), names.count("img"), names.count("video")) == (1, 0, 4)
     assert all(found[key].startswith("data:") for _, found in page.tags for key in ("src", "href") if key in found)

@@ -27,12 +27,14 @@ def write_run(folder):
 
 
 def write_held_out(folder):
-    records.HeldOut(0, [0.5], [records.ClipLoss("id", "0.mp4", [0.25])]).write(folder)
+    records.HeldOutRecord(0, [0.5], [records.ClipLoss("id", "0.mp4", [0.25])]).write(folder)
     return folder / "validation" / "step-00000000.json"
 
 
 def write_samples(folder):
-    records.Samples(records.sample_folder(folder, 0), 0, [records.Video("00.mp4", "a kite", None, 0, 8)]).write()
+    records.SampleIndex(
+        records.sample_folder(folder, 0), 0, [records.SampleVideo("00.mp4", "a kite", None, 0, 8)]
+    ).write()
     return folder / "samples" / "step-00000000" / "index.json"
 
 

@@ -12,7 +12,7 @@ from vidtune.distributed.backends import create_backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.parallelize import build_denoiser
 from vidtune.models.factory import open_adapter
-from vidtune.planning.planner import largest_bucket
+from vidtune.planning.planner import largest_configured_bucket
 from vidtune.utils import randomness
 
 FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]
@@ -23,7 +23,7 @@ class Step:
         self.config, self.device, self.adapter = config, torch.device(device), open_adapter(config.model)
         self.dtypes = resolve_precision(config.precision, config.model.native.dtype, self.device)
         selection = resolve_selection(config.select, self.adapter, self.adapter.parts.empty(self.adapter.denoiser))
-        self.meta = MetaDenoiser(self.adapter, selection, self.dtypes)
+        self.meta = MetaDenoiser.create(self.adapter, selection, self.dtypes)
         self.backend = create_backend(config, DistContext(self.device), self.dtypes)
         kernel = choose_kernel(config.speed.attention, SMALL_SHAPE, self.dtypes.compute, self.device).kernel
         self.model = build_denoiser(self.meta, self.backend, None, kernel)
@@ -33,7 +33,7 @@ class Step:
 
     def batch(self, bucket=None):
         adapter, generator = self.adapter, randomness.generator("sample")
-        shapes = adapter.shapes(bucket or largest_bucket(self.config, adapter))
+        shapes = adapter.shapes(bucket or largest_configured_bucket(self.config, adapter))
         sample = {name: torch.randn(1, *shape, generator=generator) for name, shape in shapes.items()}
         return MicroBatch([], noised_sample(adapter, adapter.objective(), sample, 0.5, 1.0, generator))
 

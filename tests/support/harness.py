@@ -95,7 +95,7 @@ class Witness(Callback):
 
     def on_step_end(self, output):
         with self.file.open("a") as file:
-            for draw in (draw for batch in output.batches for draw in batch.draws):
+            for draw in (draw for batch in output.batches for draw in batch.specs):
                 print(json.dumps([*draw.key[1:], Path(str(draw.item.entry.path)).name, draw.start]), file=file)
         if output.step == self.stop:
             signal.raise_signal(signal.SIGUSR1)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from harness import command
-from vidtune.config.changes import storable
+from vidtune.config.redaction import storable
 from vidtune.config.values import to_yaml
 from vidtune.jobs import train
 from vidtune.runs.folder import Run, start_run

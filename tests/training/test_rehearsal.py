@@ -47,13 +47,13 @@ def test_the_rehearsal_catches_an_export_fault_before_caching_and_training(jobs,
     with pytest.raises(ValueError, match="hotswap") as caught:
         jobs.train("wan_t2v", *faulty, "run.rehearse=true")
     run = vidtune.Run(jobs.folder / "run0")
-    assert "while rehearsing the export, before any training" in worker.describe(caught.value)
+    assert "while rehearsing the export, before any training" in worker.describe_error(caught.value)
     assert run.metrics == [] == hidden_files(run) == list(tmp_path.glob("cold/**/*.safetensors"))
 
     # Without a rehearsal it comes at the end, and costs no weights.
     with pytest.raises(ValueError, match="hotswap") as caught:
         jobs.train("wan_t2v", *faulty, f"run.dir={run.dir}")
-    assert "Training is complete and saved" in worker.describe(caught.value)
+    assert "Training is complete and saved" in worker.describe_error(caught.value)
     assert saved_steps(run) == [2] and run.result["status"] != "completed" and not run.export_dir.exists()
     assert (jobs.export(run, "merged") / "model_index.json").exists()
 
@@ -63,7 +63,7 @@ def test_the_rehearsal_meets_the_largest_bucket_first(jobs):
     greedy = ("model.adapter=planted.Greedy_wan", "data.buckets=[[32,32],[32,96]]", "train.steps=3")
     with pytest.raises(RuntimeError) as caught:
         jobs.train("wan_t2v", *greedy, "run.rehearse=true")
-    said = worker.describe(caught.value)
+    said = worker.describe_error(caught.value)
     assert said.startswith("The host ran out of memory, while rehearsing a step on 1 × bucket 9×32×96")
     assert "vidtune plan" in said and "strategy=auto" in said
     assert vidtune.Run(jobs.folder / "run0").metrics == []

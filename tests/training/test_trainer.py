@@ -109,7 +109,7 @@ def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
     else:
         # Wan's empty caption is one end-of-text vector, followed by zeros.
         blank = [not batch.tensors["text"][:, 1:].any() for batch in batches]
-    assert blank == [batch.draws[0].dropped for batch in batches]
+    assert blank == [batch.specs[0].dropped for batch in batches]
     assert sum(blank) / 200 == pytest.approx(0.25, abs=0.08)
 
 

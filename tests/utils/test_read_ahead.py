@@ -8,7 +8,7 @@ from vidtune.utils import modules
 
 @pytest.mark.parametrize(("threads", "most_ahead"), [(1, 0), (3, 6)])
 def test_tensors_come_in_order_and_few_are_held(monkeypatch, threads, most_ahead):
-    monkeypatch.setattr(modules, "readers_at_once", lambda: threads)
+    monkeypatch.setattr(modules, "reader_thread_count", lambda: threads)
     started = []
 
     def read(name):
@@ -16,7 +16,7 @@ def test_tensors_come_in_order_and_few_are_held(monkeypatch, threads, most_ahead
         return torch.tensor(int(name))
 
     seen = []
-    for name, tensor in modules.read_ahead(read, map(str, range(30))):
+    for name, tensor in modules.prefetch_tensors(read, map(str, range(30))):
         seen.append((name, int(tensor)))
         assert len(started) - len(seen) <= most_ahead
     assert seen == [(str(number), number) for number in range(30)]

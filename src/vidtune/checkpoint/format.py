@@ -121,7 +121,7 @@ class Checkpoint:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Open a step-N folder, or the newest undamaged checkpoint of a run folder."""
-    return newest_checkpoint(Run(folder)) if (folder / "result.json").exists() else Checkpoint.open(folder)
+    return newest_checkpoint(Run(folder)) if Run(folder).result_file.exists() else Checkpoint.open(folder)
 
 
 def newest_checkpoint(run: Run, stems: Iterable[str] = (WEIGHTS, EMA)) -> Checkpoint:

@@ -62,7 +62,7 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
 def fingerprint_data(sources: Datasets) -> str:
     """Hash the number of clips and the first file names. The result stays the same when the dataset is moved."""
     clips = []
-    for dataset in sources.catalogues:
+    for dataset in sources.map_datasets:
         entries = dataset.listing.entries
         clips.append((len(entries), [_name(entry.path) for entry in itertools.islice(entries, _CLIPS_PROBED)]))
     # A URL's query is left out, since it may hold a token that expires.

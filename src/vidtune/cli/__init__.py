@@ -33,7 +33,7 @@ def main() -> None:
                 config_verbs.run(verb, arguments, answer)
         except UserError as error:
             answer["error"] = str(error)
-            cluster.report(str(error))
+            cluster.print_error(str(error))
             sys.exit(1)
         except Interrupted as stop:
             answer["error"] = str(stop)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from vidtune.config.redaction import storable, without_secrets  # noqa: F401
+from vidtune.config.redaction import storable
 from vidtune.config.schema import KEYS, Config
 
 # The keys that cannot change once a run has begun, by the reason. Paths are not among them, because the job compares

@@ -14,7 +14,6 @@ import yaml
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.patterns import parse_rules
 from vidtune.config.schema import (
-    QUANTISED,  # noqa: F401
     Config,
     LoggerConfig,
     ModelConfig,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vidtune.config.mistakes import check_value
-from vidtune.config.schema import KEYS, Config
+from vidtune.config.schema import Config
 from vidtune.config.yaml_files import read_yaml_values
 from vidtune.errors import UserError
 
@@ -57,9 +56,3 @@ def literal(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [literal(item) for item in value]
     return value
-
-
-def known_keys() -> Iterator[tuple[str, Any]]:
-    """Yield the dotted name and the type of each key in the schema."""
-    for spec in KEYS.values():
-        yield spec.name, spec.type

@@ -39,7 +39,7 @@ class Datasets:
     Attributes:
         all: The training datasets, in the order of `data.mix`.
         weights: The sampling weight of each of them. The weights need not add up to 1.
-        catalogues: Those of `all` that are map datasets, whose clips are files on disk.
+        map_datasets: Those of `all` that are map datasets, whose clips are files on disk.
         streams: Those of `all` that are streamed from tar shards.
         buckets: The bucket table that they share.
     """
@@ -50,7 +50,7 @@ class Datasets:
         self._identity = identity
         self.all: list[MapDataset | StreamingDataset] = []
         self.weights: list[float] = []
-        self.catalogues: list[MapDataset] = []
+        self.map_datasets: list[MapDataset] = []
         self.streams: list[StreamingDataset] = []
         self._validation_set: MapDataset | StreamingDataset | None = None
         self._decoders: list[Decoder] = []
@@ -73,12 +73,12 @@ class Datasets:
             self.all.append(dataset)
             self.weights.append(weight)
             if isinstance(dataset, MapDataset):
-                self.catalogues.append(dataset)
+                self.map_datasets.append(dataset)
             else:
                 self.streams.append(dataset)
-        if self.catalogues and self.streams:
+        if self.map_datasets and self.streams:
             raise UserError(
-                f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.catalogues[0].layout}).\n"
+                f"data.mix cannot mix shards ({self.streams[0].layout}) with files ({self.map_datasets[0].layout}).\n"
                 "Turn the files into tar shards with `vidtune cache data.shards_out=DIR`, and mix those."
             )
         if data.holdout_path:
@@ -106,7 +106,7 @@ class Datasets:
     def warn(self) -> None:
         """Print the warnings about buckets, layouts and text encodings that have come up since the last call."""
         notices = list(self.buckets.notices)
-        for dataset in self.catalogues:
+        for dataset in self.map_datasets:
             notices.extend(dataset.listing.notices)
         for decoder in self._decoders:
             notices.extend(decoder.notices())
@@ -182,14 +182,14 @@ def describe_data(config: Config, sources: Datasets, order: Order, choices: Choi
         _describe_streaming_datasets(sources.streams, text, sampling)
     else:
         steps = min(config.train.steps, math.ceil(DRAWS_SURVEYED / choices.batch_size))
-        _describe_map_datasets(sources.catalogues, order, steps, text, sampling)
+        _describe_map_datasets(sources.map_datasets, order, steps, text, sampling)
     sources.warn()
 
 
 def _describe_streaming_datasets(streams: Sequence[StreamingDataset], needs_captions: bool, sampling: str) -> None:
     # Reading a few clips shows a wrong address or missing captions straight away.
     for stream in streams:
-        first_clips = itertools.islice(stream.verdicts(stream.addresses[0]), _CLIPS_PEEKED)
+        first_clips = itertools.islice(stream.probe_all(stream.addresses[0]), _CLIPS_PEEKED)
         usable = [result for result in first_clips if result.item]
         if needs_captions and usable and not any(result.entry.captions for result in usable):
             raise UserError(

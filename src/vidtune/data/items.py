@@ -80,7 +80,7 @@ class Prober:
     buckets: Buckets
     memo: Memo
 
-    def inspect(self, entry: DatasetEntry) -> ProbeResult:
+    def probe(self, entry: DatasetEntry) -> ProbeResult:
         """Hash and measure a clip, and return it as a `DatasetItem` or with the reason why it cannot be used.
 
         Only the first frame of a video is decoded, so damage further on shows only when the clip is encoded.

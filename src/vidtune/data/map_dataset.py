@@ -69,13 +69,13 @@ class MapDataset:
         self.skips.check()
         return [self._probed[index] for index in indices if self._probed[index].item]
 
-    def verdicts(self) -> Iterator[ProbeResult]:
+    def probe_all(self) -> Iterator[ProbeResult]:
         """Probe every entry in the listing's order, and then those that were never downloaded.
 
         This yields unusable clips too, and does not add them to `skips`.
         """
         yield from prefetch(self._probe, range(len(self.listing.entries)), _PROBE_THREADS)
-        yield from map(self._prober.inspect, self.listing.absent)
+        yield from map(self._prober.probe, self.listing.absent)
 
     @property
     def has_holdout(self) -> bool:
@@ -99,7 +99,7 @@ class MapDataset:
             yield from filter(None, items)
 
     def _probe(self, index: int) -> ProbeResult:
-        return self._prober.inspect(self.listing.entries[index])
+        return self._prober.probe(self.listing.entries[index])
 
     def _probe_example(self, entry: DatasetEntry, held_out: bool) -> DatasetItem | None:
         try:
@@ -108,7 +108,7 @@ class MapDataset:
                 return None
         except (OSError, UnusableVideo):
             return None  # Training reports the problem when it reaches this clip.
-        return self._prober.inspect(entry).item
+        return self._prober.probe(entry).item
 
 
 def _example_order(entry: DatasetEntry) -> float:

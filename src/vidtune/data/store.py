@@ -1,4 +1,4 @@
-"""Turns a draw into encoded tensors: from the cache or an encoded shard if it can, and with the encoders if it must.
+"""Loads a sample's tensors from the cache or an encoded shard if it can, and runs the encoders if it must.
 
 A sample is encoded in up to three *stages*, each of which is one cache entry:
 
@@ -68,14 +68,14 @@ class Fetched:
     """A partly loaded sample, with as much as can be had without running an encoder.
 
     Attributes:
-        draw: The sample that is being loaded.
+        spec: The sample that is being loaded.
         tensors: The tensors of the stages that were already encoded.
         missing: The stages that still have to be encoded.
         clip: The decoded window, if a missing stage needs it.
         broken: Whether the video, or its tensors in an encoded shard, turned out to be damaged.
     """
 
-    draw: SampleSpec
+    spec: SampleSpec
     tensors: Tensors = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     clip: Clip | None = None
@@ -83,7 +83,7 @@ class Fetched:
 
 
 class SampleStore:
-    """Gives the encoded tensors of a draw.
+    """Gives the encoded tensors of a sample.
 
     Loading has two halves. `fetch` reads and decodes, and may run on any thread. `finish` runs the encoders for
     whatever is still missing. `fill` precomputes the cache before training, so that nothing is missing then.
@@ -92,7 +92,7 @@ class SampleStore:
         encoder: The model's frozen encoders.
         cache: The cache on disk, or None to encode every sample on the fly.
         memo: Where the hashes of the encoders' files are remembered between runs.
-        skip: Called with a draw and the reason when its clip turns out to be damaged.
+        skip: Called with a sample and the reason when its clip turns out to be damaged.
     """
 
     def __init__(
@@ -110,13 +110,13 @@ class SampleStore:
 
     # Loading one sample.
 
-    def fetch(self, draw: SampleSpec) -> Fetched:
+    def fetch(self, spec: SampleSpec) -> Fetched:
         """Read the stages that are already encoded, and decode the window if another needs it. This is thread-safe."""
-        if draw.item.encoded is not None:
-            return self._fetch_from_encoded_shard(draw, draw.item.encoded)
-        fetched = Fetched(draw)
+        if spec.item.encoded is not None:
+            return self._fetch_from_encoded_shard(spec, spec.item.encoded)
+        fetched = Fetched(spec)
         for stage in self.encoder.stages:
-            tensors = self.cache.read(stage, self._cache_key(stage, draw)) if self.cache else None
+            tensors = self.cache.read(stage, self._cache_key(stage, spec)) if self.cache else None
             if tensors:
                 fetched.tensors |= tensors
             else:
@@ -132,37 +132,37 @@ class SampleStore:
                 self.encoder.release()
         return None if fetched.broken else fetched.tensors
 
-    def _fetch_from_encoded_shard(self, draw: SampleSpec, packed: Mapping[str, bytes]) -> Fetched:
-        fetched = Fetched(draw)
+    def _fetch_from_encoded_shard(self, spec: SampleSpec, packed: Mapping[str, bytes]) -> Fetched:
+        fetched = Fetched(spec)
         for stage in self.encoder.stages:
-            tensors = unpack(packed.get(self._cache_key(stage, draw), b""))
+            tensors = unpack(packed.get(self._cache_key(stage, spec), b""))
             if not tensors:
-                self._skip(draw, f"its encoded {stage} is damaged. Delete its tar shard and encode that again")
-                return Fetched(draw, broken=True)
+                self._skip(spec, f"its encoded {stage} is damaged. Delete its tar shard and encode that again")
+                return Fetched(spec, broken=True)
             fetched.tensors |= tensors
         return fetched
 
     # Precomputing the cache.
 
-    def lacks(self, draws: Iterable[SampleSpec]) -> bool:
-        """Return whether the cache lacks any entry that `draws` need, in which case `fill` has work to do."""
+    def lacks(self, specs: Iterable[SampleSpec]) -> bool:
+        """Return whether the cache lacks any entry that `specs` need, in which case `fill` has work to do."""
         assert self.cache
-        exists = functools.cache(Path.exists)  # Many draws share an entry.
-        for draw in draws:
+        exists = functools.cache(Path.exists)  # Many samples share an entry.
+        for spec in specs:
             for stage in self.encoder.stages:
-                if not exists(self.cache.path(stage, self._cache_key(stage, draw))):
+                if not exists(self.cache.path(stage, self._cache_key(stage, spec))):
                     return True
         return False
 
-    def fill(self, draws: Iterable[SampleSpec], rank: int = 0, ranks: int = 1) -> int:
-        """Encode this rank's share of the cache entries that `draws` lack, and return the size of that share.
+    def fill(self, specs: Iterable[SampleSpec], rank: int = 0, world_size: int = 1) -> int:
+        """Encode this rank's share of the cache entries that `specs` lack, and return the size of that share.
 
-        `ranks` is the number of ranks that divide the work. They must all be given the same draws. The encoders are
+        `world_size` ranks divide the work, and they must all be given the same samples. The encoders are
         unloaded afterwards.
         """
         assert self.cache
-        captions, clips = self._share_of_missing(draws, rank, ranks)
-        size = sum(self._max_bytes(job) for job in captions + clips) * ranks
+        captions, clips = self._share_of_missing(specs, rank, world_size)
+        size = sum(self._max_bytes(job) for job in captions + clips) * world_size
         require_space(self.cache.folder, size, "The cache", "Set data.cache_dir, or data.cache=false.")
         # Captions go first and alone: the text encoder is by far the largest part, and the VAE needs room to work.
         for title, jobs in (("Encoding captions", captions), ("Encoding clips", clips)):
@@ -176,7 +176,7 @@ class SampleStore:
         return sum(len(job.missing) for job in captions + clips)
 
     def _share_of_missing(
-        self, draws: Iterable[SampleSpec], rank: int, world_size: int
+        self, specs: Iterable[SampleSpec], rank: int, world_size: int
     ) -> tuple[list[Fetched], list[Fetched]]:
         """Return the captions and the clips that this rank has to encode, with each cache entry listed once."""
         assert self.cache
@@ -188,20 +188,20 @@ class SampleStore:
         captions: list[Fetched] = []
         clips: list[Fetched] = []
         seen: set[str] = set()
-        for draw in draws:
-            keys = {stage: self._cache_key(stage, draw) for stage in self.encoder.stages}
+        for spec in specs:
+            keys = {stage: self._cache_key(stage, spec) for stage in self.encoder.stages}
             new = [stage for stage, key in keys.items() if key not in seen and not self.cache.path(stage, key).exists()]
             seen.update(keys.values())
             if "text" in new and is_mine(keys["text"]):
-                captions.append(Fetched(draw, missing=["text"]))
+                captions.append(Fetched(spec, missing=["text"]))
             visual = [stage for stage in new if stage != "text"]
             if visual and is_mine(keys["video"]):
-                clips.append(Fetched(draw, missing=visual))
+                clips.append(Fetched(spec, missing=visual))
         return captions, clips
 
     def _max_bytes(self, job: Fetched) -> int:
         """Return an upper bound on the disk space for the entries of one caption or one clip."""
-        shapes = self.encoder.shapes(job.draw.item.bucket)
+        shapes = self.encoder.shapes(job.spec.item.bucket)
         if "text" in job.missing:
             written = [shape for name, shape in shapes.items() if name == "text"]
         else:
@@ -217,16 +217,16 @@ class SampleStore:
         is None if the video turns out to be damaged.
         """
         first_caption, *other_captions = [caption for caption in item.entry.captions if caption] or [""]
-        draws = [
+        specs = [
             SampleSpec(item, variant, window_start(item, variant, variants), first_caption)
             for variant in range(variants)
         ]
-        draws += [SampleSpec(item, variant=0, start=0, caption=caption) for caption in other_captions]
+        specs += [SampleSpec(item, variant=0, start=0, caption=caption) for caption in other_captions]
         packed: dict[str, bytes] = {}
-        for draw in draws:
-            stages = [stage for stage in self.encoder.stages if stage != "text" or draw.caption]
-            keys = {stage: self._cache_key(stage, draw) for stage in stages}
-            fetched = self._decode(Fetched(draw, missing=[stage for stage in stages if keys[stage] not in packed]))
+        for spec in specs:
+            stages = [stage for stage in self.encoder.stages if stage != "text" or spec.caption]
+            keys = {stage: self._cache_key(stage, spec) for stage in stages}
+            fetched = self._decode(Fetched(spec, missing=[stage for stage in stages if keys[stage] not in packed]))
             if fetched.broken:
                 return None
             for stage in fetched.missing:
@@ -244,22 +244,22 @@ class SampleStore:
 
     # Cache keys.
 
-    def _cache_key(self, stage: str, draw: SampleSpec) -> str:
+    def _cache_key(self, stage: str, spec: SampleSpec) -> str:
         if stage == "text":
-            return self._text_key(draw.caption)
+            return self._text_key(spec.caption)
         if stage == "video":
-            return stable_hash(self.identity[stage], _window_identity(draw))
-        return stable_hash(self.identity[stage], self._variant_key(draw), self._metadata(draw))
+            return stable_hash(self.identity[stage], _window_identity(spec))
+        return stable_hash(self.identity[stage], self._variant_key(spec), self._metadata(spec))
 
     def _text_key(self, caption: str) -> str:
         return stable_hash(self.identity["text"], caption)
 
-    def _variant_key(self, draw: SampleSpec) -> str:
+    def _variant_key(self, spec: SampleSpec) -> str:
         """Return a hash of the window and the variant. As `Clip.key`, it also seeds the random conditioning."""
-        return stable_hash(_window_identity(draw), draw.variant if self.encoder.random_condition else 0)
+        return stable_hash(_window_identity(spec), spec.variant if self.encoder.random_condition else 0)
 
-    def _metadata(self, draw: SampleSpec) -> dict[str, object]:
-        return {key: value for key, value in draw.item.entry.metadata.items() if key in self.encoder.metadata_keys}
+    def _metadata(self, spec: SampleSpec) -> dict[str, object]:
+        return {key: value for key, value in spec.item.entry.metadata.items() if key in self.encoder.metadata_keys}
 
     # Decoding and encoding.
 
@@ -273,10 +273,10 @@ class SampleStore:
         """
         if all(stage == "text" for stage in jobs[0].missing):
             return [dataclasses.replace(job, tensors=dict(job.tensors)) for job in jobs]
-        first = jobs[0].draw
+        first = jobs[0].spec
         item = first.item
         length = item.bucket.frames
-        times = item.times(first.start, jobs[-1].draw.start - first.start + length)
+        times = item.times(first.start, jobs[-1].spec.start - first.start + length)
         try:
             pixels = torch.from_numpy(video.read(item.entry.path, times, (item.bucket.height, item.bucket.width)))
         except video.UnusableVideo as error:
@@ -286,10 +286,10 @@ class SampleStore:
             return [Fetched(first, broken=True)]
         decoded = []
         for job in jobs:
-            offset = job.draw.start - first.start
+            offset = job.spec.start - first.start
             window = pixels[offset : offset + length]
-            clip = Clip(window, item.fps, self._metadata(job.draw), self._variant_key(job.draw))
-            decoded.append(Fetched(job.draw, dict(job.tensors), job.missing, clip))
+            clip = Clip(window, item.fps, self._metadata(job.spec), self._variant_key(job.spec))
+            decoded.append(Fetched(job.spec, dict(job.tensors), job.missing, clip))
         return decoded
 
     def _encode_missing(self, fetched: Fetched) -> None:
@@ -297,23 +297,23 @@ class SampleStore:
         for stage in fetched.missing:
             tensors = self._encode_stage(stage, fetched)
             if self.cache:
-                self.cache.write(stage, self._cache_key(stage, fetched.draw), tensors)
+                self.cache.write(stage, self._cache_key(stage, fetched.spec), tensors)
             fetched.tensors |= tensors
 
     def _encode_stage(self, stage: str, fetched: Fetched) -> Tensors:
         if stage == "text":
-            tensors = self.encoder.encode_text(fetched.draw.caption)
+            tensors = self.encoder.encode_text(fetched.spec.caption)
         else:
             assert fetched.clip
             tensors = self.encoder.encode_clip(stage, fetched.clip)
-        _require_finite(tensors, fetched.draw.item.entry.path)
+        _require_finite(tensors, fetched.spec.item.entry.path)
         return tensors
 
 
-def _window_identity(draw: SampleSpec) -> list[object]:
-    """Return the values that decide which pixels a draw's window has."""
-    item = draw.item
-    identity: list[object] = [item.digest, draw.start, item.fps, item.bucket]
+def _window_identity(spec: SampleSpec) -> list[object]:
+    """Return the values that decide which pixels a sample's window has."""
+    item = spec.item
+    identity: list[object] = [item.digest, spec.start, item.fps, item.bucket]
     # A folder of frames is read at an interval that does not follow from its fps.
     if item.interval != 1 / item.fps:
         identity.append(item.interval)
@@ -324,12 +324,12 @@ def _group_overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
     """Group the windows that share frames. A group is at most two windows long, which bounds its memory."""
     by_video: dict[tuple[str, float, Bucket], list[Fetched]] = {}
     for job in jobs:
-        item = job.draw.item
+        item = job.spec.item
         by_video.setdefault((item.digest, item.interval, item.bucket), []).append(job)
     for windows in by_video.values():
         group: list[Fetched] = []
-        for job in sorted(windows, key=lambda job: job.draw.start):
-            if group and job.draw.start - group[0].draw.start > job.draw.item.bucket.frames:
+        for job in sorted(windows, key=lambda job: job.spec.start):
+            if group and job.spec.start - group[0].spec.start > job.spec.item.bucket.frames:
                 yield group
                 group = []
             group.append(job)

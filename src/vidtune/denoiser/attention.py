@@ -170,7 +170,7 @@ def _sdpa_attention(backends: list[SDPBackend], *args: Any, **kwargs: Any) -> to
 
 
 # SDPA's unfused math backend, whose memory is quadratic in the number of tokens.
-quadratic = functools.partial(_sdpa_attention, [SDPBackend.MATH])
+math_attention = functools.partial(_sdpa_attention, [SDPBackend.MATH])
 
 
 def _library_attention(function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:

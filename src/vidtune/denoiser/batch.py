@@ -28,7 +28,7 @@ class MicroBatch:
     """The noised samples for one forward and backward pass. They share a bucket, and so a shape.
 
     Attributes:
-        draws: Which clip, window and caption each sample is. It is empty in a micro-batch of padding.
+        specs: Which clip, window and caption each sample is. It is empty in a micro-batch of padding.
         tensors: The samples, on the host until `loss` sends them to the device.
 
             - `noisy`: [B, C, T, H, W], fp32. The latents with noise mixed in, which are the denoiser's input.
@@ -42,7 +42,7 @@ class MicroBatch:
     the reduction over ranks add losses and gradients, and never divide them.
     """
 
-    draws: list[SampleSpec]
+    specs: list[SampleSpec]
     tensors: Tensors
     levels: list[float] = field(default_factory=list)
 
@@ -59,10 +59,10 @@ class MicroBatch:
         return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
 
 
-def group_by_bucket(draws: Sequence[SampleSpec], size: int) -> list[list[SampleSpec]]:
+def group_by_bucket(specs: Sequence[SampleSpec], size: int) -> list[list[SampleSpec]]:
     """Split samples into groups of at most `size` that each come from one bucket, with the largest bucket first."""
     by_bucket: dict[Bucket, list[SampleSpec]] = {}
-    for spec in sorted(draws, key=lambda spec: -math.prod(spec.item.bucket)):
+    for spec in sorted(specs, key=lambda spec: -math.prod(spec.item.bucket)):
         by_bucket.setdefault(spec.item.bucket, []).append(spec)
     groups = []
     for specs in by_bucket.values():

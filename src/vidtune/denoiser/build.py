@@ -5,7 +5,7 @@ Casting, quantising, sharding and random weights all take this path, so no secon
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.utils.host_memory import trim_heap
-from vidtune.utils.modules import Place, assign, read_ahead, stays_fp32, storage_dtype
+from vidtune.utils.modules import Place, assign, prefetch_tensors, stays_fp32, storage_dtype
 
 _BYTES_BETWEEN_TRIMS = 2**28
 
@@ -27,13 +27,14 @@ class MetaDenoiser:
 
     The model already has its LoRA layers, its final dtypes and its `requires_grad` flags, so it can be measured,
     wrapped and sharded before any weight is read. A backend then fills it, with `materialize` or from `values`.
+    Make one with `create`.
 
     Attributes:
         adapter: The model family, whose `parts` hold the pretrained weights.
         selection: What trains, and any values that replace the pretrained ones.
         precision: The dtypes of frozen and trainable weights.
         seed: Seeds the initial LoRA weights.
-        model: The denoiser. A caller that already has one on the meta device may pass it, and it is changed in place.
+        model: The denoiser itself.
         blocks: The repeated blocks, by name.
         matrices: The stored names of the trainable parameters with two or more dimensions, which get weight decay.
     """
@@ -41,15 +42,21 @@ class MetaDenoiser:
     adapter: Adapter
     selection: Selection
     precision: Precision
-    seed: int = 0
-    model: Any = None
+    seed: int
+    model: Any
 
-    def __post_init__(self) -> None:
-        self._prepare_model()
+    @classmethod
+    def create(
+        cls, adapter: Adapter, selection: Selection, precision: Precision, seed: int = 0, model: nn.Module | None = None
+    ) -> Self:
+        """Build the denoiser on the meta device. If the caller passes such a `model`, that one is changed in place."""
+        if model is None:
+            model = adapter.parts.empty(adapter.denoiser)
+        meta = cls(adapter, selection, precision, seed, model)
+        meta._prepare_model()
+        return meta
 
     def _prepare_model(self) -> None:
-        if self.model is None:
-            self.model = self.adapter.parts.empty(self.adapter.denoiser)
         self._pretrained = self.adapter.parts.weights(self.adapter.denoiser, self.model)
         if self.selection.lora is not None:
             lora.inject(self.model, self.selection.lora)
@@ -79,7 +86,7 @@ class MetaDenoiser:
     def values(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each name of the state dict with its `value`, in order. A few tensors are read ahead, on threads."""
         bytes_since_trim = 0
-        for name, tensor in read_ahead(self.value, self._dtypes):
+        for name, tensor in prefetch_tensors(self.value, self._dtypes):
             bytes_since_trim += tensor.nbytes
             yield name, tensor
             if bytes_since_trim > _BYTES_BETWEEN_TRIMS:

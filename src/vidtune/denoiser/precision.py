@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vidtune.config.schema import PrecisionConfig
-from vidtune.config.validate import QUANTISED
+from vidtune.config.schema import QUANTISED, PrecisionConfig
 from vidtune.errors import UserError, import_extra
 from vidtune.utils import console
 from vidtune.utils.modules import replace_forward, stays_fp32

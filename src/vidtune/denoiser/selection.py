@@ -42,7 +42,7 @@ class Selection:
     initial: Mapping[str, torch.Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def rate(self, name: str) -> float | None:
+    def learning_rate(self, name: str) -> float | None:
         """Return the learning rate of the parameter with this stored name, or None if it uses `optim.lr`."""
         return self.rates.get(target_of(name) or name)
 
@@ -199,7 +199,7 @@ def _count_trainable(
     """Count the trainable parameters in each row of the table, which is keyed by (modules, method, learning rate)."""
     sizes: Counter[tuple[str, str, float]] = Counter()
     for name in selection.parameters:
-        sizes[_row_label(name), "full", selection.rate(name) or default_lr] += parameters[name].numel()
+        sizes[_row_label(name), "full", selection.learning_rate(name) or default_lr] += parameters[name].numel()
     lora = selection.lora
     if lora is not None:
         method = f"DoRA {lora.rank}" if lora.dora else f"LoRA {lora.rank}"
@@ -208,7 +208,7 @@ def _count_trainable(
             size = lora.rank * (out_features + in_features)
             if lora.dora:
                 size += out_features
-            sizes[_row_label(name), method, selection.rate(name) or default_lr] += size
+            sizes[_row_label(name), method, selection.learning_rate(name) or default_lr] += size
     return sizes
 
 

@@ -53,4 +53,4 @@ def build_optimizer(config: Config, meta: MetaDenoiser) -> torch.optim.Optimizer
     Call this after `Backend.load`, which replaces the parameters that are on the meta device.
     """
     parameters = trainable_parameters(meta.model)
-    return make_optimizer(parameters, meta.matrices, meta.selection.rate, config.optim, config.memory)
+    return make_optimizer(parameters, meta.matrices, meta.selection.learning_rate, config.optim, config.memory)

@@ -31,7 +31,7 @@ class DDPBackend(TorchBackend):
     def load(self, meta: MetaDenoiser) -> nn.Module:
         """Load the whole model onto the device. With block swap, the blocks' frozen weights stay on the host."""
         if self.config.memory.stream_frozen:
-            block_swap = BlockSwap(meta.blocks, self.dist.device)
+            block_swap = BlockSwap.attach(meta.blocks, self.dist.device)
             return meta.materialize(self.dist.device, block_swap.place)
         return meta.materialize(self.dist.device)
 

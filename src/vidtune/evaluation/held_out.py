@@ -18,7 +18,7 @@ from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
-from vidtune.runs.records import ClipLoss, HeldOut
+from vidtune.runs.records import ClipLoss, HeldOutRecord
 from vidtune.types import Tensors
 from vidtune.utils import console, randomness
 from vidtune.utils.prefetch import prefetch
@@ -43,7 +43,7 @@ class HeldOutLoss:
     clips: EncodedClips
     levels: list[float]
 
-    def measure(self, step: int, model: SyncedForward) -> HeldOut:
+    def measure(self, step: int, model: SyncedForward) -> HeldOutRecord:
         """Measure this rank's clips, and return the losses of all ranks' clips."""
         own = {}
         for index, (item, sample) in self.clips.items():
@@ -53,7 +53,7 @@ class HeldOutLoss:
         by_index: dict[int, ClipLoss] = {}
         for of_rank in model.dist.all_gather(own):
             by_index |= of_rank
-        return HeldOut(step, self.levels, [by_index[index] for index in sorted(by_index)])
+        return HeldOutRecord(step, self.levels, [by_index[index] for index in sorted(by_index)])
 
     def rehearse(self, model: SyncedForward) -> None:
         """Measure only the largest clip, at one level, which takes as much memory as `measure` does."""

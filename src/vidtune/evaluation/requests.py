@@ -15,7 +15,7 @@ from vidtune.data.buckets import Buckets
 from vidtune.data.items import DatasetItem
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
-from vidtune.runs.records import Video
+from vidtune.runs.records import SampleVideo
 from vidtune.types import Bucket, Clip
 from vidtune.utils import console
 
@@ -29,7 +29,7 @@ class SampleRequest:
         clip: Its first frame, or a black one, repeated to the size of the video.
     """
 
-    video: Video
+    video: SampleVideo
     clip: Clip
 
 
@@ -61,7 +61,7 @@ def plan_requests(
     requests = []
     for index in range(count):
         prompt, image, clip = conditionings[index % len(conditionings)]
-        record = Video(f"{index:02d}.mp4", prompt, image, validation.seed + index, clip.fps)
+        record = SampleVideo(f"{index:02d}.mp4", prompt, image, validation.seed + index, clip.fps)
         requests.append(SampleRequest(record, clip))
     return requests
 

@@ -72,7 +72,7 @@ class Validator:
         result = ValidationResult(step)
         if self.held_out_loss and self.loss_due(step):
             held_out = self._evaluate(backend, functools.partial(self.held_out_loss.measure, step))
-            result.metrics = held_out.line()
+            result.metrics = held_out.metrics_line()
             shown = "not finite" if held_out.mean is None else f"{held_out.mean:.4f}"
             console.say(f"Held-out loss at step {step}: {shown}")
             if self.dist.rank == 0:
@@ -128,7 +128,7 @@ class Validator:
     def _store_videos(self, sampler: Sampler, step: int, files: dict[int, bytes]) -> list[tuple[Path, str]]:
         """Write the videos into the run folder, and return the path and the caption of each."""
         folder = records.sample_folder(self.run.dir, step)
-        samples = records.Samples(folder, step, [sampler.requests[index].video for index in files])
+        samples = records.SampleIndex(folder, step, [sampler.requests[index].video for index in files])
         try:
             for record, contents in zip(samples.videos, files.values(), strict=True):
                 with atomic(folder / record.file) as temporary:

@@ -115,7 +115,7 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
         use_gpu = torch.cuda.is_available() and not isinstance(export, ComfyModelFormat)
         device = torch.device("cuda") if use_gpu else CPU
 
-    trained = MetaDenoiser(adapter, export.trained, Precision())
+    trained = MetaDenoiser.create(adapter, export.trained, Precision())
     load_blocks_on_demand(trained.model, trained.blocks, trained.value, device)
     expected = respond(trained.model, adapter, device)
     del trained

@@ -54,7 +54,7 @@ def run(config: Config) -> dict[str, Any]:
     complete = True
     for dataset in datasets.all:
         console.say(f"Source: {dataset.layout}")
-        results = dataset.verdicts()
+        results = dataset.probe_all()
         for probed in itertools.islice(results, data.inspect_limit):
             result = sheet.offer(probed)
             report = _report(result, data.variants, counter)

@@ -6,7 +6,7 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
-from vidtune.planning.search import Search, SearchResult
+from vidtune.planning.search import SearchResult, StrategySearch
 from vidtune.utils import console
 
 _COLUMN_TITLES = {"gpu": "each GPU", "host": "host"}
@@ -23,12 +23,12 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
         The answer that `vidtune plan --json` prints.
     """
     machine = this_machine(config) if for_training else machine_for(config)
-    planner = Planner(config, machine)
+    planner = Planner.open(config, machine)
 
     automatic = config.strategy.backend == "auto"
     found = None
     if automatic:
-        found = Search(planner, config, keep=True).fastest()
+        found = StrategySearch(planner, config, keep=True).fastest()
         # If nothing fits, the default strategy's plan shows what is too large.
         config = found.config if found else with_overrides(config, ["strategy=ddp"])
     plan = planner.plan(config)
@@ -41,7 +41,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
             console.say("It fits.")
     if not plan.fits:
         console.say(f"It does not fit: {plan.shortfall()}")
-        found = None if automatic else Search(planner, config, keep=False).fastest()
+        found = None if automatic else StrategySearch(planner, config, keep=False).fastest()
 
     if found:
         lead = "strategy=auto chose" if automatic else "It would fit with"

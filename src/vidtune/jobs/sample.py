@@ -31,7 +31,7 @@ from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.memory.chunking import chunk_block
 from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import step_name
-from vidtune.runs.records import Samples
+from vidtune.runs.records import SampleIndex
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
 from vidtune.utils.files import atomic
@@ -81,7 +81,7 @@ def run(
         latents_by_model.append(_denoise(config, adapter, dist, selection, sampler))
         free_memory()
 
-    paths = _write_videos(sampler, latents_by_model, Samples(folder, saved.step, []))
+    paths = _write_videos(sampler, latents_by_model, SampleIndex(folder, saved.step, []))
     _raise_first_failure(sampler.failures(), f"\nThe other videos are in {folder}." if paths else "")
     for path in paths:
         console.say(str(path))
@@ -145,7 +145,7 @@ def _denoise(
     if not selection.lora:
         # Nothing is updated here, so weights that trained need no more precision than the rest.
         precision = dataclasses.replace(precision, trainable=precision.frozen)
-    meta = MetaDenoiser(adapter, selection, precision)
+    meta = MetaDenoiser.create(adapter, selection, precision)
     model = _load_denoiser(meta, dist.device)
     if config.memory.chunks > 1:
         for block in meta.blocks.values():
@@ -165,7 +165,7 @@ def _load_denoiser(meta: MetaDenoiser, device: torch.device) -> nn.Module:
     return meta.model
 
 
-def _write_videos(sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: Samples) -> list[Path]:
+def _write_videos(sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: SampleIndex) -> list[Path]:
     """Decode and write the videos that every model could make, list them in `samples`, and return their paths.
 
     `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled.

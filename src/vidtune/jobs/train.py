@@ -126,12 +126,12 @@ class TrainingJob:
         self.timesteps = TimestepSampler(adapter.objective(), config.objective)
         meta_model = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve_selection(config.select, adapter, meta_model)
-        self.attention = self.monitor.attention(self.precision.compute)
+        self.attention = self.monitor.choose_attention(self.precision.compute)
         self.dataset = TrainingDataset.open(config, adapter, dist)
         self._summary = self._describe(meta_model)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
-        self.meta_denoiser = MetaDenoiser(adapter, self.selection, self.precision, config.train.seed, meta_model)
+        self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed, meta_model)
         self.base = identify_base(adapter, self.checkpoint)
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
         if self.checkpoint and dist.rank == 0:
@@ -154,7 +154,7 @@ class TrainingJob:
             self.prepare_trainer(self.load_denoiser())
             self.release()
             self.backend = create_backend(config, dist, self.precision)
-            self.meta_denoiser = MetaDenoiser(adapter, self.selection, self.precision, config.train.seed)
+            self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed)
 
         activity.note("running the encoders")
         dataset.precompute(self.start_step)
@@ -210,7 +210,7 @@ class TrainingJob:
             callbacks=[*self._builtin_callbacks(), *callbacks],
         )
 
-        largest_bucket = self.dataset.largest_bucket() if config.run.rehearse else None
+        largest_bucket = self.dataset.largest_drawn_bucket() if config.run.rehearse else None
         trial_step(trainer, largest_bucket)
         if ema:
             ema.initialize()
@@ -274,7 +274,7 @@ class TrainingJob:
         if self.checkpoint:
             record_resume(self.run, self.config, self.checkpoint)
         # Held-out losses and samples from after the checkpoint are of weights that no longer exist.
-        records.forget_after(self.run.dir, self.start_step if self.checkpoint else -1)
+        records.delete_after_step(self.run.dir, self.start_step if self.checkpoint else -1)
         self.logger.restore(self.run.result.get("tracker") or {})
         console.say(f"Engine: {self.backend.engine}")
         self._update_result(**self._summary, engine=self.backend.engine, tracker=self.logger.state())

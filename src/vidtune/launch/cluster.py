@@ -57,7 +57,7 @@ def refuse_conflicts(processes: int | None) -> None:
             )
 
 
-def report(message: str) -> None:
+def print_error(message: str) -> None:
     """Print an error. Under torchrun only the first on each node is printed, since the rest follow from it."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if under_launcher() and error_file:

@@ -32,7 +32,7 @@ from vidtune.utils.files import read_json
 from vidtune.utils.signals import RESUMABLE, Interrupted
 
 # Without this, buckets of many sizes would fragment the GPU's memory in ways that the memory plan cannot foresee.
-ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+ALLOCATOR_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # If another launcher has left these set, they would make a single process wait for ranks that do not exist.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -48,6 +48,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         UserError: If the job is refused or fails.
         Interrupted: If a signal stops the job. This is a KeyboardInterrupt.
     """
+    config_dirs = list(config_dirs)  # `strategy=auto` reads them twice.
     config = resolve_config(config)
     cluster.refuse_conflicts(config.strategy.processes)
     if config.strategy.backend == "auto" and cluster.under_launcher():
@@ -219,7 +220,7 @@ def _worker_environments(processes: int, job_folder: Path) -> list[dict[str, str
     # Accelerate would read its variables as a second config. Those that conflict with ours have been refused.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
     if "PYTORCH_ALLOC_CONF" not in environment and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
-        environment |= ALLOCATOR
+        environment |= ALLOCATOR_ENVIRONMENT
 
     if processes == 1:
         if not cluster.under_launcher():

@@ -22,7 +22,7 @@ from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
-from vidtune.config.changes import without_secrets
+from vidtune.config.redaction import without_secrets
 from vidtune.launch.launcher import gpu_count
 from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console

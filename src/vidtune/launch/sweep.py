@@ -23,8 +23,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 
-from vidtune.config.changes import without_secrets
-from vidtune.config.compose import parse_override, through_hydra, to_config
+from vidtune.config.compose import through_hydra, to_config
+from vidtune.config.overrides import parse_override
+from vidtune.config.redaction import without_secrets
 from vidtune.config.schema import Config
 from vidtune.config.values import literal
 from vidtune.errors import UserError
@@ -133,7 +134,7 @@ class SweepTask:
                 job.answer = self._run(composed, folder)
             except UserError as error:
                 job.error = without_secrets(str(error))
-                cluster.report(job.error)
+                cluster.print_error(job.error)
             job.write(folder)
 
         if job.answer is None:

@@ -51,12 +51,12 @@ def main(job_folder: Path) -> int:
     except Exception as error:
         if "TORCHELASTIC_ERROR_FILE" in os.environ:
             # Under torchrun, report the error before the other ranks can notice it and fail in turn.
-            cluster.report(describe(error))
-        _exit_with_reason(job_folder, "error", describe(error), 1)
+            cluster.print_error(describe_error(error))
+        _exit_with_reason(job_folder, "error", describe_error(error), 1)
     return 0
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Return the message that a user sees for an exception. Only an unexpected one is shown with its traceback."""
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, UserError):

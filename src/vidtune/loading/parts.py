@@ -19,7 +19,7 @@ from torch import nn
 
 from vidtune.errors import UserError, require_choice
 from vidtune.utils.files import read_json
-from vidtune.utils.modules import CPU, assign, read_ahead, storage_dtype
+from vidtune.utils.modules import CPU, assign, prefetch_tensors, storage_dtype
 
 # A model's state dict, on the CPU. Each tensor is read or made when it is asked for.
 Weights = Mapping[str, torch.Tensor]
@@ -138,7 +138,7 @@ class Parts(ABC):
             tensor = weights[key]
             return tensor.to(storage_dtype(model, key, tensor, dtype))
 
-        for key, tensor in read_ahead(read_and_cast, list(weights)):
+        for key, tensor in prefetch_tensors(read_and_cast, list(weights)):
             assign(model, key, tensor.to(device))
         if hasattr(model, "tie_weights"):
             model.tie_weights()

@@ -20,7 +20,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from torch import nn
 
-from vidtune.config.search import group_options
+from vidtune.config.search import bundled_pipelines, group_options
 from vidtune.errors import UserError
 from vidtune.loading.parts import LazyWeights, Parts, Weights, bundled
 from vidtune.utils.files import read_json
@@ -285,7 +285,7 @@ def wrong_family(parts: Parts, adapter: str) -> UserError:
     """Build the error for a pipeline that the adapter of this name does not train. It lists the presets that do."""
     presets = []
     for preset in group_options()["model"]:
-        if preset != "toy" and bundled("architecture", preset)["pipeline"] == parts.pipeline:
+        if preset not in bundled_pipelines() and bundled("architecture", preset)["pipeline"] == parts.pipeline:
             presets.append(preset)
     advice = f"Use one of model={', '.join(presets)}." if presets else "No built-in model trains that pipeline."
     return UserError(f"{parts} holds a {parts.pipeline}, which the {adapter} adapter does not train.\n{advice}")

@@ -11,6 +11,7 @@ to sample from a model that does not fit the GPU, and to run an expert that is n
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Self
 
 import torch
 from torch import nn
@@ -39,7 +40,13 @@ class BlockSwap:
         self._next: dict[str | None, str] = {}
         self._previous: dict[str, str | None] = {}
         self._last_called: str | None = None
-        self._register_hooks(blocks)
+
+    @classmethod
+    def attach(cls, blocks: Mapping[str, nn.Module], device: torch.device) -> Self:
+        """Create a block swap for `blocks`, and register the hooks that drive it."""
+        swap = cls(blocks, device)
+        swap._register_hooks(blocks)
+        return swap
 
     def place(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Return the device tensor to put in the model under `name`, given the value that has just been read.

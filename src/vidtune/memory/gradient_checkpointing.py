@@ -33,27 +33,27 @@ _ATTENTION_WORDS = ("attention", "flash_attn", "flash_fwd")
 _MATMUL_OPERATORS = ("aten::mm", "aten::addmm", "aten::convolution", "vidtune::adapted_linear")
 
 
-def checkpoint_block(block: nn.Module, degree: str, offload: ActivationOffload | None) -> None:
-    """Checkpoint `block` under the policy named by `degree`. The results that it keeps go to `offload`, if given.
+def checkpoint_block(block: nn.Module, policy: str, offload: ActivationOffload | None) -> None:
+    """Checkpoint `block` under `policy`. The results that it keeps go to `offload`, if given.
 
     This wraps `forward` rather than the module, so that the parameters keep their names. Diffusers' own
     `enable_gradient_checkpointing` is not used, because it skips some blocks.
     """
-    block.forward = functools.partial(checkpointed, block.forward, degree, offload)
+    block.forward = functools.partial(checkpointed, block.forward, policy, offload)
 
 
 def checkpointed(
-    forward: Callable[..., Any], degree: str, offload: ActivationOffload | None, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], policy: str, offload: ActivationOffload | None, *args: Any, **kwargs: Any
 ) -> Any:
     """Return `forward(*args, **kwargs)`, arranging for the backward pass to recompute what the policy does not keep."""
-    if degree == "none" or not torch.is_grad_enabled():
+    if policy == "none" or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options: dict[str, Any] = {}
-    if degree != "all":
+    if policy != "all":
         if torch.compiler.is_compiling():
-            options["context_fn"] = _compiled_matmuls if degree == "matmuls" else _compiled_attention
+            options["context_fn"] = _compiled_matmuls if policy == "matmuls" else _compiled_attention
         else:
-            options["context_fn"] = functools.partial(_eager_contexts, degree, offload)
+            options["context_fn"] = functools.partial(_eager_contexts, policy, offload)
     # Everything is passed by position, because `checkpoint` holds keyword arguments out of the offload's reach.
     positional_forward = functools.partial(_call_with_keywords, forward, tuple(kwargs))
     # Reentrant checkpointing would drop the gradients of a block whose inputs all come from frozen layers.

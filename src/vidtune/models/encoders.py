@@ -169,7 +169,7 @@ def layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
 def _enable_block_swap(model: nn.Module, device: torch.device) -> None:
     """Make an encoder run on `device`, while the weights of its layers stay on the CPU until each is called."""
-    swap = BlockSwap(layers(model), device)
+    swap = BlockSwap.attach(layers(model), device)
     # Only the names are listed, so that each original tensor is freed as soon as it has been replaced.
     names = [name for name, _ in model.named_parameters()]
     for name in names:

@@ -52,7 +52,7 @@ class MemoryMonitor:
         if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()
 
-    def attention(self, dtype: torch.dtype) -> KernelChoice:
+    def choose_attention(self, dtype: torch.dtype) -> KernelChoice:
         """Choose the attention kernel for computing in `dtype`.
 
         On a GPU the choice is made for the shape of the model's most expensive self-attention, if it can be traced.
@@ -69,12 +69,12 @@ class MemoryMonitor:
 
         The peak rate is known only for half precision on the GPU types that `hardware.gpu` accepts.
         """
-        card = self._machine.card
-        if self._plan is None or card is None or self._planner.precision(self._config).compute == torch.float32:
+        gpu_spec = self._machine.gpu_spec
+        if self._plan is None or gpu_spec is None or self._planner.precision(self._config).compute == torch.float32:
             return None
         trace = self._planner.trace(with_overrides(self._config, [*NO_RECOMPUTATION, "train.micro_batch=1"]))
         tokens = adapter.tokens(adapter.shapes(self._planner.bucket)["mean"][1:])
-        peak_flops = 1e12 * card.teraflops
+        peak_flops = 1e12 * gpu_spec.teraflops
         return SampleCost(
             per_token=trace.other_flops / tokens / peak_flops,
             per_pair_of_tokens=trace.attention_flops / tokens**2 / peak_flops,
@@ -112,7 +112,7 @@ class MemoryMonitor:
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner(self._config, self._machine)
+        return Planner.open(self._config, self._machine)
 
     def _apply_hardware_limits(self) -> None:
         """Warn if `hardware.*` describes another machine, and make PyTorch keep to the GPU memory that it describes."""

@@ -144,7 +144,7 @@ class Machine:
         gpu_bytes: The memory of each GPU, or 0 if the job runs on CPUs.
         host_bytes: The host memory of each node, which is infinite if it is not known.
         name: The GPU's name, for display.
-        card: The GPU's specification, if its type is a known one.
+        gpu_spec: The GPU's specification, if its type is a known one.
         bf16: Whether the device supports bf16.
     """
 
@@ -153,7 +153,7 @@ class Machine:
     gpu_bytes: float
     host_bytes: float
     name: str = "CPU"
-    card: GpuSpec | None = None
+    gpu_spec: GpuSpec | None = None
     bf16: bool = True
 
     @property
@@ -181,8 +181,8 @@ def machine_for(config: Config) -> Machine:
     if not (hardware.gpus or hardware.gpu or hardware.gpu_gib):
         return here
 
-    card = GPUS.get(hardware.gpu or "")
-    gpu_gib = hardware.gpu_gib or (card.gib if card else here.gpu_bytes / GIB)
+    gpu_spec = GPUS.get(hardware.gpu or "")
+    gpu_gib = hardware.gpu_gib or (gpu_spec.gib if gpu_spec else here.gpu_bytes / GIB)
     if not gpu_gib:
         raise UserError(
             f"hardware.gpus={hardware.gpus} needs hardware.gpu_gib or hardware.gpu, as there is no GPU here."
@@ -194,8 +194,8 @@ def machine_for(config: Config) -> Machine:
         gpu_bytes=gpu_gib * GIB,
         host_bytes=hardware.host_gib * GIB if hardware.host_gib else math.inf,
         name=hardware.gpu or "GPU",
-        card=card,
-        bf16=card.bf16 if card else True,
+        gpu_spec=gpu_spec,
+        bf16=gpu_spec.bf16 if gpu_spec else True,
     )
 
 
@@ -215,7 +215,7 @@ def this_machine(config: Config) -> Machine:
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
     # "NVIDIA GeForce RTX 4090" becomes "nvidiageforcertx4090", which contains the known type "rtx4090".
     compact_name = "".join(filter(str.isalnum, device.name.lower()))
-    card = next((spec for name, spec in GPUS.items() if name in compact_name), None)
+    gpu_spec = next((spec for name, spec in GPUS.items() if name in compact_name), None)
     limit_gib = hardware.gpu_gib or (GPUS[hardware.gpu].gib if hardware.gpu else math.inf)
     return Machine(
         world_size=world_size,
@@ -223,7 +223,7 @@ def this_machine(config: Config) -> Machine:
         gpu_bytes=min(device.total_memory, limit_gib * GIB),
         host_bytes=host_bytes,
         name=device.name,
-        card=card,
+        gpu_spec=gpu_spec,
         bf16=device.major >= 8,
     )
 

@@ -15,7 +15,7 @@ from vidtune.config.schema import Config, MemoryConfig
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
 from vidtune.denoiser.precision import Precision, choose_precision
-from vidtune.denoiser.selection import resolve_selection
+from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJob
 from vidtune.distributed.parallelize import checkpointing_policies
@@ -28,7 +28,7 @@ from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, Memor
 from vidtune.planning.sizes import measure_sizes
 from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
 from vidtune.types import Bucket
-from vidtune.utils.modules import CPU, readers_at_once
+from vidtune.utils.modules import CPU, reader_thread_count
 from vidtune.utils.tensor_files import SHARD_BYTES
 
 Result = TypeVar("Result")
@@ -58,9 +58,9 @@ class Untraceable(UserError):
 class Planner:
     """Estimates the memory of one experiment on one machine. It reads no weight and no clip.
 
-    The constructor's config fixes the model, the weights that train and the buckets, and the constructor reads the
-    model's config files. Each method takes a config of its own, which may differ from that one in strategy, precision
-    and memory optimizations. Traces are cached, so planning many such variants costs little.
+    The config given to `open` fixes the model, the weights that train and the buckets. Each method takes a config of
+    its own, which may differ from that one in strategy, precision and memory optimizations.
+    Traces are cached, so planning many such variants costs little.
 
     Any method that traces or measures the model may raise `Untraceable`.
 
@@ -71,21 +71,31 @@ class Planner:
         bucket: The clip size that is planned for, which is the largest that the config allows.
     """
 
-    def __init__(self, config: Config, machine: Machine) -> None:
+    def __init__(
+        self, machine: Machine, adapter: Adapter, empty: nn.Module, selection: Selection, bucket: Bucket
+    ) -> None:
         self.machine = machine
+        self.adapter = adapter
+        self._empty = empty
+        self._selection = selection
+        self.blocks = find_blocks(empty, adapter)
+        self.bucket = bucket
+        self._frozen = FrozenComponents(adapter, machine.gpu)
+        # Whether repeated blocks are removed before tracing.
+        self._shortens = True
+        self._cache: dict[str, Any] = {}
+
+    @classmethod
+    def open(cls, config: Config, machine: Machine) -> "Planner":
+        """Read the model's config files, and build its denoiser on the meta device."""
         model = config.model
         if model.weights == "pretrained":
             # Random weights need only the model's config files, and the presets carry theirs.
             model = dataclasses.replace(model, weights="random")
-        self.adapter = open_adapter(model)
-        self._empty = self.adapter.parts.empty(self.adapter.denoiser)
-        self._selection = resolve_selection(config.select, self.adapter, self._empty)
-        self.blocks = find_blocks(self._empty, self.adapter)
-        self.bucket = largest_configured_bucket(config, self.adapter)
-        self._frozen = FrozenComponents(self.adapter, machine.gpu)
-        # Whether repeated blocks are removed before tracing.
-        self._shortens = True
-        self._cache: dict[str, Any] = {}
+        adapter = open_adapter(model)
+        empty = adapter.parts.empty(adapter.denoiser)
+        selection = resolve_selection(config.select, adapter, empty)
+        return cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
 
     def plan(self, config: Config) -> MemoryPlan:
         """Return the plan for the whole job."""
@@ -107,7 +117,7 @@ class Planner:
         phase = PhaseBuilder("loading", self.machine)
         phase.on_device("weights", layout.device.weights, COUNTED)
         phase.on_host("weights, offloaded", layout.host.weights, COUNTED)
-        phase.on_host("tensors being read and cast", 2 * readers_at_once() * self.sizes(config).largest, MODELLED)
+        phase.on_host("tensors being read and cast", 2 * reader_thread_count() * self.sizes(config).largest, MODELLED)
         return phase.finish()
 
     def encoding(self, config: Config) -> list[PlanItem]:
@@ -144,7 +154,7 @@ class Planner:
 
         # The peak comes either during the forward and backward pass, or in the optimizer step.
         share = layout.gradient_share
-        worst = max(trace.moments, key=lambda segment: segment.activations + share * segment.gradients)
+        worst = max(trace.segments, key=lambda segment: segment.activations + share * segment.gradients)
         gradients_at_worst = share * worst.gradients
         gradients_at_end = share * self.sizes(config).all.trainable
         peak_in_pass = worst.activations + gradients_at_worst + layout.pass_workspace
@@ -236,7 +246,7 @@ class Planner:
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
         phase.on_host("a checkpoint, staged", self._staged_checkpoint_bytes(config), COUNTED, once=True)
-        phase.on_host("activations, offloaded", self.trace(config).parked, TRACED)
+        phase.on_host("activations, offloaded", self.trace(config).offloaded_bytes, TRACED)
         if _encodes_while_training(config):
             adapter = self.adapter
             self._add_components(phase, config, (*adapter.text_parts, *adapter.video_parts, *adapter.condition_parts))
@@ -409,9 +419,6 @@ class Planner:
 def largest_configured_bucket(config: Config, adapter: Adapter) -> Bucket:
     """Return the bucket with the most pixels of all that `data.*` allows, whether or not any clip falls into it."""
     return max(Buckets(config.data, adapter.geometry()).all, key=math.prod)
-
-
-largest_bucket = largest_configured_bucket
 
 
 def _encodes_while_training(config: Config) -> bool:

@@ -79,7 +79,7 @@ class SearchResult(NamedTuple):
         return notes
 
 
-class Search:
+class StrategySearch:
     """Finds settings that fit the planner's machine. It never changes the data, the batch size or what trains.
 
     A precision that the user chose, other than `auto` and `bf16`, is always kept.
@@ -322,7 +322,7 @@ class Search:
         machine = self._machine
         if not machine.gpu:
             return 5e10 * torch.get_num_threads() / machine.local_world_size, 1e10
-        peak_flops = 1e12 * (machine.card.teraflops if machine.card else _UNKNOWN_GPU_TERAFLOPS)
+        peak_flops = 1e12 * (machine.gpu_spec.teraflops if machine.gpu_spec else _UNKNOWN_GPU_TERAFLOPS)
         # This assumes an MFU of 50%, and one byte of bandwidth for every 300 FLOPs.
         return peak_flops / 2, peak_flops / 300
 

@@ -24,7 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import flop_registry
 
 from vidtune.config.schema import Config
-from vidtune.denoiser.attention import SMALL_SHAPE, quadratic
+from vidtune.denoiser.attention import SMALL_SHAPE, math_attention
 from vidtune.denoiser.batch import MicroBatch, padding_sample
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
@@ -66,16 +66,16 @@ class StepTrace:
     """The memory and the work of one micro-batch's forward and backward pass through the full model.
 
     Attributes:
-        moments: The peak of each segment of the trace, in order.
-        parked: The bytes of activations that CPU offload holds on the host.
+        segments: The peak of each segment of the trace, in order.
+        offloaded_bytes: The bytes of activations that CPU offload holds on the host.
         attention_flops: The FLOPs of attention as it runs, including any that gradient checkpointing recomputes.
         other_flops: The FLOPs of matmuls and convolutions, likewise.
         traffic: The bytes that all other operators read and write.
         attention_shape: The queries' shape in the most expensive self-attention, as [B, heads, tokens, head width].
     """
 
-    moments: list[SegmentPeak]
-    parked: int
+    segments: list[SegmentPeak]
+    offloaded_bytes: int
     attention_flops: int
     other_flops: int
     traffic: int
@@ -137,7 +137,7 @@ def _wrap_for_tracing(meta: MetaDenoiser, config: Config, policies: Mapping[str,
     Compiled blocks save the same tensors and fuse the rest, so the eager trace is an upper bound for them.
     """
     eager = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
-    kernel = quadratic if config.speed.attention == "math" else scaled_dot_product_attention
+    kernel = math_attention if config.speed.attention == "math" else scaled_dot_product_attention
     cp_size = config.strategy.context_parallel
     context = ContextParallel(meta.adapter, DistContext(CPU, cp_size=cp_size)) if cp_size > 1 else None
     return parallelize(meta, eager, CPU, kernel, context, policies)
@@ -298,8 +298,8 @@ class _SegmentTracer(Tracer):
         self._start_segment(None)
         traced, extrapolated = self._counters(), self._extrapolated
         return StepTrace(
-            moments=self._peaks,
-            parked=traced.offloaded + extrapolated.offloaded,
+            segments=self._peaks,
+            offloaded_bytes=traced.offloaded + extrapolated.offloaded,
             attention_flops=traced.attention_flops + extrapolated.attention_flops,
             other_flops=traced.other_flops + extrapolated.other_flops,
             traffic=traced.traffic + extrapolated.traffic,
@@ -407,4 +407,4 @@ def without_repeated_blocks(
     if lora:
         lora = dataclasses.replace(lora, targets=[name for name in lora.targets if not name.startswith(prefixes)])
     remaining = dataclasses.replace(selection, parameters=parameters, lora=lora)
-    return MetaDenoiser(adapter, remaining, precision, model=model)
+    return MetaDenoiser.create(adapter, remaining, precision, model=model)

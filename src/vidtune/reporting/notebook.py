@@ -30,7 +30,7 @@ def in_notebook() -> bool:
 
 
 @contextlib.contextmanager
-def watching(folder: Path, steps: int) -> Iterator[None]:
+def live_view(folder: Path, steps: int) -> Iterator[None]:
     """Show the run in `folder` in the current cell, and keep the view up to date until the block ends.
 
     `steps` is the length of the progress bar. What the job's processes print inside the block goes into the view, and

@@ -17,8 +17,8 @@ from vidtune.config.changes import as_text
 from vidtune.errors import UserError
 from vidtune.reporting import charts
 from vidtune.reporting.ranking import CONFIDENCE, RANKED_APART_NOTE, Ranking, rank_runs
-from vidtune.reporting.reading import RunSummary, differing, read_runs
-from vidtune.runs.records import Video
+from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
+from vidtune.runs.records import SampleVideo
 from vidtune.utils.files import write_text
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -35,14 +35,14 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     """Write the report on all runs in `folders` to the HTML file `out`."""
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file.")
-    page = report(folders)
+    page = report_html(folders)
     try:
         write_text(out, page)
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}. Choose another place with --out.") from error
 
 
-def report(folders: Sequence[Path]) -> str:
+def report_html(folders: Sequence[Path]) -> str:
     """Return the HTML of the report on all runs in `folders`."""
     ranking = rank_runs(read_runs(folders))
     # Charts, strokes and the gallery all refer to a run by its index in this list.
@@ -56,7 +56,7 @@ def report(folders: Sequence[Path]) -> str:
         strokes=_strokes(ranking),
         charts=_report_charts(runs),
         gallery=build_gallery(runs),
-        differing=differing(runs),
+        differing_keys=differing_keys(runs),
         script=script,
         # The page's content security policy lets only the script with this hash run.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -100,7 +100,7 @@ def _report_charts(runs: Sequence[RunSummary]) -> list[charts.Chart]:
 def _noise_level_chart(runs: Sequence[RunSummary]) -> charts.Chart | None:
     curves = {}
     for index, run in enumerate(runs):
-        line = run.held_out[-1].line() if run.held_out else {}
+        line = run.held_out[-1].metrics_line() if run.held_out else {}
         points = []
         for key, loss in line.items():
             if key.startswith("val_loss/") and loss is not None:
@@ -195,7 +195,7 @@ def _videos_by_caption(run: RunSummary) -> dict[str, dict[int, Path]]:
     return videos
 
 
-def _caption(video: Video) -> str:
+def _caption(video: SampleVideo) -> str:
     parts = []
     if video.prompt:
         parts.append(video.prompt)

@@ -94,7 +94,7 @@ class RankedRun:
             first, last = run.held_out[0], run.held_out[-1]
             if first.step != 0 or first.levels != last.levels or first.by_clip().keys() != last.by_clip().keys():
                 return None
-        return paired(self.losses(), self.losses(0))
+        return paired_difference(self.losses(), self.losses(0))
 
     def losses(self, index: int = -1) -> LossesBySeed:
         """Return each clip's loss under each seed. `index` picks one of the validations, by default the last."""
@@ -137,7 +137,7 @@ def rank_runs(runs: Sequence[RunSummary]) -> Ranking:
         for rank, row in enumerate(table, 1):
             row.rank = rank
             if row is not best:
-                row.against_best = paired(row.losses(), best.losses())
+                row.against_best = paired_difference(row.losses(), best.losses())
     return Ranking(list(tables.values()), unranked)
 
 
@@ -155,7 +155,7 @@ def print_ranking(ranking: Ranking) -> None:
         console.say(f"Not ranked: {run.name}: {reason.splitlines()[0]}")
 
 
-def paired(losses: LossesBySeed, reference: LossesBySeed) -> Difference:
+def paired_difference(losses: LossesBySeed, reference: LossesBySeed) -> Difference:
     """Return `losses` minus `reference`, which must cover the same clips.
 
     If the two share several training seeds, each seed gives one pair. Otherwise each clip does, with its loss under the

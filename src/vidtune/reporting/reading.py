@@ -49,8 +49,8 @@ class RunSummary:
     result: dict[str, Any] = field(default_factory=dict)
     # The lines of metrics.jsonl that training steps wrote. This list and the next two are oldest first.
     steps: list[dict[str, Any]] = field(default_factory=list)
-    held_out: list[records.HeldOut] = field(default_factory=list)
-    samples: list[records.Samples] = field(default_factory=list)
+    held_out: list[records.HeldOutRecord] = field(default_factory=list)
+    samples: list[records.SampleIndex] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -113,7 +113,7 @@ def run_folders(root: Path) -> Iterator[Path]:
             children[:] = sorted(child for child in children if not child.startswith("."))
 
 
-def differing(runs: Sequence[RunSummary]) -> list[str]:
+def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
     """Return the config keys whose values are not the same in all the runs that have a config."""
     configs = [run.settings for run in runs if run.settings]
     keys = dict.fromkeys(key for settings in configs for key in settings)

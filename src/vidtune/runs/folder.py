@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.changes import Change, changes, storable
+from vidtune.config.changes import Change, changes
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.errors import UserError

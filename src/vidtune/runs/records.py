@@ -34,7 +34,7 @@ class ClipLoss:
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutRecord:
     """The losses of all held-out clips at one step, as stored in `validation/step-N.json`."""
 
     step: int
@@ -56,7 +56,7 @@ class HeldOut:
                 means[clip.id] = mean
         return means
 
-    def line(self) -> dict[str, Any]:
+    def metrics_line(self) -> dict[str, Any]:
         """Return the line for metrics.jsonl, which has `step`, `val_loss` and a `val_loss/LEVEL` for each level."""
         line = {"step": self.step, "val_loss": self.mean}
         losses_by_clip = [clip.losses for clip in self.clips]
@@ -80,7 +80,7 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class Video:
+class SampleVideo:
     """One sample video, and what it was sampled from."""
 
     # The file's name, which is in the same folder as the index.
@@ -93,12 +93,12 @@ class Video:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleIndex:
     """The videos that were sampled at one step, as listed by the index.json in their folder."""
 
     folder: Path
     step: int
-    videos: list[Video]
+    videos: list[SampleVideo]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -106,7 +106,7 @@ class Samples:
         path = folder / _SAMPLE_INDEX_FILE
         stored = _read_record("samples", path)
         try:
-            videos = [Video(**video) for video in stored["videos"]]
+            videos = [SampleVideo(**video) for video in stored["videos"]]
             # A run folder may come from anyone, and a report embeds the files that the index names.
             if any(Path(video.file).name != video.file for video in videos):
                 raise UserError(f"{path} names a video outside its folder. Delete it.")
@@ -149,16 +149,16 @@ class SweepJob:
         _write_record("sweep job", folder / SWEEP_JOB_FILE, dataclasses.asdict(self), indent=2)
 
 
-def held_out_records(run_dir: Path) -> list[HeldOut]:
+def held_out_records(run_dir: Path) -> list[HeldOutRecord]:
     """Return the held-out losses of every step that measured them, oldest first."""
     paths = sorted(Run(run_dir).validation_dir.glob("step-*.json"))
-    return [HeldOut.read(path) for path in paths]
+    return [HeldOutRecord.read(path) for path in paths]
 
 
-def sample_records(run_dir: Path) -> list[Samples]:
+def sample_records(run_dir: Path) -> list[SampleIndex]:
     """Return the index of every step that sampled videos during training, oldest first."""
     paths = sorted(Run(run_dir).samples_dir.glob(f"step-*/{_SAMPLE_INDEX_FILE}"))
-    return [Samples.open(path.parent) for path in paths]
+    return [SampleIndex.open(path.parent) for path in paths]
 
 
 def sample_folder(run_dir: Path, step: int) -> Path:
@@ -166,7 +166,7 @@ def sample_folder(run_dir: Path, step: int) -> Path:
     return Run(run_dir).samples_dir / step_name(step)
 
 
-def forget_after(run_dir: Path, step: int) -> None:
+def delete_after_step(run_dir: Path, step: int) -> None:
     """Delete the held-out losses and the samples of all steps after `step`.
 
     When a run resumes from `step`, anything later came from weights that were never saved.

@@ -80,7 +80,7 @@ class ThroughputMeter(Callback):
     def on_step_end(self, output: StepOutput) -> None:
         lengths = []  # The number of tokens in each of this rank's samples.
         for batch in output.batches:
-            for _ in batch.draws:
+            for _ in batch.specs:
                 lengths.append(self._adapter.tokens(batch.tensors["noisy"].shape[2:]))
         output.per_second["tokens_per_second"] = self._batch_size * sum(lengths) / max(1, len(lengths))
         if cost := self._cost:

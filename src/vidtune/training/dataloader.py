@@ -17,7 +17,7 @@ from vidtune.config.schema import Config
 from vidtune.data.cache import stable_hash
 from vidtune.data.order import SampleSpec
 from vidtune.data.store import Fetched
-from vidtune.data.streams.dataset import Places, StreamOrder
+from vidtune.data.streams.dataset import Cursors, StreamOrder
 from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
@@ -54,7 +54,7 @@ class DataLoader:
         self.wait_seconds = 0.0
         # The latest step that was handed out, and how far this rank's substreams had been read by then.
         self._step = 0
-        self._stream_positions = Places()
+        self._stream_positions = Cursors()
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
@@ -110,16 +110,16 @@ class DataLoader:
         order = StreamOrder(self._dataset.sources.streams, self._dataset.choices)
         reader = order.steps(steps, own_positions, self._stream_positions)
         # Reading runs ahead of training, so the position after each step waits here until that step is handed out.
-        read_ahead = deque[Places]()
+        unconsumed_positions = deque[Cursors]()
 
         def read(_step: int) -> StepSpecs:
             specs, positions = next(reader)
-            read_ahead.append(positions)
+            unconsumed_positions.append(positions)
             return group_by_bucket(specs, train.micro_batch)
 
         with closing(reader), closing(prefetch(read, steps, ahead=_STEPS_AHEAD, threads=1)) as step_specs:
             for micro_batches in self._load(step_specs):
-                self._stream_positions = read_ahead.popleft()
+                self._stream_positions = unconsumed_positions.popleft()
                 if train.micro_batch == 1:
                     count = math.ceil(train.batch_size / dist.dp_size)
                 else:
@@ -148,10 +148,10 @@ class DataLoader:
         specs, levels, rows = [], [], []
         for fetched in group:
             if sample := self._dataset.store.finish(fetched):
-                level = self._timesteps.at(randomness.chance(*fetched.draw.key, "level"))
-                specs.append(fetched.draw)
+                level = self._timesteps.at(randomness.chance(*fetched.spec.key, "level"))
+                specs.append(fetched.spec)
                 levels.append(level)
-                rows.append(self._noised(fetched.draw, sample, level))
+                rows.append(self._noised(fetched.spec, sample, level))
         if not rows:
             rows.append(padding_sample(self._adapter, self._timesteps.objective))
         return MicroBatch(specs, collate(rows, self._dist.device), levels)

@@ -53,7 +53,7 @@ class TrainingDataset:
         memo = Memo(cache.folder / "memo" if cache else None)
         # The encoders' identity is costly, and is asked for only later, if a pre-encoded shard is met.
         sources = Datasets.open(data, buckets_for(data, adapter), memo, lambda: store.identity)
-        if not sources.catalogues or data.shards_out:
+        if not sources.map_datasets or data.shards_out:
             cache = None  # A stream is too large for the cache. Pre-encoded shards take its place.
 
         def skip(spec: SampleSpec, reason: str) -> None:
@@ -62,15 +62,15 @@ class TrainingDataset:
         store: SampleStore = SampleStore(encoder, cache, memo, skip)
         dropout = adapter.condition_dropout if train.condition_dropout is None else train.condition_dropout
         choices = Choices(train.seed, train.batch_size, data.variants, dropout, sources.weights)
-        return cls(config, dist, sources, choices, Order(sources.catalogues, choices), encoder, store, memo)
+        return cls(config, dist, sources, choices, Order(sources.map_datasets, choices), encoder, store, memo)
 
     def describe(self) -> None:
         """Print the sources and buckets, and refuse data that is plainly unusable, such as videos with no captions."""
         describe_data(self.config, self.sources, self.order, self.choices, "text" in self.encoder.stages)
 
-    def largest_bucket(self) -> Bucket:
+    def largest_drawn_bucket(self) -> Bucket:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""
-        train, listed = self.config.train, self.sources.catalogues
+        train, listed = self.config.train, self.sources.map_datasets
         if listed and train.steps * train.batch_size <= DRAWS_SURVEYED:
             buckets = [spec.item.bucket for spec in self._samples_after(0)]
         elif listed and sum(len(dataset.listing.entries) for dataset in listed) <= DRAWS_SURVEYED:

@@ -79,8 +79,8 @@ class Guards(Callback):
         for batch, loss in zip(result.batches, result.losses, strict=True):
             # A bad loss points to its micro-batch. A bad gradient cannot be traced, so every clip is a suspect.
             if loss_is_finite or not math.isfinite(loss):
-                for draw, level in zip(batch.draws, batch.levels, strict=True):
-                    suspects.append(f"{draw.item.entry.path} (noise level {level:.3f})")
+                for spec, level in zip(batch.specs, batch.levels, strict=True):
+                    suspects.append(f"{spec.item.entry.path} (noise level {level:.3f})")
         names = list(dict.fromkeys(name for of_rank in self._backend.dist.all_gather(suspects) for name in of_rank))
 
         message = f"step {result.step} was skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite"

@@ -101,10 +101,10 @@ class Trainer:
 
         losses = []
         for batch in micro_batches:
-            if batch.draws:
-                activity.note(f"training on {len(batch.draws)} × bucket {batch.draws[0].item.bucket} (F×H×W)")
+            if batch.specs:
+                activity.note(f"training on {len(batch.specs)} × bucket {batch.specs[0].item.bucket} (F×H×W)")
             # Dropout layers use the global generator. Seeding it from the samples lets a resumed run repeat them.
-            _seed_global_generator(device, seed, self.step, [draw.key for draw in batch.draws])
+            _seed_global_generator(device, seed, self.step, [spec.key for spec in batch.specs])
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
                 loss = poison_if_not_finite(self.compute_loss(model, batch))
                 self.backend.backward(loss)

@@ -28,7 +28,7 @@ def assign(model: nn.Module, name: str, tensor: torch.Tensor, trainable: bool | 
     setattr(module, attribute, tensor)
 
 
-def read_ahead(read: Callable[[str], torch.Tensor], names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+def prefetch_tensors(read: Callable[[str], torch.Tensor], names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield each name with `read(name)`, in order. This is `prefetch` with the number of threads that suits weights.
 
     Threads help because reading and casting a tensor take longer than sending it to the device.
@@ -37,14 +37,14 @@ def read_ahead(read: Callable[[str], torch.Tensor], names: Iterable[str]) -> Ite
     def read_named(name: str) -> tuple[str, torch.Tensor]:
         return name, read(name)
 
-    threads = readers_at_once()
+    threads = reader_thread_count()
     if threads == 1:
         yield from map(read_named, names)
     else:
         yield from prefetch(read_named, names, ahead=2 * threads, threads=threads)
 
 
-def readers_at_once() -> int:
+def reader_thread_count() -> int:
     """Return how many threads read a model's weights: half of PyTorch's own, from 1 to 8."""
     return min(8, max(1, torch.get_num_threads() // 2))
 

@@ -24,7 +24,7 @@ class TarShards:
 
     Attributes:
         layout: A few words for messages, on where the dataset is.
-        addresses: The path or URL of each tar shard. A URL may hold a secret, so print it through `shown`.
+        addresses: The path or URL of each tar shard. A URL may hold a secret, so print it through `redact_url`.
     """
 
     layout: str
@@ -39,16 +39,20 @@ def find_shards(pattern: str) -> TarShards:
         else:
             expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
     except ValueError as error:
-        raise UserError(f"data.path={shown(pattern)} has an unmatched brace. Write {{00000..00099}}.tar.") from error
+        raise UserError(
+            f"data.path={redact_url(pattern)} has an unmatched brace. Write {{00000..00099}}.tar."
+        ) from error
     if len(expanded) > MAX_SHARDS:
-        raise UserError(f"data.path={shown(pattern)} names more than the limit of {MAX_SHARDS} tar shards. Narrow it.")
+        raise UserError(
+            f"data.path={redact_url(pattern)} names more than the limit of {MAX_SHARDS} tar shards. Narrow it."
+        )
     addresses = []
     for address in expanded:
         if is_url(address):
             addresses.append(address)
         else:
             addresses.extend(_local_shards(address))
-    return TarShards(shown(pattern), addresses)
+    return TarShards(redact_url(pattern), addresses)
 
 
 def shards_in(folder: Path, depth: int = 3) -> list[str]:
@@ -60,7 +64,7 @@ def shards_in(folder: Path, depth: int = 3) -> list[str]:
     return []
 
 
-def shown(address: str) -> str:
+def redact_url(address: str) -> str:
     """Return an address without a URL's user, password or query, since passwords and signatures must not be logged."""
     if not is_url(address):
         return address

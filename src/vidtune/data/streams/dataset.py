@@ -25,9 +25,9 @@ import torch
 from vidtune.data.items import DatasetItem, HoldoutSplit, Prober, ProbeResult, SkipLog
 from vidtune.data.order import Choices, SampleSpec
 from vidtune.data.sources import Decoder, TarShards
-from vidtune.data.sources.tar_shards import shown
+from vidtune.data.sources.tar_shards import redact_url
 from vidtune.data.streams import encoded
-from vidtune.data.streams.tar import TarSample, entries_of, records
+from vidtune.data.streams.tar import TarSample, entries_of, read_samples
 from vidtune.utils import randomness
 
 # Validation clips are looked for from the start of a stream, so the search has to end somewhere.
@@ -86,20 +86,20 @@ class StreamingDataset:
 
         Raises `UserError` for an encoded shard that was made with other settings.
         """
-        with closing(records(address, self.config.retries)) as stored:
+        with closing(read_samples(address, self.config.retries)) as stored:
             first = next(stored, None)
             if first is None:
                 return
             if encoded.is_encoded(first):
                 header, shared = encoded.read_header(first)
-                encoded.require_settings(shown(address), header["settings"], self._settings())
+                encoded.require_settings(redact_url(address), header["settings"], self._settings())
                 for sample in stored:
                     yield UnprobedSample(sample.size, functools.partial(self._probe_encoded, sample, shared))
             else:
                 for sample in itertools.chain([first], stored):
                     yield UnprobedSample(sample.size, functools.partial(self._probe_videos, sample))
 
-    def verdicts(self, *addresses: str) -> Iterator[ProbeResult]:
+    def probe_all(self, *addresses: str) -> Iterator[ProbeResult]:
         """Probe every clip of the given tar shards, or of all if none is given, in their stored order.
 
         This yields unusable clips too, and does not add them to `skips`.
@@ -108,19 +108,19 @@ class StreamingDataset:
             for sample in self.samples(address):
                 yield from sample.probe()
 
-    def admit(self, verdict: ProbeResult, first_pass: bool = True) -> bool:
+    def admit(self, result: ProbeResult, first_pass: bool = True) -> bool:
         """Count a probed clip whose turn has come, and return whether it is usable.
 
         `first_pass` says whether this is the first epoch. Raises `UserError` if too many clips have been skipped.
         """
-        if verdict.entry.absent:
+        if result.entry.absent:
             if first_pass:
                 self.absent += 1
             return False
-        usable = verdict.item is not None
-        if first_pass and usable and not verdict.entry.captions:
+        usable = result.item is not None
+        if first_pass and usable and not result.entry.captions:
             self.uncaptioned += 1
-        self.skips.note(verdict.entry.path, verdict.reason)
+        self.skips.note(result.entry.path, result.reason)
         self.skips.check()
         return usable
 
@@ -143,12 +143,12 @@ class StreamingDataset:
         """Yield the held-out clips, or any usable clips if `held_out` is false, in their stored order."""
         if held_out and not self.has_holdout:
             return
-        for result in itertools.islice(self.verdicts(), _SAMPLES_SEARCHED):
+        for result in itertools.islice(self.probe_all(), _SAMPLES_SEARCHED):
             if result.item and (not held_out or self.holds_out(result.item)):
                 yield result.item
 
     def _probe_videos(self, sample: TarSample) -> list[ProbeResult]:
-        return [self._prober.inspect(entry) for entry in entries_of(sample, self.config, self._decoder)]
+        return [self._prober.probe(entry) for entry in entries_of(sample, self.config, self._decoder)]
 
     def _probe_encoded(self, sample: TarSample, shared: encoded.Packed) -> list[ProbeResult]:
         return [encoded.read_clip(sample, shared)]
@@ -169,7 +169,7 @@ class Cursor(NamedTuple):
 
 
 # The cursor of each substream, under the name "<index of the dataset>:<position in the global batch>".
-Places = dict[str, Cursor]
+Cursors = dict[str, Cursor]
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class StreamOrder:
 
     def steps(
         self, steps: range, positions: range, start: Mapping[str, Sequence[int]]
-    ) -> Generator[tuple[list[SampleSpec], Places], None, None]:
+    ) -> Generator[tuple[list[SampleSpec], Cursors], None, None]:
         """Read the draws of some positions of the global batch. Close the generator to close its tar shards.
 
         Args:
@@ -194,7 +194,7 @@ class StreamOrder:
         """
         choices = self.choices
         block_size = max(1, self.streams[0].config.shuffle_buffer // (choices.batch_size * len(self.streams)))
-        cursors: Places = {}
+        cursors: Cursors = {}
         readers: dict[str, Iterator[tuple[DatasetItem, Cursor]]] = {}
         with ExitStack() as stack:
             for dataset, stream in enumerate(self.streams):

@@ -20,7 +20,7 @@ from webdataset.writer import TarWriter
 
 from vidtune.data.items import DatasetItem, ProbeResult
 from vidtune.data.sources import DatasetEntry
-from vidtune.data.streams.tar import TarSample, records
+from vidtune.data.streams.tar import TarSample, read_samples
 from vidtune.data.video import Blob, VideoInfo
 from vidtune.errors import UserError
 from vidtune.runs.versions import current_version, read_versioned
@@ -85,7 +85,7 @@ def stored_header(path: Path) -> dict[str, Any] | None:
     """Return the header of the encoded shard at `path`, or None if there is no such file or it is something else."""
     if not path.is_file():
         return None
-    with closing(records(str(path), retries=0)) as samples:
+    with closing(read_samples(str(path), retries=0)) as samples:
         first = next(samples, None)
     if first is None or not is_encoded(first):
         return None

@@ -10,7 +10,7 @@ from vidtune.data.cache import stable_hash, version_of
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.map_dataset import MapDataset
-from vidtune.data.sources.tar_shards import shown
+from vidtune.data.sources.tar_shards import redact_url
 from vidtune.data.store import SampleStore
 from vidtune.data.streams import encoded
 from vidtune.errors import UserError
@@ -79,9 +79,9 @@ class ShardWriter:
             ]
             return stable_hash(contents), clips
         address = source.addresses[index]
-        version = version_of(Path(address)) if Path(address).is_file() else shown(address)
+        version = version_of(Path(address)) if Path(address).is_file() else redact_url(address)
         origin = stable_hash(version, data.caption_column, data.caption_suffix, data.encoding)
-        return origin, filter(source.admit, source.verdicts(address))
+        return origin, filter(source.admit, source.probe_all(address))
 
     def _encode(self, clips: Iterable[ProbeResult]) -> Iterator[tuple[ProbeResult, encoded.Packed]]:
         """Yield each clip that decodes, with its encoded tensors and only the metadata that the model reads."""

@@ -20,7 +20,7 @@ from vidtune.config.schema import DataConfig
 from vidtune.config.validate_data import is_url
 from vidtune.data.sources import DatasetEntry, Decoder
 from vidtune.data.sources.folder import with_sidecars
-from vidtune.data.sources.tar_shards import shown
+from vidtune.data.sources.tar_shards import redact_url
 from vidtune.data.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Blob
 from vidtune.errors import UserError
 
@@ -53,12 +53,12 @@ class TarSample:
         return sum(map(len, self.fields.values()))
 
 
-def records(address: str, retries: int) -> Generator[TarSample, None, None]:
+def read_samples(address: str, retries: int) -> Generator[TarSample, None, None]:
     """Yield the samples of the tar shard at a path or URL. A download survives `retries` failures in a row.
 
     A damaged tar shard does not raise. It is read up to the damage, and ends with an empty sample that has a `problem`.
     """
-    shard = shown(address)
+    shard = redact_url(address)
     problems: list[str] = []
     with _open_shard(address, retries) as file:
         try:
@@ -190,7 +190,7 @@ class _ResumingDownload(io.RawIOBase):
             self._position += len(data)
             return len(data)
         raise UserError(
-            f"{shown(self._url)} failed {self._retries + 1} times in a row ({cause}).\n"
+            f"{redact_url(self._url)} failed {self._retries + 1} times in a row ({cause}).\n"
             "Check the server, or raise data.retries."
         )
 
@@ -211,7 +211,7 @@ class _ResumingDownload(io.RawIOBase):
         if response.status_code == 416 and self._position:  # The break came just after the last byte.
             response.raw = io.BytesIO()
         elif not response.ok:
-            raise UserError(f"{shown(self._url)} answered HTTP {response.status_code}. Check data.path.")
+            raise UserError(f"{redact_url(self._url)} answered HTTP {response.status_code}. Check data.path.")
         # A server that does not take ranges sends the whole file, so what has already been read is discarded.
         to_discard = self._position if response.status_code == 200 else 0
         while to_discard:

@@ -12,9 +12,10 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 from torch.utils.tensorboard import SummaryWriter
 
-from vidtune.config.changes import storable
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.data import video
+from vidtune.utils import torch_compat
 
 # TensorBoard plays only GIFs, which are large, so videos are scaled down to at most this many pixels a side.
 _MAX_GIF_SIDE = 384
@@ -48,7 +49,7 @@ class TensorBoardLogger:
             tag = f"samples/{path.stem}"
             # `add_video` writes the same summary, but needs moviepy to make the GIF.
             summary = Summary(value=[Summary.Value(tag=tag, image=_to_gif(path))])
-            self._writer._get_file_writer().add_summary(summary, step)
+            torch_compat.add_tensorboard_summary(self._writer, summary, step)
             self._add_text(f"{tag}/caption", caption, step)
 
     def close(self, failed: bool) -> None:

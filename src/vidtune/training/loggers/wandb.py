@@ -9,7 +9,7 @@ from typing import Self
 
 import wandb
 
-from vidtune.config.changes import storable
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.utils import console
 
