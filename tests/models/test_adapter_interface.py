@@ -22,7 +22,7 @@ from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.encoders import LazyParts
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
-from vidtune.runs.records import Video
+from vidtune.runs.records import SampleVideo
 from vidtune.utils.modules import CPU
 
 
@@ -89,7 +89,7 @@ def test_the_pipeline_is_called_with_an_adapters_own_sampling_inputs():
     adapter = ShortPrompts(miniature("wan_t2v"))
     pipeline = StockPipeline(adapter, ValidationConfig(), CPU, progress=False)
     pipeline.build_stubs()
-    request = SampleRequest(Video("00.mp4", "a kite", None, 0, 8), sample_clip(adapter.geometry().smallest()))
+    request = SampleRequest(SampleVideo("00.mp4", "a kite", None, 0, 8), sample_clip(adapter.geometry().smallest()))
     embeddings = {}
     pipeline.record(request, embeddings, "text", LazyParts(adapter, CPU))
     lengths = {key: tensor.shape[1] for key, tensor in embeddings.items()}
