@@ -126,7 +126,7 @@ def _tensor_bytes(path: Path) -> bytes:
     return data[8 + int.from_bytes(data[:8], "little") :]
 
 
-def moments(job: Job, chance: random.Random, count: int) -> list[Callable[[], bool]]:
+def moments(job: Job, uniform: random.Random, count: int) -> list[Callable[[], bool]]:
     """Conditions that a run meets one after another, spread over its phases."""
 
     def caching(entries: int) -> Callable[[], bool]:
@@ -136,17 +136,17 @@ def moments(job: Job, chance: random.Random, count: int) -> list[Callable[[], bo
         return lambda: (now := job.phase()) == "exporting" or (now == phase and job.step() >= step)
 
     ends = max(1, count // 5)
-    early = [caching(entries) for entries in sorted(chance.sample(range(14, 30), ends))]
+    early = [caching(entries) for entries in sorted(uniform.sample(range(14, 30), ends))]
     if count > 5:
         early.insert(0, lambda: job.phase() == "rehearsing")
-    steps = sorted(chance.choices(range(1, STEPS - 1), k=max(0, count - len(early) - ends)))
+    steps = sorted(uniform.choices(range(1, STEPS - 1), k=max(0, count - len(early) - ends)))
     middle = [after(step, phase) for step, phase in zip(steps, itertools.cycle(("saving", "stepping")))]
     return [*early, *middle, *[after(STEPS, "exporting")] * ends][:count]
 
 
-def kill(job: Job, reached: Callable[[], bool], chance: random.Random) -> tuple[str, str] | None:
+def kill(job: Job, reached: Callable[[], bool], uniform: random.Random) -> tuple[str, str] | None:
     """Returns the phase that was hit and who was killed, or None if the job finished first."""
-    delay, everyone, victim = chance.random(), chance.random() < 0.5, chance.random()
+    delay, everyone, victim = uniform.random(), uniform.random() < 0.5, uniform.random()
     launcher = job.start()
     while launcher.poll() is None and not reached():
         time.sleep(0.1 if job.phase() == "starting" else 0.003)
@@ -174,7 +174,7 @@ def _alive(process: psutil.Process) -> bool:
 
 def soak(scratch: Path, kills: int, seed: int) -> dict[str, object]:
     write_data(scratch / "data")
-    chance, hits, unbroken = random.Random(seed), list[tuple[str, str, str]](), {}
+    uniform, hits, unbroken = random.Random(seed), list[tuple[str, str, str]](), {}
     for number, layout in enumerate(itertools.cycle(LAYOUTS)):
         if len(hits) == kills:
             break
@@ -183,8 +183,8 @@ def soak(scratch: Path, kills: int, seed: int) -> dict[str, object]:
             assert [line["step"] for line in reference.run.metrics if "loss" in line] == list(range(1, STEPS + 1))
             unbroken[layout] = reference.outcome()
         job = Job(scratch / f"killed{number}", layout)
-        for reached in moments(job, chance, min(KILLS_PER_RUN, kills - len(hits))):
-            if (hit := kill(job, reached, chance)) is None:
+        for reached in moments(job, uniform, min(KILLS_PER_RUN, kills - len(hits))):
+            if (hit := kill(job, reached, uniform)) is None:
                 break
             hits.append((*hit, layout))
         job.finish()

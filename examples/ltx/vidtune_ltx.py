@@ -59,7 +59,7 @@ class LTX(vidtune.Adapter):
         return {"text": text_encoder(tokens.input_ids)[0], "text_mask": tokens.attention_mask.float()}
 
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        """Encode a clip, and apply the normalisation that the pipeline undoes before it decodes."""
+        """Encode a clip, and apply the normalization that the pipeline undoes before it decodes."""
         vae = encoders["vae"]
         latents = vae.encode(clip.video(vae.device)).latent_dist.mode()
         mean = vae.latents_mean.view(1, -1, 1, 1, 1)

@@ -22,7 +22,7 @@ from vidtune.types import Tensors
 # The keys of Adam's two moments in a parameter's state. In 8 bits, each becomes `{key}_codes`, uint8 and of the
 # parameter's shape, and `{key}_scales`, fp32 with one value for each block of the flattened parameter.
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-# As in bitsandbytes, a block has 256 values, and a parameter of under 4096 is not worth quantising.
+# As in bitsandbytes, a block has 256 values, and a parameter of under 4096 is not worth quantizing.
 _BLOCK_SIZE = 256
 _MIN_8BIT_NUMEL = 4096
 
@@ -86,7 +86,7 @@ class TensorwiseAdamW(torch.optim.AdamW):
     is most updates, and all of the second moment's decay at β2 = 0.999. torchao and bitsandbytes are not used for this,
     because they round the moments to nearest.
 
-    `kind` is a value of `memory.optimizer`. With `8bit` in it, the moments are quantised as in bitsandbytes. With
+    `kind` is a value of `memory.optimizer`. With `8bit` in it, the moments are quantized as in bitsandbytes. With
     `paged`, they stay in pinned host memory and are copied to the device for each update. bitsandbytes leaves paging
     to the driver; here it is explicit, so that memory can be planned.
     """
@@ -209,7 +209,7 @@ def state_bytes(kind: str, count: int, dtype: torch.dtype) -> int:
 
 
 def convert_optimizer_state(name: str, stored: Tensors, live: Tensors) -> Tensors:
-    """Return a parameter's state from a checkpoint, quantised or dequantised to suit this job's optimizer.
+    """Return a parameter's state from a checkpoint, quantized or dequantized to suit this job's optimizer.
 
     Args:
         name: The parameter's name, for the error if the state cannot be converted.
@@ -221,9 +221,9 @@ def convert_optimizer_state(name: str, stored: Tensors, live: Tensors) -> Tensor
         codes = f"{moment}_codes"
         scales = f"{moment}_scales"
         if codes in state and moment in live:
-            state[moment] = _dequantise(moment, state.pop(codes), state.pop(scales))
+            state[moment] = _dequantize(moment, state.pop(codes), state.pop(scales))
         elif moment in state and codes in live:
-            state[codes], state[scales] = _quantise(moment, state.pop(moment))
+            state[codes], state[scales] = _quantize(moment, state.pop(moment))
     if state.keys() != live.keys():
         raise UserError(
             f"The checkpoint's optimizer keeps {', '.join(sorted(stored))} for {name}, which this job's optimizer "
@@ -245,11 +245,11 @@ def _code_map(moment: str) -> torch.Tensor:
     return import_extra("bitsandbytes.functional", "8bit").create_dynamic_map(signed=moment == "exp_avg")
 
 
-def _dequantise(moment: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _dequantize(moment: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return _code_map(moment).to(codes.device)[codes.int()] * _expand_scales(scales, codes)
 
 
-def _quantise(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantize(moment: str, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the codes and the scales of a moment. Each value gets the nearest code."""
     code_map = _code_map(moment).to(values.device)
     values = values.float()

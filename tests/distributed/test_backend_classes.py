@@ -18,7 +18,7 @@ SIZES = ModelSizes(
     optimizer=8000,
     largest=100,
     largest_trainable=100,
-    dequantised_block=0,
+    dequantized_block=0,
 )
 
 

@@ -21,7 +21,7 @@ SELECTIONS = {
     "lora with DoRA": ["select=lora", "select.rank=4", "select.dora=true"],
 }
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "bf16_pure", "fp8", "nf4"]
-QUANTISED = {"fp8": "Float8Tensor", "nf4": "Params4bit"}
+QUANTIZED = {"fp8": "Float8Tensor", "nf4": "Params4bit"}
 
 
 def outcome(jobs, miniature, selection, precision):
@@ -41,7 +41,7 @@ def outcome(jobs, miniature, selection, precision):
     dtypes = {value.dtype for value in trainable.values()}
     assert torch.bfloat16 in dtypes if precision == "bf16_pure" else dtypes == {torch.float32}
     kinds = {type(value).__name__ for value in model.parameters()}
-    assert kinds - {"Parameter"} == ({QUANTISED[precision]} if precision in QUANTISED else set())
+    assert kinds - {"Parameter"} == ({QUANTIZED[precision]} if precision in QUANTIZED else set())
     return job.run.metrics[0]["loss"]
 
 

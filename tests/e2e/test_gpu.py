@@ -113,7 +113,7 @@ def test_8_bit_state_follows_adamw(jobs, optimizer):
 @pytest.mark.parametrize("miniature", FAMILIES)
 def test_a_step_never_waits_for_the_device(jobs, miniature):
     job = ready_job(jobs.config(miniature, "select=lora", "precision=bf16"))
-    trainer = job.prepare_trainer(job.load_denoiser())
+    trainer = job.build_trainer(job.load_denoiser())
     steps = list(dataloader(job.dataset))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -49,7 +49,7 @@ def recovery_error(jobs, miniature, *overrides):
 
 
 def sample_latents(pipe, image, frames):
-    """What the pipeline hands its VAE, after undoing its own normalisation."""
+    """What the pipeline hands its VAE, after undoing its own normalization."""
     arguments = {"num_frames": frames, "height": image.height, "width": image.width, "num_inference_steps": 20}
     kind = type(pipe).__name__
     if kind == "StableVideoDiffusionPipeline":

@@ -5,7 +5,7 @@ import torch
 
 import vidtune
 from miniatures import ALL
-from vidtune.evaluation.adapter_check import prove
+from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.jobs import check
 from vidtune.models.encoders import ModelEncoder
 from vidtune.models.factory import open_adapter
@@ -30,7 +30,7 @@ FAULTS = {
 
 def failures(jobs, miniature, *overrides):
     config = jobs.config(miniature, "train.condition_noise=0", *overrides)
-    findings = prove(ModelEncoder(open_adapter(config.model), config, CPU))
+    findings = compare_with_pipeline(ModelEncoder(open_adapter(config.model), config, CPU))
     assert len(findings) >= 7
     return {finding.subject for finding in findings if not finding.passed}
 
@@ -66,7 +66,7 @@ def test_check_passes_with_a_text_encoder_in_bf16_as_real_ones_are(jobs, miniatu
     config = jobs.config(miniature, "train.condition_noise=0")
     encoder = ModelEncoder(open_adapter(config.model), config, CPU)
     encoder.loaded["text_encoder"] = encoder.adapter.parts.load_model("text_encoder", torch.bfloat16)
-    assert {finding.passed for finding in prove(encoder)} == {True}
+    assert {finding.passed for finding in compare_with_pipeline(encoder)} == {True}
 
 
 def test_the_check_verb_names_what_failed(jobs):

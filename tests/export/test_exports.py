@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import vidtune
 from miniatures import FAMILIES
 from vidtune.export import formats
-from vidtune.export.exporter import respond
+from vidtune.export.exporter import predict_fixed_input
 from vidtune.jobs import export
 from vidtune.utils.modules import CPU, relative_error
 
@@ -26,7 +26,7 @@ def follow_the_card(folder, monkeypatch):
 
 
 def output_of(pipe, adapter):
-    return respond(getattr(pipe, adapter.denoiser), adapter, CPU)
+    return predict_fixed_input(getattr(pipe, adapter.denoiser), adapter, CPU)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def output_of(pipe, adapter):
 @pytest.mark.slow
 def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypatch, miniature, extra, kinds):
     job, model, _ = jobs.live(miniature, *LORA, *extra)
-    live = respond(model, job.adapter, CPU)
+    live = predict_fixed_input(model, job.adapter, CPU)
     base = output_of(diffusers.DiffusionPipeline.from_pretrained(folder_of(miniature)), job.adapter)
     assert relative_error(base, live) > 0.01
     assert {path.name for path in job.run.export_dir.iterdir()} == {"pytorch_lora_weights.safetensors", "README.md"}
@@ -59,7 +59,7 @@ def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypat
 def test_a_pipeline_export_gives_the_live_output_and_links_the_rest(jobs, folder_of, monkeypatch, miniature):
     job, model, _ = jobs.live(miniature, "select=temporal", "optim.lr=1e-2")
     pipe = diffusers.DiffusionPipeline.from_pretrained(job.run.export_dir)
-    assert relative_error(output_of(pipe, job.adapter), respond(model, job.adapter, CPU)) < 1e-5
+    assert relative_error(output_of(pipe, job.adapter), predict_fixed_input(model, job.adapter, CPU)) < 1e-5
     assert type(follow_the_card(job.run.export_dir, monkeypatch)) is type(pipe)
     for path in job.run.export_dir.glob("*/*.safetensors"):
         original = folder_of(miniature) / path.relative_to(job.run.export_dir)
@@ -84,7 +84,7 @@ def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
     names = load_file(folder / "comfyui_model.safetensors").keys()
     assert {"blocks.0.norm3.weight", "blocks.0.cross_attn.k_img.bias", "head.modulation", "img_emb.proj.4.bias"} < names
     reloaded = output_of(follow_the_card(folder, monkeypatch), job.adapter)
-    assert relative_error(reloaded, respond(model, job.adapter, CPU)) < 1e-5
+    assert relative_error(reloaded, predict_fixed_input(model, job.adapter, CPU)) < 1e-5
 
 
 @pytest.mark.parametrize(

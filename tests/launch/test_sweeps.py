@@ -91,7 +91,7 @@ def test_a_sweep_survives_failures_and_the_same_command_finishes_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_optuna_study_minimises_held_out_loss_past_a_failed_trial(tmp_path):
+def test_an_optuna_study_minimizes_held_out_loss_past_a_failed_trial(tmp_path):
     study = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1", "hydra.sweep.dir=study")
     done, answer = sweep(*study, *SHORT, "optim.lr=-1,1e-5,1e-3", cwd=tmp_path, check=False)
     losses = [job["val_loss"] for job in answer["jobs"] if not job["error"]]
@@ -100,7 +100,7 @@ def test_an_optuna_study_minimises_held_out_loss_past_a_failed_trial(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_study_with_nothing_to_minimise_stops_before_it_trains(tmp_path):
+def test_a_study_with_nothing_to_minimize_stops_before_it_trains(tmp_path):
     done, _ = sweep("hydra/sweeper=optuna", "validation.enabled=false", "optim.lr=1e-4,1e-3", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "no held-out loss for the sweeper" in done.stderr and "Traceback" not in done.stderr
     assert list(tmp_path.rglob("result.json")) == []

@@ -149,7 +149,7 @@ def test_another_family_is_refused_with_its_presets(jobs, folder_of):
         ({"notes.txt": ""}, "no model_index.json"),
     ],
 )
-def test_a_foreign_format_is_recognised(jobs, tmp_path, files, message):
+def test_a_foreign_format_is_recognized(jobs, tmp_path, files, message):
     for name, text in files.items():
         (tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "model" / name).write_text(text)

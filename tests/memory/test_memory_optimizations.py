@@ -117,7 +117,7 @@ def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, w
     ("miniature", "overrides", "said"),
     [
         ("wan_t2v", ("memory.checkpointing=none", OFFLOAD), "no effect"),
-        ("wan_t2v", (STREAM,), "nothing to stream"),
+        ("wan_t2v", (STREAM,), "nothing to swap"),
         ("wan_t2v", (STREAM, "select=lora", "strategy=zero3"), "needs strategy=ddp"),
         ("wan_t2v", ("memory.optimizer=8bit", "strategy=fsdp"), "needs strategy=ddp"),
         ("wan_t2v", ("memory.step_in_backward=true",), "rules out accumulation"),

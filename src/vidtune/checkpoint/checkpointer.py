@@ -68,12 +68,12 @@ class Checkpointer:
 
     def time_is_up(self) -> bool:
         """Return whether `checkpoint.every_minutes` have passed since the latest save, by this rank's clock."""
-        return 0 < self.settings.every_minutes * 60 <= time.perf_counter() - self._saved_at
+        minutes = self.settings.every_minutes
+        return minutes > 0 and time.perf_counter() - self._saved_at >= 60 * minutes
 
     def is_best(self, step: int) -> bool:
-        """Return whether `checkpoint.keep_best` wants `step`, as its held-out loss is below every checkpoint's."""
-        (on_first_rank,) = self.state.backend.dist.all_reduce_max(int(step == self._best_step(unsaved=[step])))
-        return bool(on_first_rank)
+        """Return whether `checkpoint.keep_best` is on and `step` has a lower held-out loss than every checkpoint."""
+        return self.state.backend.dist.from_first_rank(step == self._best_step(unsaved=[step]))
 
     def prune(self) -> None:
         """Delete the checkpoints that are neither among the latest nor the best."""

@@ -27,7 +27,7 @@ def find_checkpoint(run: Run, dist: DistContext) -> Checkpoint | None:
     found = None
     if dist.rank == 0 and run.checkpoints:
         found = newest_checkpoint(run, (WEIGHTS, OPTIMIZER, EMA))
-    return dist.all_gather(found)[0]
+    return dist.from_first_rank(found)
 
 
 def open_base(model: ModelConfig, checkpoint: Checkpoint | None) -> Adapter:

@@ -128,7 +128,7 @@ class _BroadcastTensors(Mapping[str, torch.Tensor]):
     @classmethod
     def open(cls, dist: DistContext, checkpoint: Checkpoint, stem: str) -> "_BroadcastTensors":
         stored = checkpoint.tensors(stem) if dist.rank == 0 and checkpoint.has(stem) else None
-        return cls(dist, dist.all_gather(list(stored or ()))[0], stored)
+        return cls(dist, dist.from_first_rank(list(stored or ())), stored)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._dist.broadcast(self._stored[name] if self._stored else None)

@@ -92,7 +92,7 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _sample(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _find_checkpoint(options)
+    run, checkpoint = _checkpoint_from_flags(options)
     settings = {key: getattr(options, key) for key in _SAMPLE_SETTINGS if getattr(options, key) is not None}
     if options.images:
         settings["images"] = [str(image) for image in options.images]
@@ -124,7 +124,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _find_checkpoint(options)
+    run, checkpoint = _checkpoint_from_flags(options)
     out = options.out or run.dir / (f"export-{options.format}" if options.format else "export")
     arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
     return launcher.run_job("export", run.config, options.config_dir, **arguments)
@@ -170,7 +170,7 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _find_checkpoint(options: argparse.Namespace) -> tuple[Run, str]:
+def _checkpoint_from_flags(options: argparse.Namespace) -> tuple[Run, str]:
     """Return the run, and the path of the checkpoint to use.
 
     The path may be the run folder itself, for which the job takes the newest intact checkpoint.

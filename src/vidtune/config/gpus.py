@@ -13,7 +13,7 @@ class GpuSpec(NamedTuple):
     bf16: bool = True
 
 
-# A device is recognised by searching its name for these, so a name that contains another must come before it.
+# A device is recognized by searching its name for these, so a name that contains another must come before it.
 GPUS = {
     "b200": GpuSpec(178, 2250),
     "h200": GpuSpec(139.8, 989),

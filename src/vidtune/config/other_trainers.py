@@ -69,7 +69,7 @@ EQUIVALENTS = (
         "precision",
         "fp8 fp8_base fp8_scaled fp8_models layerwise_upcasting_modules quantize quantization load_in_4bit "
         "load_in_8bit",
-        "Use precision=fp8 or precision=nf4 to quantise the frozen weights.",
+        "Use precision=fp8 or precision=nf4 to quantize the frozen weights.",
     ),
     Equivalent(
         "strategy",

@@ -28,7 +28,7 @@ from vidtune.config.ranges import (
 )
 
 DTYPES = ("fp32", "bf16", "fp16")
-QUANTISED = ("fp8", "nf4")
+QUANTIZED = ("fp8", "nf4")
 SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
 _DEFAULT_SAMPLE_COUNT = 2
 
@@ -198,10 +198,10 @@ class PrecisionConfig:
 
     frozen: str = setting(
         "auto",
-        "The dtype in which frozen weights are stored. `auto` follows `precision.compute`. `fp8` and `nf4` quantise "
+        "The dtype in which frozen weights are stored. `auto` follows `precision.compute`. `fp8` and `nf4` quantize "
         "the frozen linear layers inside the blocks.",
         example="bf16",
-        choices=("auto", *DTYPES, *QUANTISED),
+        choices=("auto", *DTYPES, *QUANTIZED),
     )
     trainable: str = setting(
         "fp32",
@@ -612,7 +612,7 @@ class MemoryConfig:
     stream_frozen: bool = setting(
         False,
         "Block swap: the blocks' frozen weights stay in pinned host memory, and only two blocks are on the GPU at a "
-        "time. It suits LoRA training, and cannot be combined with ZeRO, FSDP or quantised weights.",
+        "time. It suits LoRA training, and cannot be combined with ZeRO, FSDP or quantized weights.",
         example="true",
     )
     chunks: int = setting(

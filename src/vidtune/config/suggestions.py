@@ -61,7 +61,7 @@ def example_of(key: str) -> str:
 
 def suggest_key(text: str) -> Suggestion | None:
     """Return what the user most likely meant by the name of a setting, or None if nothing is close."""
-    name = _normalise(text)
+    name = _normalize(text)
     section, _, leaf = name.rpartition(".")
     names = _known_names()
     if name in names:
@@ -135,7 +135,7 @@ def _known_names() -> dict[str, Suggestion]:
     return names
 
 
-def _normalise(text: str) -> str:
+def _normalize(text: str) -> str:
     """Turn spellings such as `--learning-rate`, `+learningRate` and `optim/lr` into vidtune's style."""
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", text.lstrip("+~-"))
     return snake_case.lower().replace("-", "_").replace("/", ".")

@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from vidtune.config.schema import KEYS, QUANTISED, Config
+from vidtune.config.schema import KEYS, QUANTIZED, Config
 from vidtune.errors import UserError
 from vidtune.utils.files import absolute_path
 
@@ -37,8 +37,8 @@ def _check_precision(config: Config) -> None:
             f"precision.frozen={frozen} cannot be computed in precision.compute={compute}. "
             "Make them equal, or set precision.frozen=fp32."
         )
-    if frozen in QUANTISED and config.select.mode == "full":
-        raise UserError(f"Nothing is frozen to quantise. Use select=lora with precision={frozen}, not select=full.")
+    if frozen in QUANTIZED and config.select.mode == "full":
+        raise UserError(f"Nothing is frozen to quantize. Use select=lora with precision={frozen}, not select=full.")
 
 
 def _resolve_strategy(config: Config) -> None:
@@ -65,11 +65,11 @@ def _resolve_strategy(config: Config) -> None:
             f"strategy.context_parallel={strategy.context_parallel} must divide "
             f"strategy.processes={strategy.processes}."
         )
-    if is_sharded and (precision.frozen in QUANTISED or precision.trainable == "bf16"):
-        option = precision.frozen if precision.frozen in QUANTISED else "bf16_pure"
+    if is_sharded and (precision.frozen in QUANTIZED or precision.trainable == "bf16"):
+        option = precision.frozen if precision.frozen in QUANTIZED else "bf16_pure"
         raise UserError(
             f"precision={option} needs strategy=ddp: "
-            "quantised weights and bf16 optimizer state are not sharded. Use that, or precision=bf16."
+            "quantized weights and bf16 optimizer state are not sharded. Use that, or precision=bf16."
         )
 
 
@@ -93,9 +93,9 @@ def _check_memory(config: Config) -> None:
     if is_sharded:
         _refuse_if_set(config, "memory.stream_frozen", needs_ddp)
     if config.select.mode == "full":
-        _refuse_if_set(config, "memory.stream_frozen", "has nothing to stream with select=full. Remove it.")
-    if config.precision.frozen in QUANTISED:
-        reason = "already takes the frozen weights off the GPU, without the loss of quantising. Use precision=bf16."
+        _refuse_if_set(config, "memory.stream_frozen", "(block swap) has nothing to swap with select=full. Remove it.")
+    if config.precision.frozen in QUANTIZED:
+        reason = "already takes the frozen weights off the GPU, without the loss of quantizing. Use precision=bf16."
         _refuse_if_set(config, "memory.stream_frozen", reason)
 
     if is_sharded:
@@ -117,8 +117,8 @@ def _check_compile(config: Config) -> None:
         raise UserError("speed.compile=true would reorder the chunks of memory.chunks. Remove one of the two.")
     if config.strategy.context_parallel > 1:
         raise UserError("speed.compile=true does not work with strategy.context_parallel. Remove one.")
-    if config.precision.frozen in QUANTISED:
-        raise UserError("speed.compile=true does not take quantised weights. Remove it, or use precision=bf16.")
+    if config.precision.frozen in QUANTIZED:
+        raise UserError("speed.compile=true does not take quantized weights. Remove it, or use precision=bf16.")
 
 
 def _refuse_if_set(config: Config, key: str, reason: str) -> None:

@@ -82,7 +82,7 @@ class Memo:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def recall(self, key: str, compute: Callable[[], Any]) -> Any:
+    def get_or_compute(self, key: str, compute: Callable[[], Any]) -> Any:
         """Return the value stored under `key`, or else store and return `compute()`, which must be a JSON value."""
         if self._folder is None:
             return compute()
@@ -106,8 +106,10 @@ class Memo:
             return hashlib.sha256(media.data).hexdigest()
         if media.is_dir():
             files = frame_files(media)
-            return self.recall(stable_hash(*map(version_of, files)), lambda: stable_hash(*map(_hash_file, files)))
-        return self.recall(version_of(media), lambda: _hash_file(media))
+            return self.get_or_compute(
+                stable_hash(*map(version_of, files)), lambda: stable_hash(*map(_hash_file, files))
+            )
+        return self.get_or_compute(version_of(media), lambda: _hash_file(media))
 
 
 def stable_hash(*parts: object) -> str:

@@ -95,7 +95,7 @@ class Prober:
         try:
             digest = self.memo.digest(entry.path)
             key = stable_hash("probe", _PROBE_VERSION, digest)
-            info = video.VideoInfo(**self.memo.recall(key, lambda: dataclasses.asdict(video.probe(entry.path))))
+            info = video.VideoInfo(**self.memo.get_or_compute(key, lambda: dataclasses.asdict(video.probe(entry.path))))
         except video.UnusableVideo as error:
             return ProbeResult(entry, reason=str(error))
         except OSError as error:
@@ -178,7 +178,7 @@ class HoldoutSplit:
         """
         match = re.search(self.group, str(path)) if self.group else None
         origin = (match.groups() or match[0]) if match else digest
-        return randomness.chance("held out", origin) < self.share
+        return randomness.uniform("held out", origin) < self.share
 
 
 class SkipLog:
@@ -223,7 +223,7 @@ class SkipLog:
             raise UserError(
                 f"{self.skipped} of the {self.seen} clips read from {self._dataset} were skipped, more than "
                 f"data.max_skipped={self._max_share:g}.{self._first_reason()}\n"
-                "`vidtune data` gives every reason. Mend the clips, or raise data.max_skipped."
+                "`vidtune data` gives every reason. Fix the clips, or raise data.max_skipped."
             )
 
     def nothing_left(self) -> UserError:
@@ -238,7 +238,10 @@ class SkipLog:
     def _first_reason(self) -> str:
         """Return a sentence about the first skipped clip with a space before it, or "" if there is none."""
         with self._lock:
-            return next((f" For one, {name}: {reason}." for name, reason in self.reasons.items()), "")
+            if not self.reasons:
+                return ""
+            name, reason = next(iter(self.reasons.items()))
+        return f" For one, {name}: {reason}."
 
     def _add(self, name: str, reason: str) -> None:
         self.skipped += 1

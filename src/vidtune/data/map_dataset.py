@@ -113,4 +113,4 @@ class MapDataset:
 
 def _example_order(entry: DatasetEntry) -> float:
     """Return a random sort key. It depends on the file's name alone, since folders differ from machine to machine."""
-    return randomness.chance("example", PurePath(str(entry.path)).name)
+    return randomness.uniform("example", PurePath(str(entry.path)).name)

@@ -72,8 +72,8 @@ class Choices:
     def dataset(self, step: int, position: int) -> int:
         """Return the index of the dataset that supplies the clip at a position."""
         bounds = list(itertools.accumulate(self.weights))
-        chance = randomness.chance(self.seed, (step - 1) * self.batch_size + position, "dataset")
-        return bisect.bisect_left(bounds, chance * bounds[-1])
+        uniform = randomness.uniform(self.seed, (step - 1) * self.batch_size + position, "dataset")
+        return bisect.bisect_left(bounds, uniform * bounds[-1])
 
     def order_key(self, dataset: int) -> tuple[int, ...]:
         """Return the key that seeds a dataset's shuffling.
@@ -86,12 +86,12 @@ class Choices:
     def draw(self, item: DatasetItem, step: int, position: int, dataset: int) -> SampleSpec:
         """Choose the variant, the caption and the condition dropout for the clip at a position."""
         key = (self.seed, step, position)
-        variant = int(randomness.chance(*key, "variant") * self.variants)
-        dropped = randomness.chance(*key, "dropout") < self.dropout
+        variant = int(randomness.uniform(*key, "variant") * self.variants)
+        dropped = randomness.uniform(*key, "dropout") < self.dropout
         captions = item.entry.captions
         caption = ""
         if captions and not dropped:
-            caption = captions[int(randomness.chance(*key, "caption") * len(captions))]
+            caption = captions[int(randomness.uniform(*key, "caption") * len(captions))]
         return SampleSpec(item, variant, window_start(item, variant, self.variants), caption, dropped, key, dataset)
 
 
@@ -156,5 +156,5 @@ def _regroup_by_length(batches: list[list[_Pick]], seed: int, first_step: int) -
         return batches
     picks.sort(key=lambda pick: pick.item.bucket.frames)
     size = len(batches[0])
-    starts = sorted(range(0, len(picks), size), key=lambda at: randomness.chance(seed, first_step, "grouping", at))
+    starts = sorted(range(0, len(picks), size), key=lambda at: randomness.uniform(seed, first_step, "grouping", at))
     return [picks[start : start + size] for start in starts]

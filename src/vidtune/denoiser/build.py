@@ -1,6 +1,6 @@
 """Builds the denoiser: first on the meta device, from its config, and then filled with weights one tensor at a time.
 
-Casting, quantising, sharding and random weights all take this path, so no second copy of the model ever exists.
+Casting, quantizing, sharding and random weights all take this path, so no second copy of the model ever exists.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from vidtune.denoiser import lora
-from vidtune.denoiser.precision import Precision, quantiser
+from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
@@ -68,18 +68,18 @@ class MetaDenoiser:
     def materialize(self, device: torch.device, place: Place | None = None) -> nn.Module:
         """Fill the whole model on one device and return it.
 
-        `place`, if given, takes over moving each tensor to the device, as block swap does. A layer is quantised as
-        soon as it is complete, so the unquantised model never exists on the device.
+        `place`, if given, takes over moving each tensor to the device, as block swap does. A layer is quantized as
+        soon as it is complete, so the unquantized model never exists on the device.
         """
-        quantise = quantiser(self.precision.quantised) if self.precision.quantised else None
-        to_quantise = self.quantisable() if quantise else {}
+        quantize = quantizer(self.precision.quantized) if self.precision.quantized else None
+        to_quantize = self.quantizable() if quantize else {}
         for name, tensor in self.values():
             assign(self.model, name, place(name, tensor) if place else tensor.to(device))
             layer_name = name.rpartition(".")[0]
-            if quantise and layer_name in to_quantise:
-                complete = not any(parameter.is_meta for parameter in to_quantise[layer_name].parameters())
+            if quantize and layer_name in to_quantize:
+                complete = not any(parameter.is_meta for parameter in to_quantize[layer_name].parameters())
                 if complete:
-                    self.model.set_submodule(layer_name, quantise(to_quantise.pop(layer_name)))
+                    self.model.set_submodule(layer_name, quantize(to_quantize.pop(layer_name)))
         move_buffers(self.model, device)
         return self.model
 
@@ -94,7 +94,7 @@ class MetaDenoiser:
                 trim_heap()
 
     def value(self, name: str) -> torch.Tensor:
-        """Read or initialise one whole tensor of the state dict, on the host and in its final dtype."""
+        """Read or initialize one whole tensor of the state dict, on the host and in its final dtype."""
         stored_name = lora.stored_name(name)
         lora_target = lora.target_of(stored_name)
         if stored_name in self.selection.initial:
@@ -107,8 +107,8 @@ class MetaDenoiser:
             tensor = self._pretrained[stored_name]
         return tensor.to(self._dtypes[name])
 
-    def quantisable(self) -> dict[str, nn.Linear]:
-        """Return the layers that quantisation applies to, by name: the frozen linear layers of the blocks.
+    def quantizable(self) -> dict[str, nn.Linear]:
+        """Return the layers that quantization applies to, by name: the frozen linear layers of the blocks.
 
         Those that modulate a norm are left out, because they are few and sensitive, as are those that need fp32.
         """

@@ -66,8 +66,8 @@ def _forward(
         with patch_sdpa(kernel):
             return forward(*args, **kwargs)
 
-    args = tuple(_normalise_argument(value, position in stream_keys) for position, value in enumerate(args))
-    kwargs = {name: _normalise_argument(value, name in stream_keys) for name, value in kwargs.items()}
+    args = tuple(_normalize_argument(value, position in stream_keys) for position, value in enumerate(args))
+    kwargs = {name: _normalize_argument(value, name in stream_keys) for name, value in kwargs.items()}
     try:
         with patch_sdpa(kernel):
             return _compiled()(forward, *args, **kwargs)
@@ -75,7 +75,7 @@ def _forward(
         raise UserError(f"A block does not compile: {str(error).splitlines()[0]}\nSet speed.compile=false.") from error
 
 
-def _normalise_argument(value: Any, is_stream: bool) -> Any:
+def _normalize_argument(value: Any, is_stream: bool) -> Any:
     """Remove the differences between calls that would make the compiler build another graph."""
     if is_stream:
         # The first block's input has other strides than the later blocks' inputs, and needs no gradient.

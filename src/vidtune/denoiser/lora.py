@@ -185,7 +185,7 @@ def fuse_lora(model: nn.Module, direct: bool) -> None:
     peft casts the input to fp32 and back, and makes three more tensors of the output's size. The operator adds the
     low-rank product in place, forward and backward, and gives gradient checkpointing a single result to keep.
 
-    `direct` says whether a layer's weights can be read without calling it, which is not so if they are quantised or
+    `direct` says whether a layer's weights can be read without calling it, which is not so if they are quantized or
     are gathered by a hook. If it is false, only peft's cast is turned off.
     """
     layers: list[Any] = list(model.modules())

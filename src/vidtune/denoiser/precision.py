@@ -1,4 +1,4 @@
-"""Mixed precision (`precision`): choosing the dtypes, applying autocast, and quantising frozen layers to fp8 or NF4."""
+"""Mixed precision (`precision`): choosing the dtypes, applying autocast, and quantizing frozen layers to fp8 or NF4."""
 
 import functools
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from vidtune.config.schema import QUANTISED, PrecisionConfig
+from vidtune.config.schema import QUANTIZED, PrecisionConfig
 from vidtune.errors import UserError, import_extra
 from vidtune.utils import console
 from vidtune.utils.modules import replace_forward, stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# The bytes that one quantised weight takes, with its share of the scales.
+# The bytes that one quantized weight takes, with its share of the scales.
 PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -29,13 +29,13 @@ class Precision:
         frozen: The dtype of the weights that do not train.
         trainable: The dtype of the weights that train. Updates to bf16 weights are rounded stochastically.
         compute: The dtype of autocast, which is off for fp32.
-        quantised: `fp8` or `nf4` if the frozen linear layers of the blocks are stored in that format, not in `frozen`.
+        quantized: `fp8` or `nf4` if the frozen linear layers of the blocks are stored in that format, not in `frozen`.
     """
 
     frozen: torch.dtype = torch.float32
     trainable: torch.dtype = torch.float32
     compute: torch.dtype = torch.float32
-    quantised: str | None = None
+    quantized: str | None = None
 
     @property
     def scales_loss(self) -> bool:
@@ -44,8 +44,8 @@ class Precision:
 
     def __str__(self) -> str:
         frozen = DTYPE_NAMES[self.frozen]
-        if self.quantised:
-            frozen = f"{self.quantised} and {frozen}"
+        if self.quantized:
+            frozen = f"{self.quantized} and {frozen}"
         trainable = DTYPE_NAMES[self.trainable]
         if self.trainable == torch.bfloat16:
             trainable += " with stochastic rounding"
@@ -75,8 +75,8 @@ def choose_precision(config: PrecisionConfig, native: str, device_type: str, has
     if compute == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Use precision=fp16 or precision=fp32.")
     frozen = config.frozen if config.frozen in DTYPES else compute
-    quantised = config.frozen if config.frozen in QUANTISED else None
-    return Precision(DTYPES[frozen], DTYPES[config.trainable], DTYPES[compute], quantised)
+    quantized = config.frozen if config.frozen in QUANTIZED else None
+    return Precision(DTYPES[frozen], DTYPES[config.trainable], DTYPES[compute], quantized)
 
 
 def automatic_precision(config: PrecisionConfig, native: str, device_type: str, has_bf16: bool) -> str:
@@ -146,43 +146,43 @@ def _norm_in_input_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
         return nn.functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
-# Quantisation
+# Quantization
 
-Quantiser = Callable[[nn.Linear], nn.Module]
+Quantizer = Callable[[nn.Linear], nn.Module]
 
 
-def quantiser(kind: str) -> Quantiser:
+def quantizer(kind: str) -> Quantizer:
     """Return the function that converts a loaded linear layer to `fp8` or `nf4`, on the device where it is.
 
     The library is imported now, so that a missing one is reported before any weight is loaded.
     """
-    factories = {"fp8": _fp8_quantiser, "nf4": _nf4_quantiser}
+    factories = {"fp8": _fp8_quantizer, "nf4": _nf4_quantizer}
     return factories[kind]()
 
 
-def _fp8_quantiser() -> Quantiser:
+def _fp8_quantizer() -> Quantizer:
     # torchao keeps a scale for each row. A plain cast has none, and most weights are too small for 8-bit floats.
     torchao = import_extra("torchao.quantization", "fp8")
 
-    def quantise(layer: nn.Linear) -> nn.Module:
+    def quantize(layer: nn.Linear) -> nn.Module:
         torchao.quantize_(layer, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
         return layer
 
-    return quantise
+    return quantize
 
 
-def _nf4_quantiser() -> Quantiser:
+def _nf4_quantizer() -> Quantizer:
     bnb = import_extra("bitsandbytes.nn", "nf4")
 
-    def quantise(layer: nn.Linear) -> nn.Module:
+    def quantize(layer: nn.Linear) -> nn.Module:
         weight = layer.weight
         with torch.device("meta"):
-            quantised = bnb.Linear4bit(
+            quantized = bnb.Linear4bit(
                 layer.in_features, layer.out_features, bias=False, compute_dtype=weight.dtype, quant_type="nf4"
             )
-        quantised.weight = bnb.Params4bit(weight.data, requires_grad=False, quant_type="nf4", module=quantised)
-        quantised.bias = layer.bias
-        # Params4bit quantises when it is moved.
-        return quantised.to(weight.device)
+        quantized.weight = bnb.Params4bit(weight.data, requires_grad=False, quant_type="nf4", module=quantized)
+        quantized.bias = layer.bias
+        # Params4bit quantizes when it is moved.
+        return quantized.to(weight.device)
 
-    return quantise
+    return quantize

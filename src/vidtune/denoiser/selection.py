@@ -32,7 +32,7 @@ class Selection:
         parameters: The names of the base model's parameters that train in full.
         lora: The LoRA that is added and trained, if there is one.
         rates: The learning rates that the patterns set, by parameter or by adapted layer.
-        initial: Values to start from in place of the pretrained or freshly initialised ones, by stored name.
+        initial: Values to start from in place of the pretrained or freshly initialized ones, by stored name.
         notes: Sentences to show the user beneath the table of what trains.
     """
 

@@ -113,6 +113,14 @@ class DistContext:
             distributed.all_reduce(value)
         return value
 
+    def from_first_rank(self, value: Value) -> Value:
+        """Return the first rank's `value` on every rank. The others' values are ignored."""
+        return self.all_gather(value)[0]
+
+    def barrier(self) -> None:
+        """Wait until every rank has got here. This goes through the CPUs, so no GPU is waited for."""
+        self.all_gather(None)
+
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """Find the maximum of some integers over all ranks. This runs on the CPUs, and does not wait for any GPU.
 
@@ -129,7 +137,7 @@ class DistContext:
         return values.tolist()
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Collect a Python object from every rank. `all_gather(None)` serves as a barrier.
+        """Collect a Python object from every rank.
 
         Args:
             value: This rank's object, which must be picklable.
@@ -155,7 +163,7 @@ class DistContext:
             assert tensor is not None
             return tensor
         description: Any = None if tensor is None else (tensor.shape, tensor.dtype)
-        shape, dtype = self.all_gather(description)[0]
+        shape, dtype = self.from_first_rank(description)
         tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
         # Raw bytes can be sent whatever dtypes gloo and NCCL support.
         distributed.broadcast(tensor.view(-1).view(torch.uint8), 0)

@@ -83,7 +83,7 @@ class DDPBackend(TorchBackend):
         memory, sizes = job.config.memory, job.sizes
         trainable = sizes.all.trainable
         device = StateBytes(weights=sizes.all.total, optimizer=sizes.optimizer, ema=job.ema_bytes(trainable))
-        layout = MemoryLayout(device, pass_workspace=sizes.dequantised_block)
+        layout = MemoryLayout(device, pass_workspace=sizes.dequantized_block)
 
         if memory.optimizer != "adamw" or job.precision.trainable.itemsize == 2 or memory.step_in_backward:
             # These update one tensor at a time in fp32: weight, gradient, both moments, and random bits for rounding.

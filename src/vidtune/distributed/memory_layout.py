@@ -34,7 +34,7 @@ class ModelSizes:
         optimizer: The optimizer state of all trainable parameters.
         largest: The largest parameter, as it would be in fp32.
         largest_trainable: The largest trainable parameter, as it would be in fp32.
-        dequantised_block: The most that any one block's quantised weights take once they are dequantised.
+        dequantized_block: The most that any one block's quantized weights take once they are dequantized.
     """
 
     all: ParameterBytes
@@ -43,7 +43,7 @@ class ModelSizes:
     optimizer: int
     largest: int
     largest_trainable: int
-    dequantised_block: int
+    dequantized_block: int
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def build_denoiser(meta: MetaDenoiser, backend: Backend, context: ContextParalle
     """
     config = backend.config
     if config.memory.stream_frozen and not frozen_parameters(meta.blocks):
-        raise UserError("memory.stream_frozen=true has nothing to stream: every block trains whole. Remove it.")
+        raise UserError("memory.stream_frozen=true (block swap) has nothing to swap: the blocks all train. Remove it.")
     policies = checkpointing_policies(config.memory, meta.blocks)
     parallelize(meta, config, backend.dist.device, kernel, context, policies)
     return backend.load(meta).train()
@@ -72,7 +72,7 @@ def parallelize(
 
     meta.adapter.adjust(model)
     apply_autocast(model, meta.precision.compute, device)
-    weights_readable = not backend_class(config).gathers_each_layer(config) and not meta.precision.quantised
+    weights_readable = not backend_class(config).gathers_each_layer(config) and not meta.precision.quantized
     fuse_lora(model, direct=weights_readable)
     route_attention(model, kernel_for)
 

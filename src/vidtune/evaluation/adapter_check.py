@@ -60,7 +60,7 @@ class _Comparison(NamedTuple):
 
 
 @torch.no_grad()
-def prove(encoder: ModelEncoder) -> list[Finding]:
+def compare_with_pipeline(encoder: ModelEncoder) -> list[Finding]:
     """Compare the encoder's adapter with its stock pipeline, and return the worst finding for each subject and size.
 
     This patches the components that `encoder` has loaded, so do not train with it afterwards.
@@ -308,7 +308,7 @@ def _distance_outside_bounds(oracle: _Oracle) -> float:
 
 
 def _vae_latents(vae: Any, clip: Clip) -> torch.Tensor:
-    """Return the VAE's own encoding of a clip, [1, C, T, H, W], with none of the adapter's normalisation."""
+    """Return the VAE's own encoding of a clip, [1, C, T, H, W], with none of the adapter's normalization."""
     video = clip.video()
     if any(isinstance(layer, torch.nn.Conv3d) for layer in vae.encoder.modules()):
         return vae.encode(video).latent_dist.mode()

@@ -117,11 +117,11 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
 
     trained = MetaDenoiser.create(adapter, export.trained, Precision())
     load_blocks_on_demand(trained.model, trained.blocks, trained.value, device)
-    expected = respond(trained.model, adapter, device)
+    expected = predict_fixed_input(trained.model, adapter, device)
     del trained
     free_memory()
 
-    error = relative_error(respond(export.reload(folder, device), adapter, device), expected)
+    error = relative_error(predict_fixed_input(export.reload(folder, device), adapter, device), expected)
     if not error <= TOLERANCE:  # Written this way so that NaN fails.
         raise UserError(
             f"The export, reloaded, differs from the trained model by {error:.1e}, so it was not kept.\n"
@@ -131,7 +131,7 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
 
 
 @torch.no_grad()
-def respond(model: nn.Module, adapter: Adapter, device: torch.device) -> torch.Tensor:
+def predict_fixed_input(model: nn.Module, adapter: Adapter, device: torch.device) -> torch.Tensor:
     """Return a denoiser's prediction for one fixed, small, random sample, as fp32 [1, C, T, H, W] on the CPU."""
     objective = adapter.objective()
     geometry = adapter.geometry()

@@ -5,7 +5,7 @@ import dataclasses
 
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.errors import UserError
-from vidtune.evaluation.adapter_check import prove
+from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.loading.pretrained import is_downloaded
 from vidtune.models.encoders import ModelEncoder
 from vidtune.models.factory import open_adapter, uses_preset_weights
@@ -25,7 +25,7 @@ def run(config: Config) -> dict[str, object]:
     if only:
         console.say(f"This model takes only {only} clips. At full size, encoding one on the CPU takes many minutes.")
 
-    findings = prove(ModelEncoder(adapter, config, CPU))
+    findings = compare_with_pipeline(ModelEncoder(adapter, config, CPU))
     rows = [
         (finding.bucket, finding.subject, f"{finding.error:.1e}", "ok" if finding.passed else "DIFFERS")
         for finding in findings
@@ -33,8 +33,8 @@ def run(config: Config) -> dict[str, object]:
     console.table(("clip (F×H×W)", "compared", "error", ""), rows)
     failed = dict.fromkeys(finding.subject for finding in findings if not finding.passed)
     if failed:
-        raise UserError(f"The adapter does not train what its pipeline samples. Failed: {', '.join(failed)}.")
-    console.say("Passed: training feeds the denoiser what the pipeline does, and its target leads back to the clip.")
+        raise UserError(f"The adapter does not match its stock pipeline. Failed: {', '.join(failed)}.")
+    console.say("Passed: training gives the denoiser the pipeline's inputs, and its target recovers the latents.")
     return {"weights": str(adapter.parts), "findings": [dataclasses.asdict(finding) for finding in findings]}
 
 

@@ -66,12 +66,12 @@ def _print_tables(plan: MemoryPlan) -> None:
     rows.append(["peak", *(_gib(plan.peak(where)) for where in places)])
     console.table(("GiB", *(_COLUMN_TITLES[where] for where in places)), rows)
 
-    # Training and the disk are always itemised, and so is any phase that sets a peak.
-    itemised = {"training", "disk"}
+    # Training and the disk are always itemized, and so is any phase that sets a peak.
+    itemized = {"training", "disk"}
     for phases in totals.values():
-        itemised.add(max(phases, key=phases.__getitem__))
+        itemized.add(max(phases, key=phases.__getitem__))
     for phase, items in itertools.groupby(plan.items, key=lambda item: item.phase):
-        if phase in itemised:
+        if phase in itemized:
             by_place = sorted(items, key=lambda item: item.where)
             lines = [(item.name, item.where, _gib(item.size), item.source) for item in by_place]
             console.say()

@@ -156,8 +156,8 @@ def _denoise(
 
 def _load_denoiser(meta: MetaDenoiser, device: torch.device) -> nn.Module:
     """Load the whole denoiser if it fits on the device, and otherwise read each block when it is called."""
-    quantised_bytes = PACKED_BYTES.get(str(meta.precision.quantised))
-    size = sum(value.numel() * (quantised_bytes or value.element_size()) for value in meta.model.parameters())
+    quantized_bytes = PACKED_BYTES.get(str(meta.precision.quantized))
+    size = sum(value.numel() * (quantized_bytes or value.element_size()) for value in meta.model.parameters())
     if device.type != "cuda" or size <= _MAX_RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
         return meta.materialize(device)
     console.say(f"Its {size / 2**30:.0f} GiB do not fit this GPU, and are read a block at a time.")

@@ -3,6 +3,7 @@
 Every rank runs this. The loop itself is in `training/trainer.py`.
 """
 
+import functools
 import importlib.metadata
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import Config
 from vidtune.denoiser.attention import KernelChoice
 from vidtune.denoiser.build import MetaDenoiser
-from vidtune.denoiser.precision import Precision, quantiser, resolve_precision
+from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
 from vidtune.denoiser.selection import Selection, describe_selection, resolve_selection
 from vidtune.distributed.backends import build_optimizer, create_backend
 from vidtune.distributed.base import Backend
@@ -48,6 +49,7 @@ from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
 from vidtune.training.trainer import Trainer
+from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.files import write_text
@@ -107,7 +109,7 @@ class TrainingJob:
 
     def is_finished(self) -> bool:
         """Return whether the run has already been completed. Only the first rank needs to see the run folder."""
-        return self.dist.all_gather(self.dist.rank == 0 and is_finished(self.run, self.config))[0]
+        return self.dist.from_first_rank(self.dist.rank == 0 and is_finished(self.run, self.config))
 
     def preflight(self) -> None:
         """Resolve and check every setting, and print what will be trained. This loads no model."""
@@ -119,8 +121,8 @@ class TrainingJob:
 
         self.adapter = adapter = open_base(config.model, self.checkpoint)
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
-        if self.precision.quantised:
-            quantiser(self.precision.quantised)  # This refuses the job if the quantization library is missing.
+        if self.precision.quantized:
+            quantizer(self.precision.quantized)  # This refuses the job if the quantization library is missing.
         self.backend = create_backend(config, dist, self.precision)
         self.context_parallel = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
         self.timesteps = TimestepSampler(adapter.objective(), config.objective)
@@ -151,7 +153,7 @@ class TrainingJob:
 
         if config.run.rehearse and dataset.needs_encoding(self.start_step):
             # Encoding can take hours, so it is worth loading the denoiser an extra time to rehearse before it.
-            self.prepare_trainer(self.load_denoiser())
+            self.rehearse(self.build_trainer(self.load_denoiser()))
             self.release()
             self.backend = create_backend(config, dist, self.precision)
             self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed)
@@ -167,7 +169,8 @@ class TrainingJob:
     def train(self, denoiser: nn.Module, *callbacks: Callback) -> None:
         """Run the training loop, from the checkpoint if there is one. `callbacks` run after the built-in ones."""
         self.monitor.training_begins()
-        trainer = self.prepare_trainer(denoiser, *callbacks)
+        trainer = self.build_trainer(denoiser, *callbacks)
+        self.rehearse(trainer)
         if self.checkpoint:
             trainer.load_checkpoint(self.checkpoint)
         self._record_start()
@@ -175,7 +178,7 @@ class TrainingJob:
             trainer.train()
         except Interrupted:
             self.logger.close(failed=False)
-            self.dist.all_gather(None)  # The first rank to exit ends the others, so none may still be writing.
+            self.dist.barrier()  # The first rank to exit ends the others, so none may still be writing.
             raise
         except Exception:
             self.logger.close(failed=True)
@@ -185,8 +188,8 @@ class TrainingJob:
         self.logger.close(failed=False)
         self._update_result(skipped=self.dataset.report_skipped(), **self.monitor.peaks())
 
-    def prepare_trainer(self, denoiser: nn.Module, *callbacks: Callback) -> Trainer:
-        """Build a Trainer around the denoiser, allocate the optimizer's state and the EMA, and rehearse if asked to."""
+    def build_trainer(self, denoiser: nn.Module, *callbacks: Callback) -> Trainer:
+        """Build a Trainer around the denoiser, and allocate the optimizer's state and the EMA."""
         config, dist, backend = self.config, self.dist, self.backend
         backend.prepare(denoiser, build_optimizer(config, self.meta_denoiser))
         ema = EMA(backend, config.ema.decay) if config.ema.decay else None
@@ -210,17 +213,19 @@ class TrainingJob:
             callbacks=[*self._builtin_callbacks(), *callbacks],
         )
 
-        largest_bucket = self.dataset.largest_drawn_bucket() if config.run.rehearse else None
-        trial_step(trainer, largest_bucket)
+        trial_step(trainer, self._rehearsal_bucket)
         if ema:
             ema.initialize()
+        return trainer
+
+    def rehearse(self, trainer: Trainer) -> None:
+        """Try the largest step, validation, a checkpoint and the export, once in a job, unless `run.rehearse=false`."""
         rehearsal = Rehearsal(trainer, self.run, self.selection, self.base, self.start_step)
         if self._rehearsed:
             rehearsal.require_disk_space()  # The cache may have taken the room since then.
-        elif largest_bucket:
-            rehearsal.perform(largest_bucket)
+        elif self._rehearsal_bucket:
+            rehearsal.perform(self._rehearsal_bucket)
             self._rehearsed = True
-        return trainer
 
     def release(self) -> None:
         """Free the denoiser, the optimizer and the encoders, so that the next phase has the memory to itself."""
@@ -236,6 +241,10 @@ class TrainingJob:
             if self.config.run.export:
                 export_last(self.config, self.adapter, self.run)
         self._update_result(status="completed")
+
+    @functools.cached_property
+    def _rehearsal_bucket(self) -> Bucket | None:
+        return self.dataset.largest_drawn_bucket() if self.config.run.rehearse else None
 
     def _builtin_callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = [ThroughputMeter(self.adapter, self.config.train.batch_size, self.monitor)]

@@ -43,7 +43,7 @@ StartJob = Callable[[Config], dict[str, Any]]
 _READABLE_LENGTH = 80
 _HASH_LENGTH = 8
 _NO_LOSS_MESSAGE = (
-    "Error: This job has no held-out loss for the sweeper to minimise.\n"
+    "Error: This job has no held-out loss for the sweeper to minimize.\n"
     "Keep validation on, and give it clips with data.holdout or data.holdout_path."
 )
 
@@ -63,12 +63,12 @@ def sweep(verb: str, start: StartJob, overrides: list[str], settings: DictConfig
         Interrupted: If a signal stops the sweep.
     """
     # Any sweeper but Hydra's own chooses the next jobs by the losses of earlier ones, as Optuna's does.
-    optimising = not settings.sweeper._target_.endswith(".BasicSweeper")
-    _require_sweepable(verb, overrides, optimising)
+    optimizing = not settings.sweeper._target_.endswith(".BasicSweeper")
+    _require_sweepable(verb, overrides, optimizing)
 
     all_overrides = [*_sweeper_overrides(settings), *overrides]
     swept_keys = _swept_keys(all_overrides)
-    task = SweepTask(start, swept_keys, launch=uuid.uuid4().hex, optimising=optimising)
+    task = SweepTask(start, swept_keys, launch=uuid.uuid4().hex, optimizing=optimizing)
 
     with contextlib.ExitStack() as stack:
         if verb == "train" or settings.sweep.dir:
@@ -112,7 +112,7 @@ class SweepTask:
     # The id that marks the job.json files of this command's jobs.
     launch: str
     # Whether the sweeper chooses the next jobs by what this task returns.
-    optimising: bool
+    optimizing: bool
 
     def __call__(self, composed: DictConfig) -> float:
         """Run one job, record it in its job.json and return its held-out loss.
@@ -139,7 +139,7 @@ class SweepTask:
 
         if job.answer is None:
             return math.inf
-        if self.optimising and not held_out_records(folder):
+        if self.optimizing and not held_out_records(folder):
             raise CompactHydraException(_NO_LOSS_MESSAGE)
         loss = job.answer.get("val_loss")
         return math.inf if loss is None else loss
@@ -148,7 +148,7 @@ class SweepTask:
         config = to_config(composed)
         if config.run.dir is not None:
             raise UserError(f"run.dir={config.run.dir} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
-        if self.optimising and not (config.validation.enabled and config.validation.clips):
+        if self.optimizing and not (config.validation.enabled and config.validation.clips):
             # Unlike a UserError, this ends the whole study.
             raise CompactHydraException(_NO_LOSS_MESSAGE)
         config.run.dir = str(folder)
@@ -199,14 +199,14 @@ def _key(override: str) -> str:
     return parse_override(override).key_or_group
 
 
-def _require_sweepable(verb: str, overrides: Sequence[str], optimising: bool) -> None:
+def _require_sweepable(verb: str, overrides: Sequence[str], optimizing: bool) -> None:
     if cluster.under_launcher():
         raise UserError("A sweep starts its own processes. Run it without torchrun or `accelerate launch`.")
     for text in overrides:
         if _key(text) == "run.dir":
             raise UserError(f"{text} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
-    if optimising and verb != "train":
-        raise UserError(f"That sweeper minimises held-out loss, which `vidtune {verb}` does not measure. Remove it.")
+    if optimizing and verb != "train":
+        raise UserError(f"That sweeper minimizes held-out loss, which `vidtune {verb}` does not measure. Remove it.")
 
 
 def _sweeper_overrides(settings: DictConfig) -> list[str]:

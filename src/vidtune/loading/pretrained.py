@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import diffusers
 import huggingface_hub
@@ -78,7 +78,7 @@ class FolderParts(Parts):
 
     def weights(self, name: str, model: nn.Module) -> Weights:
         """Open the model's safetensors files, and check their names and shapes against `model`."""
-        stored = StoredTensors(self.weight_files(name))
+        stored = StoredTensors.open(self.weight_files(name))
         wanted = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
         ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
         unexpected = []
@@ -95,7 +95,7 @@ class FolderParts(Parts):
             return super().load_model(name, dtype, device)
         # transformers has renamed tensors since these encoders were released, and only it knows how.
         files = self.weight_files(name)
-        StoredTensors(files)  # This explains a damaged file, where transformers would crash.
+        StoredTensors.open(files)  # This explains a damaged file, where transformers would crash.
         variant = _VARIANT.search(files[0].name)
         is_small = sum(path.stat().st_size for path in files) < _PROGRESS_BAR_FROM_BYTES
         with contextlib.redirect_stderr(io.StringIO()) if is_small else contextlib.nullcontext():
@@ -218,67 +218,6 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
             "then run the command again."
         ) from error
     return Path(folder)
-
-
-class _OriginalFormat(NamedTuple):
-    """A format in which a model was first released, and which diffusers cannot load."""
-
-    name: str
-    # It is recognised by any of these file patterns, or by any of these classes in its top-level config.json.
-    file_patterns: tuple[str, ...]
-    class_names: tuple[str, ...]
-    # The converted release to recommend.
-    alternative: str
-
-
-_ORIGINAL_FORMATS = [
-    _OriginalFormat(
-        name="Wan's original format",
-        file_patterns=("Wan2*VAE.pth", "models_t5_umt5*", "high_noise_model", "low_noise_model"),
-        class_names=("WanModel",),
-        alternative="the repository whose name ends in -Diffusers, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-    ),
-    _OriginalFormat(
-        name="CogVideoX's SAT format",
-        file_patterns=("latest", "*/latest", "**/mp_rank_*_model_states.pt"),
-        class_names=(),
-        alternative="the repository without -SAT in its name, such as THUDM/CogVideoX-5b",
-    ),
-    _OriginalFormat(
-        name="SVD's original single-file format",
-        file_patterns=("svd*.safetensors",),
-        class_names=(),
-        alternative="the whole of stabilityai/stable-video-diffusion-img2vid, with its unet and vae folders",
-    ),
-]
-_EASYANIMATE = "a V5.1 repository whose name ends in -diffusers, with model=easyanimate7b or model=easyanimate7b_inp"
-
-
-def require_diffusers_format(folder: Path, origin: str) -> None:
-    """Raise `UserError` unless `folder` holds a diffusers pipeline. For a known format, say what to use instead."""
-    denoiser_class = _configured_class(folder / "transformer")
-    if denoiser_class in ("Transformer3DModel", "HunyuanTransformer3DModel"):
-        raise UserError(f"{origin} is EasyAnimate V4, V3 or older, which diffusers cannot load. Use {_EASYANIMATE}.")
-    if (folder / "model_index.json").is_file():
-        return
-    if denoiser_class == "EasyAnimateTransformer3DModel":
-        raise UserError(f"{origin} is in EasyAnimate's original format. Use {_EASYANIMATE}.")
-    # A hub repository is judged by its configs, since only they have been downloaded.
-    top_class = _configured_class(folder)
-    for original in _ORIGINAL_FORMATS:
-        has_its_files = any(any(folder.glob(pattern)) for pattern in original.file_patterns)
-        if has_its_files or top_class in original.class_names:
-            raise UserError(f"{origin} is in {original.name}, which diffusers cannot load. Use {original.alternative}.")
-    raise UserError(
-        f"{origin} has no model_index.json, so it is not a pipeline in diffusers' format.\n"
-        "Set model.path to the folder that holds model_index.json, the denoiser's folder and vae/."
-    )
-
-
-def _configured_class(folder: Path) -> str | None:
-    """Return the class name in a folder's config.json, or None if there is none."""
-    config = folder / "config.json"
-    return read_json(config).get("_class_name") if config.is_file() else None
 
 
 def wrong_family(parts: Parts, adapter: str) -> UserError:

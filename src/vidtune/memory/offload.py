@@ -185,7 +185,7 @@ class CopyStream:
 
 
 def pinned(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Return an uninitialised host tensor for asynchronous copies to and from `device`. It is pinned only for CUDA."""
+    """Return an uninitialized host tensor for asynchronous copies to and from `device`. It is pinned only for CUDA."""
     size = torch.Size(shape)
     nbytes = size.numel() * dtype.itemsize
     if device.type != "cuda" or nbytes < _MIN_MAPPED_BYTES:

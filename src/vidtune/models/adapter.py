@@ -100,7 +100,7 @@ class Adapter(ABC):
         pipelines: The class names of the stock pipelines whose folders this adapter accepts.
         denoiser: The name of the component that trains, as in model_index.json.
         blocks: The class names of the denoiser's repeated blocks. They are the units of gradient checkpointing,
-            sharding, compilation, block swap and quantisation.
+            sharding, compilation, block swap and quantization.
         groups: The sets of parameters that `select.group` can name. `select=temporal` trains the one named `temporal`.
         lora_targets: A regular expression for the names of the linear layers that get a LoRA by default.
         text_parts: The components that `encode_text` uses. If there are none, it is never called. The cache key of
@@ -206,7 +206,7 @@ class Adapter(ABC):
             clip: The clip. `clip.video(vae.device)` is its pixels as fp32 [1, 3, F, H, W] in [-1, 1].
 
         Returns:
-            `mean`, the latent [1, C, T, H, W], normalised as the denoiser expects it. A family that trains on samples
+            `mean`, the latent [1, C, T, H, W], normalized as the denoiser expects it. A family that trains on samples
             of the VAE's posterior also returns `std`, of the same shape and on the same scale.
         """
 

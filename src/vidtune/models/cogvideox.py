@@ -19,7 +19,7 @@ TEXT_LENGTH = 226
 class CogVideoX(Adapter):
     """CogVideoX, a v-prediction transformer with joint attention over T5 text tokens and video tokens.
 
-    Version 1.5 also patches in time, and is recognised by `patch_size_t` in the denoiser's config. The image-to-video
+    Version 1.5 also patches in time, and is recognized by `patch_size_t` in the denoiser's config. The image-to-video
     models take the encoded first frame as extra input channels.
 
     Args:

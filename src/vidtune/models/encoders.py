@@ -28,8 +28,8 @@ class ModelEncoder:
         stages: The stages that this model has.
         metadata_keys: The keys of a clip's metadata that the "condition" stage reads.
         random_condition: Whether the "condition" stage gives another result for each variant of a clip.
-        cuts: How many of the captions encoded so far were truncated.
-        first_cut: The first of those captions, or "".
+        truncated_count: How many of the captions encoded so far were truncated.
+        first_truncated: The first of those captions, or "".
     """
 
     def __init__(self, adapter: Adapter, config: Config, device: torch.device) -> None:
@@ -45,8 +45,8 @@ class ModelEncoder:
         self.stages = tuple(self._stage_parts)
         self.metadata_keys = adapter.metadata_keys
         self.random_condition = adapter.random_condition or (adapter.noisy_condition and self._noise != 0)
-        self.cuts = 0
-        self.first_cut = ""
+        self.truncated_count = 0
+        self.first_truncated = ""
 
     def identity(self, stage: str, digest: Callable[[Path], str]) -> object:
         """Return all that a stage's result depends on besides its input, as a value that JSON can hold.
@@ -81,8 +81,8 @@ class ModelEncoder:
         self.loaded.truncation = None
         tensors = _copy_to_cpu(self.adapter.encode_text(self.loaded, caption))
         if self.loaded.truncation:
-            self.cuts += 1
-            self.first_cut = self.first_cut or caption
+            self.truncated_count += 1
+            self.first_truncated = self.first_truncated or caption
         return tensors
 
     @torch.no_grad()

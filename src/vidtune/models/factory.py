@@ -9,8 +9,9 @@ from typing import Any
 
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.original_formats import require_diffusers_format
 from vidtune.loading.parts import Parts, bundled
-from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, require_diffusers_format, wrong_family
+from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, wrong_family
 from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
 from vidtune.models.adapter import Adapter
 

@@ -94,5 +94,5 @@ KINDS = {
     "border": _keep_inside_box,
     "frames": _keep_spaced_frames,
 }
-# The first three have their shares in EasyAnimate's own training. The others stand for the rest of its patterns.
+# The first three weights match EasyAnimate's own training. The others approximate its remaining masks.
 DEFAULT_WEIGHTS = {"all": 0.2, "start": 0.2, "ends": 0.2, "box": 0.2, "border": 0.1, "frames": 0.1}

@@ -127,7 +127,7 @@ class Wan(Adapter):
         return {"text": states.masked_fill(tokens.attention_mask[..., None] == 0, 0)}
 
     def encode_video(self, encoders: Encoders, clip: Clip) -> Tensors:
-        """Return the mode of the VAE's posterior, normalised for each channel, as `mean`."""
+        """Return the mode of the VAE's posterior, normalized for each channel, as `mean`."""
         vae = encoders["vae"]
         return {"mean": self._latents(vae, clip.video(vae.device))}
 
@@ -147,7 +147,7 @@ class Wan(Adapter):
         return sample
 
     def _latents(self, vae: Any, video: torch.Tensor) -> torch.Tensor:
-        """Encode [B, 3, F, H, W], and normalise each channel of the posterior's mode."""
+        """Encode [B, 3, F, H, W], and normalize each channel of the posterior's mode."""
         latents = vae.encode(video).latent_dist.mode()
         mean, std = latents.new_tensor([self.vae.latents_mean, self.vae.latents_std])[..., None, None, None]
         return (latents - mean) / std

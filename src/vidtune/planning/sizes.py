@@ -23,8 +23,8 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
     Returns:
         The sizes of the full model.
     """
-    quantisation = meta.precision.quantised
-    quantised = {f"{name}.weight" for name in meta.quantisable()} if quantisation else set()
+    quantization = meta.precision.quantized
+    quantized = {f"{name}.weight" for name in meta.quantizable()} if quantization else set()
     owners = {}
     for block_name, block in meta.blocks.items():
         for name, _ in block.named_parameters(block_name):
@@ -33,14 +33,14 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
     # These count bytes by owner, which is a block's name or `_ROOT`.
     frozen: Counter[str] = Counter()
     trainable: Counter[str] = Counter()
-    dequantised: Counter[str] = Counter()
+    dequantized: Counter[str] = Counter()
     optimizer_bytes = 0
     parameters = dict(meta.model.named_parameters())
     for name, parameter in parameters.items():
         owner = owners.get(name, _ROOT)
-        if name in quantised:
-            frozen[owner] += int(parameter.numel() * PACKED_BYTES[str(quantisation)])
-            dequantised[owner] += parameter.nbytes
+        if name in quantized:
+            frozen[owner] += int(parameter.numel() * PACKED_BYTES[str(quantization)])
+            dequantized[owner] += parameter.nbytes
         elif parameter.requires_grad:
             trainable[owner] += parameter.nbytes
             optimizer_bytes += repeats.get(owner, 1) * state_bytes(optimizer, parameter.numel(), parameter.dtype)
@@ -61,5 +61,5 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
         optimizer=optimizer_bytes,
         largest=4 * max(parameter.numel() for parameter in parameters.values()),
         largest_trainable=4 * max(parameter.numel() for parameter in parameters.values() if parameter.requires_grad),
-        dequantised_block=in_largest_block(dequantised),
+        dequantized_block=in_largest_block(dequantized),
     )

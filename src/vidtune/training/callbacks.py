@@ -40,12 +40,12 @@ class StepMetrics:
     step: int
     batches: list[MicroBatch]
     losses: list[float]
-    values: dict[str, float]
+    metrics: dict[str, float]
 
     @property
     def skipped(self) -> bool:
         """Whether the backend left the weights as they were, because the gradients were not finite."""
-        return not math.isfinite(self.values["grad_norm"])
+        return not math.isfinite(self.metrics["grad_norm"])
 
 
 class Callback:

@@ -148,7 +148,7 @@ class DataLoader:
         specs, levels, rows = [], [], []
         for fetched in group:
             if sample := self._dataset.store.finish(fetched):
-                level = self._timesteps.at(randomness.chance(*fetched.spec.key, "level"))
+                level = self._timesteps.at(randomness.uniform(*fetched.spec.key, "level"))
                 specs.append(fetched.spec)
                 levels.append(level)
                 rows.append(self._noised(fetched.spec, sample, level))

@@ -144,7 +144,9 @@ class TrainingDataset:
         return sum(self.dist.all_gather(count)[:: self.dist.cp_size])
 
     def _report_truncated_captions(self) -> None:
-        by_replica = self.dist.all_gather((self.encoder.cuts, self.encoder.first_cut))[:: self.dist.cp_size]
+        by_replica = self.dist.all_gather((self.encoder.truncated_count, self.encoder.first_truncated))[
+            :: self.dist.cp_size
+        ]
         total = sum(count for count, _ in by_replica)
         if total > self._truncations_reported:
             self._truncations_reported = total

@@ -52,7 +52,7 @@ class Guards(Callback):
         self._prepare_to_measure(output.step + 1)
 
     def check(self, result: StepMetrics) -> None:
-        """Check a finished step. Its values are the same on every rank, so all ranks take the same branch.
+        """Check a finished step. Its metrics are the same on every rank, so all ranks take the same branch.
 
         Raises:
             UserError: If this makes `guards.max_skipped_steps` skipped steps in a row.
@@ -61,8 +61,8 @@ class Guards(Callback):
             self.skipped_in_a_row = 0
             self._warn_if_stalled(result)
             return
-        if math.isfinite(result.values["loss"]) and result.values.get("loss_scale", 1) > 1:
-            return  # fp16 loss scaling finds its level by overflowing, so this is no fault.
+        if math.isfinite(result.metrics["loss"]) and result.metrics.get("loss_scale", 1) > 1:
+            return  # Overflows are normal while the fp16 loss scale adjusts.
         self.skipped_in_a_row += 1
         self._warn_of_skip(result)
         if self.skipped_in_a_row >= self._config.guards.max_skipped_steps:
@@ -74,7 +74,7 @@ class Guards(Callback):
             raise self._too_many_skips(self._config.train.steps)
 
     def _warn_of_skip(self, result: StepMetrics) -> None:
-        loss_is_finite = math.isfinite(result.values["loss"])
+        loss_is_finite = math.isfinite(result.metrics["loss"])
         suspects = []
         for batch, loss in zip(result.batches, result.losses, strict=True):
             # A bad loss points to its micro-batch. A bad gradient cannot be traced, so every clip is a suspect.
@@ -99,7 +99,7 @@ class Guards(Callback):
 
     def _warn_if_stalled(self, result: StepMetrics) -> None:
         """Warn when the weights stop changing, and not again until they have moved."""
-        values = result.values
+        values = result.metrics
         # At the start of warmup and the end of a decay, the weights are meant to move little.
         if "update_ratio" not in values or values["lr"] < self._config.optim.lr / 20:
             return
@@ -126,7 +126,7 @@ class Guards(Callback):
 
 
 class DivergenceGuard:
-    """Notices when the loss has grown to `factor` times its lowest level. A factor of None turns it off.
+    """Notices when the loss has grown to `factor` times its lowest value. A factor of None turns it off.
 
     It compares medians over a window of steps, since one step's loss says more about its noise levels than about the
     model. The metrics logger runs it, because that can replay the losses from before a resume.
@@ -148,16 +148,16 @@ class DivergenceGuard:
         self._recent.append(loss)
         if len(self._recent) < _WINDOW:
             return None
-        level = median(self._recent)
-        self._lowest = min(self._lowest, level)
+        median_loss = median(self._recent)
+        self._lowest = min(self._lowest, median_loss)
         if self._diverged:
             # The loss must come well down before it can warn again, or one near the limit would warn at every step.
-            self._diverged = level > self._lowest * math.sqrt(self._factor)
+            self._diverged = median_loss > self._lowest * math.sqrt(self._factor)
             return None
-        if level <= self._factor * self._lowest:
+        if median_loss <= self._factor * self._lowest:
             return None
         self._diverged = True
         return (
-            f"the loss is diverging: at step {step} its median over {_WINDOW} steps is {level:.3g}, more than "
-            f"{self._factor:g} times its lowest. Stop the run, and resume it with a lower optim.lr."
+            f"the loss is diverging: at step {step} its median over {_WINDOW} steps is {median_loss:.3g}, more "
+            f"than {self._factor:g} times its lowest. Stop the run, and resume it with a lower optim.lr."
         )

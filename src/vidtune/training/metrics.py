@@ -83,7 +83,7 @@ class MetricsLogger:
             return None
         result = self._pending.wait()
         self._pending = None
-        line: Line = {"step": result.step, **result.values}
+        line: Line = {"step": result.step, **result.metrics}
         if result.skipped:
             line["skipped"] = True
         self._write(line)

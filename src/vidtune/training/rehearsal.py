@@ -139,7 +139,7 @@ class Rehearsal:
                 with _rehearsing("the export", way_out=" run.export=false trains without it."):
                     # This runs on the CPU, since training still holds the GPU that the real export will have to itself.
                     write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
-        dist.all_gather(None)  # A barrier: the other ranks wait for the first one's export.
+        dist.barrier()  # The other ranks wait for the first one's export.
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Trainer:
 
     config: Config
     dist: DistContext
-    adapter: Adapter  # Knows how to call this family's denoiser.
+    adapter: Adapter  # The model family's class, which knows how to call its denoiser. It is not a LoRA.
     backend: Backend  # Holds the denoiser and its optimizer, under DDP, FSDP or DeepSpeed.
     ema: EMA | None
     dataloader: DataLoader
@@ -79,7 +79,7 @@ class Trainer:
                         self.ema.update()
                     self.guards.on_step_end(output)
 
-                    # Metrics are read one step late, so that the CPU never waits for the step that the GPU is on.
+                    # Log the previous step and only queue this one, so that logging does not wait for the GPU.
                     self.flush_metrics()
                     self.metrics.record(output)
 
@@ -90,7 +90,8 @@ class Trainer:
         """Accumulate gradients over one global batch, clip them and update the weights.
 
         Args:
-            micro_batches: This rank's share of the global batch, already noised. Every rank has equally many.
+            micro_batches: This rank's share of the global batch, already noised: see `denoiser/batch.py`. Every rank
+                has equally many.
             lr_scale: What the schedule multiplies each base learning rate by in this step.
 
         Returns:
@@ -103,20 +104,22 @@ class Trainer:
         for batch in micro_batches:
             if batch.specs:
                 activity.note(f"training on {len(batch.specs)} × bucket {batch.specs[0].item.bucket} (F×H×W)")
-            # Dropout layers use the global generator. Seeding it from the samples lets a resumed run repeat them.
+            # Dropout layers use the global generator. Seeding it from the clips lets a resumed run repeat them.
             _seed_global_generator(device, seed, self.step, [spec.key for spec in batch.specs])
+            # Gradients add up over the micro-batches, and are summed over the ranks after the last one.
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
                 loss = poison_if_not_finite(self.compute_loss(model, batch))
                 self.backend.backward(loss)
             losses.append(loss.detach())
 
-        # Each sample's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
-        # that share their samples through context parallelism each hold a copy of the same loss.
+        # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
+        # that share their clips through context parallelism each hold a copy of the same loss.
         mean_loss = self.dist.all_reduce_sum(torch.stack(losses).sum()) / self.dist.cp_size
 
         # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
         _seed_global_generator(device, seed, self.step)
-        # This clips the gradients and returns `grad_norm`. If that is not finite, every rank skips the update.
+        # This undoes any fp16 loss scale, clips the gradients to `optim.max_grad_norm`, takes an AdamW step and clears
+        # the gradients. It returns their norm as `grad_norm`, and if that is not finite, every rank skips the update.
         optimizer_metrics = self.backend.optimizer_step()
 
         metrics = {"loss": mean_loss, "lr": self.config.optim.lr * lr_scale, **optimizer_metrics}
@@ -129,9 +132,14 @@ class Trainer:
     def save_validate_or_stop(self, signals: list[int]) -> None:
         """Do whatever is due after the current step. `signals` holds the stop signals that this rank has received.
 
-        A checkpoint is saved every `checkpoint.every_steps` steps, every `checkpoint.every_minutes` minutes, before
-        sample videos are generated, when a signal stops the run, and after the last step. `validate` also saves one
-        when the held-out loss reaches a new low.
+        A checkpoint is saved:
+
+        - every `checkpoint.every_steps` steps, and once `checkpoint.every_minutes` have passed since the latest save;
+        - before sample videos are generated, which is every `validation.sample_every_steps` steps;
+        - when a signal stops the run, and after the last step;
+        - by `validate`, if `checkpoint.keep_best` is on and the held-out loss is below that of every kept checkpoint.
+
+        The base model at step 0 is never saved, and an exception saves nothing.
         """
         self.checkpointer.raise_if_write_failed()
         # Ranks have their own clocks and receive their own signals, so they have to agree on both.
@@ -140,15 +148,15 @@ class Trainer:
         if time_is_up or (every_steps and self.step % every_steps == 0):
             self._save_due = True
         if self.validator.samples_due(self.step):
-            self._save_due = True  # Sampling is slow, and on a sharded model a failure in it ends the job.
+            self._save_due = True  # Generating videos is slow, and on a sharded model a failure in it ends the job.
         ending = bool(signal) or self.step == self.config.train.steps
         validating = self.validator.due(self.step)
         if not (ending or validating or self._save_due):
             return
 
         self.flush_metrics()  # The guards must see this step before it is saved.
-        # While steps are being skipped the weights may be ruined, and must not push out the last good checkpoint. The
-        # save then stays due until a step succeeds.
+        # After a step whose loss or gradient was not finite, the weights may be ruined, and must not push out the last
+        # good checkpoint. The save then stays due until a step succeeds. Ordinary fp16 overflows do not count.
         if ending or (self._save_due and not self.guards.skipped_in_a_row):
             self.save_checkpoint()
         self._stop_if(signal)
@@ -174,7 +182,7 @@ class Trainer:
         """Validate the base model, or a restored step whose job was killed between saving and validating it."""
         if self.validator.due(self.step):
             # Only the first rank has read metrics.jsonl.
-            already_validated = self.dist.all_gather(self.metrics.has_validation(self.step))[0]
+            already_validated = self.dist.from_first_rank(self.metrics.has_validation(self.step))
             if not already_validated:
                 self.validate()
 

@@ -16,7 +16,7 @@ def seed_for(*key: object) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def chance(*key: object) -> float:
+def uniform(*key: object) -> float:
     """Return the key's uniform random number between 0 and 1, both ends excluded."""
     # The seed's top 52 bits choose one of 2**52 equal intervals, and this is its midpoint.
     return ((seed_for(*key) >> 11) + 0.5) / 2**52

@@ -22,23 +22,28 @@ SHARD_BYTES = 2**29
 class StoredTensors(Mapping[str, torch.Tensor]):
     """The tensors in some safetensors files, each read from disk whenever it is looked up.
 
-    The headers are read at once, so a damaged file raises a `UserError` before any weight is loaded.
-
     Attributes:
         shapes: The shape of every tensor, by name.
     """
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in files:
+    def __init__(self, files: dict[str, Path], shapes: dict[str, tuple[int, ...]]) -> None:
+        self._files = files
+        self.shapes = shapes
+
+    @classmethod
+    def open(cls, paths: Iterable[Path]) -> "StoredTensors":
+        """Read the files' headers, so that a damaged file raises a `UserError` before any weight is loaded."""
+        files: dict[str, Path] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+                    for name in file.offset_keys():
+                        files[name] = path
+                        shapes[name] = tuple(file.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is damaged or cut off ({error}). Download or copy it again.") from error
-            self.shapes |= shapes
-            self._files |= dict.fromkeys(shapes, path)
+        return cls(files, shapes)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         # The file is opened for each tensor, because its mapped pages count as this process's memory until it closes.
@@ -67,7 +72,7 @@ def shard_files(folder: Path, stem: str) -> list[Path]:
 
 def read_shards(folder: Path, stem: str) -> StoredTensors:
     """Open the tensors that `write_shards` or diffusers wrote under `stem`."""
-    return StoredTensors(shard_files(folder, stem))
+    return StoredTensors.open(shard_files(folder, stem))
 
 
 def write_shards(

@@ -196,7 +196,7 @@ def _json_values(text: str, path: Path) -> Iterator[Any]:
         try:
             value, position = parser.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{path} is not valid JSON: {error}. Mend that place.") from error
+            raise UserError(f"{path} is not valid JSON: {error}. Fix that place.") from error
         yield value
 
 
