@@ -30,7 +30,7 @@ FAULTS = {
 
 def failures(jobs, miniature, *overrides):
     config = jobs.config(miniature, "train.condition_noise=0", *overrides)
-    findings = compare_with_pipeline(ModelEncoder(open_adapter(config.model), config, CPU))
+    findings = compare_with_pipeline(ModelEncoder.create(open_adapter(config.model), config, CPU))
     assert len(findings) >= 7
     return {finding.subject for finding in findings if not finding.passed}
 
@@ -64,7 +64,7 @@ def test_check_finds_a_planted_fault(jobs, fault, miniature):
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_i2v", "easyanimate_inpaint"])
 def test_check_passes_with_a_text_encoder_in_bf16_as_real_ones_are(jobs, miniature):
     config = jobs.config(miniature, "train.condition_noise=0")
-    encoder = ModelEncoder(open_adapter(config.model), config, CPU)
+    encoder = ModelEncoder.create(open_adapter(config.model), config, CPU)
     encoder.loaded["text_encoder"] = encoder.adapter.parts.load_model("text_encoder", torch.bfloat16)
     assert {finding.passed for finding in compare_with_pipeline(encoder)} == {True}
 

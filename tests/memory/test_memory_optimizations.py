@@ -89,7 +89,7 @@ def test_exact_optimizers_give_the_same_weights(jobs, savers):
 @pytest.mark.parametrize("miniature", FAMILIES[:3])
 def test_a_streamed_text_encoder_gives_the_same_states(jobs, miniature):
     def encoder(*overrides):
-        return ModelEncoder(jobs.adapter(miniature), jobs.config(miniature, *overrides), torch.device("cpu"))
+        return ModelEncoder.create(jobs.adapter(miniature), jobs.config(miniature, *overrides), torch.device("cpu"))
 
     expected, streamed = encoder().encode_text("a red kite")["text"], encoder("memory.text_encoder=stream")
     streamed.loaded["text_encoder"]
@@ -104,7 +104,9 @@ def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, w
     coarse = torch.rand(1, 3, 2, width // 16, generator=torch.Generator().manual_seed(0))
     picture = torch.nn.functional.interpolate(coarse, (32, width)).mul(255).byte().permute(0, 2, 3, 1)
     whole, tiled = (
-        ModelEncoder(jobs.adapter(miniature), jobs.config(miniature, f"memory.vae={manner}"), torch.device("cpu"))
+        ModelEncoder.create(
+            jobs.adapter(miniature), jobs.config(miniature, f"memory.vae={manner}"), torch.device("cpu")
+        )
         for manner in ("device", "tiled")
     )
     expected, found = (encoder.encode_clip("video", Clip(picture, 8))["mean"] for encoder in (whole, tiled))

@@ -104,7 +104,7 @@ def test_every_attention_goes_through_the_hook(jobs, miniature):
 def test_svd_takes_fps_and_motion_from_the_clip(jobs):
     config = jobs.config("svd_i2v", "model.options.motion_bucket_id=90", "train.condition_noise=0.25")
     encoder, pixels = (
-        ModelEncoder(open_adapter(config.model), config, CPU),
+        ModelEncoder.create(open_adapter(config.model), config, CPU),
         sample_clip(vidtune.Bucket(3, 32, 32)).pixels,
     )
 

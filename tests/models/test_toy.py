@@ -40,7 +40,7 @@ def test_pretraining_takes_shortcuts_that_change_nothing():
     config = vidtune.compose("model.weights=random")
     plain = open_adapter(config.model)
     short, model = Mosaic(plain.parts), plain.parts.load("transformer")
-    text = ModelEncoder(plain, config, CPU).encode_text("a b")["text"]
+    text = ModelEncoder.create(plain, config, CPU).encode_text("a b")["text"]
     tiles, level = torch.randn(4, 8, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([500.0])
 
     def predict(adapter, noisy):

@@ -14,6 +14,8 @@ from vidtune.denoiser import lora
 from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
+from vidtune.loading.parts import Parts
+from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.utils.host_memory import trim_heap
 from vidtune.utils.modules import Place, assign, prefetch_tensors, stays_fp32, storage_dtype
@@ -158,3 +160,14 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
     """Move the model's buffers to `device`. Unlike `model.to`, this leaves sharded or swapped parameters alone."""
     for name, buffer in model.named_buffers():
         assign(model, name, buffer.to(device))
+
+
+def open_on_demand(adapter: Adapter, parts: Parts, name: str, device: torch.device) -> nn.Module:
+    """Return the denoiser `name` of `parts`, in fp32. Each block reads its weights when it is called, then drops them.
+
+    `parts` may be the adapter's own, or those of an export of the same model.
+    """
+    model = parts.empty(name)
+    weights = parts.weights(name, model)
+    load_blocks_on_demand(model, find_blocks(model, adapter), weights.__getitem__, device)
+    return model

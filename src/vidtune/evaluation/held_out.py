@@ -115,7 +115,7 @@ def encode_held_out_clips(
     if not pre_encoded and config.train.condition_noise is not None:
         # Use the family's default noise on the conditioning, so that runs which differ in theirs take the same test.
         default_noise = dataclasses.replace(config.train, condition_noise=None)
-        encoder = ModelEncoder(adapter, dataclasses.replace(config, train=default_noise), dist.device)
+        encoder = ModelEncoder.create(adapter, dataclasses.replace(config, train=default_noise), dist.device)
 
     own_skips: dict[str, str] = {}
 

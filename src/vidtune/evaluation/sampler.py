@@ -18,7 +18,7 @@ from vidtune.config.schema import Config
 from vidtune.data.cache import stable_hash
 from vidtune.data.store import SampleStore
 from vidtune.denoiser.batch import padding_sample
-from vidtune.denoiser.on_demand import open_on_demand
+from vidtune.denoiser.build import open_on_demand
 from vidtune.denoiser.precision import apply_autocast
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.context import DistContext
@@ -63,7 +63,7 @@ class Sampler:
         self._dist = dist
         self._pipeline = StockPipeline(adapter, config.validation, dist.device, progress)
         # This is not the dataset's encoder, which may be in use for training.
-        self._encoder = ModelEncoder(adapter, config, dist.device)
+        self._encoder = ModelEncoder.create(adapter, config, dist.device)
         # The recorded embeddings of each video that this rank samples.
         own_indices = range(dist.dp_rank, len(requests), dist.dp_size)
         self._embeddings: dict[int, Tensors] = {index: {} for index in own_indices}
@@ -182,7 +182,7 @@ class Sampler:
         except Exception as error:
             if live and live.inside and self._forward_is_collective():
                 raise  # The other ranks are inside a collective call that this one will never make.
-            self._failures.append(failure(doing, error))
+            self._failures.append(describe_failure(doing, error))
 
     def _forward_is_collective(self) -> bool:
         if self._dist.world_size == 1:
@@ -190,7 +190,7 @@ class Sampler:
         return self._dist.cp_size > 1 or backend_class(self._config).shards_parameters(self._config)
 
 
-def failure(doing: str, error: Exception) -> str:
+def describe_failure(doing: str, error: Exception) -> str:
     """Describe an error in one short sentence, such as "Decoding 00.mp4 failed: its pixels are not finite."."""
     cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     first_line = cause.splitlines()[0][:300].rstrip(".")

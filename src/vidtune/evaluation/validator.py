@@ -18,7 +18,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.held_out import HeldOutLoss, describe_schedule
 from vidtune.evaluation.requests import plan_requests
-from vidtune.evaluation.sampler import Sampler, failure
+from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.runs import records
@@ -112,7 +112,7 @@ class Validator:
                     video.write(path, pixels, record.fps)
                     own_files[index] = path.read_bytes()
             except OSError as error:
-                own_failures.append(failure(f"Writing {record.file}", error))
+                own_failures.append(describe_failure(f"Writing {record.file}", error))
 
         # The files travel as bytes, because only the first rank has to be able to reach the run folder.
         by_rank = self.dist.all_gather((own_files, own_failures))
@@ -135,7 +135,7 @@ class Validator:
                     temporary.write_bytes(contents)
             samples.write()
         except OSError as error:
-            console.warn(f"at step {step}: {failure('Writing the samples', error)} Training goes on.")
+            console.warn(f"at step {step}: {describe_failure('Writing the samples', error)} Training goes on.")
             return []
         console.say(f"Samples at step {step}: {folder}")
         return [(folder / record.file, record.prompt or record.image or "") for record in samples.videos]

@@ -11,8 +11,8 @@ import diffusers
 import torch
 from torch import nn
 
+from vidtune.denoiser.build import open_on_demand
 from vidtune.denoiser.lora import FILE_NAME, Lora
-from vidtune.denoiser.on_demand import open_on_demand
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.lora import load_lora, write_lora

@@ -25,7 +25,7 @@ def run(config: Config) -> dict[str, object]:
     if only:
         console.say(f"This model takes only {only} clips. At full size, encoding one on the CPU takes many minutes.")
 
-    findings = compare_with_pipeline(ModelEncoder(adapter, config, CPU))
+    findings = compare_with_pipeline(ModelEncoder.create(adapter, config, CPU))
     rows = [
         (finding.bucket, finding.subject, f"{finding.error:.1e}", "ok" if finding.passed else "DIFFERS")
         for finding in findings

@@ -21,7 +21,7 @@ class ModelEncoder:
     """Encodes captions and clips with an adapter, for the data code, which knows nothing about adapters.
 
     Encoding has up to three stages, "text", "video" and "condition", and each is cached on its own. Every result is on
-    the CPU and has a batch dimension of 1. The constructor refuses settings that the model cannot follow.
+    the CPU and has a batch dimension of 1. Make one with `create`.
 
     Attributes:
         loaded: The components that have been loaded so far, until `release`.
@@ -38,8 +38,6 @@ class ModelEncoder:
         self._tiled = config.memory.vae == "tiled"
         self._options = config.model.options
         self._noise = config.train.condition_noise
-        if self._noise and not adapter.noisy_condition:
-            raise UserError(f"train.condition_noise={self._noise} has no effect: this model adds none. Remove it.")
         stage_parts = {"text": adapter.text_parts, "video": adapter.video_parts, "condition": adapter.condition_parts}
         self._stage_parts = {stage: names for stage, names in stage_parts.items() if names}
         self.stages = tuple(self._stage_parts)
@@ -47,6 +45,15 @@ class ModelEncoder:
         self.random_condition = adapter.random_condition or (adapter.noisy_condition and self._noise != 0)
         self.truncated_count = 0
         self.first_truncated = ""
+
+    @classmethod
+    def create(cls, adapter: Adapter, config: Config, device: torch.device) -> "ModelEncoder":
+        """Refuse settings that the model cannot follow, and return an encoder that has loaded nothing yet."""
+        require_placement(adapter, config.memory)
+        noise = config.train.condition_noise
+        if noise and not adapter.noisy_condition:
+            raise UserError(f"train.condition_noise={noise} has no effect: this model adds none. Remove it.")
+        return cls(adapter, config, device)
 
     def identity(self, stage: str, digest: Callable[[Path], str]) -> object:
         """Return all that a stage's result depends on besides its input, as a value that JSON can hold.
@@ -115,8 +122,7 @@ class Truncation(NamedTuple):
 class LazyParts(dict[str, Any]):
     """The `encoders` that an adapter is given: a dict that loads each frozen component when it is first indexed.
 
-    `memory.text_encoder` and `memory.vae` say where each one goes. The constructor refuses values that this model
-    cannot follow, and the memory planner relies on that to learn which ones it may try.
+    `memory.text_encoder` and `memory.vae` say where each one goes.
     """
 
     def __init__(self, adapter: Adapter, device: torch.device, memory: MemoryConfig | None = None) -> None:
@@ -124,13 +130,6 @@ class LazyParts(dict[str, Any]):
         self._device = device
         self._memory = memory or MemoryConfig()
         self.truncation: Truncation | None = None
-        if self._memory.text_encoder != "device" and not adapter.text_parts:
-            raise UserError(f"memory.text_encoder={self._memory.text_encoder}: this model has none. Remove it.")
-        if self._memory.vae == "tiled":
-            try:
-                adapter.tile_vae(adapter.parts.empty("vae"))
-            except (NotImplementedError, AttributeError):
-                raise UserError("memory.vae=tiled: this model's VAE cannot tile. Use memory.vae=host.") from None
 
     def __missing__(self, name: str) -> Any:
         where = placement(self._adapter, self._memory, name)
@@ -147,6 +146,17 @@ class LazyParts(dict[str, Any]):
         self.truncation = Truncation(tokens, kept)
 
 
+def require_placement(adapter: Adapter, memory: MemoryConfig) -> None:
+    """Refuse a `memory.text_encoder` or a `memory.vae` that this model cannot follow."""
+    if memory.text_encoder != "device" and not adapter.text_parts:
+        raise UserError(f"memory.text_encoder={memory.text_encoder}: this model has none. Remove it.")
+    if memory.vae == "tiled":
+        try:
+            adapter.tile_vae(adapter.parts.empty("vae"))
+        except (NotImplementedError, AttributeError):
+            raise UserError("memory.vae=tiled: this model's VAE cannot tile. Use memory.vae=host.") from None
+
+
 def placement(adapter: Adapter, memory: MemoryConfig, name: str) -> str:
     """Return where and how the frozen component `name` runs: "device", "host", "stream" or "tiled"."""
     if name in adapter.text_parts and adapter.parts.has_weights(name):
@@ -156,20 +166,20 @@ def placement(adapter: Adapter, memory: MemoryConfig, name: str) -> str:
     return "device"
 
 
-def layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+def encoder_layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """Return an encoder's repeated layers by name. These are the members of its outermost `ModuleList`s."""
     children = {prefix + name: child for name, child in model.named_children()}
     if isinstance(model, nn.ModuleList):
         return children
     found: dict[str, nn.Module] = {}
     for path, child in children.items():
-        found |= layers(child, f"{path}.")
+        found |= encoder_layers(child, f"{path}.")
     return found
 
 
 def _enable_block_swap(model: nn.Module, device: torch.device) -> None:
     """Make an encoder run on `device`, while the weights of its layers stay on the CPU until each is called."""
-    swap = BlockSwap.attach(layers(model), device)
+    swap = BlockSwap.attach(encoder_layers(model), device)
     # Only the names are listed, so that each original tensor is freed as soon as it has been replaced.
     names = [name for name, _ in model.named_parameters()]
     for name in names:

@@ -7,7 +7,7 @@ import torch
 
 from vidtune.evaluation.sampler import frames_at_once
 from vidtune.models.adapter import Adapter
-from vidtune.models.encoders import layers
+from vidtune.models.encoders import encoder_layers
 from vidtune.planning.tracing import Tracer, fill_with_fakes
 from vidtune.types import Bucket, Clip
 from vidtune.utils.torch_compat import fake_tensor_mode
@@ -52,7 +52,7 @@ class FrozenComponents:
         count = sum(parameter.numel() for parameter in model.parameters())
         itemsize = parts.dtype_at(count).itemsize
         layer_sizes = []
-        for layer in layers(model).values():
+        for layer in encoder_layers(model).values():
             layer_sizes.append(itemsize * sum(parameter.numel() for parameter in layer.parameters()))
         return ComponentWeights(itemsize * count, sum(layer_sizes), max(layer_sizes, default=0))
 

@@ -21,14 +21,14 @@ from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJ
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
-from vidtune.models.encoders import LazyParts, placement
+from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
 from vidtune.planning.encoders import FrozenComponents
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
 from vidtune.planning.sizes import measure_sizes
 from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
 from vidtune.types import Bucket
-from vidtune.utils.modules import CPU, reader_thread_count
+from vidtune.utils.modules import reader_thread_count
 from vidtune.utils.tensor_files import SHARD_BYTES
 
 Result = TypeVar("Result")
@@ -377,7 +377,7 @@ class Planner:
             key, _, value = override.removeprefix("memory.").partition("=")
             changes: dict[str, Any] = {key: value}
             try:
-                LazyParts(self.adapter, CPU, MemoryConfig(**changes))
+                require_placement(self.adapter, MemoryConfig(**changes))
             except UserError:
                 return False
             return True
@@ -386,7 +386,7 @@ class Planner:
 
     def _require_placement(self, memory: MemoryConfig) -> None:
         """Raise the UserError that training would, if the encoders cannot be placed as `memory` asks."""
-        self._cached(("placement", memory.vae, memory.text_encoder), lambda: LazyParts(self.adapter, CPU, memory))
+        self._cached(("placement", memory.vae, memory.text_encoder), lambda: require_placement(self.adapter, memory))
 
     def _new_denoiser(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
         """Return a fresh copy of the denoiser to trace, and the number of blocks that each of its blocks stands for."""

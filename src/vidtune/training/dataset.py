@@ -48,7 +48,7 @@ class TrainingDataset:
     def open(cls, config: Config, adapter: Adapter, dist: DistContext) -> "TrainingDataset":
         """List the datasets that the config names. This decodes no video and loads no encoder."""
         data, train = config.data, config.train
-        encoder = ModelEncoder(adapter, config, dist.device)
+        encoder = ModelEncoder.create(adapter, config, dist.device)
         cache = Cache(Path(str(data.cache_dir))) if data.cache else None
         memo = Memo(cache.folder / "memo" if cache else None)
         # The encoders' identity is costly, and is asked for only later, if a pre-encoded shard is met.
