@@ -67,7 +67,10 @@ class Trainer:
             self.validate_if_missing()
             with catching_signals() as signals, self.checkpointer:
                 self.metrics.restart_clock()
-                for micro_batches in self.dataloader:  # This rank's share of one global batch.
+                # Closing the iterator waits for its background reads. Naming it keeps it open while an error or a stop
+                # signal unwinds, so that a stalled download cannot delay the job's exit.
+                batches = iter(self.dataloader)
+                for micro_batches in batches:  # This rank's share of one global batch.
                     self.step += 1
                     lr_scale = lr_multiplier(self.config.optim, self.step, self.config.train.steps)
                     output = self.train_step(micro_batches, lr_scale)
@@ -111,6 +114,7 @@ class Trainer:
                 loss = poison_if_not_finite(self.compute_loss(model, batch))
                 self.backend.backward(loss)
             losses.append(loss.detach())
+            del loss  # Its graph would keep the inputs of compiled blocks and their gradients through the next pass.
 
         # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
         # that share their clips through context parallelism each hold a copy of the same loss.
