@@ -188,7 +188,8 @@ def _read_csv(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.Reco
 
     # Arrow skips the header, and is told to call each column by its index.
     names = [str(index) for index in range(len(columns))]
-    used = [names[index] for index in (id_column, page_column, caption_column) if index is not None]
+    # One column may have two roles, and Arrow must be asked for it only once.
+    used = [names[index] for index in dict.fromkeys((id_column, page_column, caption_column)) if index is not None]
     read = pyarrow.csv.ReadOptions(use_threads=False, skip_rows=header_lines, column_names=names, encoding=encoding)
     parse = pyarrow.csv.ParseOptions(
         delimiter=delimiter,
