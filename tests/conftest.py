@@ -1,17 +1,27 @@
+"""Fixtures for all tests.
+
+Each imports what it needs itself. xdist's controller also loads this file, and would otherwise spend ten seconds on
+importing torch before it starts any test.
+"""
+
 import os
 
 # Before any library is imported: tests reach no network.
 os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-# Miniatures gain nothing from threads, and test files run side by side.
+# Miniatures gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Otherwise each of some two hundred child processes would compile vidtune again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import functools
 import gc
 
 import pytest
 
-import miniatures
-from harness import Jobs, write_clip
+
+def pytest_collection_modifyitems(items):
+    """Start with the folders whose tests take longest, so that no process is left to finish one of them alone."""
+    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "launch"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,6 +38,7 @@ def _short_collections():
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     """A miniature's pipeline folder, made once."""
+    import miniatures
 
     @functools.cache
     def folder(name, wide):
@@ -39,6 +50,8 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
     """Five captioned videos: three square, one wide and one upright."""
+    from harness import write_clip
+
     folder = tmp_path_factory.mktemp("clips")
     for number, size in enumerate([(64, 64), (64, 64), (48, 48), (32, 96), (96, 32)]):
         write_clip(folder / f"{number}.mp4", f"clip number {number}", frames=12, size=size, seed=number)
@@ -47,4 +60,6 @@ def clips(tmp_path_factory):
 
 @pytest.fixture
 def jobs(tmp_path, folder_of, clips):
+    from harness import Jobs
+
     return Jobs(tmp_path, folder_of, clips)

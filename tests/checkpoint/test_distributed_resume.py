@@ -6,7 +6,8 @@ import ranks
 from harness import Jobs, assert_identical, clips_seen, largest_difference, steps_of, trained_weights
 from layouts import shards_of, write_tar
 
-pytestmark = pytest.mark.slow
+# The tests share their launches, so they have to run in the same process.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed_resume")]
 
 # Step 2 ends in the middle of an epoch, and the first rank accumulates. A large eps keeps rounding small.
 COMMON = (
@@ -69,7 +70,8 @@ def stop_and_resume(jobs, cases, count, moving=()):
 
     for one in again("ddp"):
         jobs.witnessed(one, stop=3)
-    done = ranks.train_all([*broken, *again("fsdp")], jobs.folder, count)
+    # Fresh interpreters have other hash seeds than the first launch, as a real resume has.
+    done = ranks.train_all([*broken, *again("fsdp")], jobs.folder, count, fresh=True)
     runs = dict(zip(cases, zip(done, unbroken, strict=False), strict=True))
     return runs | dict(zip(moving, done[len(cases) :], strict=True)) | {"said": said}
 

@@ -89,8 +89,8 @@ def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
 
 
 def test_a_step_splits_into_equal_numbers_of_same_shape_calls(jobs):
-    for batch_size, micro_batch, ranks in itertools.product([1, 5, 8], [1, 2, 8], [1, 2, 3]):
-        draws = next(dataset(jobs, f"train.batch_size={batch_size}").order.steps(1))
+    steps = [next(dataset(jobs, f"train.batch_size={size}").order.steps(1)) for size in (1, 5, 8)]
+    for draws, micro_batch, ranks in itertools.product(steps, [1, 2, 8], [1, 2, 3]):
         shares = split_batch(draws, micro_batch, ranks)
         groups = [group for share in shares for group in share]
         assert len(shares) == ranks and len(set(map(len, shares))) == 1
@@ -152,6 +152,7 @@ def test_a_warm_cache_loads_no_encoder(jobs, own):
     assert loaded == []
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_encoded_again(jobs, own, tmp_path):
     first = jobs.train("wan_t2v", *own)
     flipped, cut, *_ = sorted((tmp_path / "cache").glob("*/video/*/*.safetensors"))
@@ -174,6 +175,7 @@ def test_unusable_videos_are_skipped_named_and_counted(jobs, own, tmp_path, caps
     assert "without a caption" in said and "silent.mp4" in said
 
 
+@pytest.mark.slow
 def test_a_folder_with_nothing_to_train_on_is_explained(jobs, tmp_path):
     (folder := tmp_path / "mine").mkdir()
     with pytest.raises(vidtune.UserError, match="holds no videos"):

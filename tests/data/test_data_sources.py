@@ -46,6 +46,7 @@ def test_each_layout_trains(jobs, tmp_path, name, monkeypatch):
     assert sorted(caption for _, caption in pairs) == sorted(CAPTIONS) and len(dict(pairs)) == 2
 
 
+@pytest.mark.slow
 def test_folders_of_frames_train_without_captions(jobs, tmp_path):
     for clip, number in itertools.product("ab", range(1, 7)):
         write_still(tmp_path / "set" / clip / f"{number}.jpg", number)
@@ -56,6 +57,7 @@ def test_folders_of_frames_train_without_captions(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "cogvideox_i2v_1_5", "easyanimate_inpaint"])
+@pytest.mark.slow
 def test_stills_train_on_one_frame(jobs, tmp_path, miniature):
     write_still(tmp_path / "set" / "a.png")
     overrides = (f"data.path={tmp_path / 'set'}", "data.trigger=ohwx", "train.steps=1", "run.export=false")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import CARDS, dataloader, largest_difference, trained_weights
+from harness import CARDS, dataloader, exhaustive, forked_command, largest_difference, trained_weights
 from layouts import dataset, write_tar
 from vidtune.data.streams.dataset import StreamOrder
 from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, read_samples
@@ -134,6 +134,7 @@ def test_training_from_a_url_opens_only_the_shards_it_needs(jobs, server, tmp_pa
     assert len(run.metrics) == 2 and len(set(server.requests)) <= 3
 
 
+@pytest.mark.slow
 def test_a_urls_password_stays_out_of_the_run_folder_and_may_change(jobs, shards, server):
     def train(password, steps):
         path = server.path.replace("://", f"://me:{password}@")
@@ -236,12 +237,13 @@ def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+@pytest.mark.parametrize("strategy", [*exhaustive("ddp"), "zero3"])
 def test_two_processes_on_one_damaged_shard_equal_one(jobs, strategy, tmp_path):
     members = {f"{n}{path.suffix}": path.read_bytes() for n in range(5) for path in sorted(jobs.clips.glob(f"{n}.*"))}
     path = write_tar(tmp_path / "a.tar", members | {"x.mp4": "<html>"})
     settings = ("data=webdataset", f"data.path={path}", "train.steps=4", "train.batch_size=5", "train.micro_batch=2")
     settings += ("optim.eps=1e-4", "run.export=false")
-    two = vidtune.train(jobs.config("wan_t2v", *settings, f"strategy={strategy}", "strategy.processes=2"))
+    forked_command(*jobs.overrides("wan_t2v", *settings, f"strategy={strategy}", "strategy.processes=2"), cwd=tmp_path)
+    two = vidtune.Run(jobs.folder / "run0")
     assert largest_difference(trained_weights(jobs.train("wan_t2v", *settings)), trained_weights(two)) < 5e-6
     assert list(two.result["skipped"]) == [f"{path}/x.mp4"]

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import ranks
 from gradients import FAMILIES, Calls, Step, relative_difference
-from harness import largest_difference, trained_weights
+from harness import exhaustive, largest_difference, trained_weights
 from vidtune import UserError
 from vidtune.denoiser import compile, precision
 from vidtune.distributed import parallelize
@@ -108,7 +108,7 @@ def test_compiled_blocks_equal_plain_ones(jobs, miniature, select, degree):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("miniature", FAMILIES[:2])
+@pytest.mark.parametrize("miniature", [FAMILIES[0], *exhaustive(FAMILIES[1])])
 def test_a_compiled_block_calls_the_chosen_kernel(jobs, monkeypatch, miniature):
     def attend(*tensors):
         return 2 * scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in tensors)).transpose(1, 2)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vidtune
-from harness import largest_difference, moved, trained_weights
+from harness import largest_difference, moved, product, trained_weights
 from miniatures import FAMILIES
 from vidtune.denoiser.selection import resolve_selection
 from vidtune.models.factory import open_adapter
@@ -106,8 +106,12 @@ def test_an_existing_lora_that_does_not_fit_is_refused(jobs, tmp_path):
         jobs.train("wan_t2v", "select=lora", f"select.init={tmp_path / 'plain.safetensors'}")
 
 
-@pytest.mark.parametrize("miniature", FAMILIES)
-@pytest.mark.parametrize("pattern", ["bias$", "norm.*weight$"])
+HALVES = ["bias$", "norm.*weight$"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "miniature"), product(HALVES, FAMILIES, usual=list(zip(HALVES * 2, FAMILIES, strict=True)))
+)
 @pytest.mark.slow
 def test_half_of_a_layer_can_train_on_a_half_precision_base(jobs, miniature, pattern):
     settings = ("select=regex", f"select.patterns=['{pattern}']", "precision=bf16", "run.export=false")

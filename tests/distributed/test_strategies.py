@@ -1,14 +1,16 @@
 """Every strategy, on real gloo ranks, ends at the weights of one process."""
 
+import itertools
 import json
 
 import pytest
 
 import ranks
-from harness import Jobs, largest_difference, trained_weights
+from harness import Jobs, exhaustive, largest_difference, trained_weights
 from miniatures import FAMILIES
 
-pytestmark = pytest.mark.slow
+# The tests share their launches and their one-process runs, so they have to run in the same process.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
 
 # Five clips in three buckets, dealt to two ranks in pairs: every step accumulates, and some calls are padding.
 # 48×48 gives an odd number of tokens. A large eps keeps Adam from turning rounding into whole steps.
@@ -23,7 +25,9 @@ RELEASING = tuple(
 )
 SELECTIONS = ("select=full", "select=lora")
 SHARING = "strategy.context_parallel=2"
-SAVERS = ("memory.offload_activations=true", "memory.chunks=2")
+SHARDED = ("zero3", "fsdp")
+LEAN = ("memory.offload_activations=true", "memory.chunks=2")
+SELECTIVE = ("memory.checkpointing=matmuls", "memory.checkpoint_blocks=1")
 ENGINES = {
     "ddp": "DistributedDataParallel",
     "zero1": "DeepSpeedEngine ZeRO-1",
@@ -34,23 +38,27 @@ ENGINES = {
     "fsdp": "FSDP2, 2 shards",
     "fsdp_offload": "FSDP2, 2 shards, on the host",
 }
-EXACT = [
-    *(("wan_t2v", name, "select=full") for name in ENGINES if name not in ("zero3", "fsdp")),
-    *((family, name, select) for family in FAMILIES for name in ("zero3", "fsdp") for select in SELECTIONS),
-    *((f, name, select, SHARING) for f in FAMILIES[:3] for name in ("zero3", "fsdp") for select in SELECTIONS),
+# Every strategy, and each family under both kinds of sharding with each selection once.
+USUAL = [
+    *(("wan_t2v", name, "select=full") for name in ENGINES if name not in SHARDED),
+    ("wan_t2v", "zero3", "select=full"),
+    ("wan_t2v", "fsdp", "select=lora"),
+    ("cogvideox_t2v", "zero3", "select=lora"),
+    ("cogvideox_t2v", "fsdp", "select=full"),
+    ("easyanimate_t2v", "zero3", "select=full"),
+    ("easyanimate_t2v", "fsdp", "select=lora"),
+    ("svd_i2v", "zero3", "select=lora"),
+    ("svd_i2v", "fsdp", "select=full"),
+    ("wan_t2v", "zero3", "select=full", SHARING),
+    ("cogvideox_t2v", "zero3", "select=full", SHARING),
+    ("easyanimate_t2v", "fsdp", "select=lora", SHARING),
     ("wan_i2v", "ddp", SHARING),
-    *(("wan_t2v", name, "select=lora", *SAVERS) for name in ("zero3", "fsdp")),
-    *(("cogvideox_t2v", name, "select=full", *SAVERS) for name in ("zero3", "fsdp")),
-    *(
-        ("wan_t2v", name, "select=full", "memory.checkpointing=matmuls", "memory.checkpoint_blocks=1")
-        for name in ("zero3", "fsdp")
-    ),
-    ("wan_t2v", "ddp", "select=lora", "memory.stream_frozen=true", "memory.optimizer=paged", *SAVERS),
     ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
-    ("cogvideox_t2v_sincos", "ddp", SHARING),
+    ("wan_t2v", "zero3", "select=lora", *LEAN),
+    ("cogvideox_t2v", "fsdp", "select=full", *LEAN),
+    ("wan_t2v", "ddp", "select=lora", "memory.stream_frozen=true", "memory.optimizer=paged", *LEAN),
+    ("wan_t2v", "fsdp", "select=full", *SELECTIVE),
     ("easyanimate_inpaint_12b", "ddp", "select=full"),
-    ("easyanimate_inpaint_12b", "zero3", "select=temporal"),
-    ("svd_i2v", "zero3", "select=temporal"),
     ("cogvideox_i2v", "fsdp", "select=temporal", "data.size=[32,32]"),
     ("wan_t2v", "zero3", "select=lora", "select.dora=true"),
     ("wan_t2v", "fsdp", "select=lora", "select.dora=true"),
@@ -59,19 +67,24 @@ EXACT = [
     ("wan_t2v", "ddp", "select=lora", "precision=fp8"),
     ("wan_t2v", "ddp", "select=lora", "precision=nf4"),
 ]
-# The rest of the cross-product, in a launch of its own.
-FURTHER = [
-    case
-    for case in EXACT
-    if (SHARING in case and case[1:3] in (("zero3", "select=lora"), ("fsdp", "select=full")))
-    or case[:3] in (("svd_i2v", "zero3", "select=full"), ("svd_i2v", "fsdp", "select=lora"))
+CROSS_PRODUCT = [
+    *itertools.product(FAMILIES, SHARDED, SELECTIONS),
+    *itertools.product(FAMILIES[:3], SHARDED, SELECTIONS, [SHARING]),
+    *(("wan_t2v", name, "select=lora", *LEAN) for name in SHARDED),
+    *(("cogvideox_t2v", name, "select=full", *LEAN) for name in SHARDED),
+    *(("wan_t2v", name, "select=full", *SELECTIVE) for name in SHARDED),
+    ("cogvideox_t2v_sincos", "ddp", SHARING),
+    ("easyanimate_inpaint_12b", "zero3", "select=temporal"),
+    ("svd_i2v", "zero3", "select=temporal"),
 ]
+# The exhaustive tier runs these in a launch of their own.
+FURTHER = [case for case in CROSS_PRODUCT if case not in USUAL]
 HALF = [
-    ("wan_t2v", name, "select=lora", f"precision={half}", "train.steps=4")
-    for name in ("zero2", "zero3", "fsdp")
-    for half in ("bf16", "fp16")
+    *(("wan_t2v", name, "select=lora", "precision=fp16", "train.steps=4") for name in ("zero2", "zero3", "fsdp")),
+    ("wan_t2v", "fsdp", "select=lora", "precision=bf16", "train.steps=4"),
+    ("cogvideox_t2v", "zero3", "select=full", "precision=bf16", "train.steps=4"),
 ]
-HALF += [("cogvideox_t2v", "zero3", "select=full", "precision=bf16", "train.steps=4")]
+FURTHER_HALF = [("wan_t2v", name, "select=lora", "precision=bf16", "train.steps=4") for name in ("zero2", "zero3")]
 THREE = [
     ("wan_t2v", "zero3", "select=lora"),
     ("easyanimate_t2v", "fsdp", "select=full"),
@@ -91,20 +104,19 @@ def settings(jobs, case):
     return miniature, *COMMON, f"strategy={strategy}", *(RELEASING if "zero3" in strategy else ()), *rest, *wide
 
 
-def launch(jobs, cases, count):
-    return dict(
-        zip(cases, ranks.train_all([jobs.config(*settings(jobs, c)) for c in cases], jobs.folder, count), strict=True)
-    )
+def launch(jobs, cases, count, fresh=False):
+    configs = [jobs.config(*settings(jobs, case)) for case in cases]
+    return dict(zip(cases, ranks.train_all(configs, jobs.folder, count, fresh=fresh), strict=True))
 
 
 @pytest.fixture(scope="module")
 def on_two(shared):
-    return launch(shared, [case for case in EXACT + HALF if case not in FURTHER], 2)
+    return launch(shared, USUAL + HALF, 2, fresh=True)
 
 
 @pytest.fixture(scope="module")
 def further_on_two(shared):
-    return launch(shared, FURTHER, 2)
+    return launch(shared, FURTHER + FURTHER_HALF, 2, fresh=True)
 
 
 @pytest.fixture(scope="module")
@@ -132,9 +144,7 @@ def assert_same(run, reference, weights=2e-6, metrics=1e-4):
     assert largest_difference(trained_weights(run), trained_weights(reference)) < weights
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in FURTHER)) for case in EXACT], ids=" ".join
-)
+@pytest.mark.parametrize("case", [*USUAL, *exhaustive(*FURTHER)], ids=" ".join)
 def test_two_ranks_equal_one_process(request, alone, case):
     run, strategy = request.getfixturevalue("further_on_two" if case in FURTHER else "on_two")[case], case[1]
     assert_same(run, alone(case))
@@ -150,9 +160,10 @@ def test_two_ranks_equal_one_process(request, alone, case):
         )
 
 
-@pytest.mark.parametrize("case", HALF, ids=" ".join)
-def test_a_half_base_with_fp32_trainables_equals_one_process(on_two, alone, case):
-    run, reference = on_two[case], alone(case)
+@pytest.mark.parametrize("case", [*HALF, *exhaustive(*FURTHER_HALF)], ids=" ".join)
+def test_a_half_base_with_fp32_trainables_equals_one_process(request, alone, case):
+    run = request.getfixturevalue("further_on_two" if case in FURTHER_HALF else "on_two")[case]
+    reference = alone(case)
     # A step moves a weight by up to 1e-3. DeepSpeed's linear layer rounds to half once more than PyTorch's.
     assert_same(run, reference, weights=1e-4, metrics=1e-2)
     assert [line.get("loss_scale") for line in run.metrics] == [line.get("loss_scale") for line in reference.metrics]

@@ -1,5 +1,5 @@
 """Every family × selection × precision trains or is refused with a reason. The table in the docs is this test's output:
-run it with VIDTUNE_WRITE_DOCS=1 to write it again."""
+run this file in one process with VIDTUNE_WRITE_DOCS=1 to write it again."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import ROOT, moved
+from harness import ROOT, moved, product
 from vidtune.config.search import group_options
 
 PAGE = ROOT / "docs" / "selection-and-precision.md"
@@ -22,6 +22,8 @@ SELECTIONS = {
 }
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "bf16_pure", "fp8", "nf4"]
 QUANTIZED = {"fp8": "Float8Tensor", "nf4": "Params4bit"}
+# Between them these train at every precision, on a frozen base and without one.
+USUAL_ROWS = [("Wan", "lora"), ("Wan", "full"), ("CogVideoX", "temporal")]
 
 
 def outcome(jobs, miniature, selection, precision):
@@ -60,14 +62,7 @@ def test_the_table_covers_every_option():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "selection"),
-    [
-        pytest.param(family, selection, marks=[pytest.mark.exhaustive] * (family != "Wan" and selection != "temporal"))
-        for family in FAMILIES
-        for selection in SELECTIONS
-    ],
-)
+@pytest.mark.parametrize(("family", "selection"), product(FAMILIES, SELECTIONS, usual=USUAL_ROWS))
 def test_the_docs_say_what_trains(jobs, family, selection):
     found, page = row(jobs, family, selection), PAGE.read_text()
     pattern = rf"^\| {family} \| {selection} \|.*$"

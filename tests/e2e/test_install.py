@@ -67,6 +67,7 @@ def test_the_demo_runs_from_a_wheel(repository, tmp_path):
     assert frames.shape == (1, 9, 64, 64, 3)
 
 
+@pytest.mark.exhaustive
 def test_the_demo_runs_from_a_git_url(repository, tmp_path):
     brief = ("train.steps=2", "validation.enabled=false")
     assert "Load it with" in command(*brief, **install(f"git+file://{repository}", tmp_path)).stdout

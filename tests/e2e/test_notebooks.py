@@ -1,10 +1,10 @@
-"""The notebooks, from top to bottom in a real kernel. The default tier gives their jobs a few steps."""
+"""The notebooks, from top to bottom in a real kernel. The default tier runs the first, with a few steps."""
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from harness import ROOT
+from harness import ROOT, exhaustive
 
 FEWER = """
 STEPS = 4
@@ -36,7 +36,7 @@ def test_every_notebook_is_run_here():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONCLUSIONS)
+@pytest.mark.parametrize("name", ["1-quick-start", *exhaustive("2-what-to-train", "3-precision", "4-what-fits")])
 def test_a_notebook_runs_with_fewer_steps(name, tmp_path):
     views = execute(name, tmp_path, FEWER + LEANER * name.startswith(("2", "3")))
     assert views and all("step 4 of 4" in view and "(completed)" in view for view in views)

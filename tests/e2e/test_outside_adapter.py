@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import vidtune
-from harness import ROOT, command
+from harness import ROOT, command, forked_command
 
 EXAMPLE = ROOT / "examples" / "ltx"
 
@@ -43,17 +43,17 @@ def ltx(tmp_path_factory, folder_of):
 
 @pytest.mark.slow
 def test_a_config_dir_adds_a_family(ltx, tmp_path):
-    assert "Passed" in command("check", "--config-dir", EXAMPLE, *ltx, cwd=tmp_path).stdout
-    command("--config-dir", EXAMPLE, *ltx, "select=lora", "optim.lr=1e-2", "run.dir=run", cwd=tmp_path)
+    assert "Passed" in forked_command("check", "--config-dir", EXAMPLE, *ltx, cwd=tmp_path).stdout
+    forked_command("--config-dir", EXAMPLE, *ltx, "select=lora", "optim.lr=1e-2", "run.dir=run", cwd=tmp_path)
 
     pipe = diffusers.LTXPipeline.from_pretrained(vidtune.Run(tmp_path / "run").config.model.path)
     pipe.load_lora_weights(tmp_path / "run" / "export", weight_name="pytorch_lora_weights.safetensors")
     assert pipe.transformer.transformer_blocks[0].attn1.to_q.lora_B["default_0"].weight.any()
 
-    refused = command("export", "run", "--format", "merged", cwd=tmp_path, check=False)
+    refused = forked_command("export", "run", "--format", "merged", cwd=tmp_path, check=False)
     assert refused.returncode == 1
     assert "vidtune_ltx.LTX" in refused.stderr and "--config-dir" in refused.stderr
-    command("export", "run", "--format", "merged", "--config-dir", EXAMPLE, cwd=tmp_path)
+    forked_command("export", "run", "--format", "merged", "--config-dir", EXAMPLE, cwd=tmp_path)
     assert (tmp_path / "run" / "export-merged" / "model_index.json").is_file()
 
 
@@ -68,9 +68,9 @@ def test_an_installed_plugin_adds_a_family_and_is_trusted(ltx, tmp_path):
     installed = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
 
     assert "ltx" in command("--help", **installed).stdout
-    command(*ltx, "run.dir=run", "run.export=false", **installed)
+    forked_command(*ltx, "run.dir=run", "run.export=false", **installed)
     assert not (tmp_path / "run" / "export").exists()
-    command("export", "run", **installed)
+    forked_command("export", "run", **installed)
     assert isinstance(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "run" / "export"), diffusers.LTXPipeline)
 
 

@@ -8,7 +8,7 @@ from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import get_ima
 from PIL import Image
 
 import vidtune
-from harness import FAULTS, command, write_clip
+from harness import FAULTS, exhaustive, forked_command, write_clip
 from miniatures import FAMILIES
 from vidtune.data import video
 
@@ -37,7 +37,9 @@ def recovery_error(jobs, miniature, *overrides):
     frames = 4 if svd else 9
     clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
-    command("--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder)
+    forked_command(
+        "--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder
+    )
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(jobs.folder / "run" / "export")
     pixels = video.read(clip, [frame / 8 for frame in range(frames)], (side, side))
@@ -73,11 +75,9 @@ def sample_latents(pipe, image, frames):
 @pytest.mark.parametrize(
     "miniature",
     [
-        *FAMILIES,
-        *(
-            pytest.param(name, marks=pytest.mark.exhaustive)
-            for name in ("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint")
-        ),
+        "wan_t2v",
+        *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v"),
+        *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint"),
     ],
 )
 def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
@@ -106,10 +106,9 @@ def test_a_lossy_saver_still_learns_the_clip(jobs, lossy):
     assert error < RECOVERED
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", ["LatentScale", "TargetSign"])
-@pytest.mark.parametrize(
-    "miniature", [FAMILIES[0], *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FAMILIES[1:])]
-)
+@pytest.mark.parametrize("miniature", FAMILIES)
 def test_a_planted_fault_trains_but_fails_that_test(jobs, miniature, fault):
     error = recovery_error(jobs, miniature, f"model.adapter=planted.{fault}_{miniature.partition('_')[0]}")
     losses = [line["loss"] for line in vidtune.Run(jobs.folder / "run").metrics]

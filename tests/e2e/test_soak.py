@@ -11,7 +11,7 @@ from harness import (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak(tmp_path):
     soak = (sys.executable, ROOT / "benchmarks" / "soak.py", tmp_path / "soak", "--kills=3")
     done = subprocess.run(soak, capture_output=True, text=True, timeout=1200)

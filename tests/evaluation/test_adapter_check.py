@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import vidtune
-from miniatures import ALL
+from harness import slow
+from miniatures import ALL, FAMILIES
 from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.jobs import check
 from vidtune.models.encoders import ModelEncoder
@@ -35,7 +36,7 @@ def failures(jobs, miniature, *overrides):
     return {finding.subject for finding in findings if not finding.passed}
 
 
-@pytest.mark.parametrize("miniature", ALL)
+@pytest.mark.parametrize("miniature", [*FAMILIES, *slow(*sorted(set(ALL) - set(FAMILIES)))])
 def test_check_passes(jobs, miniature):
     assert failures(jobs, miniature) == set()
 

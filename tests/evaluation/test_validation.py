@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import command, largest_difference, trained_weights, write_clip
+from harness import forked_command, largest_difference, trained_weights, write_clip
 from layouts import dataset, write_tar
 from ranks import train_all
 from vidtune.data import video
@@ -247,7 +247,7 @@ def test_sampling_afterwards_gives_the_runs_own_first_and_last_samples(jobs):
     settings = ("select=lora", "optim.lr=3e-2", "ema.decay=0.5", "validation.samples=1", *BRIEF)
     run = jobs.train("wan_t2v", *settings)
     before, after = (pixels(one.folder / "00.mp4") for one in records.sample_records(run.dir))
-    answer = json.loads(command("sample", run.dir, "--json", cwd=jobs.folder).stdout)
+    answer = json.loads(forked_command("sample", run.dir, "--json", cwd=jobs.folder).stdout)
     trained, base, pair = (pixels(jobs.folder / path) for path in answer["videos"])
     assert (trained == after).all() and (base == before).all() and np.abs(after - before).mean() > 1
     assert pair.shape == (9, 32, 64, 3)

@@ -72,6 +72,7 @@ def test_half_precision_training_exports_frozen_weights_unrounded(jobs, folder_o
     assert {name for name in base if not torch.equal(base[name], exported[name])} == {n for n in base if "attn1" in n}
 
 
+@pytest.mark.slow
 def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
     lora = load_file(jobs.export(jobs.train("wan_t2v", *LORA), "comfyui") / "comfyui_lora.safetensors")
     assert {
@@ -95,6 +96,7 @@ def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
         ("wan_t2v", "select.modules=[proj_out]", "diffusers", "trained in full"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_format_cannot_express_is_refused(jobs, miniature, extra, kind, message):
     run = jobs.train(miniature, "select=lora", extra)
     with pytest.raises(vidtune.UserError, match=f"{message}.*--format merged"):

@@ -11,8 +11,18 @@ import diffusers
 import pytest
 
 import vidtune
-from harness import FAULTS, command, largest_difference, steps_of, trained_weights, write_clip
+from harness import (
+    FAULTS,
+    command,
+    exhaustive,
+    forked_command,
+    largest_difference,
+    steps_of,
+    trained_weights,
+    write_clip,
+)
 from ranks import ONE_NODE, TORCHRUN
+from vidtune.launch import cluster
 
 COMPARABLE = ("train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1")
 
@@ -87,6 +97,7 @@ def test_two_nodes_equal_one_process(jobs, tmp_path, each, engine):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_accelerate_launch_starts_the_ranks(tmp_path):
     launcher = (sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2")
     place = ("--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}")
@@ -97,16 +108,29 @@ def test_accelerate_launch_starts_the_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", [(sys.executable,), (*TORCHRUN, *ONE_NODE, "--nproc-per-node=2")], ids=["own", "torchrun"]
-)
+@pytest.mark.parametrize("launcher", ["own", *exhaustive("torchrun")])
 def test_one_ranks_error_stops_all_and_is_shown_once(tmp_path, launcher):
     overrides = ("strategy.processes=2", "model.adapter=planted.SecondRankFails_wan", "run.dir=run")
-    job = start(*launcher, "-m", "vidtune", "--config-dir", FAULTS, *overrides, cwd=tmp_path)
-    output = job.communicate(timeout=600)[0]
+    arguments = ("--config-dir", FAULTS, *overrides)
+    if launcher == "own":
+        job = forked_command(*arguments, cwd=tmp_path, check=False)
+        output = job.stdout + job.stderr
+    else:
+        job = start(*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", "-m", "vidtune", *arguments, cwd=tmp_path)
+        output = job.communicate(timeout=600)[0]
     assert job.returncode == 1
     assert output.count("Error: the second rank's fault") == 1 and "Connection" not in output
     assert vidtune.Run(tmp_path / "run").result["status"] != "running"
+
+
+def test_under_torchrun_only_a_nodes_first_error_is_shown(tmp_path, monkeypatch, capsys):
+    for rank in ("1", "0"):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        for name, value in place.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / rank / "error.json"))
+        cluster.print_error(f"the fault of rank {rank}")
+    assert capsys.readouterr().err == "Error: the fault of rank 1\n"
 
 
 @pytest.mark.parametrize(
@@ -135,7 +159,7 @@ def test_an_environment_that_would_mislead_is_refused(tmp_path, monkeypatch, env
     ],
 )
 def test_what_a_strategy_cannot_do_is_refused_by_the_job(tmp_path, overrides, message):
-    done = command(*overrides.split(), cwd=tmp_path, check=False)
+    done = forked_command(*overrides.split(), cwd=tmp_path, check=False)
     assert done.returncode == 1 and done.stderr.count(message) == 1 and "Traceback" not in done.stderr
 
 

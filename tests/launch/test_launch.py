@@ -1,8 +1,8 @@
+"""Jobs in child processes: the Python API, signals, and the lock on a run's folder."""
+
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import diffusers
@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import vidtune
-from harness import command, steps_of
+from forking import Fork
+from harness import forked_command, steps_of
 from vidtune.runs.folder import start_run
 
 pytestmark = pytest.mark.slow
@@ -23,12 +24,12 @@ def test_the_python_api_trains_in_a_child(tmp_path):
     run = vidtune.train(vidtune.compose(*SMALL, "train.steps=2", "select=lora", f"run.dir={tmp_path / 'run'}"))
     assert steps_of(run, "step") == [(1,), (2,)]
     # A random base is stored nowhere, so a merged export has to make it again.
-    command("export", run.checkpoints[-1], "--format", "merged", "--out", "merged", cwd=tmp_path)
+    forked_command("export", run.checkpoints[-1], "--format", "merged", "--out", "merged", cwd=tmp_path)
     assert diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").transformer.config.num_layers == 2
 
 
 def test_the_cache_verb_makes_no_run_folder(tmp_path):
-    done = command(
+    done = forked_command(
         "cache",
         "--json",
         *SMALL,
@@ -53,17 +54,15 @@ def test_the_cache_verb_makes_no_run_folder(tmp_path):
 )
 def test_a_signal_saves_the_step_and_leaves_no_orphan(jobs, number, processes):
     overrides = jobs.overrides("wan_t2v", "train.steps=5000", UNWATCHED, f"strategy.processes={processes}")
-    parent = subprocess.Popen(
-        [sys.executable, "-m", "vidtune", *overrides], start_new_session=True, stderr=subprocess.PIPE, text=True
-    )
     run = vidtune.Run(jobs.folder / "run0")
-    while not (run.metrics_file.exists() and steps_of(run)):
-        assert parent.poll() is None
-        time.sleep(0.2)
-    children = psutil.Process(parent.pid).children(recursive=True)
-    # A terminal sends Ctrl-C to the whole group.
-    (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
-    said = parent.communicate(timeout=120)[1]
+    with Fork(["-m", "vidtune", *overrides], jobs.folder) as parent:
+        while not (run.metrics_file.exists() and steps_of(run)):
+            assert parent.poll() is None
+            time.sleep(0.2)
+        children = psutil.Process(parent.pid).children(recursive=True)
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
+        said = parent.finish(timeout=120).stderr
     _, left = psutil.wait_procs(children, timeout=30)
     assert len(children) == processes and [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
     if number != signal.SIGKILL:

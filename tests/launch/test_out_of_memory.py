@@ -6,7 +6,7 @@ import torch
 import vidtune
 from harness import (
     FAULTS,
-    command,
+    forked_command,
 )
 from vidtune.launch import worker
 
@@ -20,6 +20,8 @@ def test_a_gpus_lack_of_memory_is_explained():
 @pytest.mark.slow
 def test_an_oom_kill_is_explained_with_its_bucket(jobs):
     overrides = jobs.overrides("wan_t2v", "model.adapter=planted.KilledByTheKernel_wan", "train.steps=3")
-    done = command("--config-dir", FAULTS, *overrides, "data.buckets=[[32,32],[32,96]]", cwd=jobs.folder, check=False)
+    done = forked_command(
+        "--config-dir", FAULTS, *overrides, "data.buckets=[[32,32],[32,96]]", cwd=jobs.folder, check=False
+    )
     assert done.returncode == 1 and vidtune.Run(jobs.folder / "run0").result["status"] == "failed"
     assert "the host ran out of memory, while training on 1 × bucket 9×32×96" in done.stderr

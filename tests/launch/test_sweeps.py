@@ -1,3 +1,5 @@
+"""Sweeps with Hydra's launchers and sweepers: their folders, their failures and their GPUs."""
+
 import json
 import os
 import re
@@ -11,7 +13,7 @@ import pytest
 import yaml
 
 import vidtune
-from harness import command
+from harness import command, forked_command
 from vidtune.launch.sweep import job_folder, sweep_folder
 
 SHORT = ("train.steps=4", "train.batch_size=2", "run.export=false", "run.rehearse=false", "memory.plan=false")
@@ -32,8 +34,8 @@ class Crashing(Wan):
 """
 
 
-def sweep(*arguments, cwd, **options):
-    done = command("-m", "--json", *arguments, cwd=cwd, **options)
+def sweep(*arguments, cwd, check=True):
+    done = forked_command("-m", "--json", *arguments, cwd=cwd, check=check)
     return done, json.loads(done.stdout)
 
 
@@ -108,7 +110,9 @@ def test_a_study_with_nothing_to_minimize_stops_before_it_trains(tmp_path):
 
 @pytest.mark.slow
 def test_submitit_runs_each_job_in_its_own_allocation(tmp_path):
-    done, answer = sweep("hydra/launcher=submitit_local", *SHORT, "select=lora,regex", cwd=tmp_path, check=False)
+    arguments = ("-m", "--json", "hydra/launcher=submitit_local", *SHORT, "select=lora,regex")
+    done = command(*arguments, cwd=tmp_path, check=False)
+    answer = json.loads(done.stdout)
     table = vidtune.load_runs(answer["dir"])
     assert done.returncode == 1 and table.status.to_dict() == {"select=lora": "completed", "select=regex": "failed"}
     logs = [log.read_text() for log in (tmp_path / answer["dir"]).glob(".submitit/*/*.out")]

@@ -82,6 +82,7 @@ def test_a_folder_cannot_name_code_to_run(jobs, wan):
         jobs.adapter("wan_t2v", f"model.path={wan}")
 
 
+@pytest.mark.slow
 def test_shards_and_half_precision_variants_load(jobs, folder_of, tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder_of("wan_t2v"))
     pipe.save_pretrained(tmp_path / "sharded", max_shard_size="10KB")

@@ -1,10 +1,10 @@
-"""Each exact saver changes nothing, and really does what it is for."""
+"""Each exact memory optimization changes nothing, and really does what it is for."""
 
 import pytest
 import torch
 
 from gradients import FAMILIES, Calls, Step, relative_difference
-from harness import largest_difference, trained_weights
+from harness import largest_difference, product, trained_weights
 from vidtune import UserError
 from vidtune.memory.block_swap import frozen_parameters
 from vidtune.memory.gradient_checkpointing import checkpointed
@@ -21,8 +21,11 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize("select", ["lora", "full"])
-@pytest.mark.parametrize("miniature", FAMILIES)
+# A LoRA meets every optimization, since only a frozen base can be swapped.
+USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
+
+
+@pytest.mark.parametrize(("miniature", "select"), product(FAMILIES, ["lora", "full"], usual=USUAL))
 @pytest.mark.slow
 def test_exact_savers_give_the_same_gradients(jobs, miniature, select):
     def step(*savers):

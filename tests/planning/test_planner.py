@@ -7,7 +7,7 @@ import torch
 
 import vidtune
 from gradients import FAMILIES, Step
-from harness import command
+from harness import command, forked_command
 from vidtune import UserError
 from vidtune.config.search import group_options
 from vidtune.config.validate import with_overrides
@@ -135,7 +135,7 @@ def test_a_recipe_is_exact_unless_it_says_otherwise(name):
 @pytest.mark.slow
 def test_a_job_that_does_not_fit_exits_1_with_overrides_that_do(tmp_path):
     job = ("model=wan1_3b", "data.frames=17", "hardware.gpus=2", "hardware.gpu_gib=20", "validation.enabled=false")
-    done = command("plan", "--json", *job, cwd=tmp_path, check=False)
+    done = forked_command("plan", "--json", *job, cwd=tmp_path, check=False)
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["fits"], list(tmp_path.iterdir())) == (1, False, [])
     assert answer["gpu_peak_gib"] > 20 and " ".join(answer["overrides"]) in done.stderr
@@ -178,6 +178,7 @@ def test_a_model_that_cannot_be_traced_still_trains(jobs, monkeypatch, capsys):
     assert "trains without a plan" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_training_warns_of_a_job_that_will_not_fit(jobs, capsys):
     jobs.train("wan_t2v", "memory.plan=true", "hardware.host_gib=0.1", "run.export=false")
     said = capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""One micro-batch's gradients, through the production path, under any savers."""
+"""One micro-batch's gradients, through the production path, under any memory optimizations."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -1,4 +1,4 @@
-"""Ways to run jobs from tests: in this process, where start-up is paid once, or as a user does."""
+"""Ways to run jobs from tests: in this process, in a fork that starts quickly, or as a user does."""
 
 import contextlib
 import itertools
@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import miniatures
 import vidtune
+from forking import Fork
 from vidtune.data import video
 from vidtune.distributed.context import DistContext
 from vidtune.jobs import export, train
@@ -29,6 +31,23 @@ FAULTS = Path(__file__).parent / "faults"
 CARDS = ROOT / "tests" / "data" / "cards"
 
 
+def exhaustive(*values):
+    """Values of a test's one parameter that only the exhaustive tier runs."""
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+
+
+def product(*axes, usual):
+    """Every combination of a test's parameters. Only the exhaustive tier runs those that are not in `usual`."""
+    cases = list(itertools.product(*axes))
+    assert set(usual) <= set(cases)
+    return [pytest.param(*case, marks=() if case in usual else pytest.mark.exhaustive) for case in cases]
+
+
+def slow(*values):
+    """Values of a test's one parameter that the quick tier leaves out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def write_clip(path, caption, frames=9, size=(32, 32), seed=0, fps=8):
     coarse = torch.rand(1, 3, 3, 4, 4, generator=torch.Generator().manual_seed(seed))
     pixels = torch.nn.functional.interpolate(coarse, (frames, *size), mode="trilinear")[0].permute(1, 2, 3, 0)
@@ -40,6 +59,7 @@ def write_clip(path, caption, frames=9, size=(32, 32), seed=0, fps=8):
 
 
 def command(*arguments, cwd, env=None, check=True):
+    """Run `vidtune ARGUMENTS` in a fresh interpreter, exactly as a user does."""
     done = subprocess.run(
         [sys.executable, "-m", "vidtune", *map(str, arguments)],
         cwd=cwd,
@@ -48,6 +68,14 @@ def command(*arguments, cwd, env=None, check=True):
         text=True,
         timeout=900,
     )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def forked_command(*arguments, cwd, env=None, check=True):
+    """Like `command`, but about ten seconds cheaper for each worker. `forking` says what it cannot show."""
+    with Fork(["-m", "vidtune", *arguments], cwd, env) as fork:
+        done = fork.finish()
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

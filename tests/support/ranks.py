@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+from forking import Fork
 from harness import FAULTS, Witness, ready_job
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.runs.folder import Run, start_run
@@ -20,19 +21,22 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0
 ONE_NODE = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
 
 
-def train_all(configs, folder, ranks, stops=None):
-    """`stops` gives, for each job, the step in which its last rank gets a signal, or None."""
+def train_all(configs, folder, ranks, stops=None, fresh=False):
+    """Train each config on the same ranks, and return the runs.
+
+    `stops` gives, for each job, the step in which its last rank gets a signal, or None. The ranks are forks, which
+    share a hash seed. With `fresh`, torchrun starts an interpreter for each, so that they differ as real ranks do.
+    """
     files = [folder / f"case{number}.yaml" for number in range(len(configs))]
     for file, config in zip(files, configs, strict=True):
         file.write_text(to_yaml(config))
     cases = [f"{file}:{stop or 0}" for file, stop in zip(files, stops or [None] * len(files), strict=True)]
-    done = subprocess.run(
-        [*TORCHRUN, *ONE_NODE, f"--nproc-per-node={ranks}", __file__, *cases],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=1500,
-    )
+    if fresh:
+        launch = [*TORCHRUN, *ONE_NODE, f"--nproc-per-node={ranks}", __file__, *cases]
+        done = subprocess.run(launch, capture_output=True, text=True, timeout=1500)
+    else:
+        with Fork([Path(__file__).with_name("start_ranks.py"), ranks, __file__, *cases], folder) as fork:
+            done = fork.finish()
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     (folder / "ranks.log").write_text(done.stdout)
     return [Run(Path(config.run.dir)) for config in configs]

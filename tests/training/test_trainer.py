@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import vidtune
-from harness import dataloader, largest_difference, moved, ready_job, trained_weights
+from harness import dataloader, exhaustive, largest_difference, moved, ready_job, slow, trained_weights
 from miniatures import ALL, FAMILIES
 from vidtune.config.schema import PrecisionConfig
 from vidtune.denoiser.build import trainable_parameters
@@ -26,7 +26,7 @@ def test_every_other_variant_trains_and_exports(jobs, miniature):
     assert all(line["loss"] > 0 and line["grad_norm"] > 0 for line in run.metrics)
 
 
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("miniature", [FAMILIES[0], *slow(*FAMILIES[1:])])
 def test_accumulation_equals_the_larger_batch(jobs, miniature):
     one, five = (jobs.train(miniature, *COMPARABLE, f"train.micro_batch={size}") for size in (1, 5))
     assert all(line["grad_norm"] > 0.1 for line in one.metrics)
@@ -35,6 +35,7 @@ def test_accumulation_equals_the_larger_batch(jobs, miniature):
     assert largest_difference(trained_weights(one), trained_weights(five)) < 5e-6
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_result(jobs):
     settings = (*COMPARABLE, "select=lora", "select.dropout=0.2")
     first, again, other = (trained_weights(jobs.train("wan_t2v", *settings, f"train.seed={s}")) for s in (1, 1, 2))
@@ -42,7 +43,7 @@ def test_the_seed_alone_decides_the_result(jobs):
     assert largest_difference(first, other) > 1e-3
 
 
-@pytest.mark.parametrize("miniature", ["wan_i2v", "svd_i2v", "easyanimate_inpaint"])
+@pytest.mark.parametrize("miniature", ["wan_i2v", *exhaustive("svd_i2v"), "easyanimate_inpaint"])
 @pytest.mark.slow
 def test_encoding_on_the_fly_equals_the_cache(jobs, miniature, tmp_path):
     cached = jobs.train(miniature, *COMPARABLE)
