@@ -4,7 +4,8 @@ The data loader takes this rank's share of a global batch through three steps:
 
 1. `group_by_bucket` splits it into groups whose samples have one shape.
 2. `noised_sample` turns each encoded sample into the denoiser's input and target at one noise level. The loader draws
-   that level from `objective.distribution`, and gives the sample the weight `objective.weighting` / `train.batch_size`.
+   that level as the config key `objective.distribution` says. It weights the sample by the function that the key
+   `objective.weighting` names, divided by `train.batch_size`.
 3. `collate` stacks each group into the tensors of a `MicroBatch`.
 
 Shapes are those of the latents: B samples, C channels, T latent frames, and latent height H and width W.

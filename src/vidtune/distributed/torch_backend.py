@@ -55,7 +55,8 @@ class TorchBackend(Backend):
 
     def _update_weights(self, skip: torch.Tensor) -> None:
         """Step the optimizer unless `skip`, a boolean scalar on the device, is true."""
-        # The fused kernel reads the flag on the device. For any other optimizer the host has to wait for it.
+        # `optim.py` builds the stock AdamW only with `fused=True`, whose kernel reads the flag on the device. For any
+        # other optimizer the host has to wait for the flag.
         if type(self._optimizer) is torch.optim.AdamW:
             skip_fused_step_if(self._optimizer, skip)
             self._optimizer.step()

@@ -190,8 +190,8 @@ class Adapter(ABC):
             caption: The text. It is empty for the unconditional branch of guidance.
 
         Returns:
-            Tensors with a batch dimension of 1, such as `{"text": [1, tokens, width]}`. Pad them, since their shapes
-            must be the same for every caption.
+            The embedding [1, tokens, width] under the key `text`, which the cache's check of free space relies on, and
+            any other tensors, such as a mask. Pad them, since their shapes must be the same for every caption.
         """
         raise NotImplementedError(f"{type(self).__name__} lists text_parts but has no encode_text")
 

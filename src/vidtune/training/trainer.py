@@ -130,7 +130,11 @@ class Trainer:
         return StepOutput(self.step, micro_batches, losses, metrics)
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> torch.Tensor:
-        """Run the denoiser on one micro-batch, and return its weighted squared error as a scalar."""
+        """Run the denoiser on one micro-batch, and return its weighted squared error as a scalar.
+
+        Autocast, gradient checkpointing and torch.compile are already part of `model`: see
+        `distributed/parallelize.py`.
+        """
         return batch.loss(model, self.adapter, self.dist.device, self.backend.precision.compute)
 
     def save_validate_or_stop(self, signals: list[int]) -> None:
@@ -143,7 +147,8 @@ class Trainer:
         - when a signal stops the run, and after the last step;
         - by `validate`, if `checkpoint.keep_best` is on and the held-out loss is below that of every kept checkpoint.
 
-        The base model at step 0 is never saved, and an exception saves nothing.
+        After a skipped step, the first two kinds wait for a step that succeeds. The base model at step 0 is never
+        saved, and an exception saves nothing.
         """
         self.checkpointer.raise_if_write_failed()
         # Ranks have their own clocks and receive their own signals, so they have to agree on both.
@@ -159,8 +164,9 @@ class Trainer:
             return
 
         self.flush_metrics()  # The guards must see this step before it is saved.
-        # After a step whose loss or gradient was not finite, the weights may be ruined, and must not push out the last
-        # good checkpoint. The save then stays due until a step succeeds. Ordinary fp16 overflows do not count.
+        # A loss or gradient that is not finite may mean that an earlier update ruined the weights. So a periodic save,
+        # which would push out an older checkpoint, stays due until a step succeeds. Ordinary fp16 overflows do not
+        # count. A run that is ending saves regardless, as it has no later chance.
         if ending or (self._save_due and not self.guards.skipped_in_a_row):
             self.save_checkpoint()
         self._stop_if(signal)
@@ -179,6 +185,7 @@ class Trainer:
         with self.ema_weights():
             result = self.validator.validate(self.step, self.backend)
         self.metrics.log_validation(result)
+        # `saved_step` starts at 0, so this never saves the base model.
         if self.step != self.checkpointer.saved_step and self.checkpointer.is_best(self.step):
             self.save_checkpoint()
 
