@@ -114,7 +114,7 @@ def test_a_setting_that_cannot_work_is_refused(overrides, message, tmp_path, mon
 
 def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
     folder = records.sample_folder(tmp_path, 3)
-    records.SampleIndex(folder, 3, [records.Video("../../secret", "a kite", None, 0, 8)]).write()
+    records.SampleIndex(folder, 3, [records.SampleVideo("../../secret", "a kite", None, 0, 8)]).write()
     with pytest.raises(vidtune.UserError, match="outside its folder"):
         records.sample_records(tmp_path)
 
