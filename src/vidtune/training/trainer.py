@@ -113,8 +113,9 @@ class Trainer:
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
                 loss = poison_if_not_finite(self.compute_loss(model, batch))
                 self.backend.backward(loss)
-            losses.append(loss.detach())
-            del loss  # Its graph would keep the inputs of compiled blocks and their gradients through the next pass.
+                # This frees the graph, which would keep the inputs of compiled blocks alive through the next pass.
+                loss = loss.detach()
+            losses.append(loss)
 
         # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
         # that share their clips through context parallelism each hold a copy of the same loss.
