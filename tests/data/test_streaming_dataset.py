@@ -91,12 +91,14 @@ def server(tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_each_clip_is_in_each_epoch_once_for_any_shards_and_batch(jobs, tmp_path, seed):
     chance = random.Random(seed)
-    counts, lanes = [chance.randint(1, 4) for _ in range(chance.randint(1, 5))], chance.randint(1, 7)
-    overrides = (f"train.batch_size={lanes}", f"data.shuffle_buffer={chance.randint(1, 20)}", f"train.seed={seed}")
+    counts, substreams = [chance.randint(1, 4) for _ in range(chance.randint(1, 5))], chance.randint(1, 7)
+    overrides = (f"train.batch_size={substreams}", f"data.shuffle_buffer={chance.randint(1, 20)}", f"train.seed={seed}")
     data = dataset(jobs, *write_shards(jobs, tmp_path / "shards", counts), *overrides)
-    units, epochs = len(counts) * -(-lanes // len(counts)), {0: [], 1: []}
+    units, epochs = len(counts) * -(-substreams // len(counts)), {0: [], 1: []}
     for batch, places in streamed(data, 1000):
-        reached = [(places[f"0:{lane}"].units * lanes + lane) // units for lane in range(lanes)]
+        reached = [
+            (places[f"0:{substream}"].units * substreams + substream) // units for substream in range(substreams)
+        ]
         for epoch, draw in zip(reached, batch, strict=True):
             epochs.get(epoch, []).append(int(draw.item.entry.captions[0]))
         if min(reached) > 1:
@@ -150,13 +152,13 @@ def test_a_urls_password_stays_out_of_the_run_folder_and_may_change(jobs, shards
 def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
     alone = list(dataloader(dataset(jobs, *overrides)))
-    for ranks, team in ((2, 1), (4, 1), (4, 2)):
-        worlds = [DistContext(torch.device("cpu"), rank, ranks, team) for rank in range(ranks)]
+    for ranks, cp_size in ((2, 1), (4, 1), (4, 2)):
+        worlds = [DistContext(torch.device("cpu"), rank, ranks, cp_size) for rank in range(ranks)]
         shares = [list(dataloader(dataset(jobs, *overrides, dist=dist))) for dist in worlds]
         for whole, *parts in zip(alone, *shares, strict=True):
             assert len(set(map(len, parts))) == 1
             assert sorted(pair for part in parts for pair in contents(part).items()) == sorted(
-                [*contents(whole).items()] * team
+                [*contents(whole).items()] * cp_size
             )
 
 

@@ -60,10 +60,10 @@ def test_each_strategy_on_every_gpu_resumes_and_equals_one_device(jobs, setting)
 
 
 @pytest.mark.parametrize("miniature", FAMILIES)
-def test_savers_that_overlap_copies_give_the_same_gradients(jobs, miniature):
-    def step(*savers):
+def test_optimizations_that_overlap_copies_give_the_same_gradients(jobs, miniature):
+    def step(*optimizations):
         large = ("data.size=[256,256]", "select=lora", "precision=fp32")
-        return Step(jobs.config(miniature, *large, *savers), "cuda")
+        return Step(jobs.config(miniature, *large, *optimizations), "cuda")
 
     expected = step("memory.checkpointing=none").gradients()
     lean = step("memory.offload_activations=true", "memory.stream_frozen=true", "memory.chunks=2")
@@ -91,8 +91,8 @@ def test_compiled_blocks_give_the_same_gradients_with_the_chosen_kernel(jobs, mi
     def step(*overrides):
         return Step(vidtune.compose(*jobs.overrides(miniature, "select=lora", *overrides, wide=True)), "cuda")
 
-    savers = ("memory.offload_activations=true", "memory.stream_frozen=true")
-    compiled = step("speed.compile=true", f"speed.attention={kernel}", *savers)
+    optimizations = ("memory.offload_activations=true", "memory.stream_frozen=true")
+    compiled = step("speed.compile=true", f"speed.attention={kernel}", *optimizations)
     for _ in range(2):
         assert relative_difference(compiled.gradients(), step("precision=fp32").gradients()) < 0.05
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -100,7 +100,7 @@ def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
     ],
     ids=" ".join,
 )
-def test_a_lossy_saver_still_learns_the_clip(jobs, lossy):
+def test_a_lossy_optimization_still_learns_the_clip(jobs, lossy):
     error = recovery_error(jobs, "wan_t2v", *lossy)
     print(f"{lossy}: error {error:.3f}")
     assert error < RECOVERED

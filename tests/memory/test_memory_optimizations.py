@@ -27,17 +27,17 @@ USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
 
 @pytest.mark.parametrize(("miniature", "select"), product(FAMILIES, ["lora", "full"], usual=USUAL))
 @pytest.mark.slow
-def test_exact_savers_give_the_same_gradients(jobs, miniature, select):
-    def step(*savers):
-        return Step(jobs.config(miniature, f"select={select}", *savers))
+def test_exact_optimizations_give_the_same_gradients(jobs, miniature, select):
+    def step(*optimizations):
+        return Step(jobs.config(miniature, f"select={select}", *optimizations))
 
     expected = step("memory.checkpointing=none").gradients()
     streamed = [(STREAM, "memory.checkpointing=none"), (STREAM, OFFLOAD, CHUNKS)] * (select == "lora")
-    for savers in [*EXACT, *streamed]:
-        saving = step(*savers)
+    for optimizations in [*EXACT, *streamed]:
+        saving = step(*optimizations)
         # The second pass prefetches in the order that the first one taught, and reuses its buffers.
-        for _ in range(1 + bool({STREAM, OFFLOAD} & {*savers})):
-            assert relative_difference(saving.gradients(), expected) < 1e-5, savers
+        for _ in range(1 + bool({STREAM, OFFLOAD} & {*optimizations})):
+            assert relative_difference(saving.gradients(), expected) < 1e-5, optimizations
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,12 @@ def test_streaming_holds_two_blocks_at_a_time(jobs):
     assert len(step.meta.blocks) > 10 and max(held) == 2
 
 
-@pytest.mark.parametrize("savers", [("memory.optimizer=paged",), ("memory.step_in_backward=true", OFFLOAD, CHUNKS)])
-def test_exact_optimizers_give_the_same_weights(jobs, savers):
+@pytest.mark.parametrize(
+    "optimizations", [("memory.optimizer=paged",), ("memory.step_in_backward=true", OFFLOAD, CHUNKS)]
+)
+def test_exact_optimizers_give_the_same_weights(jobs, optimizations):
     common = ("train.steps=3", "train.batch_size=1", "optim.max_grad_norm=0", "optim.eps=1e-4", "run.export=false")
-    plain, lean = (jobs.train("wan_t2v", *common, "optim.schedule=cosine", *extra) for extra in ((), savers))
+    plain, lean = (jobs.train("wan_t2v", *common, "optim.schedule=cosine", *extra) for extra in ((), optimizations))
     assert largest_difference(trained_weights(plain), trained_weights(lean)) < 1e-6
     assert [line["grad_norm"] for line in lean.metrics] == pytest.approx(
         [line["grad_norm"] for line in plain.metrics], 1e-4
@@ -133,6 +135,6 @@ def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, w
         ("svd_i2v", ("memory.text_encoder=host",), "has none"),
     ],
 )
-def test_a_saver_that_cannot_work_is_refused(jobs, miniature, overrides, said):
+def test_an_optimization_that_cannot_work_is_refused(jobs, miniature, overrides, said):
     with pytest.raises(UserError, match=said):
         jobs.train(miniature, *overrides)

@@ -51,19 +51,19 @@ def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "savers",
+    "optimizations",
     [
         ("memory.checkpointing=matmuls",),
         ("memory.offload_activations=true", "memory.checkpoint_blocks=6", "select=lora"),
         ("select=regex", "select.patterns=['blocks\\.[5-9]\\.']"),
     ],
 )
-def test_four_blocks_stand_for_many(folder_of, tmp_path, savers):
+def test_four_blocks_stand_for_many(folder_of, tmp_path, optimizations):
     for file in folder_of("wan_t2v").rglob("*.json"):
         (copy := tmp_path / file.relative_to(folder_of("wan_t2v"))).parent.mkdir(exist_ok=True)
         deep = {"num_layers": 11} if file.parent.name == "transformer" else {}
         copy.write_text(json.dumps(json.loads(file.read_text()) | deep))
-    overrides = ("model=wan1_3b", f"model.path={tmp_path}", "data.size=[128,128]", "data.frames=9", *savers)
+    overrides = ("model=wan1_3b", f"model.path={tmp_path}", "data.size=[128,128]", "data.frames=9", *optimizations)
     (short, config), (whole, _) = planner_for(*overrides), planner_for(*overrides)
     whole._shortens = False
     guessed, traced = short.trace(config), whole.trace(config)
@@ -76,7 +76,7 @@ def test_four_blocks_stand_for_many(folder_of, tmp_path, savers):
 
 
 @pytest.mark.slow
-def test_each_saver_lowers_a_full_size_plan():
+def test_each_optimization_lowers_a_full_size_plan():
     planner, config = planner_for("model=wan1_3b", "select=lora", "hardware.gpu=h100")
     ladder = [f"memory.checkpointing={degree}" for degree in ("none", "matmuls", "attention", "all")]
     ladder += [

@@ -20,7 +20,7 @@ from vidtune.config.values import read_yaml, to_yaml
 from vidtune.errors import UserError
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils import console
-from vidtune.utils.files import read_json, remove_drafts, write_text
+from vidtune.utils.files import read_json, remove_temporaries, write_text
 
 # The training loop and the thread that writes checkpoints both update result.json.
 _result_lock = threading.Lock()
@@ -260,9 +260,9 @@ def _refuse_foreign_files(run: Run) -> None:
 def _remove_partial_writes(run: Run) -> None:
     """Delete the temporary files that a killed job left behind."""
     for path in (run.config_file, run.result_file, run.metrics_file, run.export_dir):
-        remove_drafts(path)
-    remove_drafts(run.checkpoint_dir / "step-*")
-    remove_drafts(run.dir / "rehearsal")
+        remove_temporaries(path)
+    remove_temporaries(run.checkpoint_dir / "step-*")
+    remove_temporaries(run.dir / "rehearsal")
 
 
 def _require_resumable(run: Run, config: Config) -> None:

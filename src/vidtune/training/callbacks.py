@@ -75,9 +75,11 @@ class ThroughputMeter(Callback):
         self._cost: SampleCost | None = None
 
     def on_train_start(self, step: int) -> None:
+        """Ask the planner how many FLOPs a token takes."""
         self._cost = self._monitor.sample_cost(self._adapter)
 
     def on_step_end(self, output: StepOutput) -> None:
+        """Add the step's tokens and FLOPs to the amounts that are logged per second."""
         lengths = []  # The number of tokens in each of this rank's samples.
         for batch in output.batches:
             for _ in batch.specs:
@@ -100,12 +102,14 @@ class StepProfiler(Callback):
         self._profiler: torch.profiler.profile | None = None
 
     def on_train_start(self, step: int) -> None:
+        """Start recording if the first step is the profiled one."""
         if self._profiled_step <= step:
             console.warn(f"speed.profile_step={self._profiled_step} was taken before this job, so no trace is written.")
         elif self._profiled_step == step + 1:
             self._start()
 
     def on_step_end(self, output: StepOutput) -> None:
+        """Start recording before the profiled step, and write the trace after it."""
         if self._profiled_step == output.step + 1:
             self._start()
         elif self._profiler:

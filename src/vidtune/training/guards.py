@@ -41,9 +41,11 @@ class Guards(Callback):
         self._stalled = False
 
     def on_train_start(self, step: int) -> None:
+        """Sample the weights if the first step is to be measured."""
         self._prepare_to_measure(step + 1)
 
     def on_step_end(self, output: StepOutput) -> None:
+        """Add `update_ratio` to a measured step's metrics, and sample the weights if the next step is measured."""
         before = self._weights_before
         if before is not None:
             sums = torch.stack([(self._sample_weights() - before).square().sum(), before.square().sum()])

@@ -1,6 +1,6 @@
 """File helpers: atomic writes and deletions, reading JSON, free disk space and the user's cache folder.
 
-An atomic write first makes a draft, which is a hidden sibling of the final path, and then renames it.
+An atomic write first makes a temporary, which is a hidden sibling of the final path, and then renames it.
 """
 
 import errno
@@ -15,7 +15,7 @@ from typing import Any
 
 from vidtune.errors import UserError
 
-# The length of the random tag in a draft's name.
+# The length of the random tag in a temporary's name.
 _TAG_DIGITS = 12
 
 
@@ -27,45 +27,45 @@ def atomic(path: Path, durable: bool = False) -> Iterator[Path]:
     of waiting for the disk.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_path(path)
+    temporary = _temporary_path(path)
     try:
-        yield draft
+        yield temporary
         if durable:
-            for written in (*draft.rglob("*"), draft):
+            for written in (*temporary.rglob("*"), temporary):
                 _fsync(written)
-        draft.replace(path)
+        temporary.replace(path)
         if durable:
             _fsync(path.parent)
     finally:
-        _delete(draft)
+        _delete(temporary)
 
 
 def write_text(path: Path, text: str, durable: bool = False) -> None:
     """Write a UTF-8 file through `atomic`. Characters that cannot be encoded are escaped."""
-    with atomic(path, durable) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with atomic(path, durable) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
     """Yield a hidden sibling of `path` that does not exist yet, and delete whatever is made there afterwards."""
-    draft = _draft_path(path)
+    temporary = _temporary_path(path)
     try:
-        yield draft
+        yield temporary
     finally:
-        _delete(draft)
+        _delete(temporary)
 
 
 def remove(path: Path) -> None:
     """Delete a file or a folder. It is renamed first, so that a folder is never seen half deleted."""
-    _delete(path.rename(_draft_path(path)))
+    _delete(path.rename(_temporary_path(path)))
 
 
-def remove_drafts(path: Path) -> None:
-    """Delete the drafts of `path` that killed processes left behind. The last component of `path` may be a glob."""
+def remove_temporaries(path: Path) -> None:
+    """Delete the temporaries of `path` that killed processes left behind. Its last component may be a glob."""
     any_tag = "[0-9a-f]" * _TAG_DIGITS
-    for draft in path.parent.glob(f".{any_tag}.{path.name}"):
-        _delete(draft)
+    for temporary in path.parent.glob(f".{any_tag}.{path.name}"):
+        _delete(temporary)
 
 
 def set_aside(path: Path, name: str) -> Path:
@@ -115,7 +115,7 @@ def user_cache_dir() -> Path:
     return absolute_path(os.environ.get("VIDTUNE_CACHE") or str(default))
 
 
-def _draft_path(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex[:_TAG_DIGITS]}.{path.name}")
 
 
