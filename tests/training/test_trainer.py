@@ -181,7 +181,9 @@ def test_the_run_folder_holds_its_record(jobs):
     assert [(line["step"], line["lr"]) for line in run.metrics[:3]] == [(1, 5e-4), (2, 1e-3), (3, 1e-3)]
     expected = {"status": "completed", "step": 5, "resumed_from": None, "processes": 1, "engine": "single device"}
     assert expected.items() <= run.result.items()
-    assert run.result["versions"]["torch"] == torch.__version__ and run.config.train.steps == 5
+    # The metadata of PyPI's CUDA wheels leaves out the build, such as "+cu130".
+    assert run.result["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
+    assert run.config.train.steps == 5
 
 
 def test_too_little_disk_for_the_checkpoints_is_refused_before_training(jobs):

@@ -198,7 +198,12 @@ def is_downloaded(repo: str, part: str) -> bool:
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=_VARIANT_PATTERNS
+            repo,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=_VARIANT_PATTERNS,
+            # Given a commit, huggingface_hub 1.x would try to list its files on the hub even in offline mode.
+            local_files_only=huggingface_hub.is_offline_mode(),
         )
     except GatedRepoError as error:
         raise UserError(f"{repo} is gated. Accept its licence on huggingface.co, then run `hf auth login`.") from error
