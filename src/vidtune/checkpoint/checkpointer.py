@@ -9,7 +9,7 @@ from vidtune.checkpoint.format import Checkpoint
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import CheckpointConfig
-from vidtune.runs.folder import Run, step_name, step_of, update_result
+from vidtune.runs.folder import Run, best_step, step_name, step_of, update_result
 from vidtune.utils.files import remove
 
 
@@ -89,5 +89,4 @@ class Checkpointer:
         losses = self.held_out_losses()
         if not (losses and self.settings.keep_best):
             return None
-        steps = {*map(step_of, self.run.checkpoints), *unsaved} & losses.keys()
-        return min(sorted(steps), key=lambda step: losses[step], default=None)
+        return best_step(losses, [*map(step_of, self.run.checkpoints), *unsaved])

@@ -1,6 +1,7 @@
 """This process's place among the job's ranks, and the collectives that code outside the backends needs."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -8,8 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from vidtune.distributed.devices import select_device
 from vidtune.errors import UserError
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 # Ranks wait for each other through downloads, caching and saving, which can take hours. A rank that dies is
@@ -70,15 +73,7 @@ class DistContext:
                 f"strategy.context_parallel={cp_size} must divide the number of processes, which is {world_size}."
             )
 
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            gpus = torch.cuda.device_count()
-            if local_rank >= gpus:
-                raise UserError(
-                    f"strategy.processes={local_world_size} needs a GPU for each, and there are {gpus}. Lower it."
-                )
-            device = torch.device("cuda", local_rank)
-            torch.cuda.set_device(device)
+        device = select_device(local_rank, local_world_size)
 
         if world_size > 1 and not distributed.is_initialized():
             distributed.init_process_group(
@@ -149,6 +144,17 @@ class DistContext:
         if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return values
+
+    def all_gather_replicas(self, value: Value) -> list[Value]:
+        """Collect one object for each data-parallel rank, from the first rank of each context-parallel group.
+
+        Use this for counts of data, which the ranks of a group share and would otherwise count several times.
+        """
+        return self.all_gather(value)[:: self.cp_size]
+
+    def all_gather_dict(self, entries: Mapping[Key, Value]) -> dict[Key, Value]:
+        """Merge every rank's entries into one dictionary, in the order of the ranks."""
+        return {key: value for of_rank in self.all_gather(entries) for key, value in of_rank.items()}
 
     def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
         """Send a tensor from rank 0 to all ranks, which need not know its shape or dtype.

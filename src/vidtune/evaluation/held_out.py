@@ -50,9 +50,7 @@ class HeldOutLoss:
             losses = [self._loss(model, item, sample, level) for level in self.levels]
             own[index] = ClipLoss(item.digest[:_ID_LENGTH], str(item.entry.path), losses)
         model.finish()
-        by_index: dict[int, ClipLoss] = {}
-        for of_rank in model.dist.all_gather(own):
-            by_index |= of_rank
+        by_index = model.dist.all_gather_dict(own)
         return HeldOutRecord(step, self.levels, [by_index[index] for index in sorted(by_index)])
 
     def rehearse(self, model: SyncedForward) -> None:
@@ -82,8 +80,7 @@ def prepare_held_out_loss(
     if not (settings.enabled and settings.clips):
         return None
     clips = encode_held_out_clips(config, adapter, dist, sources.held_out(settings.clips), store, memo)
-    # The ranks of a context-parallel group have the same clips, so only the first of each group counts.
-    if count := sum(dist.all_gather(len(clips))[:: dist.cp_size]):
+    if count := sum(dist.all_gather_replicas(len(clips))):
         schedule = describe_schedule(settings.every_steps)
         console.say(f"Held-out loss: {count} clips at {settings.levels} levels, {schedule}")
         objective = adapter.objective()
@@ -128,10 +125,7 @@ def encode_held_out_clips(
     samples = [held_out_store.finish(fetched) for fetched in prefetch(held_out_store.fetch, specs, ahead=2)]
     encoder.release()
 
-    skips: dict[str, str] = {}
-    for of_rank in dist.all_gather(own_skips):
-        skips |= of_rank
-    for name, reason in skips.items():
+    for name, reason in dist.all_gather_dict(own_skips).items():
         console.warn(f"skipping the held-out {name}: {reason}.")
     return {index: (item, sample) for (index, item), sample in zip(own_items, samples, strict=True) if sample}
 

@@ -7,7 +7,7 @@ jobs. docs/runs.md describes the files.
 import fcntl
 import json
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,11 +100,11 @@ class Run:
         Raises:
             UserError: If no checkpoint is from a step with a finite held-out loss.
         """
-        losses = held_out_losses(self.metrics)
-        validated = [path for path in self.checkpoints if step_of(path) in losses]
-        if not validated:
+        by_step = {step_of(path): path for path in self.checkpoints}
+        step = best_step(held_out_losses(self.metrics), by_step)
+        if step is None:
             raise UserError(f"No checkpoint of {self.dir} has a val_loss, so none is the best. Use the last one.")
-        return min(validated, key=lambda path: losses[step_of(path)])
+        return by_step[step]
 
     @property
     def config_file(self) -> Path:
@@ -155,6 +155,11 @@ def step_of(checkpoint: Path) -> int:
 def held_out_losses(metrics: Iterable[dict[str, Any]]) -> dict[int, float]:
     """Return the finite held-out losses in the lines of metrics.jsonl, by step, without the base model's at step 0."""
     return {line["step"]: line["val_loss"] for line in metrics if line["step"] and line.get("val_loss") is not None}
+
+
+def best_step(losses: Mapping[int, float], steps: Iterable[int]) -> int | None:
+    """Return the earliest of `steps` with the lowest held-out loss, or None if `losses` has none of them."""
+    return min(sorted(losses.keys() & set(steps)), key=lambda step: losses[step], default=None)
 
 
 @contextmanager

@@ -71,9 +71,7 @@ class DataLoader:
         For files, the step is the whole position. For tar shards, each position in the global batch reads its own
         substream, and `lanes` holds how far each has been read.
         """
-        lanes: dict[str, list[int]] = {}
-        for positions in self._dist.all_gather(self._stream_positions):
-            lanes |= {name: list(position) for name, position in positions.items()}
+        lanes = {name: list(position) for name, position in self._dist.all_gather_dict(self._stream_positions).items()}
         version = current_version("data position")
         return {"version": version, "step": self._step, "order": self._stream_order_key(), "lanes": lanes}
 

@@ -119,9 +119,7 @@ class TrainingDataset:
         own_reasons: dict[str, str] = {}
         for source in self.sources.all:
             own_reasons |= source.skips.reasons
-        reasons: dict[str, str] = {}
-        for of_rank in self.dist.all_gather(own_reasons):
-            reasons |= of_rank
+        reasons = self.dist.all_gather_dict(own_reasons)
         if reasons:
             name, reason = next(iter(reasons.items()))
             console.warn(f"{len(reasons)} clips were skipped, such as {name}: {reason}.")
@@ -140,13 +138,10 @@ class TrainingDataset:
         return itertools.chain.from_iterable(global_batches)
 
     def _sum_over_replicas(self, count: int) -> int:
-        # The ranks of a context-parallel group read the same samples, so only the first of each group counts.
-        return sum(self.dist.all_gather(count)[:: self.dist.cp_size])
+        return sum(self.dist.all_gather_replicas(count))
 
     def _report_truncated_captions(self) -> None:
-        by_replica = self.dist.all_gather((self.encoder.truncated_count, self.encoder.first_truncated))[
-            :: self.dist.cp_size
-        ]
+        by_replica = self.dist.all_gather_replicas((self.encoder.truncated_count, self.encoder.first_truncated))
         total = sum(count for count, _ in by_replica)
         if total > self._truncations_reported:
             self._truncations_reported = total

@@ -15,7 +15,7 @@ import torch
 
 from vidtune.config.schema import Config
 from vidtune.evaluation.validator import ValidationResult
-from vidtune.runs.folder import Run, held_out_losses, update_result
+from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
 from vidtune.training.callbacks import StepMetrics, StepOutput
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
@@ -120,13 +120,12 @@ class MetricsLogger:
         if skipped:
             console.say(f"Skipped steps: {skipped}")
         held_out = self.held_out_losses()
-        best_step = min(held_out, key=lambda step: held_out[step], default=None)
         update_result(
             self._run,
             skipped_steps=skipped,
             val_loss=held_out.get(self._history[-1]["step"]) if self._history else None,
             best_val_loss=min(held_out.values(), default=None),
-            best_step=best_step,
+            best_step=best_step(held_out, held_out.keys()),
         )
 
     def _write(self, line: Line) -> None:

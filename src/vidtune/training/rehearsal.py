@@ -87,12 +87,13 @@ class Rehearsal:
             return
         existing = self.run.checkpoints
         existing_bytes = sum(path.stat().st_size for folder in existing for path in folder.iterdir())
+        export_bytes = self._export_bytes()
 
         def bytes_needed(saves: int, kept: int) -> int:
             count = saves + len(existing)
             # An old checkpoint is deleted only once the new one is whole, and the export is written after the last.
             while_saving = size * min(count, kept + 1)
-            while_exporting = size * min(count, kept) + self._export_bytes()
+            while_exporting = size * min(count, kept) + export_bytes
             return max(while_saving, while_exporting) - existing_bytes
 
         settings, steps_left = config.checkpoint, config.train.steps - self.start_step
@@ -105,7 +106,7 @@ class Rehearsal:
             console.warn(f"checkpoints may come to need {most / 2**30:.1f} GiB, which is more than is free. {remedy}")
 
     def _checkpoint_bytes(self) -> int:
-        return sum(TrainingState(self.trainer.backend, self.trainer.ema).sizes())
+        return sum(self.trainer.checkpointer.state.sizes())
 
     def _export_bytes(self) -> int:
         """Return the export's size in fp32, which is an upper bound."""

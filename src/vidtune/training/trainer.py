@@ -40,7 +40,7 @@ class Trainer:
     config: Config
     dist: DistContext
     adapter: Adapter  # The model family's class, which knows how to call its denoiser. It is not a LoRA.
-    backend: Backend  # Holds the denoiser and its optimizer, under DDP, FSDP or DeepSpeed.
+    backend: Backend  # Holds the denoiser and its optimizer, and knows how they are spread over the ranks.
     ema: EMA | None
     dataloader: DataLoader
     validator: Validator
