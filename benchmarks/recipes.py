@@ -20,7 +20,7 @@ import vidtune
 from vidtune.config.search import group_options
 from vidtune.distributed.context import DistContext
 from vidtune.jobs.train import TrainingJob
-from vidtune.launch.launcher import ALLOCATOR_ENVIRONMENT
+from vidtune.launch.environment import ALLOCATOR_ENVIRONMENT
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.runs.folder import start_run

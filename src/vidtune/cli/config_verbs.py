@@ -27,6 +27,7 @@ from vidtune.config.search import outside_dirs
 from vidtune.config.suggestions import flag_advice
 from vidtune.errors import UserError, require_choice
 from vidtune.launch import cluster, launcher
+from vidtune.launch.environment import process_count
 from vidtune.launch.sweep import sweep
 from vidtune.reporting import preview
 from vidtune.reporting.page import write_report
@@ -80,7 +81,7 @@ def start(verb: str, folders: list[Path], config: Config) -> Answer:
     if verb == "train":
         run = launcher.train(config, folders)
         return {"dir": str(run.dir), **run.result} if cluster.rank() == 0 else {}
-    processes = launcher.process_count(config) if verb == "cache" else 1
+    processes = process_count(config) if verb == "cache" else 1
     return launcher.run_job(verb, config, folders, processes=processes)
 
 

@@ -9,7 +9,6 @@ import json
 import os
 import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -24,17 +23,13 @@ from vidtune.config.validate import resolve_config, with_overrides
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError, out_of_memory
 from vidtune.launch import cluster
+from vidtune.launch.environment import process_count, worker_environments
 from vidtune.launch.processes import JobExit, run_ranks
 from vidtune.runs.folder import Run, claim_run, is_finished, step_of, update_result
 from vidtune.utils import console
 from vidtune.utils.console import last_activity
 from vidtune.utils.files import read_json
 from vidtune.utils.signals import RESUMABLE, Interrupted
-
-# Without this, buckets of many sizes would fragment the GPU's memory in ways that the memory plan cannot foresee.
-ALLOCATOR_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-# If another launcher has left these set, they would make a single process wait for ranks that do not exist.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
@@ -115,7 +110,7 @@ def run_job(
 
         # -P keeps the working directory off sys.path. It may be someone else's run folder, whose code must not run.
         command = [sys.executable, "-P", "-m", "vidtune.launch.worker", name]
-        job_exit = run_ranks(command, _worker_environments(processes, job_folder), inherited)
+        job_exit = run_ranks(command, worker_environments(processes, job_folder), inherited)
 
         _require_success(verb, job_folder, job_exit)
         return read_json(job_folder / "answer.json") if cluster.rank() == 0 else {}
@@ -124,24 +119,6 @@ def run_job(
 def new_run_dir() -> str:
     """Return an absolute path for a new run under `outputs/`, named by date and time. The folder is not created."""
     return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
-
-
-def process_count(config: Config) -> int:
-    """Return how many workers this process has to start. By default that is one for each GPU, or one on a CPU."""
-    if cluster.under_launcher():
-        return 1
-    return config.strategy.processes or max(1, gpu_count())
-
-
-def gpu_count() -> int:
-    """Return the number of CUDA devices that a job can use."""
-    if not Path("/dev/nvidiactl").exists():
-        return 0
-    # Only torch knows which GPUs it can use, and this process must not import it.
-    script = "import torch; print(torch.cuda.device_count())"
-    counted = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
-    # If torch does not import, the job itself will say why.
-    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
 
 
 def _say_already_finished(run: Run, config: Config) -> None:
@@ -213,27 +190,6 @@ def _how_to_resume(run: Run) -> str:
     step = _last_saved_step(run)
     saved = f"Step {step} is saved" if step else "No step is saved yet"
     return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
-
-
-def _worker_environments(processes: int, job_folder: Path) -> list[dict[str, str]]:
-    """Return the environment variables of each worker, in the order of their ranks."""
-    # Accelerate would read its variables as a second config. Those that conflict with ours have been refused.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
-    if "PYTORCH_ALLOC_CONF" not in environment and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
-        environment |= ALLOCATOR_ENVIRONMENT
-
-    if processes == 1:
-        if not cluster.under_launcher():
-            for name in _RANK_VARIABLES:
-                environment.pop(name, None)
-        return [environment]
-
-    environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
-    environment["WORLD_SIZE"] = str(processes)
-    environment["LOCAL_WORLD_SIZE"] = str(processes)
-    # The ranks meet through a file, so jobs that run side by side need no free port.
-    environment["VIDTUNE_RENDEZVOUS"] = f"file://{job_folder}/rendezvous"
-    return [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
 
 
 def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:

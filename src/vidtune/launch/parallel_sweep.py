@@ -23,7 +23,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from vidtune.config.redaction import without_secrets
-from vidtune.launch.launcher import gpu_count
+from vidtune.launch.environment import gpu_count
 from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
 from vidtune.utils.signals import STOP_SIGNALS, Interrupted, catching_signals

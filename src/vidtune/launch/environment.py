@@ -1,0 +1,53 @@
+"""Decides how many workers a job starts on this machine, and which environment variables each of them gets."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from vidtune.config.schema import Config
+from vidtune.launch import cluster
+
+# Without this, buckets of many sizes would fragment the GPU's memory in ways that the memory plan cannot foresee.
+ALLOCATOR_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# If another launcher has left these set, they would make a single process wait for ranks that do not exist.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def process_count(config: Config) -> int:
+    """Return how many workers this process has to start. By default that is one for each GPU, or one on a CPU."""
+    if cluster.under_launcher():
+        return 1
+    return config.strategy.processes or max(1, gpu_count())
+
+
+def gpu_count() -> int:
+    """Return the number of CUDA devices that a job can use."""
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    # Only torch knows which GPUs it can use, and this process must not import it.
+    script = "import torch; print(torch.cuda.device_count())"
+    counted = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    # If torch does not import, the job itself will say why.
+    return int(counted.stdout.split()[-1]) if counted.returncode == 0 else 0
+
+
+def worker_environments(processes: int, job_folder: Path) -> list[dict[str, str]]:
+    """Return the environment variables of each worker, in the order of their ranks."""
+    # Accelerate would read its variables as a second config. Those that conflict with ours have been refused.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
+    if "PYTORCH_ALLOC_CONF" not in environment and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
+        environment |= ALLOCATOR_ENVIRONMENT
+
+    if processes == 1:
+        if not cluster.under_launcher():
+            for name in _RANK_VARIABLES:
+                environment.pop(name, None)
+        return [environment]
+
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
+    environment["WORLD_SIZE"] = str(processes)
+    environment["LOCAL_WORLD_SIZE"] = str(processes)
+    # The ranks meet through a file, so jobs that run side by side need no free port.
+    environment["VIDTUNE_RENDEZVOUS"] = f"file://{job_folder}/rendezvous"
+    return [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
