@@ -37,12 +37,12 @@ _GUIDES = {
     "memory": "[Memory](memory.md)",
     "speed": "[Speed](speed.md)",
     "hardware": "[Memory](memory.md)",
-    "checkpoint": "[Runs, checkpoints and exports](runs.md)",
-    "guards": "[Runs, checkpoints and exports](runs.md)",
-    "ema": "[Runs, checkpoints and exports](runs.md)",
+    "checkpoint": "[Runs and checkpoints](runs.md)",
+    "guards": "[Runs and checkpoints](runs.md)",
+    "ema": "[Runs and checkpoints](runs.md)",
     "validation": "[Validation and tracking](validation.md)",
     "logger": "[Validation and tracking](validation.md)",
-    "run": "[Runs, checkpoints and exports](runs.md)",
+    "run": "[Runs and checkpoints](runs.md)",
 }
 
 
