@@ -7,7 +7,7 @@ import time
 import vidtune
 from vidtune.distributed.context import DistContext
 from vidtune.jobs.train import TrainingJob
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 
 STEPS = 60
 # The steps before these are warm-up.

@@ -23,7 +23,7 @@ from vidtune.jobs.train import TrainingJob
 from vidtune.launch.environment import ALLOCATOR_ENVIRONMENT
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
 from vidtune.utils import console
 

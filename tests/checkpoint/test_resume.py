@@ -23,7 +23,8 @@ from vidtune.checkpoint.format import newest_checkpoint
 from vidtune.config.validate import resolve_config
 from vidtune.distributed.base import LossScale
 from vidtune.jobs import export, train
-from vidtune.runs.folder import start_run, step_of
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import step_of
 from vidtune.training.callbacks import Callback
 
 # Five clips in batches of three: step 3 ends in the middle of an epoch, and every step accumulates.

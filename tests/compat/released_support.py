@@ -13,7 +13,7 @@ from vidtune.config.validate import resolve_config
 from vidtune.jobs import cache as cache_job
 from vidtune.jobs import train as train_job
 from vidtune.models.encoders import ModelEncoder
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -12,7 +12,7 @@ import pytest
 import vidtune
 from forking import Fork
 from harness import forked_command, steps_of
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 
 pytestmark = pytest.mark.slow
 

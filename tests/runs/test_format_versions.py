@@ -11,7 +11,8 @@ from vidtune import Run, UserError
 from vidtune.config.schema import Config
 from vidtune.reporting.reading import read_runs
 from vidtune.runs import records
-from vidtune.runs.folder import start_run, update_result
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import update_result
 from vidtune.runs.versions import MIGRATIONS, current_version, read_versioned
 
 

@@ -20,7 +20,8 @@ from vidtune.distributed.context import DistContext
 from vidtune.jobs import export, train
 from vidtune.models.factory import open_adapter
 from vidtune.objectives import TimestepSampler
-from vidtune.runs.folder import start_run, step_of
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import step_of
 from vidtune.training.callbacks import Callback
 from vidtune.training.dataloader import DataLoader
 from vidtune.utils.signals import Interrupted

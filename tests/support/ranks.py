@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from forking import Fork
 from harness import FAULTS, Witness, ready_job
 from vidtune.config.values import read_yaml, to_yaml
-from vidtune.runs.folder import Run, start_run
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import Run
 from vidtune.utils.signals import Interrupted
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1")

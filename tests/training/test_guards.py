@@ -13,7 +13,7 @@ from harness import (
     trained_weights,
 )
 from vidtune.checkpoint.format import Checkpoint
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
 from vidtune.training.guards import DivergenceGuard
 

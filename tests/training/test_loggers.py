@@ -11,7 +11,8 @@ from harness import command
 from vidtune.config.redaction import storable
 from vidtune.config.values import to_yaml
 from vidtune.jobs import train
-from vidtune.runs.folder import Run, start_run
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import Run
 from vidtune.training.loggers import RunLogger
 
 pytestmark = pytest.mark.slow

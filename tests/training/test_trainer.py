@@ -12,7 +12,7 @@ from miniatures import ALL, FAMILIES
 from vidtune.config.schema import PrecisionConfig
 from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import automatic_precision
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 
 # A large eps keeps Adam from turning the rounding in a near-zero gradient into a whole step.
 COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1", "run.export=false")

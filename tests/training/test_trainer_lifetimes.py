@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness import ready_job
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
 from vidtune.training.trainer import Trainer
 

@@ -3,14 +3,15 @@
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
-from vidtune.checkpoint.format import Checkpoint
+from vidtune.checkpoint.format import Checkpoint, delete_checkpoint
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import CheckpointConfig
 from vidtune.runs.folder import Run, best_step, step_name, step_of, update_result
-from vidtune.utils.files import remove
+from vidtune.utils import console
 
 
 @dataclass
@@ -79,10 +80,21 @@ class Checkpointer:
         """Delete the checkpoints that are neither among the latest nor the best."""
         if self.state.backend.dist.rank != 0:
             return
+        for folder in self._surplus():
+            delete_checkpoint(folder)
+
+    def warn_of_surplus(self) -> None:
+        """Name the checkpoints that an earlier job kept and this one will not, while there is time to stop it."""
+        if self.state.backend.dist.rank == 0 and (surplus := self._surplus()):
+            console.warn(
+                f"checkpoint.keep_last={self.settings.keep_last} deletes these at the next save: "
+                f"{', '.join(folder.name for folder in surplus)}. "
+                f"To keep them, raise it or move them out of {self.run.checkpoint_dir} now."
+            )
+
+    def _surplus(self) -> list[Path]:
         best = self._best_step()
-        for folder in self.run.checkpoints[: -self.settings.keep_last]:
-            if step_of(folder) != best:
-                remove(folder)
+        return [folder for folder in self.run.checkpoints[: -self.settings.keep_last] if step_of(folder) != best]
 
     def _best_step(self, unsaved: Iterable[int] = ()) -> int | None:
         """Return the earliest step of lowest held-out loss, among the checkpoints and the `unsaved` steps."""

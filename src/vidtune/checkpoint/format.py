@@ -1,14 +1,17 @@
-"""Reads and writes the files of a checkpoint. docs/runs.md describes the format.
+"""Opens, verifies, completes and deletes the folder of a checkpoint. docs/runs.md describes the format.
 
 A checkpoint is a folder of safetensors files keyed by parameter name, a state.json, and the checksums of both. It holds
-whole tensors, so it does not depend on the strategy or the number of GPUs that wrote it.
+whole tensors, so it does not depend on the strategy or the number of GPUs that wrote it. `parallel_write` writes them.
 """
 
+import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +22,11 @@ import torch
 from vidtune.denoiser.lora import Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
-from vidtune.runs.folder import Run
+from vidtune.runs.folder import CONFIG_FILE, Run
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils import console
-from vidtune.utils.files import atomic, read_json
-from vidtune.utils.tensor_files import StoredTensors, read_shards, write_shards
+from vidtune.utils.files import read_json, remove, set_aside
+from vidtune.utils.tensor_files import StoredTensors, read_shards
 
 # The three groups of tensors. Each name is the stem of that group's files, as in weights.safetensors.
 WEIGHTS = "weights"
@@ -120,16 +123,31 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    """Open a step-N folder, or the newest undamaged checkpoint of a run folder."""
-    return newest_checkpoint(Run(folder)) if Run(folder).result_file.exists() else Checkpoint.open(folder)
+    """Open a step-N folder, or the newest undamaged checkpoint of a run folder, to export it or sample from it.
+
+    The run may still be training. Its job does not delete the checkpoint for as long as the result is alive.
+    """
+    run = Run(folder)
+    if not run.checkpoint_dir.is_dir():
+        return _open_and_hold(folder)
+    while True:
+        listed = run.checkpoints
+        try:
+            return newest_checkpoint(run, opener=_open_and_hold)
+        except UserError:
+            # If the list has changed, the job deleted what was about to be opened, and has saved a newer one.
+            if run.checkpoints == listed:
+                raise
 
 
-def newest_checkpoint(run: Run, stems: Iterable[str] = (WEIGHTS, EMA)) -> Checkpoint:
+def newest_checkpoint(
+    run: Run, stems: Iterable[str] = (WEIGHTS, EMA), opener: Callable[[Path], Checkpoint] = Checkpoint.open
+) -> Checkpoint:
     """Return the latest checkpoint whose groups `stems` are undamaged, and warn of any later ones that are not."""
     faults = []
     for folder in reversed(run.checkpoints):
         try:
-            checkpoint = Checkpoint.open(folder)
+            checkpoint = opener(folder)
             for stem in stems:
                 checkpoint.verify(stem)
         except DamagedCheckpoint as error:
@@ -145,19 +163,10 @@ def newest_checkpoint(run: Run, stems: Iterable[str] = (WEIGHTS, EMA)) -> Checkp
     )
 
 
-def write_checkpoint(
-    folder: Path,
-    step: int,
-    lora: Lora | None,
-    base: BaseModel,
-    state: Mapping[str, Any],
-    tensors: Mapping[str, NamedTensors],
+def complete_checkpoint(
+    folder: Path, step: int, lora: Lora | None, base: BaseModel, state: Mapping[str, Any], digests: Mapping[str, str]
 ) -> None:
-    """Write a checkpoint atomically, with `state` in its state.json and `tensors` keyed by their group's stem.
-
-    Raises:
-        UserError: If a tensor is not finite. Nothing is then written, so that good checkpoints are not pushed out.
-    """
+    """Add state.json, with `state` in it, and the list of checksums to a folder whose tensor files are written."""
     contents = {
         "format_version": current_version("checkpoint"),
         "step": step,
@@ -165,23 +174,54 @@ def write_checkpoint(
         "base": dataclasses.asdict(base),
         **state,
     }
-    with atomic(folder, durable=True) as temporary:
-        temporary.mkdir()
-        for stem, named in tensors.items():
-            write_shards(temporary, stem, _require_finite(named, step))
-        names = sorted(path.name for path in temporary.iterdir())
-        (temporary / _STATE).write_text(json.dumps(contents, indent=2))
-        # state.json comes last, so that a list which was cut short is noticed.
-        digests = _digests(temporary, [*names, _STATE])
-        (temporary / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in digests.items()))
+    text = json.dumps(contents, indent=2).encode()
+    (folder / _STATE).write_bytes(text)
+    # state.json comes last, so that a list which was cut short is noticed.
+    listed = [*sorted(digests.items()), (_STATE, hashlib.sha256(text).hexdigest())]
+    (folder / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in listed))
 
 
-def _require_finite(tensors: NamedTensors, step: int) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in tensors:
-        # torch has no `isfinite` for the one-byte float types.
-        if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.isfinite().all():
-            raise UserError(f"{name} is not finite after step {step}, so nothing was saved. Lower optim.lr.")
-        yield name, tensor
+def delete_checkpoint(folder: Path) -> None:
+    """Delete a checkpoint, unless it is being exported or sampled from. Files that vidtune did not write are kept."""
+    try:
+        own_names = {*_read_sums(folder), _SUMS, CONFIG_FILE}
+    except DamagedCheckpoint as error:
+        console.warn(f"{error} It is kept as {set_aside(folder, f'damaged-{folder.name}')}")
+        return
+    with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as free:
+        if not free:
+            return
+        if folder.is_symlink() or {path.name for path in folder.iterdir()} <= own_names:
+            remove(folder)
+            return
+        kept = set_aside(folder, f"files-from-{folder.name}")
+    for name in own_names:
+        (kept / name).unlink(missing_ok=True)
+    console.say(f"Deleted the checkpoint {folder.name}. The other files that were in its folder are kept in {kept}")
+
+
+def _open_and_hold(folder: Path) -> Checkpoint:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_locked(folder, fcntl.LOCK_SH))
+        checkpoint = Checkpoint.open(folder)
+        weakref.finalize(checkpoint, stack.pop_all().close)
+    return checkpoint
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, operation: int) -> Iterator[bool]:
+    """Hold a `flock` on a checkpoint. The result is False only if another process has a lock that excludes this one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            # NFS gives an exclusive lock only on a file that is open for writing.
+            file = stack.enter_context((folder / _SUMS).open("r+b" if operation & fcntl.LOCK_EX else "rb"))
+            fcntl.flock(file, operation)
+            free = True
+        except BlockingIOError:
+            free = False
+        except OSError:
+            free = True  # Some cluster file systems have no locks, and a missing file is for the caller to report.
+        yield free
 
 
 def _read_sums(folder: Path) -> dict[str, str]:

@@ -13,7 +13,9 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
-from vidtune.runs.folder import Run, reopen_run, step_of
+from vidtune.runs.claim import reopen_run
+from vidtune.runs.folder import Run, step_of
+from vidtune.runs.recovery import stored_config
 from vidtune.utils import console
 from vidtune.utils.files import set_aside
 
@@ -53,10 +55,19 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
             if len(found) != len(expected) or math.dist(found, expected) > 1e-6 * math.hypot(*expected):
                 raise UserError(
                     f"{parts.origin} is not the model that {checkpoint.folder} was trained from: {name} differs.\n"
-                    f"Point model.path and model.revision at the original ({checkpoint.base.origin}), "
-                    "or use a new run.dir."
+                    f"{_how_to_find_base(parts.origin, checkpoint.base)}"
                 )
     return BaseModel(parts.origin, parts.commit, probe)
+
+
+def _how_to_find_base(origin: str, base: BaseModel) -> str:
+    if origin != base.origin or base.commit:
+        return f"Point model.path and model.revision at the original ({base.origin}), or use a new run.dir."
+    advice = "The files there have been replaced since. Add model.path= with the place of the original."
+    kept = sorted(Path(origin).parent.glob(f"{Path(origin).name}-step-*"))
+    if kept:
+        advice += f" The run that exported it has trained on, and kept earlier exports as {', '.join(map(str, kept))}."
+    return advice
 
 
 def fingerprint_data(sources: Datasets) -> str:
@@ -78,7 +89,7 @@ def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, fingerpr
     """Refuse a config that points at another dataset. If the same dataset has only changed, warn instead."""
     if fingerprint == checkpoint.state["dataset"]:
         return
-    before = run.config.data
+    before = (stored_config(run) or config).data
     for key in ("path", "root", "mix"):
         old, new = getattr(before, key), getattr(config.data, key)
         if old != new:

@@ -4,9 +4,9 @@ The field names of these dataclasses are the keys of the stored files, so renami
 docs/validation.md and docs/sweeps.md describe the files.
 """
 
+import contextlib
 import dataclasses
 import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any, Self
 from vidtune.errors import UserError
 from vidtune.runs.folder import Run, step_name
 from vidtune.runs.versions import current_version, read_versioned
-from vidtune.utils.files import read_json, write_text
+from vidtune.utils.files import read_json, remove_temporaries, write_text
 
 SWEEP_JOB_FILE = "job.json"
 _SAMPLE_INDEX_FILE = "index.json"
@@ -169,17 +169,30 @@ def sample_folder(run_dir: Path, step: int) -> Path:
 def delete_after_step(run_dir: Path, step: int) -> None:
     """Delete the held-out losses and the samples of all steps after `step`.
 
-    When a run resumes from `step`, anything later came from weights that were never saved.
+    When a run resumes from `step`, anything later came from weights that were never saved. Only records that can be
+    read, and the videos that they list, are deleted, since nothing else is known to be vidtune's.
     """
     run = Run(run_dir)
     # With a fixed number of digits, names compare in the order of their steps.
     pattern = "step-" + "[0-9]" * 8
     for file in run.validation_dir.glob(f"{pattern}.json"):
         if file.stem > step_name(step):
-            file.unlink()
+            with contextlib.suppress(UserError):
+                HeldOutRecord.read(file)
+                file.unlink()
     for folder in run.samples_dir.glob(pattern):
         if folder.name > step_name(step):
-            shutil.rmtree(folder)
+            _delete_samples(folder)
+
+
+def _delete_samples(folder: Path) -> None:
+    remove_temporaries(folder / "*")
+    with contextlib.suppress(UserError):
+        for video in SampleIndex.open(folder).videos:
+            (folder / video.file).unlink(missing_ok=True)
+        (folder / _SAMPLE_INDEX_FILE).unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()  # This fails if anything else is in it.
 
 
 def _mean_if_finite(losses: Sequence[float | None]) -> float | None:

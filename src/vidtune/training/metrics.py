@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any, BinaryIO
 
@@ -16,6 +15,7 @@ import torch
 from vidtune.config.schema import Config
 from vidtune.evaluation.validator import ValidationResult
 from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
+from vidtune.runs.recovery import stored_metrics
 from vidtune.training.callbacks import StepMetrics, StepOutput
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
@@ -54,7 +54,7 @@ class MetricsLogger:
             yield
             return
         path = self._run.metrics_file
-        for line in _read_lines(path, last_step=step):
+        for line in stored_metrics(self._run, step, resuming=True) if step else []:
             self._remember(line)
         write_text(path, "".join(json.dumps(line) + "\n" for line in self._history), durable=True)
         with (
@@ -186,17 +186,3 @@ class _PendingMetrics:
 def _null_if_not_finite(value: object) -> object:
     """JSON has no infinity or NaN, so those are written as null."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _read_lines(path: Path, last_step: int) -> list[Line]:
-    """Return the whole lines of metrics.jsonl up to `last_step`. A run that starts from step 0 keeps none."""
-    if last_step == 0 or not path.exists():
-        return []
-    lines = []
-    for text in path.read_bytes().splitlines():
-        # A crash may have cut a line short.
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            line = json.loads(text)
-            if line["step"] <= last_step:
-                lines.append(line)
-    return lines

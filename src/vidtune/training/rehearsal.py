@@ -24,6 +24,9 @@ from vidtune.utils.console import activity
 from vidtune.utils.files import free_space, require_space, scratch
 from vidtune.utils.modules import CPU
 
+# A save that takes longer is warned of. This is the time that submitit gives a job by default.
+_SLOW_SAVE_SECONDS = 120
+
 
 def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False) -> None:
     """Take a step at a learning rate of 0 on samples of weight 0, and leave the optimizer as good as new.
@@ -131,8 +134,12 @@ class Rehearsal:
             checkpoint = None
             with _rehearsing("a checkpoint"):
                 with closing(CheckpointWriter(state, lora, self.base, background_gib)) as writer:
+                    started = time.perf_counter()
                     writer.write(folder / "checkpoint", 0, {})
                     writer.wait()
+                    seconds = time.perf_counter() - started
+                if not background_gib:
+                    self._warn_if_saving_is_slow(seconds, sum(state.sizes()))
                 if dist.rank == 0:
                     checkpoint = Checkpoint.open(folder / "checkpoint")
                     checkpoint.verify()
@@ -141,6 +148,18 @@ class Rehearsal:
                     # This runs on the CPU, since training still holds the GPU that the real export will have to itself.
                     write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
         dist.barrier()  # The other ranks wait for the first one's export.
+
+    def _warn_if_saving_is_slow(self, rehearsed_seconds: float, rehearsed_bytes: int) -> None:
+        """Estimate from the small checkpoint how long training will wait for a real one."""
+        size = self._checkpoint_bytes()
+        seconds = rehearsed_seconds * size / rehearsed_bytes
+        if seconds > _SLOW_SAVE_SECONDS:
+            console.warn(
+                f"at the rehearsal's speed, training will wait about {seconds / 60:.0f} min for each checkpoint of "
+                f"{size / 2**30:.1f} GiB. A scheduler must send its signal to stop at least that long before it kills "
+                "the job. To wait less, put run.dir on a faster disk that all nodes share, or save less often with "
+                "checkpoint.every_minutes and checkpoint.every_steps."
+            )
 
 
 @contextmanager

@@ -5,7 +5,7 @@ A set of tensors is either `{stem}.safetensors`, or numbered files such as `{ste
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -62,7 +62,7 @@ class StoredTensors(Mapping[str, torch.Tensor]):
 
 def shard_files(folder: Path, stem: str) -> list[Path]:
     """Return the paths of the shards that the index lists, or of the single file if there is no index."""
-    index = folder / f"{stem}.safetensors.index.json"
+    index = folder / index_name(stem)
     if not index.is_file():
         return [folder / f"{stem}.safetensors"]
     file_names = set(read_json(index).get("weight_map", {}).values())
@@ -102,16 +102,30 @@ def write_shards(
         total_bytes += tensor.nbytes
     flush()
 
-    if len(names_by_shard) == 1:
-        (folder / f"{stem}.0").rename(folder / f"{stem}.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(names_by_shard):
-        file_name = f"{stem}-{number + 1:05d}-of-{len(names_by_shard):05d}.safetensors"
+    for number, file_name in enumerate(shard_names(stem, len(names_by_shard))):
         (folder / f"{stem}.{number}").rename(folder / file_name)
+    if len(names_by_shard) > 1:
+        (folder / index_name(stem)).write_text(shard_index(stem, names_by_shard, total_bytes))
+
+
+def shard_names(stem: str, count: int) -> list[str]:
+    """Return the file names of a set of tensors that takes `count` files."""
+    if count == 1:
+        return [f"{stem}.safetensors"]
+    return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def index_name(stem: str) -> str:
+    """Return the file name of the index, which a set of tensors has only if it takes several files."""
+    return f"{stem}.safetensors.index.json"
+
+
+def shard_index(stem: str, names_by_shard: Sequence[Sequence[str]], total_bytes: int) -> str:
+    """Return the text of the index, given the names of the tensors in each file."""
+    weight_map: dict[str, str] = {}
+    for file_name, names in zip(shard_names(stem, len(names_by_shard)), names_by_shard, strict=True):
         weight_map |= dict.fromkeys(names, file_name)
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
 
 
 def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
