@@ -19,13 +19,13 @@ from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import build_optimizer
-from vidtune.distributed.context import DistContext, destroy_process_group
+from vidtune.distributed.context import DistContext, leave_process_group
 from vidtune.export.formats import write_pipeline
 from vidtune.jobs.train import TrainingJob
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.wan import Wan
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 
 RANKS = 2
 
@@ -80,7 +80,7 @@ def measure(scratch: Path, strategy: str) -> None:
     figures = ", ".join(f"{phase} {value:.2f}" for phase, value in peaks.items())
     limit = size / RANKS + size / 4
     print(f"{strategy}, rank {job.dist.rank}: {figures} GiB; shard + 25% of {size:.2f} is {limit:.2f}", file=sys.stderr)
-    destroy_process_group()
+    leave_process_group()
 
 
 def main(scratch: Path) -> None:

@@ -1,9 +1,13 @@
 """`UserError`, for problems that the user can mend, and helpers that word the common ones."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class UserError(Exception):
@@ -46,6 +50,23 @@ def out_of_memory(what: str, activity: str, host: bool) -> str:
     if host:
         lines.append("Offloading, the encoders and checkpoint.background_gib take host memory too.")
     return "\n".join(lines)
+
+
+def disk_problem(error: BaseException, activity: str = "") -> str | None:
+    """Return the message for a full disk or a path that cannot be used, or None if `error` is anything else.
+
+    Args:
+        error: Any exception.
+        activity: What the job was doing, to follow the word "while". It is empty if that is not known.
+    """
+    if not isinstance(error, OSError) or error.errno not in _FULL_DISK + _UNWRITABLE:
+        return None
+    what = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if error.errno in _FULL_DISK:
+        advice = "Free some space on that disk, or choose a folder on another."
+    else:
+        advice = "Check that path and its permissions, or choose another."
+    return f"{what}, while {activity}.\n{advice}" if activity else f"{what}.\n{advice}"
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

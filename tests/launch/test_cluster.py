@@ -136,7 +136,7 @@ def test_under_torchrun_only_a_nodes_first_error_is_shown(tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
-        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1"}, "each would train alone"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, "each would train alone"),
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "would overrule"),
         ({"ACCELERATE_MIXED_PRECISION": "bf16"}, "would overrule"),
         ({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, "the launcher started 4"),

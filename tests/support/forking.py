@@ -132,6 +132,7 @@ def _run_python(arguments, env, fork_workers):
     """Do in this process what `python ARGUMENTS` would do in the environment `env`."""
     os.environ.clear()
     os.environ.update(env)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # A worker would inherit its parent's replacements.
     # Fresh processes start from different random states, and ranks must agree in spite of that.
     importlib.import_module("torch").seed()
     importlib.import_module("numpy").random.seed()

@@ -12,9 +12,11 @@ from typing import Any
 
 from vidtune.cli import config_verbs, run_verbs
 from vidtune.cli.help import VERBS
-from vidtune.errors import UserError, suggest
+from vidtune.errors import UserError, disk_problem, suggest
 from vidtune.launch import cluster
+from vidtune.utils import console
 from vidtune.utils.signals import Interrupted
+from vidtune.utils.streams import forgiving_stream, protect_standard_streams
 
 
 def main() -> None:
@@ -23,6 +25,7 @@ def main() -> None:
     The exit status is 1 after a UserError or a plan that does not fit, 2 after a wrong flag, and 75 if a signal stopped
     a run that can be resumed.
     """
+    protect_standard_streams()
     arguments = [argument for argument in sys.argv[1:] if argument != "--json"]
     with _json_answer(enabled="--json" in sys.argv) as answer:
         try:
@@ -31,13 +34,16 @@ def main() -> None:
                 answer |= run_verbs.run(verb, arguments)
             else:
                 config_verbs.run(verb, arguments, answer)
-        except UserError as error:
-            answer["error"] = str(error)
-            cluster.print_error(str(error))
+        except (UserError, OSError) as error:
+            message = str(error) if isinstance(error, UserError) else disk_problem(error)
+            if message is None:
+                raise
+            answer["error"] = message
+            cluster.print_error(message)
             sys.exit(1)
         except Interrupted as stop:
             answer["error"] = str(stop)
-            print(stop, file=sys.stderr)
+            console.alert(str(stop))
             sys.exit(stop.exit_code)
         except KeyboardInterrupt:
             sys.exit(130)  # This came before or between jobs, where there is nothing to save.
@@ -64,7 +70,7 @@ def _json_answer(enabled: bool) -> Iterator[dict[str, Any]]:
     if not enabled:
         yield answer
         return
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as output:
+    with forgiving_stream(os.dup(sys.stdout.fileno()), like=sys.stdout) as output:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
             yield answer

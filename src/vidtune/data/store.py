@@ -282,6 +282,7 @@ class SampleStore:
         except video.UnusableVideo as error:
             if len(jobs) > 1:  # The damage may have spared some of the windows.
                 return [self._decode(job) for job in jobs]
+            _require_still_there(item.entry.path)
             self._skip(first, str(error))
             return [Fetched(first, broken=True)]
         decoded = []
@@ -308,6 +309,12 @@ class SampleStore:
             tensors = self.encoder.encode_clip(stage, fetched.clip)
         _require_finite(tensors, fetched.spec.item.entry.path)
         return tensors
+
+
+def _require_still_there(path: object) -> None:
+    """Stop if a clip's whole folder has gone, as when a mount drops. Skipping would train on empty batches."""
+    if isinstance(path, Path) and not (path.parent.is_dir() and any(path.parent.iterdir())):
+        raise UserError(f"The clips in {console.printable(path.parent)} have disappeared. Bring them back first.")
 
 
 def _window_identity(spec: SampleSpec) -> list[object]:

@@ -1,5 +1,6 @@
 """This process's place among the job's ranks, and the collectives that code outside the backends needs."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import distributed
 
 from vidtune.distributed.devices import select_device
 from vidtune.errors import UserError
+from vidtune.utils.torch_compat import set_default_group_timeout
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -18,6 +20,8 @@ Value = TypeVar("Value")
 # Ranks wait for each other through downloads, caching and saving, which can take hours. A rank that dies is
 # noticed by its launcher, and a node that dies by the scheduler, not by this timeout.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
+# The port on which the ranks meet if their launcher names none. It is torchrun's default too.
+_DEFAULT_PORT = "29500"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class DistContext:
 
         The variables are torchrun's: `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and `LOCAL_WORLD_SIZE`. Without them the
         process is alone, and no process group is made. A second call reuses the group that the first one joined.
+        Wrappers around srun and mpirun often leave out `LOCAL_WORLD_SIZE`, and the ranks then work it out together.
 
         Args:
             cp_size: The value of `strategy.context_parallel`.
@@ -67,7 +72,7 @@ class DistContext:
         rank = int(os.environ.get("RANK", "0"))
         world_size = int(os.environ.get("WORLD_SIZE", "1"))
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
         if world_size % cp_size:
             raise UserError(
                 f"strategy.context_parallel={cp_size} must divide the number of processes, which is {world_size}."
@@ -76,6 +81,8 @@ class DistContext:
         device = select_device(local_rank, local_world_size)
 
         if world_size > 1 and not distributed.is_initialized():
+            os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+            set_default_group_timeout(COLLECTIVE_TIMEOUT)
             distributed.init_process_group(
                 _process_group_backend(device),
                 init_method=os.environ.get("VIDTUNE_RENDEZVOUS", "env://"),
@@ -83,6 +90,8 @@ class DistContext:
                 world_size=world_size,
                 rank=rank,
             )
+        if "LOCAL_WORLD_SIZE" not in os.environ:
+            (local_world_size,) = cls(device, rank, world_size).all_reduce_max(local_rank + 1)
         return cls(device, rank, world_size, cp_size, local_rank, local_world_size)
 
     @property
@@ -183,9 +192,16 @@ def require_process_group(device: torch.device) -> None:
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
 
 
-def destroy_process_group() -> None:
-    """Leave the job's process group, if there is one."""
+def leave_process_group() -> None:
+    """Wait until every rank has done its work, and then leave the job's process group, if there is one.
+
+    A torchrun whose own ranks have ended waits only five minutes for the other nodes. If it then exits with the
+    rendezvous store, it ends the first rank too, which may still be exporting.
+    """
     if distributed.is_initialized():
+        # This fails if another rank has failed or been stopped, and that rank reports the reason.
+        with contextlib.suppress(RuntimeError):
+            distributed.all_reduce(torch.zeros(1))
         distributed.destroy_process_group()
 
 

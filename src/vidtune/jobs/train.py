@@ -39,9 +39,10 @@ from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.planning.monitor import MemoryMonitor
 from vidtune.runs import records
-from vidtune.runs.folder import Run, is_finished, update_result
+from vidtune.runs.claim import is_finished
+from vidtune.runs.folder import Run, update_result
 from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter
-from vidtune.training.dataloader import DataLoader
+from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.ema import EMA
 from vidtune.training.guards import Guards
@@ -178,7 +179,12 @@ class TrainingJob:
             trainer.train()
         except Interrupted:
             self.logger.close(failed=False)
+            self._update_result(status="interrupted")
             self.dist.barrier()  # The first rank to exit ends the others, so none may still be writing.
+            raise
+        except DataUnavailable:
+            self.logger.close(failed=True)
+            self.dist.barrier()
             raise
         except Exception:
             self.logger.close(failed=True)
@@ -194,7 +200,7 @@ class TrainingJob:
         backend.prepare(denoiser, build_optimizer(config, self.meta_denoiser))
         ema = EMA(backend, config.ema.decay) if config.ema.decay else None
         state = TrainingState(backend, ema)
-        writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib)
+        writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib, config)
         metrics = MetricsLogger(config, self.run, self.logger, is_first_rank=dist.rank == 0)
         checkpointer = Checkpointer(
             config.checkpoint, self.run, state, writer, self.data_fingerprint, metrics.held_out_losses

@@ -1,10 +1,10 @@
 """Reads the environment to tell whether torchrun, Accelerate or SLURM started this process as one rank of many."""
 
 import os
-import sys
 from pathlib import Path
 
 from vidtune.errors import UserError
+from vidtune.utils import console
 
 # The variables with which Accelerate would overrule the config, each with the values that mean "off".
 _ACCELERATE_OFF_VALUES = {
@@ -37,7 +37,8 @@ def refuse_conflicts(processes: int | None) -> None:
         if processes not in (None, int(world_size)):
             raise UserError(f"strategy.processes={processes}, but the launcher started {world_size}. Remove it.")
     else:
-        tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS") or "1"
+        # SLURM_NTASKS is only what was allocated. A batch script that does not call srun is one process all the same.
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or "1"
         if tasks != "1":
             raise UserError(
                 f"SLURM started {tasks} tasks without RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR: "
@@ -69,4 +70,4 @@ def print_error(message: str) -> None:
             return
         except OSError:
             pass  # Printing an error twice is better than not printing it.
-    print(f"Error: {message}", file=sys.stderr, flush=True)
+    console.alert(f"Error: {message}")

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.changes import changes
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
 from vidtune.config.validate import resolve_config, with_overrides
@@ -25,7 +26,9 @@ from vidtune.errors import UserError, out_of_memory
 from vidtune.launch import cluster
 from vidtune.launch.environment import process_count, worker_environments
 from vidtune.launch.processes import JobExit, run_ranks
-from vidtune.runs.folder import Run, claim_run, is_finished, step_of, update_result
+from vidtune.runs.claim import claim_run, is_finished
+from vidtune.runs.folder import Run, step_of, update_result
+from vidtune.runs.recovery import stored_config, stored_result
 from vidtune.utils import console
 from vidtune.utils.console import last_activity
 from vidtune.utils.files import read_json
@@ -105,15 +108,21 @@ def run_job(
             "arguments": arguments,
             "parent": os.getpid(),
         }
-        (job_folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-        (job_folder / "request.json").write_text(json.dumps(request))
+        try:
+            (job_folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+            (job_folder / "request.json").write_text(json.dumps(request))
+        except OSError as error:
+            raise UserError(
+                f"{job_folder.parent} cannot be written: {error.strerror}. Set TMPDIR to another folder."
+            ) from error
 
         # -P keeps the working directory off sys.path. It may be someone else's run folder, whose code must not run.
         command = [sys.executable, "-P", "-m", "vidtune.launch.worker", name]
         job_exit = run_ranks(command, worker_environments(processes, job_folder), inherited)
 
         _require_success(verb, job_folder, job_exit)
-        return read_json(job_folder / "answer.json") if cluster.rank() == 0 else {}
+        answer_file = job_folder / "answer.json"
+        return read_json(answer_file) if answer_file.exists() else {}
 
 
 def new_run_dir() -> str:
@@ -130,8 +139,8 @@ def _say_already_finished(run: Run, config: Config) -> None:
 
 def _choose_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
     """Replace `strategy=auto` with the settings that a `plan` job finds to fit this machine."""
-    if run.checkpoints:
-        _keep_numerics(run.config, config)
+    if run.checkpoints and (previous := stored_config(run)):
+        _keep_numerics(previous, config)
     plan = run_job("plan", config, config_dirs, for_training=True)
     if not plan["fits"]:
         raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
@@ -161,11 +170,15 @@ def _run_training_job(run: Run, config: Config, config_dirs: Iterable[str | Path
     except UserError as error:
         recorded = _record_end(run, status="failed", error=str(error))
         if recorded and 0 < _last_saved_step(run) < config.train.steps:
-            error.args = (f"{error}\n{_how_to_resume(run)}",)
+            error.args = (f"{error}\n{_how_to_resume(run, config, config_dirs)}",)
         raise
     except Interrupted as stop:
         _record_end(run, status="interrupted")
-        stop.args = (f"{stop} {_how_to_resume(run)}",)
+        stop.args = (f"{stop} {_how_to_resume(run, config, config_dirs)}",)
+        raise
+    except BaseException:
+        # A signal handler of the calling program, such as submitit's, has exited once the job had stopped.
+        _record_end(run, status="interrupted")
         raise
 
 
@@ -174,7 +187,8 @@ def _record_end(run: Run, **fields: str) -> bool:
 
     It does not if the job ended before it had reopened the run to resume it. The earlier job's result is then kept.
     """
-    if run.result["status"] != "running":
+    result = stored_result(run)
+    if result is None or result["status"] != "running":
         return False
     # On a full disk, the job's own error matters more than this one.
     with contextlib.suppress(OSError):
@@ -186,10 +200,15 @@ def _last_saved_step(run: Run) -> int:
     return max(map(step_of, run.checkpoints), default=0)
 
 
-def _how_to_resume(run: Run) -> str:
+def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> str:
     step = _last_saved_step(run)
     saved = f"Step {step} is saved" if step else "No step is saved yet"
-    return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
+    stored = stored_config(run)
+    if stored is None or storable(config) != config or changes(stored, config):
+        # The folder lacks the secrets in the URLs, or this job stopped before it had stored its settings.
+        return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
+    flags = [f"--config-dir={folder}" for folder in config_dirs]
+    return f"{saved}. To go on, run: {shlex.join(['vidtune', 'resume', str(run.dir), *flags])}"
 
 
 def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
@@ -203,12 +222,13 @@ def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
     # When one rank ends, the others fail in their next collective call. So only the earliest message gives the cause.
     first_end = min(job_folder.glob("end-*"), default=None)
     if first_end and first_end.suffix == ".error":
-        raise UserError(first_end.read_text(encoding="utf-8"))
+        message = first_end.read_text(encoding="utf-8")
+        raise UserError(message or f"The job failed, as it says above. {job_folder.parent} is full: set TMPDIR.")
 
     # The signal may have been sent to this process, or directly to a worker.
     signal_number = job_exit.signal
     if not signal_number and first_end:
-        signal_number = int(first_end.read_text())
+        signal_number = int(first_end.suffix.removeprefix("."))
     if signal_number:
         raise Interrupted(signal_number, RESUMABLE if verb == "train" else 128 + signal_number)
 

@@ -26,7 +26,7 @@ from vidtune.config.redaction import without_secrets
 from vidtune.launch.environment import gpu_count
 from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
-from vidtune.utils.signals import STOP_SIGNALS, Interrupted, catching_signals
+from vidtune.utils.signals import Interrupted, catching_signals, stop_signals
 
 # This process has no torch and no threads, so it is safe to fork, and a job's arguments need not be pickled.
 _FORK = multiprocessing.get_context("fork")
@@ -113,7 +113,7 @@ class JobPool:
                     signals_forwarded += 1
                     for job in running:
                         assert job.process.pid is not None
-                        os.kill(job.process.pid, signal_number)
+                        os.kill(job.process.pid, signal.SIGTERM if signal_number == signal.SIGPIPE else signal_number)
                 for job in _poll(running):
                     running.remove(job)
                     results[job.number] = job.result or _result_of_dead_job(job, quiet=bool(received))
@@ -156,7 +156,7 @@ class JobPool:
         # Outside the terminal's process group, the job gets each Ctrl-C only once, from the pool. A second one would
         # make it drop the step that it is saving.
         os.setpgid(0, 0)
-        for number in STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, signal.SIG_DFL)
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output_pipe, stream.fileno())

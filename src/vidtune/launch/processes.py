@@ -6,12 +6,12 @@ This takes the place of torchrun on one node. It needs neither torch nor a port,
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from vidtune.utils import console
 from vidtune.utils.signals import catching_signals
 
 # The time between SIGTERM and SIGKILL. A rank that is waiting in a collective call cannot act on SIGTERM.
@@ -37,7 +37,7 @@ def run_ranks(command: Sequence[str], environments: Sequence[Mapping[str, str]],
     second Ctrl-C kills them. `inherited` lists the file descriptors that stay open in the ranks.
     """
     children: list[subprocess.Popen[bytes]] = []
-    with catching_signals() as received:
+    with catching_signals(pass_on=True) as received:
         try:
             for environment in environments:
                 children.append(subprocess.Popen(command, env=environment, pass_fds=inherited))
@@ -78,7 +78,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]], received: list[int]) -> l
         if received and not asked_to_stop:
             asked_to_stop = True
             if received[0] == signal.SIGINT:
-                print("\nStopping. A step in progress is finished and saved; Ctrl-C again drops it.", file=sys.stderr)
+                console.alert("\nStopping. A step in progress is finished and saved; Ctrl-C again drops it.")
             for child in children:
                 child.terminate()
         if received.count(signal.SIGINT) > 1:

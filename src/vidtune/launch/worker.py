@@ -4,14 +4,13 @@ The job folder is temporary, and is not the run folder. It holds these files:
 
     config.yaml        From the parent: the resolved config.
     request.json       From the parent: the verb, its arguments, the folders to import from and the parent's process id.
-    answer.json        From rank 0: what the job returned.
-    end-TIME.error     From a rank that failed: the message for the user.
-    end-TIME.signal    From a rank that a signal stopped: the signal's number.
+    answer.json        From rank 0: what the job returned, if anything.
+    end-TIME.error     From a rank that failed: the message for the user, or nothing if it had to print that itself.
+    end-TIME.NUMBER    From a rank that the signal with this number stopped. It is empty, so it fits on a full disk.
     activity-RANK      From each rank: what it is doing, in case it is killed before it can write an error.
 """
 
 import contextlib
-import errno
 import gc
 import importlib
 import json
@@ -26,28 +25,29 @@ from types import FrameType
 from typing import NoReturn
 
 from vidtune.config.values import read_yaml
-from vidtune.errors import UserError, out_of_memory
+from vidtune.errors import UserError, disk_problem, out_of_memory
 from vidtune.launch import cluster
 from vidtune.launch.processes import end_with_parent
+from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.files import read_json, write_text
-from vidtune.utils.signals import RESUMABLE, STOP_SIGNALS, Interrupted
+from vidtune.utils.signals import RESUMABLE, Interrupted, stop_signals
+from vidtune.utils.streams import protect_standard_streams
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 # Importing torchao, which diffusers does if it is installed, makes these warn about kernels that are for other GPUs.
 _NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 
 
 def main(job_folder: Path) -> int:
     """Run the job and return 0. If it fails or is stopped, leave the reason in the job folder and exit at once."""
-    # Ctrl-C reaches the parent too, which passes it on as SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    protect_standard_streams()
     try:
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, _raise_interrupted)
+        for number in stop_signals():
+            # Ctrl-C reaches the parent too, which passes it on as SIGTERM.
+            signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _raise_interrupted)
         _run_job(job_folder)
     except Interrupted as stop:
-        _exit_with_reason(job_folder, "signal", str(stop.number), RESUMABLE)
+        _exit_with_reason(job_folder, str(int(stop.number)), "", RESUMABLE)
     except Exception as error:
         if "TORCHELASTIC_ERROR_FILE" in os.environ:
             # Under torchrun, report the error before the other ranks can notice it and fail in turn.
@@ -70,8 +70,8 @@ def describe_error(error: Exception) -> str:
         return out_of_memory(what, activity.text, False) + notes
     if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error):
         return out_of_memory("The host ran out of memory", activity.text, True) + notes
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{error}\nCheck that run.dir and data.cache_dir are writable folders with free space.{notes}"
+    if message := disk_problem(error, activity.text):
+        return message + notes
     return "The job crashed.\n" + "".join(traceback.format_exception(error)).rstrip()
 
 
@@ -92,10 +92,11 @@ def _run_job(job_folder: Path) -> None:
 
     # The work is done, so a signal that arrives now must not turn it into an interruption.
     _ignore_stop_signals()
-    if os.environ.get("RANK", "0") == "0":
-        write_text(job_folder / "answer.json", json.dumps(answer or {}))
+    if answer and os.environ.get("RANK", "0") == "0":
+        activity.note(f"handing over the result in {job_folder.parent}, which TMPDIR sets")
+        write_text(job_folder / "answer.json", json.dumps(answer))
     # This is imported by name because it needs torch, and nothing in this package may.
-    importlib.import_module("vidtune.distributed.context").destroy_process_group()
+    importlib.import_module("vidtune.distributed.context").leave_process_group()
 
 
 def _raise_interrupted(number: int, frame: FrameType | None) -> None:
@@ -103,23 +104,25 @@ def _raise_interrupted(number: int, frame: FrameType | None) -> None:
 
     Leaving by an exception removes half-written files. The loop installs its own handler, so that it can save first.
     """
+    _ignore_stop_signals()  # A signal to the process group arrives twice: directly, and from the parent.
     raise Interrupted(number)
 
 
 def _ignore_stop_signals() -> None:
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
 
 
 def _exit_with_reason(job_folder: Path, kind: str, text: str, status: int) -> NoReturn:
     """Write `text` to the file `end-TIME.KIND` for the parent to read, and exit with `status`."""
     _ignore_stop_signals()
+    path = job_folder / f"end-{time.time_ns()}.{kind}"
     try:
-        write_text(job_folder / f"end-{time.time_ns()}.{kind}", text)
+        write_text(path, text)
     except OSError:
-        print(text, file=sys.stderr)
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
+        console.alert(text)
+        with contextlib.suppress(OSError):
+            path.touch()
     # An orderly exit would wait for collective calls that the other ranks will never make.
     os._exit(status)
 

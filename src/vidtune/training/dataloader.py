@@ -35,6 +35,10 @@ _STEPS_AHEAD = 2
 StepSpecs = list[list[SampleSpec]]
 
 
+class DataUnavailable(UserError):
+    """Some rank could not read the clips of the next step. Every rank raises this, with the same message."""
+
+
 class DataLoader:
     """Iterates over the run's remaining steps, and yields this rank's micro-batches for each.
 
@@ -55,15 +59,17 @@ class DataLoader:
         # The latest step that was handed out, and how far this rank's substreams had been read by then.
         self._step = 0
         self._stream_positions = Cursors()
+        # Reading runs ahead of training, so the positions after each step wait here until that step is handed out.
+        self._positions_ahead = deque[Cursors]()
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
-        asked_at = time.perf_counter()
-        for micro_batches in steps:
+        while self._step < self._config.train.steps:
+            micro_batches = self._next_on_all_ranks(steps)
             self._step += 1
-            self.wait_seconds = time.perf_counter() - asked_at
+            if self._positions_ahead:
+                self._stream_positions = self._positions_ahead.popleft()
             yield micro_batches
-            asked_at = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the latest step, as JSON that fits any number of ranks. All ranks must call it.
@@ -86,6 +92,25 @@ class DataLoader:
         self._step = state["step"]
         self._stream_positions = dict(state["lanes"])
 
+    def _next_on_all_ranks(self, steps: Iterator[list[MicroBatch]]) -> list[MicroBatch]:
+        """Return this rank's next micro-batches, once all ranks have theirs, padded to the count of the fullest rank.
+
+        No rank begins a step that another cannot take, so they are all still able to save if one has lost its data.
+        """
+        asked_at = time.perf_counter()
+        micro_batches, failure = [], None
+        try:
+            micro_batches = next(steps)
+        except (UserError, OSError) as error:
+            failure = error
+        self.wait_seconds = time.perf_counter() - asked_at
+
+        count, any_failed = self._dist.all_reduce_max(len(micro_batches), int(bool(failure)))
+        if any_failed:
+            messages = self._dist.all_gather(failure and str(failure))
+            raise DataUnavailable(next(filter(None, messages))) from failure
+        return micro_batches + [self._micro_batch([]) for _ in range(max(count, 1) - len(micro_batches))]
+
     def _stream_order_key(self) -> str | None:
         """Return a hash of the settings that a position in a stream depends on, or None if nothing is streamed."""
         train, streams = self._config.train, self._dataset.sources.streams
@@ -107,23 +132,15 @@ class DataLoader:
         own_positions = range(dist.dp_rank, train.batch_size, dist.dp_size)
         order = StreamOrder(self._dataset.sources.streams, self._dataset.choices)
         reader = order.steps(steps, own_positions, self._stream_positions)
-        # Reading runs ahead of training, so the position after each step waits here until that step is handed out.
-        unconsumed_positions = deque[Cursors]()
+        self._positions_ahead = positions_ahead = deque[Cursors]()
 
         def read(_step: int) -> StepSpecs:
             specs, positions = next(reader)
-            unconsumed_positions.append(positions)
+            positions_ahead.append(positions)
             return group_by_bucket(specs, train.micro_batch)
 
         with closing(reader), closing(prefetch(read, steps, ahead=_STEPS_AHEAD, threads=1)) as step_specs:
-            for micro_batches in self._load(step_specs):
-                self._stream_positions = unconsumed_positions.popleft()
-                if train.micro_batch == 1:
-                    count = math.ceil(train.batch_size / dist.dp_size)
-                else:
-                    # The count depends on how many buckets each rank's samples fell into, which only that rank knows.
-                    count = max(dist.all_gather(len(micro_batches)))
-                yield micro_batches + [self._micro_batch([]) for _ in range(count - len(micro_batches))]
+            yield from self._load(step_specs)
 
     def _load(self, steps: Iterable[StepSpecs]) -> Iterator[list[MicroBatch]]:
         for finish in prefetch(self._load_in_background, steps, _STEPS_AHEAD):

@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -20,7 +20,7 @@ from vidtune.evaluation.validator import Validator
 from vidtune.models.adapter import Adapter
 from vidtune.optim import lr_multiplier
 from vidtune.training.callbacks import Callback, StepOutput
-from vidtune.training.dataloader import DataLoader
+from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.ema import EMA
 from vidtune.training.guards import Guards
 from vidtune.training.metrics import MetricsLogger
@@ -58,14 +58,16 @@ class Trainer:
         """Train up to `train.steps`, from the start or from the step that `load_checkpoint` restored.
 
         Raises:
-            Interrupted: If SIGINT, SIGTERM or SIGUSR1 reached any rank. A checkpoint has been saved by then.
+            Interrupted: If a signal to stop reached any rank. A checkpoint has been saved by then.
+            DataUnavailable: If any rank cannot read its clips. The steps before have been saved by then.
             UserError: If too many steps in a row had a loss or a gradient that is not finite.
         """
         for callback in (*self.callbacks, self.guards):
             callback.on_train_start(self.step)
         with self.metrics.open(self.step):
             self.validate_if_missing()
-            with catching_signals() as signals, self.checkpointer:
+            self.checkpointer.warn_of_surplus()
+            with catching_signals() as signals, self.checkpointer, self._saving_if_data_fails():
                 self.metrics.restart_clock()
                 # Closing the iterator waits for its background reads. Naming it keeps it open while an error or a stop
                 # signal unwinds, so that a stalled download cannot delay the job's exit.
@@ -145,11 +147,11 @@ class Trainer:
 
         - every `checkpoint.every_steps` steps, and once `checkpoint.every_minutes` have passed since the latest save;
         - before sample videos are generated, which is every `validation.sample_every_steps` steps;
-        - when a signal stops the run, and after the last step;
+        - when a signal stops the run, when the data can no longer be read, and after the last step;
         - by `validate`, if `checkpoint.keep_best` is on and the held-out loss is below that of every kept checkpoint.
 
         After a skipped step, the first two kinds wait for a step that succeeds. The base model at step 0 is never
-        saved, and an exception saves nothing.
+        saved, and an exception within a step saves nothing.
         """
         self.checkpointer.raise_if_write_failed()
         # Ranks have their own clocks and receive their own signals, so they have to agree on both.
@@ -227,6 +229,18 @@ class Trainer:
         # A signal that arrived during the last save or validation still stops the job before its export.
         (signal,) = self.dist.all_reduce_max(max(signals, default=0))
         self._stop_if(signal)
+
+    @contextlib.contextmanager
+    def _saving_if_data_fails(self) -> Iterator[None]:
+        """Save the finished steps if the data gives out. All ranks learn of that together, between two steps."""
+        try:
+            yield
+        except DataUnavailable:
+            self.flush_metrics()
+            if self.step != self.checkpointer.saved_step:
+                self.save_checkpoint()
+            self.checkpointer.wait()
+            raise
 
     def _stop_if(self, signal: int) -> None:
         if signal:

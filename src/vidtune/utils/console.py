@@ -1,10 +1,12 @@
 """What a job tells its user: messages, tables, progress bars, and what each rank was doing when it failed.
 
-Only rank 0 prints. Text is printed as it is, with none of rich's markup.
+Only rank 0 prints. Text is printed as it is, with none of rich's markup, and with control characters escaped.
 """
 
 import contextlib
 import os
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from time import monotonic
@@ -17,12 +19,34 @@ from rich.table import Table
 
 _console = Console(markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
 _LOG_EVERY_SECONDS = 15
+# The characters that a terminal acts on or that break a line, those that reverse the text, and the surrogates that
+# stand for the bytes of a badly encoded file name.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(name: object) -> str:
+    r"""Return a name or a caption as one line, with each control character written out, as in `\n` or `\x1b`.
+
+    Whatever prints escapes all of these but the newline. So use this for a name from a dataset that goes into a
+    message, where a newline could otherwise pass for the start of another message.
+    """
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(name))
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def say(text: str = "") -> None:
-    """Print a line. Characters that cannot be encoded, as in a badly encoded file name, are escaped."""
+    """Print one or more lines."""
     # Soft wrapping keeps paths and code whole for copying.
-    _console.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)
+    _console.print(_printable_lines(text), soft_wrap=True)
+
+
+def alert(text: str) -> None:
+    """Print to standard error, from any rank. This never raises, since it is used on the way to saving or exiting."""
+    with contextlib.suppress(OSError):
+        print(_printable_lines(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -32,11 +56,11 @@ def warn(text: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print an indented table without borders. A cell that is too wide is folded rather than cut."""
-    grid = Table(*header, box=None, padding=(0, 0, 0, 2))
+    grid = Table(*map(printable, header), box=None, padding=(0, 0, 0, 2))
     for column in grid.columns:
         column.overflow = "fold"
     for row in rows:
-        grid.add_row(*map(str, row))
+        grid.add_row(*map(printable, row))
     _console.print(grid)
 
 

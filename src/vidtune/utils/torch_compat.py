@@ -5,11 +5,13 @@ and its tests to be checked. Importing this module imports torch, so the command
 """
 
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend
 from torch.nn.parallel import DistributedDataParallel
@@ -98,6 +100,12 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     Unlike `DTensor.to_local`, this does not go through autograd.
     """
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_default_group_timeout(timeout: timedelta) -> None:
+    """Set the timeout of each process group that is later made without one, as DeepSpeed's and FSDP's are."""
+    distributed_c10d.default_pg_timeout = timeout
+    distributed_c10d.default_pg_nccl_timeout = timeout
 
 
 def exclude_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
