@@ -73,7 +73,7 @@ def run(verb: str | None, arguments: list[str], answer: Answer) -> None:
     else:
         answer |= start(verb, folders, config)
     if "dir" in answer:
-        _show_samples(Path(answer["dir"]))
+        show_samples(Path(answer["dir"]))
 
 
 def start(verb: str, folders: list[Path], config: Config) -> Answer:
@@ -191,7 +191,7 @@ def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
     return answer
 
 
-def _show_samples(folder: Path) -> None:
+def show_samples(folder: Path) -> None:
     """Show a finished run's sample videos in the terminal and write its report, if it has any videos."""
     # The weights are safe by now, so a report that cannot be written does not make the job a failure.
     with contextlib.suppress(UserError):

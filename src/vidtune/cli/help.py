@@ -27,8 +27,8 @@ VERBS = {
     "train": VerbHelp(
         "Fine-tune a model and export its weights (the default)",
         "Fine-tune a model and export its weights. The job checks its config, encodes the dataset into the cache, "
-        "trains with one process for each GPU, and writes the result to export/ in the run folder. To resume a run, "
-        "repeat its command with the same run.dir.",
+        "trains with one process for each GPU, and writes the result to export/ in the run folder. Repeating the "
+        "command with the same run.dir resumes the run, as `vidtune resume` does.",
         (
             "vidtune train model=wan1_3b select=lora data=folder data.path=clips run.dir=runs/first",
             "vidtune train model=svd select=temporal data=folder data.path=clips 'data.size=[320,512]'",
@@ -36,6 +36,16 @@ VERBS = {
             "vidtune train -m select=lora,temporal optim.lr=1e-4,3e-4",
         ),
         ("data.path", "data.size", "data.frames", "train.steps", "train.batch_size", "optim.lr", "run.dir"),
+    ),
+    "resume": VerbHelp(
+        "Continue a run from its last checkpoint, with its own settings",
+        "Continue a run from its last checkpoint. It uses the config that the run saved, so only the settings that you "
+        "give here change. To train a finished run further, raise train.steps.",
+        (
+            "vidtune resume runs/first",
+            "vidtune resume runs/first train.steps=4000 optim.lr=5e-5",
+            "vidtune resume runs/first strategy=fsdp data.path=/mnt/clips",
+        ),
     ),
     "plan": VerbHelp(
         "Estimate a job's GPU memory, host memory and disk space",
@@ -91,7 +101,11 @@ VERBS = {
         "Write the weights of a run's checkpoint for diffusers or ComfyUI",
         "Write the weights of a run's checkpoint as a LoRA file, a diffusers pipeline or a ComfyUI file, and verify "
         "them by reading them back. It needs only a CPU, whichever strategy trained the run.",
-        ("vidtune export runs/first --format merged --out merged", "vidtune export runs/first --best --format comfyui"),
+        (
+            "vidtune export runs/first --format merged --out merged",
+            "vidtune export runs/first --best --format comfyui",
+            "vidtune export runs/first --format merged model.path=/mnt/wan",
+        ),
     ),
     "report": VerbHelp(
         "Write an HTML report on a run or a sweep",
@@ -119,6 +133,7 @@ Examples:
   vidtune model=wan1_3b select=lora data=folder data.path=clips
   vidtune -m select=lora,temporal optim.lr=1e-4,3e-4
   vidtune plan model=wan14b_i2v strategy=auto hardware.gpus=8 hardware.gpu_gib=80
+  vidtune resume runs/first train.steps=4000
   vidtune export runs/first --format merged --out merged"""
 
 

@@ -1,19 +1,19 @@
-"""The verbs that take a run folder: sample, export and report.
+"""The verbs that take a run folder: resume, sample, export and report.
 
 They read the config that the run saved, so later edits to conf/ do not affect them.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vidtune.cli import config_verbs
 from vidtune.cli.help import verb_parser
-from vidtune.config.search import plugin_packages
+from vidtune.cli.stored_run import choose_checkpoint, config_to_resume
+from vidtune.config.search import outside_dirs
 from vidtune.errors import UserError
 from vidtune.launch import launcher
 from vidtune.reporting.page import write_report
-from vidtune.runs.folder import Run
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
@@ -28,6 +28,12 @@ _SAMPLE_SETTINGS = (
     "guidance",
     "size",
     "frames",
+)
+# The keys that have an effect on an export, and on sampling. Their verbs refuse to override any other.
+_EXPORT_KEYS = ("model",)
+_SAMPLE_KEYS = (
+    *("model", "data", "precision", "memory.chunks", "memory.vae"),
+    *(f"validation.{name}" for name in _SAMPLE_SETTINGS),
 )
 
 
@@ -47,7 +53,20 @@ def parse(verb: str, arguments: list[str]) -> argparse.Namespace:
     """Parse a verb's arguments. `--help` prints the help and exits, and a wrong flag exits with status 2."""
     parser = verb_parser(verb)
     VERBS[verb].add_flags(parser)
-    return parser.parse_args(arguments)
+    return parser.parse_intermixed_args(arguments)
+
+
+def _add_resume_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=absolute_path, help="the run's folder")
+    _add_config_flags(parser, example="train.steps=2000")
+
+
+def _resume(options: argparse.Namespace) -> dict[str, Any]:
+    config = config_to_resume(options.run, options.overrides, options.config_dir)
+    answer = config_verbs.start("train", outside_dirs(options.config_dir), config)
+    if "dir" in answer:
+        config_verbs.show_samples(options.run)
+    return answer
 
 
 def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
@@ -92,13 +111,15 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _sample(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _checkpoint_from_flags(options)
+    run, checkpoint, config = choose_checkpoint("sample", options, _SAMPLE_KEYS)
+    if run is None and options.out is None:
+        raise _no_run_folder(checkpoint)
     settings = {key: getattr(options, key) for key in _SAMPLE_SETTINGS if getattr(options, key) is not None}
     if options.images:
         settings["images"] = [str(image) for image in options.images]
     out = str(options.out) if options.out else None
     arguments = {"checkpoint": checkpoint, "out": out, "base": options.base, "settings": settings}
-    return launcher.run_job("sample", run.config, options.config_dir, **arguments)
+    return launcher.run_job("sample", config, options.config_dir, **arguments)
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
@@ -124,10 +145,14 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint = _checkpoint_from_flags(options)
-    out = options.out or run.dir / (f"export-{options.format}" if options.format else "export")
+    run, checkpoint, config = choose_checkpoint("export", options, _EXPORT_KEYS)
+    out = options.out
+    if out is None:
+        if run is None:
+            raise _no_run_folder(checkpoint)
+        out = run.dir / (f"export-{options.format}" if options.format else "export")
     arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
-    return launcher.run_job("export", run.config, options.config_dir, **arguments)
+    return launcher.run_job("export", config, options.config_dir, **arguments)
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
@@ -147,6 +172,7 @@ def _report(options: argparse.Namespace) -> dict[str, Any]:
 
 
 VERBS = {
+    "resume": RunVerb(_add_resume_flags, _resume),
     "sample": RunVerb(_add_sample_flags, _sample),
     "export": RunVerb(_add_export_flags, _export),
     "report": RunVerb(_add_report_flags, _report),
@@ -160,6 +186,13 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
         help="a run folder, which stands for its newest intact checkpoint, or the folder of one checkpoint in it",
     )
     parser.add_argument("--best", action="store_true", help="take the checkpoint with the lowest held-out loss")
+    _add_config_flags(parser, example="model.path=FOLDER for a base model that has moved")
+
+
+def _add_config_flags(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help=f"changes to the run's config, such as {example}"
+    )
     parser.add_argument(
         "--config-dir",
         action="append",
@@ -170,30 +203,5 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _checkpoint_from_flags(options: argparse.Namespace) -> tuple[Run, str]:
-    """Return the run, and the path of the checkpoint to use.
-
-    The path may be the run folder itself, for which the job takes the newest intact checkpoint.
-    """
-    target: Path = options.run
-    is_checkpoint = target.parent.name == "checkpoints" and target.name.startswith("step-")
-    run = Run(target.parents[1] if is_checkpoint else target)
-    _require_trusted(run.config.model.adapter, options.config_dir)
-    if is_checkpoint and options.best:
-        raise UserError(f"{target} is one checkpoint already. Remove --best, or give the run folder.")
-    if not run.checkpoints:
-        raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
-    return run, str(run.best_checkpoint if options.best else target)
-
-
-def _require_trusted(adapter: str, config_dirs: Sequence[str]) -> None:
-    """Refuse an adapter that is neither built in nor a plugin, unless the user has given a `--config-dir`.
-
-    Importing a module runs its code, and a run folder may come from anyone.
-    """
-    packages = ("vidtune.models", *plugin_packages())
-    if not config_dirs and not adapter.startswith(tuple(f"{package}." for package in packages)):
-        raise UserError(
-            f"This run names the adapter {adapter}, which is neither built in nor an installed plugin.\n"
-            "If you trust that code, add --config-dir with the folder that holds its module."
-        )
+def _no_run_folder(checkpoint: str) -> UserError:
+    return UserError(f"{checkpoint} is not in a run folder, where the result would go. Give a new folder with --out.")

@@ -41,7 +41,7 @@ def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
     Raises:
         UserError: If a key is unknown, a value is invalid, or a setting conflicts with another or has no effect.
     """
-    return to_config(_compose(hydra_overrides(overrides, outside_dirs(config_dirs))))
+    return to_config(compose_unresolved(hydra_overrides(overrides, outside_dirs(config_dirs))))
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -51,7 +51,7 @@ def to_config(composed: DictConfig) -> Config:
 
 def hydra_settings(arguments: Sequence[str]) -> DictConfig:
     """Return the `hydra` node that all jobs of a command share. `arguments` come from `hydra_overrides`."""
-    return _compose(_fixed(arguments), with_hydra=True).hydra
+    return compose_unresolved(_fixed(arguments), with_hydra=True).hydra
 
 
 def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
@@ -85,7 +85,7 @@ def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
             options = options[0].filter(list(groups[group]))
         for option in options:
             if not groups[group][as_override(option)].is_relative_to(BUILT_IN):
-                _compose(hydra_overrides([*fixed_groups, f"{group}={option}"], folders))
+                compose_unresolved(hydra_overrides([*fixed_groups, f"{group}={option}"], folders))
 
 
 def through_hydra(task: Callable[[DictConfig], object], arguments: Sequence[str]) -> None:
@@ -105,7 +105,8 @@ def through_hydra(task: Callable[[DictConfig], object], arguments: Sequence[str]
             hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
     except (InterpolationResolutionError, MissingMandatoryValue) as error:
         if "--resolve" in arguments:
-            _resolved_values(_compose(overrides))  # Hydra's error names no key in this case, and this one does.
+            # Hydra's error names no key in this case, and this one does.
+            _resolved_values(compose_unresolved(overrides))
         raise unresolved(error) from error
     except ConfigCompositionException as error:
         raise diagnose(error, overrides, _compose_with_hydra, is_sweep="--multirun" in arguments) from error
@@ -138,7 +139,8 @@ def _fixed(arguments: Sequence[str]) -> list[str]:
     return [text for text in arguments if not parse_override(text).is_sweep_override()]
 
 
-def _compose(arguments: Sequence[str], with_hydra: bool = False) -> DictConfig:
+def compose_unresolved(arguments: Sequence[str], with_hydra: bool = False) -> DictConfig:
+    """Return what Hydra composes from the result of `hydra_overrides`, with its interpolations still in place."""
     with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         try:
             return hydra.compose("config", list(arguments), return_hydra_config=with_hydra)

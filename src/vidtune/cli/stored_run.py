@@ -1,0 +1,115 @@
+"""Finds the config and the checkpoint that the arguments of `vidtune resume`, `export` or `sample` stand for."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from vidtune.config.changes import changes
+from vidtune.config.compose import compose
+from vidtune.config.overrides import parse_override
+from vidtune.config.schema import Config
+from vidtune.config.search import plugin_packages
+from vidtune.config.stored import override_stored
+from vidtune.errors import UserError
+from vidtune.runs import recovery
+from vidtune.runs.folder import Run, best_checkpoint, step_of
+
+
+class ChosenCheckpoint(NamedTuple):
+    """What `export` or `sample` is to work on."""
+
+    # This is None for a checkpoint that has been copied out of its run.
+    run: Run | None
+    # A checkpoint's folder, or the run's, for which the job takes the newest intact checkpoint.
+    path: str
+    config: Config
+
+
+def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequence[str]) -> Config:
+    """Return the config of the run in `folder`, with the overrides applied and with `run.dir` set to that folder."""
+    if recovery.is_checkpoint(folder):
+        raise UserError(
+            f"{folder} is one checkpoint, and a run resumes from its newest. Give the run's folder, or start one from "
+            "this checkpoint by copying it into checkpoints/ in a new folder."
+        )
+    run = Run(folder)
+    _require_run(run)
+    config = recovery.stored_config(run)
+    if config is None:
+        raise UserError(
+            f"{run.config_file} is missing or damaged, and no checkpoint has a copy.\n"
+            f"Repeat the training command with run.dir={shlex.quote(str(folder))}, which writes it again."
+        )
+    _require_trusted(config.model.adapter, config_dirs)
+    config.run.dir = str(folder)  # The folder may have been moved.
+    return override_stored(config, overrides, config_dirs) if overrides else config
+
+
+def choose_checkpoint(verb: str, options: argparse.Namespace, keys: Sequence[str]) -> ChosenCheckpoint:
+    """Read the run, `--best`, `--config-dir` and the overrides of a verb, which may change only these `keys`."""
+    target: Path = options.run
+    in_a_run = target.parent.name == "checkpoints" and target.name.startswith("step-")
+    is_checkpoint = in_a_run or recovery.is_checkpoint(target)
+    if is_checkpoint and options.best:
+        raise UserError(f"{target} is one checkpoint already. Remove --best, or give the run folder.")
+
+    if is_checkpoint and not in_a_run:
+        run, stored = None, recovery.config_in(target)
+    else:
+        run = Run(target.parents[1] if in_a_run else target)
+        _require_run(run)
+        stored = recovery.stored_config(run)
+        if stored:
+            recovery.warn_if_config_is_lost(run)
+    config = _config_for(verb, stored, options, keys)
+
+    if run and not run.checkpoints:
+        raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
+    if run and options.best:
+        target = best_checkpoint(run, recovery.stored_metrics(run, step_of(run.checkpoints[-1])))
+    return ChosenCheckpoint(run, str(target), config)
+
+
+def _config_for(verb: str, stored: Config | None, options: argparse.Namespace, keys: Sequence[str]) -> Config:
+    names = [parse_override(text).key_or_group for text in options.overrides]
+    for text, name in zip(options.overrides, names, strict=True):
+        if not any(f"{name}.".startswith(f"{key}.") for key in keys):
+            sections = ", ".join(key if "." in key else f"{key}.*" for key in keys)
+            raise UserError(f"{text} has no effect on `vidtune {verb}`, which takes {sections}. Remove it.")
+
+    if stored is None:
+        if "model" not in names:
+            raise UserError(
+                f"The config.yaml of {options.run} is missing or damaged, and no checkpoint has a copy.\n"
+                f"Name its model as you did for training: vidtune {verb} RUN model=PRESET model.path=FOLDER"
+            )
+        return compose(*options.overrides, config_dirs=options.config_dir)
+
+    _require_trusted(stored.model.adapter, options.config_dir)
+    if not options.overrides:
+        return stored
+    config = override_stored(stored, options.overrides, options.config_dir)
+    for change in changes(stored, config):
+        if change.key.startswith("model.") and change.objection:
+            raise UserError(f"{options.run} cannot be used with {change}: {change.objection}. Remove the override.")
+    return config
+
+
+def _require_run(run: Run) -> None:
+    if recovery.stored_result(run) is None and not any(map(recovery.is_checkpoint, run.checkpoints)):
+        raise UserError(f"{run.dir} is not a run folder: it has no result.json and no checkpoint.")
+
+
+def _require_trusted(adapter: str, config_dirs: Sequence[str]) -> None:
+    """Refuse an adapter that is neither built in nor a plugin, unless the user has given a `--config-dir`.
+
+    Importing a module runs its code, and a run folder may come from anyone.
+    """
+    packages = ("vidtune.models", *plugin_packages())
+    if not config_dirs and not adapter.startswith(tuple(f"{package}." for package in packages)):
+        raise UserError(
+            f"This run names the adapter {adapter}, which is neither built in nor an installed plugin.\n"
+            "If you trust that code, add --config-dir with the folder that holds its module."
+        )
