@@ -1,7 +1,9 @@
 """Encodes a whole dataset into pre-encoded tar shards, for `vidtune cache data.shards_out=DIR`."""
 
 import dataclasses
+import functools
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,12 +12,14 @@ from vidtune.data.cache import stable_hash, version_of
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.map_dataset import MapDataset
-from vidtune.data.sources.tar_shards import redact_url
+from vidtune.data.sources.tar_shards import redact_url, shards_in
 from vidtune.data.store import SampleStore
 from vidtune.data.streams import encoded
+from vidtune.data.streams.existing_shard import ExistingShard
 from vidtune.errors import UserError
 from vidtune.utils import console
 from vidtune.utils.files import require_space
+from vidtune.utils.outputs import Output
 
 _CLIPS_PER_SHARD = 128
 
@@ -24,42 +28,128 @@ class ShardWriter:
     """Writes one encoded shard for each tar shard of the source, or for every 128 of its files.
 
     Each shard is made by one rank of one machine, from its own part of the dataset, so no rank waits for another. A
-    shard that is already up to date is left alone, so an interrupted job goes on where it stopped.
+    shard that is already up to date is left alone, so an interrupted job goes on where it stopped. The only file that
+    is ever replaced is an encoded shard of the same dataset that is damaged or out of date.
     """
 
     def __init__(self, data: DataConfig, sources: Datasets, store: SampleStore) -> None:
         self._data = data
-        self._sources = sources
+        self._settings = sources.settings(data)
         self._source = sources.all[0]
         self._store = store
         self._folder = Path(str(data.shards_out))
+        count = self._shard_count()
+        self._paths = [self._folder / f"{index:05d}-of-{count:05d}.tar" for index in range(count)]
 
     def write(self, rank: int, world_size: int) -> list[int]:
         """Write this rank's shards, and return the number of clips in each one that was not already there."""
-        settings = self._sources.settings(self._data)
-        count = self._shard_count()
-        ending = f"-of-{count:05d}.tar"
-        if others := [path for path in self._folder.glob("[!.]*.tar") if not path.name.endswith(ending)]:
-            raise UserError(f"{others[0]} belongs to another dataset. Give data.shards_out a folder of its own.")
+        own_indices = range(self._data.machine, len(self._paths), self._data.machines)[rank::world_size]
+        # Whatever is refused is refused before the first clip is encoded.
+        self._refuse_other_tars(own_indices)
+        to_write = self._missing_or_stale(own_indices)
 
-        own_indices = range(self._data.machine, count, self._data.machines)[rank::world_size]
         clip_counts = []
-        with console.Progress("Encoding shards", len(own_indices)) as progress:
-            for index in own_indices:
-                path = self._folder / f"{index:05d}{ending}"
-                origin, clips = self._inputs_of(index)
-                stored = encoded.stored_header(path)
-                if stored:
-                    encoded.require_settings(str(path), stored["settings"], settings)
-                if not stored or stored.get("origin") != origin:
-                    header = {"settings": settings, "origin": origin}
-                    empty_caption = self._store.pack_empty_caption()
-                    clip_counts.append(encoded.write_shard(path, header, empty_caption, self._encode(clips)))
+        with console.Progress("Encoding shards", len(own_indices), len(own_indices) - len(to_write)) as progress:
+            for index in to_write:
+                clip_counts.append(self._write_shard(index))
                 progress.advance()
         # Only a rank that wrote every shard can tell that the whole dataset has no usable clip.
-        if clip_counts and not any(clip_counts) and len(clip_counts) == count:
+        if clip_counts and not any(clip_counts) and len(clip_counts) == len(self._paths):
             raise self._source.skips.nothing_left()
         return clip_counts
+
+    def _refuse_other_tars(self, own_indices: range) -> None:
+        """Refuse a folder with tar shards of anything else, since training would stream those too."""
+        indices = {str(path): index for index, path in enumerate(self._paths)}
+        found = shards_in(self._folder, depth=1)
+        if others := [name for name in found if name not in indices]:
+            raise UserError(f"{others[0]} belongs to another dataset. Give data.shards_out a folder of its own.")
+        # The other ranks and machines check their own shards. One of those shows whose folder this is.
+        if shares_of_others := [indices[name] for name in found if indices[name] not in own_indices]:
+            self._examine(shares_of_others[0])
+        if not isinstance(self._source, MapDataset) and Path(str(self._data.path)).resolve() == self._folder.resolve():
+            raise UserError(
+                f"data.shards_out={self._folder} is also data.path, where the new shards would hide the raw ones in "
+                "its subfolders. Give data.shards_out a folder of its own."
+            )
+
+    def _missing_or_stale(self, indices: range) -> list[int]:
+        existing = [index for index in indices if os.path.lexists(self._paths[index])]
+        up_to_date = set()
+        if existing:
+            with console.Progress("Checking existing shards", len(existing)) as progress:
+                for index in existing:
+                    if not self._needs_writing(index):
+                        up_to_date.add(index)
+                    progress.advance()
+        return [index for index in indices if index not in up_to_date]
+
+    def _needs_writing(self, index: int) -> bool:
+        existing = self._examine(index)
+        if existing is None:
+            return True
+        if not existing.is_whole:
+            console.warn(f"{self._paths[index]} is cut short or damaged, and will be written again.")
+            return True
+        return not self._is_current(existing, index)
+
+    def _examine(self, index: int) -> ExistingShard | None:
+        """Return what lies at a shard's path, if anything. Raise `UserError` unless it is a shard of this dataset."""
+        path = self._paths[index]
+        existing = ExistingShard.read(path)
+        Output(path, "data.shards_out").require_replaceable("an encoded shard", lambda _: existing is not None)
+        if existing is None:
+            return None
+        if existing.header:
+            encoded.require_settings(str(path), existing.header["settings"], self._settings)
+        if existing.clips and not self._is_current(existing, index) and not self._has_clips_of(existing, index):
+            raise UserError(
+                f"{path} belongs to another dataset, with clips such as {next(iter(existing.clips))}, and is kept.\n"
+                "Give data.shards_out a folder of its own, or delete the shards that you no longer want."
+            )
+        return existing
+
+    def _is_current(self, existing: ExistingShard, index: int) -> bool:
+        origin, _ = self._inputs_of(index)
+        return existing.header is not None and existing.header.get("origin") == origin
+
+    def _has_clips_of(self, existing: ExistingShard, index: int) -> bool:
+        """Return whether a shard is of this dataset, which may have been edited or moved since.
+
+        An edited dataset still has some of the shard's clips at their paths. A moved one has most of their contents.
+        """
+        source = self._source
+        if isinstance(source, MapDataset):
+            if not self._listed_paths.isdisjoint(existing.clips):
+                return True
+            _, clips = self._inputs_of(index)
+        else:
+            address = source.addresses[index]
+            if any(name.startswith(f"{redact_url(address)}/") for name in existing.clips):
+                return True
+            clips = source.probe_all(address)
+        digests = {clip.item.digest for clip in clips if clip.item}
+        return 2 * sum(digest in digests for digest in existing.clips.values()) > len(existing.clips)
+
+    @functools.cached_property
+    def _listed_paths(self) -> set[str]:
+        assert isinstance(self._source, MapDataset)
+        return {str(entry.path) for entry in self._source.listing.entries}
+
+    def _write_shard(self, index: int) -> int:
+        path = self._paths[index]
+        origin, clips = self._inputs_of(index)
+        header = {"settings": self._settings, "origin": origin}
+        with Output(path, "data.shards_out").writing_file() as draft:
+            count = encoded.write_shard(draft, header, self._store.pack_empty_caption(), self._encode(clips))
+            # Hours may have passed since the first look, in which another job could have written here.
+            existing = self._examine(index)
+            if existing and existing.clips and not count:
+                raise UserError(
+                    f"No clip of {path} can be read from {self._source.layout} any more, so that shard is kept.\n"
+                    "Restore the clips, or delete the shard."
+                )
+        return count
 
     def _shard_count(self) -> int:
         if isinstance(self._source, MapDataset):
@@ -92,6 +182,6 @@ class ShardWriter:
                 raise UserError(f"{self._source.layout} is already encoded. Train on it as it is.")
             if packed := self._store.pack_item(clip.item, self._data.variants):
                 size = sum(map(len, packed.values()))
-                require_space(self._folder, size, "The next clip", "Free some, and run again.")
+                require_space(self._folder, size, "The next clip", "Free some space there, and run again.")
                 metadata = {key: value for key, value in clip.entry.metadata.items() if key in used_keys}
                 yield dataclasses.replace(clip, entry=dataclasses.replace(clip.entry, metadata=metadata)), packed
