@@ -20,7 +20,7 @@ from vidtune.config.schema import Config
 from vidtune.config.values import to_yaml
 from vidtune.data import video
 from vidtune.reporting import charts, preview
-from vidtune.reporting.page import build_gallery, report_html
+from vidtune.reporting.page import build_gallery, report_html, write_report
 from vidtune.reporting.ranking import paired_difference, rank_runs, t_quantile
 from vidtune.reporting.reading import read_runs
 from vidtune.runs import records
@@ -48,6 +48,22 @@ def write_run(folder, losses=CLIPS, *, lr=1e-4, seed=0, status="completed", size
         video.write(place / "00.mp4", np.full((5, 32, 48, 3), 40 + step, np.uint8), 8)
         records.SampleIndex(place, step, [records.SampleVideo("00.mp4", prompt, None, 0, 8)]).write()
     return folder
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    run, page = write_run(tmp_path / "run"), tmp_path / "page.html"
+    page.write_text("<p>My notes on a vidtune report</p>")
+    with pytest.raises(vidtune.UserError, match=r"page\.html is not a report that vidtune wrote, and is kept.*--out"):
+        write_report([run], page)
+    assert page.read_text() == "<p>My notes on a vidtune report</p>"
+    with pytest.raises(vidtune.UserError, match=r"cannot be written: Not a directory.*--out"):
+        write_report([run], page / "sub.html")
+
+    page.write_text("")
+    write_report([run], page)
+    (link := tmp_path / "link.html").symlink_to(page)
+    write_report([write_run(tmp_path / "second")], link)
+    assert link.is_symlink() and "<h1>second</h1>" in page.read_text()
 
 
 def shifted(*by):

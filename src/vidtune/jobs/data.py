@@ -23,6 +23,7 @@ from vidtune.models.factory import open_adapter, uses_preset_weights
 from vidtune.training.dataset import buckets_for
 from vidtune.types import Bucket
 from vidtune.utils import console
+from vidtune.utils.files import absolute_path
 from vidtune.utils.modules import CPU
 
 # The report on one clip. Its keys are part of what `--json` prints.
@@ -44,6 +45,8 @@ def run(config: Config) -> dict[str, Any]:
     data = config.data
     if data.shards_out:
         raise UserError("data.shards_out is for `vidtune cache`. Remove it.")
+    path = absolute_path(data.sheet)
+    contact_sheet.require_sheet_path(path)
     adapter, has_tokenizer = _open_adapter_offline(config.model)
     # An empty identity means that encoded shards are not compared with the encoders, whose weights may be absent.
     datasets = Datasets.open(data, buckets_for(data, adapter), Memo(None), identity=dict)
@@ -73,7 +76,6 @@ def run(config: Config) -> dict[str, Any]:
         console.warn(
             f"only the first {data.inspect_limit} clips of a dataset were read. data.inspect_limit=null reads all."
         )
-    path = Path(data.sheet).expanduser().absolute()
     if sheet.strips:
         contact_sheet.write_sheet(path, sheet.strips)
         console.say(f"Contact sheet of {len(sheet.strips)} clips: {path}")

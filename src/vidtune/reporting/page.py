@@ -19,7 +19,7 @@ from vidtune.reporting import charts
 from vidtune.reporting.ranking import CONFIDENCE, RANKED_APART_NOTE, Ranking, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
 from vidtune.runs.records import SampleVideo
-from vidtune.utils.files import write_text
+from vidtune.utils.outputs import Output
 
 _TEMPLATES = Path(__file__).parent / "templates"
 # Okabe and Ito's colours, which stay distinct under colour blindness, and three more.
@@ -29,17 +29,25 @@ _DASHES = ("none", "6 3", "2 3")
 _SMOOTHING_STEPS = 10
 _VIDEO_BUDGET_BYTES = 64 * 2**20
 _MAX_VIDEOS_PER_ROW = 8
+# Every version's report has had this line of templates/report.html, by which it is told from other pages.
+_MARK = '<p class="quiet">vidtune report · '.encode()
+_MARK_WITHIN_BYTES = 2**20
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
-    """Write the report on all runs in `folders` to the HTML file `out`."""
+    """Write the report on all runs in `folders` to the HTML file `out`, which may replace only an earlier report."""
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file.")
+    output = Output(out, "`vidtune report --out`")
+    output.require_replaceable("a report", _is_report)
     page = report_html(folders)
-    try:
-        write_text(out, page)
-    except OSError as error:
-        raise UserError(f"{out} cannot be written: {error.strerror}. Choose another place with --out.") from error
+    with output.writing_file() as draft:
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK in file.read(_MARK_WITHIN_BYTES)
 
 
 def report_html(folders: Sequence[Path]) -> str:
