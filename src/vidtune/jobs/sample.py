@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +36,8 @@ from vidtune.runs.folder import step_name
 from vidtune.runs.records import SampleIndex
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
-from vidtune.utils.files import atomic
 from vidtune.utils.host_memory import free_memory
+from vidtune.utils.outputs import Output
 
 # A denoiser that would take more than this share of the GPU's free memory is read a block at a time instead.
 _MAX_RESIDENT_SHARE = 0.7
@@ -66,42 +68,62 @@ def run(
     dist = DistContext.initialize()
     if dist.world_size > 1:
         raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
-    folder = _output_folder(out, saved)
-    adapter = open_verified_base(config, saved)
-    sampler = _build_sampler(config, adapter, dist, settings or {})
-    sampler.prepare(None)
-    _raise_first_failure(sampler.failures())
+    with _output_folder(out, saved) as (folder, scratch):
+        adapter = open_verified_base(config, saved)
+        sampler = _build_sampler(config, adapter, dist, settings or {})
+        sampler.prepare(None)
+        _raise_first_failure(sampler.failures())
 
-    selections = {f"step {saved.step}": saved.selection()}
-    if base:
-        selections["the base model"] = Selection([])
-    latents_by_model = []
-    for name, selection in selections.items():
-        console.say(f"Sampling {len(sampler.requests)} of {sampler.requests[0].clip.bucket} from {name}")
-        latents_by_model.append(_denoise(config, adapter, dist, selection, sampler))
-        free_memory()
+        selections = {f"step {saved.step}": saved.selection()}
+        if base:
+            selections["the base model"] = Selection([])
+        latents_by_model = []
+        for name, selection in selections.items():
+            console.say(f"Sampling {len(sampler.requests)} of {sampler.requests[0].clip.bucket} from {name}")
+            latents_by_model.append(_denoise(config, adapter, dist, selection, sampler))
+            free_memory()
 
-    paths = _write_videos(sampler, latents_by_model, SampleIndex(folder, saved.step, []))
+        paths = _write_videos(sampler, latents_by_model, SampleIndex(folder, saved.step, []), scratch)
     _raise_first_failure(sampler.failures(), f"\nThe other videos are in {folder}." if paths else "")
     for path in paths:
         console.say(str(path))
     return {"out": str(folder), "step": saved.step, "videos": [str(path) for path in paths]}
 
 
-def _output_folder(out: str | None, checkpoint: Checkpoint) -> Path:
-    """Choose a folder that holds nothing yet, so that earlier videos are never overwritten."""
-    if out is not None:
-        folder = Path(out)
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} already exists, and is kept. Give a new folder with --out.")
-        return folder
+@contextmanager
+def _output_folder(out: str | None, checkpoint: Checkpoint) -> Iterator[tuple[Path, Path]]:
+    """Claim a folder that holds nothing yet, so that no other job's videos are overwritten, even those still to come.
+
+    Yields:
+        The folder, and a scratch folder on the same disk. A folder that was made here and stays empty is removed.
+    """
+    folder = _new_default_folder(checkpoint) if out is None else Path(out)
+    made_here = out is None or not os.path.lexists(folder)
+    try:
+        with Output(folder, "--out").claiming_folder() as scratch:
+            yield folder, scratch
+    finally:
+        if made_here:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _new_default_folder(checkpoint: Checkpoint) -> Path:
+    """Make the first of `sampled/step-N`, `sampled/step-N-2`... that does not exist, in the run folder."""
     name = step_name(checkpoint.step)
     folder = checkpoint.folder.parents[1] / "sampled" / name
     attempt = 1
-    while folder.exists():
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except OSError as error:
+            if not os.path.lexists(folder):
+                raise UserError(
+                    f"{folder} cannot be made: {error.strerror}. Give another folder with --out."
+                ) from error
         attempt += 1
         folder = folder.with_name(f"{name}-{attempt}")
-    return folder
 
 
 def _build_sampler(config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]) -> Sampler:
@@ -165,10 +187,13 @@ def _load_denoiser(meta: MetaDenoiser, device: torch.device) -> nn.Module:
     return meta.model
 
 
-def _write_videos(sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: SampleIndex) -> list[Path]:
+def _write_videos(
+    sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: SampleIndex, scratch: Path
+) -> list[Path]:
     """Decode and write the videos that every model could make, list them in `samples`, and return their paths.
 
-    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled.
+    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled. Each video is
+    written in `scratch`, and moved to the folder of `samples` once it is whole.
     """
     # The versions of each video are decoded one after the other, so that only one video's pixels are held at a time.
     to_decode = []
@@ -189,9 +214,9 @@ def _write_videos(sampler: Sampler, latents_by_model: list[dict[int, Latents]], 
         record = sampler.requests[index].video
         for suffix, pixels in by_suffix.items():
             path = samples.folder / f"{Path(record.file).stem}{suffix}.mp4"
-            with atomic(path) as temporary:
-                video.write(temporary, pixels, record.fps)
-            paths.append(path)
+            video.write(scratch / path.name, pixels, record.fps)
+            samples.folder.mkdir(exist_ok=True)
+            paths.append((scratch / path.name).rename(path))
         samples.videos.append(record)
         samples.write()
     return paths
