@@ -32,14 +32,14 @@ def output_of(pipe, adapter):
 @pytest.mark.parametrize(
     ("miniature", "extra", "kinds"),
     [
-        ("wan_t2v", [], ["diffusers", "merged", "comfyui"]),
+        ("wan_t2v", [], ["diffusers", "merged", "denoiser", "comfyui"]),
         ("wan_i2v", ["select.rslora=true"], ["diffusers", "merged", "comfyui"]),
         ("wan_i2v", ["select.patterns=[.]"], ["diffusers", "merged", "comfyui"]),
-        ("wan_t2v_two_experts", ["model.options.expert=low_noise"], ["diffusers", "merged", "comfyui"]),
+        ("wan_t2v_two_experts", ["model.options.expert=low_noise"], ["diffusers", "merged", "denoiser", "comfyui"]),
         ("wan_t2v", ["select.dora=true"], ["diffusers", "merged"]),
         ("cogvideox_i2v", ["select.dropout=0.1"], ["diffusers", "merged"]),
         ("easyanimate_t2v", ["select.dora=true"], ["diffusers", "merged"]),
-        ("svd_i2v", [], ["diffusers", "merged"]),
+        ("svd_i2v", [], ["diffusers", "merged", "denoiser"]),
     ],
 )
 @pytest.mark.slow
@@ -56,14 +56,15 @@ def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypat
 
 @pytest.mark.parametrize("miniature", [*FAMILIES, "wan_i2v_two_experts"])
 @pytest.mark.slow
-def test_a_pipeline_export_gives_the_live_output_and_links_the_rest(jobs, folder_of, monkeypatch, miniature):
+def test_a_pipeline_export_gives_the_live_output_and_copies_the_rest(jobs, folder_of, monkeypatch, miniature):
     job, model, _ = jobs.live(miniature, "select=temporal", "optim.lr=1e-2")
     pipe = diffusers.DiffusionPipeline.from_pretrained(job.run.export_dir)
     assert relative_error(output_of(pipe, job.adapter), predict_fixed_input(model, job.adapter, CPU)) < 1e-5
     assert type(follow_the_card(job.run.export_dir, monkeypatch)) is type(pipe)
     for path in job.run.export_dir.glob("*/*.safetensors"):
         original = folder_of(miniature) / path.relative_to(job.run.export_dir)
-        assert path.samefile(original) == (path.parent.name != job.adapter.denoiser)
+        assert not path.samefile(original)
+        assert (path.read_bytes() == original.read_bytes()) == (path.parent.name != job.adapter.denoiser)
 
 
 def test_half_precision_training_exports_frozen_weights_unrounded(jobs, folder_of):

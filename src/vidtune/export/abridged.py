@@ -11,7 +11,6 @@ from vidtune.denoiser.build import find_blocks
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.loading.parts import LazyWeights, Parts, Weights
-from vidtune.loading.random_weights import RandomParts
 from vidtune.models.adapter import Adapter
 
 # The config key in which diffusers' transformers keep their number of blocks.
@@ -82,9 +81,11 @@ class AbridgedParts(Parts):
         return [self._whole.identity(name, digest), self._depth]
 
     def place(self, name: str, folder: Path) -> None:
-        """Link a stored component, which costs nothing. Skip a random one, which would have to be made and written."""
-        if not isinstance(self._whole, RandomParts):
-            self._whole.place(name, folder)
+        """Write nothing. The other components can take tens of gigabytes, and the trial reloads only the denoiser."""
+
+    def placed_bytes(self, name: str) -> int:
+        """Return 0, since `place` writes nothing."""
+        return 0
 
     def _load_processor(self, name: str) -> Any:
         return self._whole.load(name)

@@ -12,17 +12,19 @@ from vidtune.data.cache import stable_hash
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import DTYPES, Precision
 from vidtune.errors import UserError
-from vidtune.export.formats import ComfyModelFormat, ExportFormat, PipelineFormat, choose_format
-from vidtune.export.model_card import ExportSource, model_card, read_source
+from vidtune.export.contents import CARD, ExportSource, file_sizes, find_damage, read_source
+from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
+from vidtune.export.model_card import describe_dependence, model_card
 from vidtune.loading.random_weights import RandomParts
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import Run, step_name
 from vidtune.utils import console, randomness
 from vidtune.utils.console import activity
-from vidtune.utils.files import atomic, set_aside
+from vidtune.utils.files import require_space, set_aside
 from vidtune.utils.host_memory import free_memory
 from vidtune.utils.modules import CPU, relative_error
+from vidtune.utils.outputs import Output, is_vacant
 
 # The largest relative error between the two predictions that fp32 rounding explains.
 TOLERANCE = 1e-4
@@ -31,22 +33,41 @@ TOLERANCE = 1e-4
 def export_last(config: Config, adapter: Adapter, run: Run) -> None:
     """Export a run's newest checkpoint to its `export/` folder, in the default format, as the end of training does.
 
-    If that folder already holds this checkpoint, nothing is written. Anything else in its place is moved aside.
+    If that folder already holds this checkpoint whole, nothing is written. Anything else there is moved aside.
     """
     checkpoint = Checkpoint.open(run.checkpoints[-1])
     out = run.export_dir
     try:
-        if out.exists():
+        if not is_vacant(out):
             earlier = read_source(out)
-            if earlier == _source_of(checkpoint, None):
+            if earlier and (damage := find_damage(out)):
+                set_aside_export(out, damage=damage)
+            elif earlier == _source_of(checkpoint, None):
                 console.say(f"Step {checkpoint.step} is already exported to {out}")
                 return
-            moved = set_aside(out, f"export-{step_name(earlier.step)}" if earlier else "export-earlier")
-            console.say(f"The earlier export is kept as {moved}")
+            else:
+                set_aside_export(out, step=earlier.step if earlier else None)
         export_checkpoint(config, adapter, checkpoint, None, out)
     except Exception as error:
         error.add_note(f"Training is complete and saved. To export it: vidtune export {shlex.quote(str(run.dir))}")
         raise
+
+
+def set_aside_export(folder: Path, step: int | None = None, damage: str | None = None) -> None:
+    """Rename an earlier export to make way for a new one, and say so. Even a damaged one may hold the user's files.
+
+    `step` is the step that it holds, if that is known, and `damage` is what `find_damage` found in it.
+    """
+    label = "damaged" if damage else "earlier" if step is None else step_name(step)
+    try:
+        moved = set_aside(folder, f"export-{label}")
+    except OSError as error:
+        raise UserError(
+            f"{folder} holds an earlier export, and cannot be renamed: {error.strerror}. "
+            "Empty it, or give a new folder with --out."
+        ) from error
+    state = f" is damaged ({damage}), and" if damage else ""
+    console.say(f"The earlier export{state} is kept as {moved}")
 
 
 def export_checkpoint(
@@ -59,10 +80,11 @@ def export_checkpoint(
     if checkpoint.stem_for(weights) == EMA:
         subject = f"the EMA of {subject}"
     console.say(f"Exported {subject} to {out}\n{verdict}")
-    if isinstance(adapter.parts, RandomParts) and not isinstance(export, PipelineFormat):
+    if isinstance(adapter.parts, RandomParts) and not export.self_contained:
         command = f"vidtune export {shlex.quote(str(checkpoint.folder.parents[1]))} --format merged"
         console.say(f"Its base has random weights that are stored nowhere. For a pipeline that loads:\n\n    {command}")
     else:
+        console.say(describe_dependence(export, adapter.parts.origin))
         usage = export.usage(str(out), _inference_dtype(config))
         console.say("Load it with:\n\n" + "\n".join(f"    {line}" for line in usage))
 
@@ -91,15 +113,16 @@ def write_export(
         The format that was written, and a sentence that gives the result of the comparison.
     """
     export = choose_format(name, adapter, checkpoint.selection(weights))
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists, and is kept. Give a new folder with --out.")
-    with atomic(out, durable=True) as temporary:
-        temporary.mkdir()
-        export.write(temporary)
-        verdict = _verify(export, temporary, device)
+    with Output(out, "--out").writing_folder() as draft:
+        remedy = "Free some space there, or choose another place with --out."
+        if export.self_contained:
+            remedy += " --format denoiser leaves out the base model's other components."
+        require_space(out, export.least_bytes(), "At the least, the export", remedy)
+        export.write(draft)
+        verdict = _verify(export, draft, device)
         usage = export.usage(".", _inference_dtype(config))
-        card = model_card(config, export, _source_of(checkpoint, weights), usage, verdict)
-        (temporary / "README.md").write_text(card, encoding="utf-8")
+        card = model_card(config, export, _source_of(checkpoint, weights), file_sizes(draft), usage, verdict)
+        (draft / CARD).write_text(card, encoding="utf-8")
     return export, verdict
 
 

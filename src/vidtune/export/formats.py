@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -36,6 +36,12 @@ class ExportFormat(ABC):
 
     adapter: Adapter
     trained: Selection
+    # Whether the export loads without the base model's files.
+    self_contained: ClassVar[bool] = False
+
+    def least_bytes(self) -> int:
+        """Return a lower bound on the export's size, which takes the denoiser to be stored in half precision."""
+        return 2 * self.adapter.parts.size(self.adapter.denoiser)
 
     @abstractmethod
     def write(self, folder: Path) -> None:
@@ -62,8 +68,8 @@ class ExportFormat(ABC):
 def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> ExportFormat:
     """Return the format that `--format` asks for, or raise `UserError` if it cannot hold what was trained.
 
-    `name` is "diffusers", "merged", "comfyui" or None. With None, the result is a LoRA file if only a LoRA was
-    trained, and otherwise a pipeline.
+    `name` is "diffusers", "merged", "denoiser", "comfyui" or None. With None, the result is a LoRA file if only a LoRA
+    was trained, and otherwise a pipeline.
     """
     lora_only = trained.lora is not None and not trained.parameters
     if name == "comfyui" and adapter.original_name("") is None:
@@ -78,6 +84,8 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
 
     if name == "comfyui":
         return ComfyLoraFormat(adapter, trained) if lora_only else ComfyModelFormat(adapter, trained)
+    if name == "denoiser":
+        return DenoiserFormat(adapter, trained)
     if lora_only and name != "merged":
         return LoraFormat(adapter, trained)
     return PipelineFormat(adapter, trained)
@@ -86,8 +94,14 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
 class PipelineFormat(ExportFormat):
     """A whole diffusers pipeline folder, with any LoRA merged into the denoiser's weights."""
 
+    self_contained = True
+
+    def least_bytes(self) -> int:
+        """Add the other components to the denoiser."""
+        return super().least_bytes() + other_components_bytes(self.adapter)
+
     def write(self, folder: Path) -> None:
-        """Write the trained denoiser, and link or copy the other components."""
+        """Write the trained denoiser, and copy the other components."""
         write_pipeline(folder, self.adapter, self.trained)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
@@ -99,6 +113,29 @@ class PipelineFormat(ExportFormat):
         return [_IMPORTS, self._from_pretrained_line(folder, dtype)]
 
 
+class DenoiserFormat(ExportFormat):
+    """Only the denoiser's subfolder of a pipeline, which is loaded into the base model's pipeline."""
+
+    def write(self, folder: Path) -> None:
+        """Write the trained denoiser, with any LoRA merged in."""
+        _write_denoiser(folder, self.adapter, self.trained)
+
+    def reload(self, folder: Path, device: torch.device) -> nn.Module:
+        """Read the exported denoiser a block at a time."""
+        parts = FolderParts(str(folder), self.adapter.parts.index, folder)
+        return open_on_demand(self.adapter, parts, self.adapter.denoiser, device)
+
+    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+        """Return the lines that load the denoiser from its subfolder, and the base pipeline around it."""
+        denoiser = self.adapter.denoiser
+        class_name = self.adapter.parts.part_class(denoiser).__name__
+        return [
+            _IMPORTS,
+            f"model = diffusers.{class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
+            self._from_pretrained_line(self.adapter.parts.origin, dtype, f"{denoiser}=model"),
+        ]
+
+
 class LoraFormat(ExportFormat):
     """A LoRA file in diffusers' format, which is loaded on top of the base model."""
 
@@ -107,6 +144,10 @@ class LoraFormat(ExportFormat):
     @property
     def _has_stock_loader(self) -> bool:
         return hasattr(self.adapter.pipeline_class(), "load_lora_weights")
+
+    def least_bytes(self) -> int:
+        """Return the size of the LoRA's tensors, which are few enough to read."""
+        return sum(tensor.nbytes for tensor in self.trained.initial.values())
 
     def write(self, folder: Path) -> None:
         """Write the LoRA's tensors and settings."""
@@ -186,14 +227,23 @@ def write_pipeline(folder: Path, adapter: Adapter, trained: Selection) -> None:
     for name in parts.names:
         if name != adapter.denoiser:
             parts.place(name, folder / name)
-    parts.empty(adapter.denoiser).save_config(folder / adapter.denoiser)
-    write_shards(folder / adapter.denoiser, "diffusion_pytorch_model", merged_weights(adapter, trained))
+    _write_denoiser(folder, adapter, trained)
     index = {
         **parts.index,
         "_class_name": adapter.pipeline_class().__name__,
         "_diffusers_version": diffusers.__version__,
     }
     (folder / "model_index.json").write_text(json.dumps(index, indent=2))
+
+
+def other_components_bytes(adapter: Adapter) -> int:
+    """Return the size of what a pipeline export copies from the base model, such as its text encoder and VAE."""
+    return sum(adapter.parts.placed_bytes(name) for name in adapter.parts.names if name != adapter.denoiser)
+
+
+def _write_denoiser(folder: Path, adapter: Adapter, trained: Selection) -> None:
+    adapter.parts.empty(adapter.denoiser).save_config(folder / adapter.denoiser)
+    write_shards(folder / adapter.denoiser, "diffusion_pytorch_model", merged_weights(adapter, trained))
 
 
 def merged_weights(adapter: Adapter, trained: Selection) -> Iterator[tuple[str, torch.Tensor]]:

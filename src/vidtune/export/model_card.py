@@ -1,51 +1,47 @@
-"""The model card (README.md) of an export. Its YAML header also records which checkpoint was exported."""
+"""Writes an export's model card (README.md). Its YAML header records the checkpoint and the files, for `contents`."""
 
 import re
-from pathlib import Path
-from typing import NamedTuple
 
 import yaml
 
 from vidtune.config.schema import Config
+from vidtune.export.contents import ExportSource
 from vidtune.export.formats import ExportFormat
 
 FORMAT_VERSION = 1
 
 
-class ExportSource(NamedTuple):
-    """The checkpoint that an export was made from. The field names are stored in the card's header.
+def model_card(
+    config: Config, export: ExportFormat, source: ExportSource, files: dict[str, int], usage: list[str], verdict: str
+) -> str:
+    """Return the card's text.
 
-    Attributes:
-        step: The checkpoint's step.
-        weights: "weights" for the trained weights, or "ema" for their exponential moving average.
-        checksum: A hash of the checksums of those weights' files.
+    Args:
+        config: The run's config.
+        export: The format that was written.
+        source: The checkpoint that was exported.
+        files: The size of each of the export's files, by its relative path.
+        usage: The lines of Python that load the export.
+        verdict: The result of comparing the export with the trained model.
     """
-
-    step: int
-    weights: str
-    checksum: str
-
-
-def model_card(config: Config, export: ExportFormat, source: ExportSource, usage: list[str], verdict: str) -> str:
-    """Return the card's text. `usage` is the Python that loads the export, and `verdict` the result of its check."""
-    header = yaml.safe_dump(_header(export, source)).strip()
+    header = yaml.safe_dump(_header(export, source, files)).strip()
     lines = ["---", header, "---", "", "# Fine-tuned with vidtune", ""]
     lines += [f"- {fact}" for fact in (*_facts(config, export, source), verdict)]
     lines += ["", "Load it from inside this folder:", "", "```python", *usage, "```", ""]
     return "\n".join(lines)
 
 
-def read_source(folder: Path) -> ExportSource | None:
-    """Return what the export in `folder` was made from, or None unless it has a card that vidtune wrote."""
-    try:
-        header, _, _ = (folder / "README.md").read_text(encoding="utf-8").partition("\n---\n")
-        stored = yaml.safe_load(header)["vidtune"]
-        return ExportSource(int(stored["step"]), stored["weights"], stored["checksum"])
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
-        return None
+def describe_dependence(export: ExportFormat, base: str) -> str:
+    """Return sentences that say whether the export needs the files of its base model, which is called `base`."""
+    if export.self_contained:
+        return "The export is self-contained: it needs no file of the base model, and holds no link to one."
+    return (
+        f"The export is not self-contained: it loads only together with its base model, {base}. "
+        "`vidtune export` with `--format merged` writes a pipeline that needs no other files."
+    )
 
 
-def _header(export: ExportFormat, source: ExportSource) -> dict[str, object]:
+def _header(export: ExportFormat, source: ExportSource, files: dict[str, int]) -> dict[str, object]:
     tags = ["vidtune"]
     if export.trained.lora:
         tags.append("lora")
@@ -53,7 +49,7 @@ def _header(export: ExportFormat, source: ExportSource) -> dict[str, object]:
     parts = export.adapter.parts
     if parts.commit:  # The hub accepts only one of its own repositories as a base model.
         header["base_model"] = parts.origin
-    header["vidtune"] = {"format_version": FORMAT_VERSION, **source._asdict()}
+    header["vidtune"] = {"format_version": FORMAT_VERSION, **source._asdict(), "files": files}
     return header
 
 
@@ -72,7 +68,7 @@ def _facts(config: Config, export: ExportFormat, source: ExportSource) -> list[s
     )
     if source.weights == "ema":
         facts.append("These are the exponential moving average of the trained weights.")
-    return facts
+    return [*facts, describe_dependence(export, base)]
 
 
 def _code_span(text: str) -> str:

@@ -233,6 +233,13 @@ class Parts(ABC):
             folder: The folder to create for it.
         """
 
+    def placed_bytes(self, name: str) -> int:
+        """Return the disk space that the weights of the component `name` take once `place` has written them."""
+        if not self.has_weights(name):
+            return 0
+        parameters = self.size(name)
+        return parameters * self.dtype_at(parameters).itemsize
+
     def require_weights(self) -> None:  # noqa: B027
         """Make sure that the weights of every component are on this machine, as a pipeline export needs them."""
 

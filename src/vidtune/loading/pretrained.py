@@ -6,9 +6,7 @@ read only from safetensors files. The last part of this module explains to the u
 
 import contextlib
 import io
-import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +21,7 @@ from torch import nn
 from vidtune.config.search import bundled_pipelines, group_options
 from vidtune.errors import UserError
 from vidtune.loading.parts import LazyWeights, Parts, Weights, bundled
-from vidtune.utils.files import read_json
+from vidtune.utils.files import copy_file, read_json
 from vidtune.utils.modules import CPU
 from vidtune.utils.tensor_files import StoredTensors, shard_files
 
@@ -120,13 +118,20 @@ class FolderParts(Parts):
         return [digest(path) for path in (*self._config_files(name), *weight_files)]
 
     def place(self, name: str, folder: Path) -> None:
-        """Copy the component's configs into `folder`, and link its weights there without any variant suffix."""
+        """Copy the component's configs and weights into `folder`, the weights without any variant suffix.
+
+        They are never linked: a write, or a change of permissions, would pass through a link to the base model.
+        """
         folder.mkdir()
         for path in self._config_files(name):
-            shutil.copyfile(path, folder / path.name)
+            copy_file(path, folder / path.name)
         if self.has_weights(name):
             for path in self.weight_files(name):
-                _link_or_copy(path.resolve(), folder / _VARIANT.sub("", path.name))
+                copy_file(path, folder / _VARIANT.sub("", path.name))
+
+    def placed_bytes(self, name: str) -> int:
+        """Return the size of the component's weight files."""
+        return sum(path.stat().st_size for path in self.weight_files(name)) if self.has_weights(name) else 0
 
     def _load_processor(self, name: str) -> Any:
         if not self._config_files(name):
@@ -149,17 +154,6 @@ class FolderParts(Parts):
                 f"{'; '.join(faults)}.\nUse complete weights in diffusers' format: original releases name their "
                 "tensors differently, and the converted repositories often end in -diffusers."
             )
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Try a hard link, which outlives the original, then a symbolic link, which crosses file systems, then a copy."""
-    for link in (os.link, os.symlink):
-        try:
-            link(source, target)
-        except OSError:
-            continue
-        return
-    shutil.copyfile(source, target)
 
 
 class HubParts(FolderParts):

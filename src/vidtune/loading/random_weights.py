@@ -40,7 +40,7 @@ class RandomParts(Parts):
         return ["random", name, self.index[name], self.stored_config(name)]
 
     def place(self, name: str, folder: Path) -> None:
-        """Make the component and save it, since there are no files to link."""
+        """Make the component and save it, since there are no files to copy."""
         with contextlib.redirect_stderr(io.StringIO()):  # transformers draws a progress bar.
             self.load(name).save_pretrained(folder)
 
