@@ -106,7 +106,7 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=absolute_path,
         metavar="DIR",
-        help="a new folder for the videos (default: sampled/step-N in the run folder)",
+        help="a new or empty folder for the videos (default: sampled/step-N in the run folder)",
     )
 
 
@@ -126,8 +126,9 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint_flags(parser)
     parser.add_argument(
         "--format",
-        choices=["diffusers", "merged", "comfyui"],
-        help="diffusers writes a LoRA file, or a pipeline if the run has no LoRA; merged always writes a pipeline; "
+        choices=["diffusers", "merged", "denoiser", "comfyui"],
+        help="diffusers writes a LoRA file, or a pipeline if the run has no LoRA; merged always writes a pipeline, "
+        "which needs no other files; denoiser writes that pipeline's denoiser alone; "
         "comfyui writes one file with the model's original key names, for Wan only (default: what training writes)",
     )
     parser.add_argument(
@@ -140,7 +141,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=absolute_path,
         metavar="DIR",
-        help="a new folder for the export (default: export or export-FORMAT in the run folder)",
+        help="a new or empty folder for the export (default: export or export-FORMAT in the run folder)",
     )
 
 
