@@ -23,6 +23,7 @@ from vidtune.config.search import outside_dirs
 from vidtune.config.validate import resolve_config, with_overrides
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError, out_of_memory
+from vidtune.export.contents import find_damage
 from vidtune.launch import cluster
 from vidtune.launch.environment import process_count, worker_environments
 from vidtune.launch.processes import JobExit, run_ranks
@@ -60,7 +61,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         return run
 
     if is_finished(run, config):
-        _say_already_finished(run, config)
+        _say_already_finished(run, config, config_dirs)
         if cluster.under_launcher():
             # The other ranks have started their workers, which wait for rank 0 to tell them that the run is finished.
             run_job("train", config, config_dirs)
@@ -130,11 +131,16 @@ def new_run_dir() -> str:
     return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
 
 
-def _say_already_finished(run: Run, config: Config) -> None:
+def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> None:
     console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
     ignored = changes(run.config, config)
     if ignored:
         console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
+    if config.run.export and (damage := find_damage(run.export_dir)):
+        flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
+        command = shlex.join(["vidtune", "export", str(run.dir), *flags])
+        remedy = f"To write it again: {command}" if run.checkpoints else "No checkpoint is left to write it again from."
+        console.warn(f"{run.export_dir} cannot be used: {damage}. {remedy}")
 
 
 def _choose_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
