@@ -16,12 +16,13 @@ from vidtune.denoiser.batch import MicroBatch, collate, padding_sample
 from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
 from vidtune.export.exporter import write_export
+from vidtune.export.formats import other_components_bytes
 from vidtune.runs.folder import Run
 from vidtune.training.trainer import Trainer
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
-from vidtune.utils.files import free_space, require_space, scratch
+from vidtune.utils.files import format_size, free_space, require_space, scratch
 from vidtune.utils.modules import CPU
 
 # A save that takes longer is warned of. This is the time that submitit gives a job by default.
@@ -100,24 +101,24 @@ class Rehearsal:
             return max(while_saving, while_exporting) - existing_bytes
 
         settings, steps_left = config.checkpoint, config.train.steps - self.start_step
-        remedy = f"Set run.dir to a larger disk, or lower checkpoint.keep_last (each takes {size / 2**30:.1f} GiB)."
+        remedy = f"Set run.dir to a larger disk, or lower checkpoint.keep_last (each takes {format_size(size)})."
         certain_saves = math.ceil(steps_left / (settings.every_steps or config.train.steps))
         require_space(self.run.dir, bytes_needed(certain_saves, settings.keep_last), "Saving", remedy)
         # How many saves the clock or the held-out loss will ask for is not known yet.
         most = bytes_needed(steps_left, settings.keep_last + settings.keep_best)
         if most > free_space(self.run.dir):
-            console.warn(f"checkpoints may come to need {most / 2**30:.1f} GiB, which is more than is free. {remedy}")
+            console.warn(f"checkpoints may come to need {format_size(most)}, which is more than is free. {remedy}")
 
     def _checkpoint_bytes(self) -> int:
         return sum(self.trainer.checkpointer.state.sizes())
 
     def _export_bytes(self) -> int:
-        """Return the export's size in fp32, which is an upper bound."""
+        """Return the export's size with the denoiser in fp32, which is an upper bound."""
         adapter, backend = self.trainer.adapter, self.trainer.backend
         if not self.trainer.config.run.export:
             return 0
         if self.selection.parameters:
-            return 4 * adapter.parts.size(adapter.denoiser)
+            return 4 * adapter.parts.size(adapter.denoiser) + other_components_bytes(adapter)
         return 4 * sum(map(backend.numel, backend.parameter_names))
 
     def _save_and_export(self) -> None:
