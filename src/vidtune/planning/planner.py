@@ -225,7 +225,7 @@ class Planner:
         sizes = {"checkpoints": self._checkpoint_bytes(config) * (checkpoint.keep_last + 1 + checkpoint.keep_best)}
         if config.run.export:
             only_lora = not self._selection.parameters
-            sizes["export"] = self.sizes(config).all.trainable if only_lora else 4 * denoiser_numel
+            sizes["export"] = self.sizes(config).all.trainable if only_lora else 4 * denoiser_numel + other_parts
         if config.model.weights == "pretrained":
             sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
         if config.data.cache:
