@@ -1,7 +1,6 @@
 """The verbs that take overrides: train, plan, data, cache and check."""
 
 import argparse
-import contextlib
 import difflib
 import functools
 import importlib.metadata
@@ -194,10 +193,12 @@ def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
 def show_samples(folder: Path) -> None:
     """Show a finished run's sample videos in the terminal and write its report, if it has any videos."""
     # The weights are safe by now, so a report that cannot be written does not make the job a failure.
-    with contextlib.suppress(UserError):
+    try:
         (run,) = read_runs([folder])
         if run.samples:
             preview.show(run)
             page = folder / "report.html"
             write_report([folder], page)
             console.say(f"\nBefore and after, with curves: {page.as_uri()}")
+    except UserError as error:
+        console.warn(f"no report was written. {error}")
