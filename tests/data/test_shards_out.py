@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import signal
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -9,12 +12,22 @@ import pytest
 from harness import write_clip
 from layouts import write_tar
 from released_support import RELEASED
+from vidtune.data.sources.tar_shards import shards_in
 from vidtune.data.streams import shard_writer
 from vidtune.data.streams.existing_shard import ExistingShard
 from vidtune.errors import UserError
 from vidtune.jobs import cache
 
 SHARD = "00000-of-00001.tar"
+KILLED_WRITER = """
+import signal, sys
+from pathlib import Path
+from vidtune.utils.outputs import Output
+
+with Output(Path(sys.argv[1]), "data.shards_out").writing_file() as draft:
+    draft.write_text("half a shard")
+    signal.raise_signal(signal.SIGKILL)
+"""
 
 
 @pytest.fixture
@@ -101,6 +114,13 @@ def test_a_shard_that_is_cut_short_is_written_again(encode, out, tmp_path):
     for size in (len(whole[SHARD]) // 2, 2048, 0):
         os.truncate(out / SHARD, size)
         assert encode(cats) == 2 and contents_of(out) == whole
+
+
+def test_a_killed_jobs_draft_is_removed_and_never_read_as_a_shard(encode, out, tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_WRITER, out / SHARD]).returncode == -signal.SIGKILL
+    assert list(out.iterdir()) and shards_in(out) == []
+    encode(make_dataset(tmp_path / "cats", [0]))
+    assert list(contents_of(out)) == [SHARD]
 
 
 def test_a_shard_outlives_a_source_that_has_become_unreadable(encode, out, tmp_path):

@@ -67,7 +67,8 @@ class ShardWriter:
         # The other ranks and machines check their own shards. One of those shows whose folder this is.
         if shares_of_others := [indices[name] for name in found if indices[name] not in own_indices]:
             self._examine(shares_of_others[0])
-        if not isinstance(self._source, MapDataset) and Path(str(self._data.path)).resolve() == self._folder.resolve():
+        is_source = Path(str(self._data.path)).resolve() == self._folder.resolve()
+        if is_source and not found and not isinstance(self._source, MapDataset):
             raise UserError(
                 f"data.shards_out={self._folder} is also data.path, where the new shards would hide the raw ones in "
                 "its subfolders. Give data.shards_out a folder of its own."
