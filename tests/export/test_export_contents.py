@@ -1,6 +1,7 @@
 """An export shares no file with its base, says what it needs, and is known for damaged when it is."""
 
 import os
+import resource
 import shutil
 
 import diffusers
@@ -151,6 +152,18 @@ def test_a_bad_out_is_refused_before_the_model_is_opened(run):
     config.model.path = str(run.dir / "gone")
     with pytest.raises(vidtune.UserError, match=r"result\.json/sub cannot be written: Not a directory.* --out"):
         export.run(config, str(run.dir), None, str(run.result_file / "sub"))
+
+
+def test_a_disk_that_fills_is_named_by_the_folder_that_was_asked_for(run, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
+    try:
+        for kind in ("merged", "denoiser"):  # One fails in a copy, and the other in safetensors.
+            with pytest.raises(vidtune.UserError, match=rf"^{tmp_path}/out\b.*File too large"):
+                export.run(run.config, str(run.dir), kind, str(tmp_path / "out"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [run.dir]
 
 
 def test_the_copies_count_towards_the_space_that_an_export_needs(run, jobs, tmp_path, monkeypatch):

@@ -132,7 +132,7 @@ def set_aside(path: Path, name: str) -> Path:
 def copy_file(source: Path, target: Path) -> None:
     """Copy a file's content, so that a later write to either leaves the other as it is.
 
-    On XFS, Btrfs and ZFS the copy is a reflink, which takes no time and no space until one of the two is written.
+    Within a file system such as XFS or Btrfs, the copy is a reflink, which takes no space until one is written.
     """
     try:
         with source.open("rb") as original, target.open("wb") as copy:

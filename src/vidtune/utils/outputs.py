@@ -141,6 +141,10 @@ class Output:
                 drafted = stack.enter_context(draft(path))
             try:
                 yield drafted
+            except UserError as error:
+                # The draft will be gone by the time that the user reads this.
+                error.args = (str(error).replace(str(drafted), str(self.path)),)
+                raise
             except OSError as error:
                 if error.errno in _NO_ROOM:
                     raise self._cannot_write(error) from error
