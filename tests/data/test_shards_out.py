@@ -111,7 +111,9 @@ def test_a_shard_that_is_cut_short_is_written_again(encode, out, tmp_path):
     cats = make_dataset(tmp_path / "cats", [0, 1])
     assert [encode(cats), encode(cats)] == [2, 0]
     whole = contents_of(out)
-    for size in (len(whole[SHARD]) // 2, 2048, 0):
+    with tarfile.open(out / SHARD) as archive:
+        last_clip = archive.getmember("000001.vidtune.json").offset
+    for size in (last_clip, 2048, 0):
         os.truncate(out / SHARD, size)
         assert encode(cats) == 2 and contents_of(out) == whole
 
