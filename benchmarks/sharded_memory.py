@@ -30,10 +30,11 @@ from vidtune.runs.claim import start_run
 RANKS = 2
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, blocks: int = 30) -> None:
     description, full = bundled("miniature", "wan_t2v"), bundled("architecture", "wan1_3b")
-    sizes = ("num_attention_heads", "attention_head_dim", "ffn_dim", "num_layers")
+    sizes = ("num_attention_heads", "attention_head_dim", "ffn_dim")
     description["parts"]["transformer"]["config"] |= {key: full["parts"]["transformer"]["config"][key] for key in sizes}
+    description["parts"]["transformer"]["config"]["num_layers"] = blocks
     folder.mkdir(parents=True)
     write_pipeline(folder, Wan(DescribedParts("benchmark", description)), Selection([]))
 
@@ -49,8 +50,8 @@ def peak(into: dict[str, float], phase: str, floor: float) -> Iterator[None]:
     into[phase] = resident("VmHWM") - floor
 
 
-def measure(scratch: Path, strategy: str) -> None:
-    config = vidtune.compose(
+def sharded_config(scratch: Path, strategy: str) -> vidtune.Config:
+    return vidtune.compose(
         "model=wan1_3b",
         f"model.path={scratch / 'model'}",
         f"strategy={strategy}",
@@ -59,6 +60,15 @@ def measure(scratch: Path, strategy: str) -> None:
         f"data.cache_dir={scratch / 'cache'}",
         f"run.dir={scratch / 'run'}",
     )
+
+
+def torchrun(ranks: int) -> list[str]:
+    place = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={ranks}"]
+
+
+def measure(scratch: Path, strategy: str) -> None:
+    config = sharded_config(scratch, strategy)
     with start_run(config) if os.environ["RANK"] == "0" else contextlib.nullcontext():
         job, peaks = TrainingJob(config, DistContext.initialize()), {}
         job.preflight()
@@ -86,9 +96,7 @@ def measure(scratch: Path, strategy: str) -> None:
 def main(scratch: Path) -> None:
     write_model(scratch / "model")
     for strategy in ("fsdp", "zero3"):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-        launcher += ["--rdzv-endpoint=127.0.0.1:0", f"--nproc-per-node={RANKS}"]
-        subprocess.run([*launcher, __file__, str(scratch), strategy], stdout=subprocess.DEVNULL, check=True)
+        subprocess.run([*torchrun(RANKS), __file__, str(scratch), strategy], stdout=subprocess.DEVNULL, check=True)
         shutil.rmtree(scratch / "run")
     shutil.rmtree(scratch / "model")
 

@@ -1,9 +1,10 @@
-"""Kills training jobs with SIGKILL at seeded random moments, and checks that each run still ends as an unbroken one.
+"""Kills and stops training jobs at seeded random moments, and checks that each run still ends as an unbroken one.
 
     python benchmarks/soak.py SCRATCH --kills 100
 
 Each run is killed several times on its way and started again with the same command. It must end with the unbroken
 run's last checkpoint (weights, optimizer, EMA, data position) and export, byte for byte, and with the same metrics.
+A stop that can be caught, such as a closed terminal or a closed pipe, must also have saved every step that was taken.
 """
 
 import argparse
@@ -27,7 +28,7 @@ import numpy as np
 import psutil
 
 from vidtune.data import video
-from vidtune.runs.folder import Run
+from vidtune.runs.folder import Run, step_of
 
 STEPS, CLIPS = 24, 16
 SETTINGS = (
@@ -49,6 +50,8 @@ LAYOUTS = [
     "strategy.processes=1 select=full data=webdataset checkpoint.background_gib=0",
 ]
 KILLS_PER_RUN = 10
+# The ways to stop a job, each with how often it is chosen.
+STOPS = {"SIGKILL to all": 3, "SIGKILL to one rank": 3, "SIGHUP": 2, "closed pipe": 1, "Ctrl-C and closed pipe": 1}
 UNTIMED = ("step", "loss", "lr", "grad_norm", "val_loss")
 
 
@@ -80,7 +83,9 @@ class Job:
         temporary.mkdir(parents=True)
         data = self.folder.parent / "data" / ("webdataset" if "webdataset" in self.layout else "folder")
         places = (f"data.path={data}", f"run.dir={self.run.dir}", f"data.cache_dir={self.folder / 'cache'}")
-        with self.log.open("a") as log:
+        # The output goes through a pipe, as under `| tee log.txt`, so that a stop can close it.
+        self.tee = subprocess.Popen(["tee", "-a", self.log], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        with self.tee.stdin as log:
             return subprocess.Popen(
                 [sys.executable, "-m", "vidtune", *SETTINGS, *self.layout.split(), *places],
                 env=os.environ | {"TMPDIR": str(temporary), "OMP_NUM_THREADS": "1"},
@@ -90,7 +95,9 @@ class Job:
             )
 
     def finish(self) -> None:
-        if self.start().wait():
+        status = self.start().wait()
+        self.tee.wait()
+        if status:
             sys.exit(f"The job failed:\n{self.log.read_text()[-3000:]}")
 
     def phase(self) -> str:
@@ -105,6 +112,9 @@ class Job:
 
     def step(self) -> int:
         return max((line["step"] for line in self.run.metrics), default=0)
+
+    def saved_step(self) -> int:
+        return max(map(step_of, self.run.checkpoints), default=0)
 
     def entries(self) -> int:
         return sum(name.endswith(".safetensors") for *_, names in os.walk(self.folder / "cache") for name in names)
@@ -145,8 +155,9 @@ def moments(job: Job, uniform: random.Random, count: int) -> list[Callable[[], b
 
 
 def kill(job: Job, reached: Callable[[], bool], uniform: random.Random) -> tuple[str, str] | None:
-    """Returns the phase that was hit and who was killed, or None if the job finished first."""
-    delay, everyone, victim = uniform.random(), uniform.random() < 0.5, uniform.random()
+    """Returns the phase that was hit and the way in which the job was stopped, or None if it finished first."""
+    delay, victim = uniform.random(), uniform.random()
+    (stop,) = uniform.choices(list(STOPS), list(STOPS.values()))
     launcher = job.start()
     while launcher.poll() is None and not reached():
         time.sleep(0.1 if job.phase() == "starting" else 0.003)
@@ -154,15 +165,26 @@ def kill(job: Job, reached: Callable[[], bool], uniform: random.Random) -> tuple
     phase, ranks = job.phase(), []
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, IndexError):
         ranks = psutil.Process(launcher.pid).children()
-        os.killpg(launcher.pid, signal.SIGKILL) if everyone else ranks[int(victim * len(ranks))].kill()
+        if "closed pipe" in stop:
+            job.tee.kill()
+        if stop == "SIGKILL to one rank":
+            ranks[int(victim * len(ranks))].kill()
+        elif stop != "closed pipe":
+            number = {"SIGKILL to all": signal.SIGKILL, "SIGHUP": signal.SIGHUP}.get(stop, signal.SIGINT)
+            os.killpg(launcher.pid, number)
     status = launcher.wait()
     while any(map(_alive, ranks)):
         time.sleep(0.05)
+    job.tee.wait()
     if job.run.result["status"] == "completed":
         return None
-    if status != (-signal.SIGKILL if everyone else 1) or not (everyone or "was killed" in job.run.result["error"]):
-        sys.exit(f"A killed job ended with status {status}:\n{job.log.read_text()[-3000:]}")
-    return phase, "all processes" if everyone else "one rank"
+
+    expected = {"SIGKILL to all": -signal.SIGKILL, "SIGKILL to one rank": 1}.get(stop, 75)
+    if status != expected or (expected == 1 and "was killed" not in job.run.result["error"]):
+        sys.exit(f"After {stop}, a job ended with status {status}:\n{job.log.read_text()[-3000:]}")
+    if expected == 75 and phase in ("stepping", "saving", "validating") and job.saved_step() != job.step():
+        sys.exit(f"After {stop}, {job.run.dir} has taken {job.step()} steps and saved {job.saved_step()}.")
+    return phase, stop
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -191,8 +213,8 @@ def soak(scratch: Path, kills: int, seed: int) -> dict[str, object]:
         if differences := [name for name, value in job.outcome().items() if value != unbroken[layout][name]]:
             sys.exit(f"{job.run.dir} differs from the unbroken run in its {' and '.join(differences)}.")
         print(f"{len(hits)} kills; run {number + 1} equals the unbroken one: {layout}", file=sys.stderr, flush=True)
-    phases, victims, layouts = map(Counter, zip(*hits, strict=True))
-    return {"kills": len(hits), "runs": number, "phases": phases, "victims": victims, "layouts": layouts}
+    phases, stops, layouts = map(Counter, zip(*hits, strict=True))
+    return {"kills": len(hits), "runs": number, "phases": phases, "stops": stops, "layouts": layouts}
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import errno
 import json
 import os
+import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -98,6 +100,23 @@ def test_a_tensor_is_saved_as_it_was_when_it_was_handed_over(tmp_path):
 
     parallel_write.write_tensors(tmp_path, {"weights": from_one_buffer()}, 1, DistContext(torch.device("cpu")))
     assert [tensor[0] for tensor in tensor_files.read_shards(tmp_path, "weights").values()] == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds_per_file", "warned"), [(0, False), (200, True)])
+def test_the_rehearsal_warns_of_a_slow_disk(jobs, monkeypatch, capsys, seconds_per_file, warned):
+    clock, write_file = types.SimpleNamespace(now=0.0), parallel_write.write_file
+
+    def on_a_slow_disk(path, contents):
+        clock.now += seconds_per_file
+        return write_file(path, contents)
+
+    monkeypatch.setattr(parallel_write, "write_file", on_a_slow_disk)
+    monkeypatch.setattr("vidtune.training.rehearsal.time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    jobs.train("wan_t2v", "run.rehearse=true", "run.export=false", "checkpoint.background_gib=0")
+    # The rehearsal's two files hold one of the model's two blocks, so a real checkpoint takes longer than their 7 min.
+    minutes = re.findall(r"training will wait about (\d+) min", capsys.readouterr().out)
+    assert [7 < int(number) < 14 for number in minutes] == [True] * warned
 
 
 if __name__ == "__main__":

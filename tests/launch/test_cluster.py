@@ -150,6 +150,11 @@ def test_an_environment_that_would_mislead_is_refused(tmp_path, monkeypatch, env
     assert not (tmp_path / "run").exists()
 
 
+def test_a_batch_script_without_srun_is_one_process_however_many_tasks_it_was_given(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert cluster.refuse_conflicts(None) is None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),

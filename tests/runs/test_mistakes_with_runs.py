@@ -84,6 +84,14 @@ def test_only_vidtunes_own_records_of_unsaved_steps_are_deleted(stopped):
     assert {*folder.iterdir(), *stopped.validation_dir.iterdir()} == {*theirs, *kept}
 
 
+def test_a_sweep_keeps_another_programs_job_file(tmp_path):
+    (tmp_path / "job.json").write_text('{"mine": 1}')
+    for launch in ("first", "second"):
+        records.SweepJob([], launch).write(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["earlier-job.json", "job.json"]
+    assert (tmp_path / "earlier-job.json").read_text() == '{"mine": 1}'
+
+
 def test_pruning_keeps_what_a_user_put_into_a_checkpoint(stopped):
     (stopped.checkpoints[0] / "notes.txt").write_text("mine")
     (stopped.checkpoints[1] / "SHA256SUMS").unlink()

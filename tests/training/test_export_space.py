@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 from harness import ready_job
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.training.rehearsal import Rehearsal
 
 

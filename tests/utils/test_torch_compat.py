@@ -1,5 +1,6 @@
 """Each private torch API still does what its wrapper says. Run these first after upgrading torch."""
 
+import datetime
 import getpass
 import os
 
@@ -33,6 +34,14 @@ def one_rank():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
+
+
+def test_groups_that_are_made_without_a_timeout_get_the_new_default(one_rank, monkeypatch):
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        # This fails if torch has renamed the variable, and otherwise restores it afterwards.
+        monkeypatch.setattr(distributed.distributed_c10d, name, getattr(distributed.distributed_c10d, name))
+    torch_compat.set_default_group_timeout(datetime.timedelta(hours=5))
+    assert distributed.new_group([0])._get_backend(torch.device("cpu")).options._timeout == datetime.timedelta(hours=5)
 
 
 def test_a_flattened_tree_is_put_together_again():

@@ -137,8 +137,7 @@ def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | 
     if ignored:
         console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
     if config.run.export and (damage := find_damage(run.export_dir)):
-        flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
-        command = shlex.join(["vidtune", "export", str(run.dir), *flags])
+        command = _command("export", run, config_dirs)
         remedy = f"To write it again: {command}" if run.checkpoints else "No checkpoint is left to write it again from."
         console.warn(f"{run.export_dir} cannot be used: {damage}. {remedy}")
 
@@ -213,8 +212,12 @@ def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) 
     if stored is None or storable(config) != config or changes(stored, config):
         # The folder lacks the secrets in the URLs, or this job stopped before it had stored its settings.
         return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
-    flags = [f"--config-dir={folder}" for folder in config_dirs]
-    return f"{saved}. To go on, run: {shlex.join(['vidtune', 'resume', str(run.dir), *flags])}"
+    return f"{saved}. To go on, run: {_command('resume', run, config_dirs)}"
+
+
+def _command(verb: str, run: Run, config_dirs: Iterable[str | Path]) -> str:
+    flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
+    return shlex.join(["vidtune", verb, str(run.dir), *flags])
 
 
 def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:

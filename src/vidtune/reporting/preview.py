@@ -9,6 +9,7 @@ from rich.text import Text
 
 from vidtune.reporting.page import build_gallery
 from vidtune.reporting.reading import RunSummary
+from vidtune.utils.console import printable
 
 _FRAMES_SHOWN = 3
 _MAX_FRAME_COLUMNS = 32
@@ -29,7 +30,7 @@ def show(run: RunSummary, terminal: Console | None = None) -> None:
     width = max(2, min(_MAX_FRAME_COLUMNS, terminal.width // _FRAMES_SHOWN - 1))
     for step in sorted({min(row.videos), max(row.videos)}):
         heading = f"Step {step}" if step else "Before"
-        terminal.print(Text(f"\n{heading}: {row.title}"))
+        terminal.print(Text(f"\n{heading}: {printable(row.title)}"))
         frames = _draw_frames(row.videos[step], width)
         for side_by_side in zip(*frames, strict=True):
             terminal.print(Text(" ").join(side_by_side), no_wrap=True)

@@ -16,7 +16,7 @@ from typing import Any, Self
 from vidtune.errors import UserError
 from vidtune.runs.folder import Run, step_name
 from vidtune.runs.versions import current_version, read_versioned
-from vidtune.utils.files import read_json, remove_temporaries, write_text
+from vidtune.utils.files import read_json, remove_temporaries, set_aside, write_text
 
 SWEEP_JOB_FILE = "job.json"
 _SAMPLE_INDEX_FILE = "index.json"
@@ -145,7 +145,12 @@ class SweepJob:
             raise UserError(f"{path} is not a sweep's record of a job. Delete it.") from error
 
     def write(self, folder: Path) -> None:
-        """Write job.json in the job's folder."""
+        """Write job.json in the job's folder. A file of that name that is no such record is moved aside first."""
+        if (folder / SWEEP_JOB_FILE).exists():
+            try:
+                self.read(folder)
+            except UserError:
+                set_aside(folder / SWEEP_JOB_FILE, f"earlier-{SWEEP_JOB_FILE}")
         _write_record("sweep job", folder / SWEEP_JOB_FILE, dataclasses.asdict(self), indent=2)
 
 

@@ -157,7 +157,7 @@ class Rehearsal:
         if seconds > _SLOW_SAVE_SECONDS:
             console.warn(
                 f"at the rehearsal's speed, training will wait about {seconds / 60:.0f} min for each checkpoint of "
-                f"{size / 2**30:.1f} GiB. A scheduler must send its signal to stop at least that long before it kills "
+                f"{format_size(size)}. A scheduler must send its signal to stop at least that long before it kills "
                 "the job. To wait less, put run.dir on a faster disk that all nodes share, or save less often with "
                 "checkpoint.every_minutes and checkpoint.every_steps."
             )
