@@ -79,17 +79,20 @@ def contents(run):
 
 
 def test_a_lora_checkpoint_holds_no_frozen_weight_and_no_pickle(stopped):
-    files = sorted(stopped.checkpoints[-1].iterdir())
-    assert [path.name for path in files] == ["SHA256SUMS", "optimizer.safetensors", "state.json", "weights.safetensors"]
-    assert all(".lora_" in name for path in files[1::2] for name in load_file(path))
+    folder = stopped.checkpoints[-1]
+    names = ["SHA256SUMS", "config.yaml", "optimizer.safetensors", "state.json", "weights.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == names
+    assert all(".lora_" in name for path in folder.glob("*.safetensors") for name in load_file(path))
 
 
-def test_a_run_folder_runs_no_code(jobs, stopped, tmp_path):
-    with (stopped.dir / "config.yaml").open("a") as file:
-        file.write(f"note: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]\n")
+def test_a_run_folder_runs_no_code(jobs, stopped, tmp_path, capsys):
+    for path in stopped.dir.rglob("config.yaml"):
+        with path.open("a") as file:
+            file.write(f"note: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]\n")
     with pytest.raises(vidtune.UserError, match=r"config\.yaml cannot be read"):
-        resume(jobs, stopped)
-    assert not (tmp_path / "ran").exists()
+        _ = stopped.config
+    resume(jobs, stopped)
+    assert "config.yaml is missing or damaged" in capsys.readouterr().out and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import random
 import tarfile
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -49,6 +50,29 @@ def resumed(data, position):
     loader = dataloader(data)
     loader.load_state_dict(position)
     return loader
+
+
+def on_threads(work, count, cp_size):
+    """Call `work` with each rank's context. The ranks are threads, with the one collective that a data loader needs."""
+    meeting, offered = threading.Barrier(count, timeout=120), [()] * count
+    turn = threading.Lock()  # transformers cannot load two models at once.
+
+    class OnThreads(DistContext):
+        def all_reduce_max(self, *numbers):
+            turn.release()
+            offered[self.rank] = numbers
+            meeting.wait()
+            largest = [max(values) for values in zip(*offered, strict=True)]
+            meeting.wait()
+            turn.acquire()
+            return largest
+
+    def run(rank):
+        with turn:
+            return work(OnThreads(torch.device("cpu"), rank, count, cp_size))
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
 
 
 def contents(step):
@@ -153,8 +177,7 @@ def test_ranks_share_each_step_and_make_equal_numbers_of_calls(jobs, tmp_path):
     overrides = (*write_shards(jobs, tmp_path / "shards", [2]), "train.batch_size=3", "train.micro_batch=1")
     alone = list(dataloader(dataset(jobs, *overrides)))
     for ranks, cp_size in ((2, 1), (4, 1), (4, 2)):
-        worlds = [DistContext(torch.device("cpu"), rank, ranks, cp_size) for rank in range(ranks)]
-        shares = [list(dataloader(dataset(jobs, *overrides, dist=dist))) for dist in worlds]
+        shares = on_threads(lambda dist: list(dataloader(dataset(jobs, *overrides, dist=dist))), ranks, cp_size)
         for whole, *parts in zip(alone, *shares, strict=True):
             assert len(set(map(len, parts))) == 1
             assert sorted(pair for part in parts for pair in contents(part).items()) == sorted(
