@@ -47,7 +47,7 @@ class MemoryMonitor:
 
         Every rank calls this once, before it loads anything. It downloads no weights.
         """
-        self._machine = this_machine(self._config)
+        self._machine = this_machine(self._config, self._dist)
         self._apply_hardware_limits()
         if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()

@@ -3,19 +3,18 @@
 All sizes are in bytes. "The host" is a node's CPU memory.
 """
 
-import contextlib
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from vidtune.config.gpus import GPUS, GpuSpec
 from vidtune.config.schema import Config
+from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.utils.allocation import memory_limit
 
 GIB = 2**30
 
@@ -199,18 +198,23 @@ def machine_for(config: Config) -> Machine:
     )
 
 
-def this_machine(config: Config) -> Machine:
+def this_machine(config: Config, dist: DistContext | None = None) -> Machine:
     """Return the machine that this process runs on.
 
     `hardware.gpu_gib` or `hardware.gpu` can lower its GPU memory, `hardware.host_gib` replaces its host memory, and
-    `hardware.gpus=0` hides its GPUs.
+    `hardware.gpus=0` hides its GPUs. A job that has started its ranks passes `dist`, which knows how they are placed.
     """
     hardware = config.hardware
-    gpus = 0 if hardware.gpus == 0 else torch.cuda.device_count()
-    world_size = int(os.environ.get("WORLD_SIZE", "0")) or config.strategy.processes or gpus or 1
-    host_bytes = hardware.host_gib * GIB if hardware.host_gib else _host_bytes()
+    # With a driver that is too old, torch counts GPUs that it cannot use.
+    gpus = torch.cuda.device_count() if hardware.gpus != 0 and torch.cuda.is_available() else 0
+    if dist:
+        world_size, local_world_size = dist.world_size, dist.local_world_size
+    else:
+        world_size = int(os.environ.get("WORLD_SIZE", "0")) or config.strategy.processes or gpus or 1
+        local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", "0")) or min(world_size, gpus or world_size)
+    host_bytes = hardware.host_gib * GIB if hardware.host_gib else memory_limit()
     if not gpus:
-        return Machine(world_size, local_world_size=world_size, gpu_bytes=0, host_bytes=host_bytes)
+        return Machine(world_size, local_world_size, gpu_bytes=0, host_bytes=host_bytes)
 
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
     # "NVIDIA GeForce RTX 4090" becomes "nvidiageforcertx4090", which contains the known type "rtx4090".
@@ -219,19 +223,10 @@ def this_machine(config: Config) -> Machine:
     limit_gib = hardware.gpu_gib or (GPUS[hardware.gpu].gib if hardware.gpu else math.inf)
     return Machine(
         world_size=world_size,
-        local_world_size=min(world_size, gpus),
+        local_world_size=local_world_size,
         gpu_bytes=min(device.total_memory, limit_gib * GIB),
         host_bytes=host_bytes,
         name=device.name,
         gpu_spec=gpu_spec,
         bf16=device.major >= 8,
     )
-
-
-def _host_bytes() -> int:
-    """Return this node's memory, or its container's limit (cgroup v2 or v1) if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
