@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from vidtune.distributed.devices import select_device
+from vidtune.distributed.threads import share_cores
 from vidtune.errors import UserError
 from vidtune.utils.torch_compat import set_default_group_timeout
 
@@ -92,7 +93,9 @@ class DistContext:
             )
         if "LOCAL_WORLD_SIZE" not in os.environ:
             (local_world_size,) = cls(device, rank, world_size).all_reduce_max(local_rank + 1)
-        return cls(device, rank, world_size, cp_size, local_rank, local_world_size)
+        context = cls(device, rank, world_size, cp_size, local_rank, local_world_size)
+        share_cores(context.all_gather)
+        return context
 
     @property
     def dp_rank(self) -> int:

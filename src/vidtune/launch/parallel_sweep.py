@@ -26,6 +26,7 @@ from vidtune.config.redaction import without_secrets
 from vidtune.launch.environment import gpu_count
 from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
+from vidtune.utils.allocation import core_count
 from vidtune.utils.signals import Interrupted, catching_signals, stop_signals
 
 # This process has no torch and no threads, so it is safe to fork, and a job's arguments need not be pickled.
@@ -85,7 +86,7 @@ class JobPool:
             raise CompactHydraException(f"Error: hydra.launcher.max_jobs={max_jobs} must be above 0.")
         gpu_slots = Counter(_visible_gpus() if gpus is None else gpus)
         if max_jobs is None:
-            max_jobs = gpu_slots.total() or min(_DEFAULT_MAX_CPU_JOBS, _core_count())
+            max_jobs = gpu_slots.total() or min(_DEFAULT_MAX_CPU_JOBS, core_count())
         return cls(context, task, config, gpu_slots, max_jobs)
 
     def run(self, jobs: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
@@ -98,7 +99,7 @@ class JobPool:
         waiting = deque(enumerate(jobs, first_number))
         running: list[_RunningJob] = []
         results: dict[int, JobReturn] = {}
-        threads = max(1, _core_count() // min(self._max_jobs, len(jobs)))
+        threads = max(1, core_count() // min(self._max_jobs, len(jobs)))
         signals_forwarded = 0
         with catching_signals() as received:
             while running or (waiting and not received):
@@ -211,10 +212,3 @@ def _visible_gpus() -> list[str]:
     if listed is None:
         return [str(index) for index in range(gpu_count())]
     return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]
-
-
-def _core_count() -> int:
-    """Return the number of cores that this process may use, which a scheduler may have limited."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
