@@ -113,6 +113,20 @@ class Backend(ABC):
         return False
 
     @classmethod
+    def process_group_count(cls, config: Config, world_size: int, local_world_size: int) -> int:
+        """Count the process groups in which a rank talks to other ranks. NCCL takes GPU memory for each of them.
+
+        Args:
+            config: A config that selects this backend.
+            world_size: The number of ranks, which is at least 2.
+            local_world_size: The number of ranks on each node.
+
+        Returns:
+            The count, with the default group and without the group for context parallelism.
+        """
+        return 1
+
+    @classmethod
     @abstractmethod
     def memory_layout(cls, job: PlannedJob) -> MemoryLayout:
         """Estimate the memory that one rank needs for everything but activations.

@@ -65,6 +65,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor of which this one is a view, such as `weight` for `weight.t()`, or None if it is no view."""
+    return tensor._base
+
+
 def fake_tensor_mode() -> FakeTensorMode:
     """Return a context manager in which new tensors have a shape, a dtype and a device, but no memory.
 
