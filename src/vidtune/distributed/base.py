@@ -229,8 +229,7 @@ class Backend(ABC):
 
         Returns:
             `grad_norm`, the global norm before clipping, and `loss_scale` if the loss is scaled. If `grad_norm` is not
-            finite, the step was skipped: no rank has changed a weight or the optimizer's state. The one exception is
-            `memory.step_in_backward`, which has applied the finite gradients by the time it meets one that is not.
+            finite, the step was skipped: no rank has changed a weight or the optimizer's state.
         """
 
     def evaluate(self, fn: Callable[[nn.Module], Result]) -> Result:
