@@ -22,6 +22,7 @@ from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob, StateByt
 from vidtune.distributed.torch_backend import TorchBackend
 from vidtune.errors import UserError
 from vidtune.memory.block_swap import BlockSwap
+from vidtune.utils import console
 from vidtune.utils.torch_compat import exclude_from_ddp
 
 
@@ -114,7 +115,8 @@ class StepInBackwardBackend(DDPBackend):
     """Updates each weight as soon as it has its gradient, so that the gradients never exist all at once.
 
     It runs on one device only, and needs an optimizer that can `update` a single parameter. A step whose loss is not
-    finite is skipped. A gradient that is not finite counts as zero, since the later layers have been updated by then.
+    finite is skipped. A step in which only some gradients are not finite cannot be, since the later layers have been
+    updated by then. Those gradients count as zero, and the step is reported as taken, with `dropped_gradients`.
     """
 
     def setup(self) -> None:
@@ -142,6 +144,7 @@ class StepInBackwardBackend(DDPBackend):
         """Give each trainable parameter a hook that updates it."""
         super().prepare(model, optimizer)
         self._gradient_norms: list[torch.Tensor] = []
+        self._bad_steps_in_a_row = 0
         self._hooks = []
         for group in optimizer.param_groups:
             update = functools.partial(self._update_parameter, group)
@@ -162,15 +165,44 @@ class StepInBackwardBackend(DDPBackend):
         gradient = parameter.grad
         assert gradient is not None
         parameter.grad = None
-        self._gradient_norms.append(torch.linalg.vector_norm(gradient, dtype=torch.float32))
-        self._optimizer.update(parameter, gradient.nan_to_num_(0, 0, 0), group)
+        norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+        self._gradient_norms.append(norm)
+        # The whole tensor is dropped. Its finite values may be so large that their squares would make Adam's second
+        # moment infinite, and the norm overflows whenever one of them would.
+        self._optimizer.update(parameter, gradient.masked_fill_(~norm.isfinite(), 0), group)
 
     def optimizer_step(self) -> Metrics:
-        """Return the norm of the gradients that the backward pass has applied, or NaN if it was skipped."""
-        norms = self._gradient_norms
+        """Return the norm of the gradients that the backward pass has applied, or NaN if it was skipped.
+
+        Raises UserError once `guards.max_skipped_steps` steps in a row have dropped a gradient.
+        """
+        recorded = self._gradient_norms
         self._gradient_norms = []
         self._optimizer.step()  # No gradient is left, so this only waits for the copies of paged optimizer state.
-        return {"grad_norm": torch.stack(norms).norm() if norms else math.nan}
+        if not recorded:
+            return {"grad_norm": math.nan}
+        norms = torch.stack(recorded).tolist()
+        applied = [norm for norm in norms if math.isfinite(norm)]
+        metrics: Metrics = {"grad_norm": math.hypot(*applied)}
+        if dropped := len(norms) - len(applied):
+            metrics["dropped_gradients"] = dropped
+            self._report_dropped(dropped, len(norms))
+        else:
+            self._bad_steps_in_a_row = 0
+        return metrics
+
+    def _report_dropped(self, dropped: int, total: int) -> None:
+        self._bad_steps_in_a_row += 1
+        if self._bad_steps_in_a_row >= self.config.guards.max_skipped_steps:
+            raise UserError(
+                f"{self._bad_steps_in_a_row} steps in a row had gradients that are not finite, and applied the rest.\n"
+                "Lower optim.lr, or set memory.step_in_backward=false to skip such steps and name their clips. "
+                "guards.max_skipped_steps sets how many are allowed."
+            )
+        console.warn(
+            f"the gradients of {dropped} of {total} tensors are not finite, and count as zero. "
+            "The others were applied, since memory.step_in_backward=true cannot skip the whole step."
+        )
 
     def close(self) -> None:
         """Remove the parameters' hooks, which refer to this backend."""
