@@ -70,11 +70,12 @@ def test_an_outside_kernel_gets_every_call(jobs, monkeypatch, miniature, kernel)
 @pytest.mark.parametrize("kernel", ["xformers", "cudnn"])
 def test_a_kernel_that_cannot_run_is_refused_at_the_start(jobs, monkeypatch, kernel, capsys):
     def broken(*_):
-        raise AttributeError("unavailable because mslk could not be imported")
+        raise AttributeError("unavailable because mslk could not be imported\n  pip install -U mslk")
 
     outside_library(monkeypatch, broken)
-    with pytest.raises(UserError, match=f"speed.attention={kernel} cannot run here"):
+    with pytest.raises(UserError, match=f"speed.attention={kernel} cannot run here") as refusal:
         jobs.train("wan_t2v", f"speed.attention={kernel}")
+    assert ("pip install -U mslk" in str(refusal.value)) == (kernel == "xformers")
     assert "Encoding" not in capsys.readouterr().out
 
 

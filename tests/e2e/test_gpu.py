@@ -86,6 +86,23 @@ def test_the_chosen_kernel_is_the_one_called_and_its_output_is_kept(jobs, miniat
     assert relative_difference(chosen.gradients(), step("speed.attention=math", "precision=fp32").gradients()) < 0.05
 
 
+@pytest.mark.parametrize("miniature", FAMILIES)
+def test_the_real_xformers_gives_the_same_gradients(jobs, monkeypatch, miniature):
+    ops = pytest.importorskip("xformers.ops", reason="needs xformers and mslk, as docs/speed.md installs them")
+    calls, attend = [], ops.memory_efficient_attention
+    monkeypatch.setattr(ops, "memory_efficient_attention", lambda *tensors: calls.append(1) or attend(*tensors))
+
+    def step(*overrides):
+        return Step(vidtune.compose(*jobs.overrides(miniature, "precision=bf16", *overrides, wide=True)), "cuda")
+
+    expected = step("speed.attention=math", "precision=fp32").gradients()
+    for policy in ("none", "attention", "all"):
+        chosen = step("speed.attention=xformers", f"memory.checkpointing={policy}")
+        calls.clear()
+        assert relative_difference(chosen.gradients(), expected) < 0.05, policy
+        assert len(calls) >= sum(hasattr(module, "processor") for module in chosen.model.modules())
+
+
 @pytest.mark.parametrize(("miniature", "kernel"), list(zip(FAMILIES, ["cudnn", "flash", "efficient"], strict=False)))
 def test_compiled_blocks_give_the_same_gradients_with_the_chosen_kernel(jobs, miniature, kernel):
     def step(*overrides):

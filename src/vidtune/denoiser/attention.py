@@ -64,30 +64,57 @@ _MAX_BATCH = 65535
 # Choosing a kernel
 
 
-def choose_kernel(setting: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> KernelChoice:
-    """Return the kernel for a value of `speed.attention`, after trying it forward and backward.
+def choose_kernel(
+    setting: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    all_gather: Callable[[Any], list[Any]] = lambda value: [value],
+    previous: str | None = None,
+) -> KernelChoice:
+    """Return the kernel for a value of `speed.attention`, after trying it forward and backward on every rank.
 
-    `auto` times every available kernel and takes the fastest, and `sdpa` leaves the choice to PyTorch, with no trial.
-    `shape` is that of the queries in the job's largest self-attention, [B, heads, tokens, head_dim].
+    Args:
+        setting: `auto` times every available kernel and takes the fastest, and `sdpa` leaves the choice to PyTorch,
+            with no trial.
+        shape: That of the queries in the job's largest self-attention, [B, heads, tokens, head_dim].
+        dtype: The compute dtype.
+        device: This rank's device.
+        all_gather: Collects a value from every rank. Kernels round differently, so all ranks must use the same one.
+        previous: The kernel that `auto` chose earlier in the run. It is kept if it still runs.
     """
     if setting == "sdpa":
         return KernelChoice(scaled_dot_product_attention, "sdpa", "PyTorch chooses for each call")
-    if setting == "auto":
-        return _fastest_kernel(shape, dtype, device)
-    result = _time_kernel(setting, shape, dtype, device)
-    if isinstance(result, str):
-        raise UserError(f"speed.attention={setting} cannot run here: {result}\nUse speed.attention=auto.")
-    return _make_choice(setting)
 
+    def trial(name: str) -> float | str:
+        """Return the slowest rank's seconds, or the reason why the kernel cannot run on one of the ranks."""
+        results = all_gather(_time_kernel(name, shape, dtype, device))
+        reasons = [result for result in results if isinstance(result, str)]
+        return reasons[0] if reasons else max(results)
 
-def _fastest_kernel(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> KernelChoice:
+    if setting != "auto":
+        result = trial(setting)
+        if isinstance(result, str):
+            raise UserError(f"speed.attention={setting} cannot run here: {result}\nUse speed.attention=auto.")
+        return _make_choice(setting)
+
+    # `math` was only ever the last resort, and this machine may have something better.
+    if previous in (*_SDPA_BACKENDS, *_LIBRARIES) and previous != "math":
+        result = trial(previous)
+        if not isinstance(result, str):
+            return _make_choice(previous, "as earlier in this run")
+        console.warn(f"this run's attention kernel, {previous}, cannot run here, so another is chosen: {result}")
+
     candidates = ["flash"]
     if device.type == "cuda":
-        candidates += ["cudnn", "efficient"]
-        candidates += [name for name, library in _LIBRARIES.items() if _installed_modules(library)]
+        installed = all_gather([name for name, library in _LIBRARIES.items() if _installed_modules(library)])
+        candidates += ["cudnn", "efficient", *(name for name in _LIBRARIES if any(name in own for own in installed))]
+    return _fastest_kernel({name: trial(name) for name in candidates})
+
+
+def _fastest_kernel(results: dict[str, float | str]) -> KernelChoice:
     seconds: dict[str, float] = {}
-    for name in candidates:
-        result = _time_kernel(name, shape, dtype, device)
+    for name, result in results.items():
         if not isinstance(result, str):
             seconds[name] = result
         elif name in _LIBRARIES:
@@ -125,8 +152,23 @@ def _time_kernel(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: 
                     break
         return min(seconds)
     except Exception as error:  # A broken installation can raise anything.
-        lines = str(error).strip().splitlines()
-        return lines[0] if lines else type(error).__name__
+        # All lines are kept, since a library's later ones often say how to mend it.
+        reason = str(error).strip() or type(error).__name__
+        if name in _LIBRARIES and not _installed_modules(_LIBRARIES[name]):
+            reason += f"\nTo install it: {_install_command(name)}"
+        return reason
+
+
+def _install_command(name: str) -> str:
+    """Return the command that installs a library. Both must match torch's build, so neither can be an extra."""
+    if name == "flash_attn":
+        return "pip install flash-attn --no-build-isolation"
+    # The kernels of xformers are in mslk, which on PyPI is an empty placeholder.
+    if torch.version.hip:
+        build = "rocm" + ".".join(torch.version.hip.split(".")[:2])
+    else:
+        build = "cu" + (torch.version.cuda or "13.0").replace(".", "")
+    return f"pip install xformers && pip install -U mslk --index-url https://download.pytorch.org/whl/{build}"
 
 
 def _make_choice(name: str, note: str = "") -> KernelChoice:
