@@ -2,11 +2,11 @@
 
 `BlockSwap` holds the frozen weights in pinned host memory, and copies the next block in while the current one runs. It
 is fast and supports the backward pass, but the whole model must fit on the host. Training uses it for
-`memory.stream_frozen`, and so does a text encoder that is too large for the GPU.
+`memory.stream_frozen`, and so do a text encoder that is too large for the GPU and an expert that is not being trained.
 
 `load_blocks_on_demand` holds the weights nowhere. It reads a block from its files for each call, in fp32, and drops it
 afterwards. That is slow and for inference only, but needs little memory on the host too. It serves to check exports,
-to sample from a model that does not fit the GPU, and to run an expert that is not being trained.
+to sample from a model that does not fit the GPU, and to run such an expert when the host has no room for it.
 """
 
 import functools
@@ -40,6 +40,11 @@ class BlockSwap:
         self._next: dict[str | None, str] = {}
         self._previous: dict[str, str | None] = {}
         self._last_called: str | None = None
+
+    def __del__(self) -> None:
+        # The last call prefetched a block that will never run, and its memory is about to be freed.
+        for event in self._resident.values():
+            self._copy_stream.wait(event)
 
     @classmethod
     def attach(cls, blocks: Mapping[str, nn.Module], device: torch.device) -> Self:
