@@ -53,7 +53,8 @@ def test_a_backend_says_what_it_shards(strategy, shards_state, shards_parameters
         ("fsdp_offload", StateBytes(), StateBytes(3000, 1000, 2000, 1000)),
         # ZeRO's optimizer also holds a copy of its share of the trainable weights.
         ("zero1", StateBytes(12000, 4000, 3000, 1000), StateBytes()),
-        ("zero2_offload", StateBytes(weights=12000), StateBytes(0, 2000, 3000, 1000)),
+        # Offloaded, it has a second copy for staging the weights, and a buffer for the largest gradient.
+        ("zero2_offload", StateBytes(weights=12000), StateBytes(0, 2100, 4000, 1000)),
         ("zero3", StateBytes(3000, 1000, 3000, 1000), StateBytes()),
         ("zero3_offload", StateBytes(), StateBytes(3000, 2000, 3000, 1000)),
     ],

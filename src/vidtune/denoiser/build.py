@@ -15,7 +15,7 @@ from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
-from vidtune.memory.block_swap import load_blocks_on_demand
+from vidtune.memory.block_swap import BlockSwap, load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.utils.host_memory import trim_heap
 from vidtune.utils.modules import Place, assign, prefetch_tensors, stays_fp32, storage_dtype
@@ -160,6 +160,18 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
     """Move the model's buffers to `device`. Unlike `model.to`, this leaves sharded or swapped parameters alone."""
     for name, buffer in model.named_buffers():
         assign(model, name, buffer.to(device))
+
+
+def open_block_swapped(adapter: Adapter, name: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """Return the adapter's denoiser `name`, frozen and in `dtype`. Its blocks stay on the host between their calls."""
+    model = adapter.parts.empty(name)
+    weights = adapter.parts.weights(name, model)
+    dtypes = {key: storage_dtype(model, key, tensor, dtype) for key, tensor in model.state_dict().items()}
+    swap = BlockSwap.attach(find_blocks(model, adapter), device)
+    for key, tensor in prefetch_tensors(lambda key: weights[key].to(dtypes[key]), dtypes):
+        assign(model, key, swap.place(key, tensor))
+    move_buffers(model, device)
+    return model
 
 
 def open_on_demand(adapter: Adapter, parts: Parts, name: str, device: torch.device) -> nn.Module:

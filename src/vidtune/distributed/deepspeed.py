@@ -4,6 +4,7 @@ DeepSpeed is called directly and not through Accelerate, which silently drops it
 """
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from vidtune.denoiser.build import MetaDenoiser, move_buffers, trainable_paramet
 from vidtune.denoiser.precision import Precision
 from vidtune.distributed.base import SCALE_WINDOW, Backend, LossScale, Metrics
 from vidtune.distributed.context import require_process_group
+from vidtune.distributed.deepspeed_memory import pin_without_rounding, release_saved_weights
 from vidtune.distributed.deepspeed_state import Stage1And2State, Stage3State, ZeroState
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob, StateBytes
 from vidtune.errors import UserError, import_extra, require_choice
@@ -45,6 +47,11 @@ class DeepSpeedBackend(Backend):
         """Return True for stage 3, which puts its hooks on every module."""
         return config.strategy.stage == 3
 
+    @classmethod
+    def process_group_count(cls, config: Config, world_size: int, local_world_size: int) -> int:
+        """Return 2, since DeepSpeed works in a copy of the default group."""
+        return 2
+
     def setup(self) -> None:
         """Import DeepSpeed, connect it to the process group, and have it check the generated config."""
         self._ds_config = deepspeed_config(self.config, self.precision, cuda=self.dist.device.type == "cuda")
@@ -53,6 +60,7 @@ class DeepSpeedBackend(Backend):
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
         # On a CPU this saves a minute of compiling, for a shared-memory shortcut that changes no result.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.get_accelerator().pin_memory = functools.partial(pin_without_rounding, self.dist.device)
         if self.config.strategy.nvme_path and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
             raise UserError("strategy.nvme_path needs libaio's headers and a C++ compiler. Install libaio-dev and g++.")
 
@@ -135,7 +143,8 @@ class DeepSpeedBackend(Backend):
     def accumulate(self, sync: bool) -> Iterator[nn.Module]:
         """Tell the engine whether this micro-batch ends the step, and yield the engine."""
         self._engine.set_gradient_accumulation_boundary(sync)
-        yield self._engine
+        with release_saved_weights() if self.shards_parameters(self.config) else contextlib.nullcontext():
+            yield self._engine
 
     def backward(self, loss: torch.Tensor) -> None:
         """Run the backward pass through the engine, which scales the loss."""
@@ -240,7 +249,8 @@ class DeepSpeedBackend(Backend):
             layout.update_workspace = min(local_trainable, 4 * int(zero.get("sub_group_size", 1e9)))
 
         if job.config.strategy.offload:
-            gradient_copies = 1 if stage == 2 and not job.accumulates else 2
+            # A second copy holds the sum over micro-batches. Stage 3 always has one.
+            gradient_copies = 2 if stage == 3 or job.accumulates else 1
             layout.host = StateBytes(
                 gradients=gradient_copies * local_trainable, optimizer=device.optimizer, ema=device.ema
             )
@@ -249,6 +259,11 @@ class DeepSpeedBackend(Backend):
                 layout.host.weights = device.weights
             else:
                 layout.device.weights = device.weights
+                # The updated weights go to the device through one more copy on the host. Gradients come the other way
+                # through a buffer on each side, of the size of the largest.
+                layout.host.optimizer += local_trainable
+                layout.host.gradients += job.sizes.largest_trainable
+                layout.gradient_buckets = job.sizes.largest_trainable
             layout.update_workspace = 0
         return layout
 

@@ -5,12 +5,13 @@ replicated across the groups, which is known as hybrid sharding (HSDP).
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 
 import torch
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch import distributed, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -20,6 +21,7 @@ from vidtune.distributed.context import require_process_group
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob, StateBytes
 from vidtune.distributed.torch_backend import TorchBackend
 from vidtune.errors import UserError
+from vidtune.memory.offload import pinned
 from vidtune.utils.modules import assign
 from vidtune.utils.torch_compat import local_tensor
 
@@ -33,6 +35,11 @@ class FSDPBackend(TorchBackend):
     def shards_parameters(cls, config: Config) -> bool:
         """Return True, since FSDP always shards the weights."""
         return True
+
+    @classmethod
+    def process_group_count(cls, config: Config, world_size: int, local_world_size: int) -> int:
+        """Return 3 for hybrid sharding. An axis of the mesh that spans all ranks uses the default group."""
+        return 1 if _shard_group_size(config, world_size, local_world_size) in (1, world_size) else 3
 
     def setup(self) -> None:
         """Settle the size of a shard group, and refuse one that does not divide the world size."""
@@ -48,6 +55,8 @@ class FSDPBackend(TorchBackend):
         model.to_empty(device="cpu" if self.config.strategy.offload else device)
         for name, buffer in buffers.items():
             assign(model, name, buffer.to(device))
+        if self.config.strategy.offload:
+            _pin_shards(model, device)
 
         targets = model.state_dict()
         for name, tensor in meta.values():
@@ -61,16 +70,15 @@ class FSDPBackend(TorchBackend):
         """Apply `fully_shard` to each block, and then to the model as a whole."""
         require_process_group(self.dist.device)
         replicas = self.dist.world_size // self._shard_size
-        mesh = init_device_mesh(
-            self.dist.device.type, (replicas, self._shard_size), mesh_dim_names=("copies", "shards")
-        )
+        mesh = _device_mesh(distributed.group.WORLD, self.dist.device.type, replicas, self._shard_size)
         if replicas == 1:
             mesh = mesh["shards"]
         # Denoisers return views, which matters only to code that changes an output in place. None does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         # By default inputs are cast to the parameters' dtype, which would round timesteps and rotary tables.
         mixed_precision = MixedPrecisionPolicy(cast_forward_inputs=False)
-        # Pinning would round each tensor up to a power of two, and the host's memory is what limits these jobs.
+        # FSDP's own pinning would round each weight and gradient up to a power of two, and the host's memory is what
+        # limits these jobs. `_pin_shards` pins the weights without that.
         offload = CPUOffloadPolicy(pin_memory=False) if self.config.strategy.offload else OffloadPolicy()
         for module in (*meta.blocks.values(), meta.model):
             fully_shard(module, mesh=mesh, mp_policy=mixed_precision, offload_policy=offload)
@@ -162,6 +170,28 @@ def _shard_group_size(config: Config, world_size: int, local_world_size: int) ->
     if world_size % shard_size:
         raise UserError(f"strategy.shards={shard_size} must divide the job's {world_size} processes.")
     return shard_size
+
+
+@functools.lru_cache(maxsize=1)
+def _device_mesh(default_group: object, device_type: str, replicas: int, shard_size: int) -> DeviceMesh:
+    """Return the mesh of this shape over `default_group`, which serves only as the cache's key.
+
+    A job that rehearses loads its denoiser twice. A second mesh would bring new process groups, and NCCL would keep
+    the GPU memory of the old ones.
+    """
+    return init_device_mesh(device_type, (replicas, shard_size), mesh_dim_names=("copies", "shards"))
+
+
+def _pin_shards(model: nn.Module, device: torch.device) -> None:
+    """Give offloaded, still empty shards pinned memory, so that they reach the GPU while the block before them runs.
+
+    FSDP takes up the new memory before its first forward pass, as it does after `load_state_dict(assign=True)`.
+    """
+    for parameter in model.parameters():
+        shard = local_tensor(parameter)
+        # FSDP would copy a shard that needs padding into memory of its own again.
+        if shard.nbytes == shard.untyped_storage().nbytes():
+            shard.data = pinned(shard.shape, shard.dtype, device)
 
 
 def _distribute_like(full: torch.Tensor, like: DTensor) -> DTensor:

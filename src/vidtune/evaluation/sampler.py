@@ -12,17 +12,15 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
-from torch import nn
 
 from vidtune.config.schema import Config
 from vidtune.data.cache import stable_hash
 from vidtune.data.store import SampleStore
 from vidtune.denoiser.batch import padding_sample
-from vidtune.denoiser.build import open_on_demand
-from vidtune.denoiser.precision import apply_autocast
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.evaluation.frozen_experts import FrozenExperts
 from vidtune.evaluation.pipeline import Latents, StockPipeline
 from vidtune.evaluation.requests import SampleRequest
 from vidtune.evaluation.synced_forward import SyncedForward
@@ -93,7 +91,8 @@ class Sampler:
 
         A rehearsal takes only a few steps of this rank's largest video, to find out early whether sampling fits.
         """
-        denoiser = _PipelineDenoiser(live, _arguments_in_compute_dtype(live))
+        experts = FrozenExperts(self._config, self._adapter, self._dist, live.compute, len(self.requests))
+        denoiser = _PipelineDenoiser(live, experts, _arguments_in_compute_dtype(live))
         indices = list(self._embeddings)
         steps = None
         if rehearsal:
@@ -203,10 +202,10 @@ class _PipelineDenoiser:
     `cast` names the arguments to convert to the compute dtype, since the pipeline itself works in fp32.
     """
 
-    def __init__(self, live: SyncedForward, cast: set[str]) -> None:
+    def __init__(self, live: SyncedForward, frozen_experts: FrozenExperts, cast: set[str]) -> None:
         self._live = live
         self._cast = cast
-        self._frozen_experts: dict[str, nn.Module] = {}
+        self._frozen_experts = frozen_experts
 
     def __call__(self, name: str, arguments: dict[str, Any]) -> torch.Tensor:
         """Return the prediction in fp32. Some pipelines batch the two branches of guidance, which are run in turn."""
@@ -220,7 +219,7 @@ class _PipelineDenoiser:
     def _predict(self, name: str, inputs: dict[str, Any]) -> torch.Tensor:
         if name == self._live.adapter.denoiser:
             return self._live.call(lambda model: model(**inputs)[0])
-        return self._frozen_expert(name)(**inputs)[0]
+        return self._frozen_experts[name](**inputs)[0]
 
     def _take_row(self, key: str, value: Any, row: int, batch_size: int) -> Any:
         """Return one sample's share of an argument. An argument with no batch dimension is the same for all."""
@@ -231,16 +230,6 @@ class _PipelineDenoiser:
         if key in self._cast and value.is_floating_point():
             value = value.to(self._live.compute)
         return value
-
-    def _frozen_expert(self, name: str) -> nn.Module:
-        """Return an expert that is not training. It is read from its files a block at a time."""
-        if name not in self._frozen_experts:
-            adapter = self._live.adapter
-            device = self._live.dist.device
-            model = open_on_demand(adapter, adapter.parts, name, device)
-            apply_autocast(model, self._live.compute, device)
-            self._frozen_experts[name] = model
-        return self._frozen_experts[name]
 
 
 def _arguments_in_compute_dtype(live: SyncedForward) -> set[str]:

@@ -16,6 +16,7 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.planning.plan import GIB, MemoryPlan, this_machine
 from vidtune.planning.planner import ENCODING_CAPTIONS, ENCODING_CLIPS, NO_RECOMPUTATION, Planner, Untraceable
+from vidtune.runs.folder import Run
 from vidtune.utils import console
 
 
@@ -52,17 +53,22 @@ class MemoryMonitor:
         if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()
 
-    def choose_attention(self, dtype: torch.dtype) -> KernelChoice:
-        """Choose the attention kernel for computing in `dtype`.
+    def choose_attention(self, dtype: torch.dtype, resumed: Run | None = None) -> KernelChoice:
+        """Choose the attention kernel for computing in `dtype`. Every rank must call this, and all get the same one.
 
         On a GPU the choice is made for the shape of the model's most expensive self-attention, if it can be traced.
+        If the job resumes a run in which `speed.attention=auto` has already chosen, that choice is kept.
         """
-        config, device = self._config, self._dist.device
+        config, dist = self._config, self._dist
         shape = SMALL_SHAPE
-        if device.type == "cuda" and config.speed.attention != "sdpa":
+        if dist.device.type == "cuda" and config.speed.attention != "sdpa":
             with contextlib.suppress(Untraceable):
                 shape = self._planner.trace(config).attention_shape
-        return choose_kernel(config.speed.attention, shape, dtype, device)
+        previous = None
+        if resumed and dist.rank == 0 and resumed.config.speed.attention == "auto":
+            previous = resumed.result.get("attention")
+        previous = dist.from_first_rank(previous)
+        return choose_kernel(config.speed.attention, shape, dtype, dist.device, dist.all_gather, previous)
 
     def sample_cost(self, adapter: Adapter) -> SampleCost | None:
         """Return the cost of a sample, or None if this rank has no plan or the device's peak rate is not known.
@@ -107,7 +113,7 @@ class MemoryMonitor:
             tensors = plan.phases("gpu", allowances=False)
             before_training = (ENCODING_CAPTIONS, ENCODING_CLIPS)
             peaks["planned_gpu_peak_gib"] = max(size for phase, size in tensors.items() if phase not in before_training)
-            peaks["planned_gpu_reserved_gib"] = plan.peak("gpu") - plan.machine.outside_allocator
+            peaks["planned_gpu_reserved_gib"] = plan.peak("gpu") - plan.machine.outside_allocator(self._config)
         return {name: round(size / GIB, 3) for name, size in peaks.items()}
 
     @functools.cached_property
@@ -126,7 +132,7 @@ class MemoryMonitor:
                 "hardware.gpus=0 only plans for a CPU. To train on one, set CUDA_VISIBLE_DEVICES to nothing."
             )
         if machine.gpu and (hardware.gpu or hardware.gpu_gib):
-            allowed = max(0, machine.gpu_bytes - machine.outside_allocator)
+            allowed = max(0, machine.gpu_bytes - machine.outside_allocator(self._config))
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(allowed / total)
 

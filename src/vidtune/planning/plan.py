@@ -12,6 +12,7 @@ import torch
 
 from vidtune.config.gpus import GPUS, GpuSpec
 from vidtune.config.schema import Config
+from vidtune.distributed.backends import backend_class
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.utils.allocation import memory_limit
@@ -27,7 +28,9 @@ ALLOWED = "allowance"
 
 # What each process needs apart from its tensors. docs/memory.md compares these allowances with measurements.
 CUDA_CONTEXT = 1.0 * GIB
-NCCL_BUFFERS = 1.0 * GIB
+NCCL_FIRST_GROUP = 1.0 * GIB
+NCCL_FURTHER_GROUP = 0.7 * GIB
+NCCL_ALL_TO_ALL_GROUP = 3.0 * GIB  # Context parallelism connects each pair of its ranks, with buffers for every pair.
 FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
 PROCESS_ON_CPU = 0.55 * GIB  # This is the peak of a job on a miniature model.
 PROCESS_WITH_CUDA = 3.0 * GIB
@@ -105,9 +108,10 @@ class MemoryPlan:
 class PhaseBuilder:
     """Collects the items of one phase. Sizes are given for one rank, and those of 0 are left out of the result."""
 
-    def __init__(self, name: str, machine: "Machine") -> None:
+    def __init__(self, name: str, machine: "Machine", config: Config) -> None:
         self._name = name
         self._machine = machine
+        self._config = config
         self._items: list[PlanItem] = []
 
     def on_device(self, name: str, size: float, source: str) -> None:
@@ -128,7 +132,8 @@ class PhaseBuilder:
         if machine.gpu:
             tensors = sum(item.size for item in self._items if item.where == "gpu")
             self.on_device("fragmentation", FRAGMENTATION * tensors, ALLOWED)
-            self.on_device("CUDA context", machine.outside_allocator, ALLOWED)
+            self.on_device("CUDA context", CUDA_CONTEXT, ALLOWED)
+            self.on_device("NCCL buffers", machine.nccl_bytes(self._config), ALLOWED)
         self.on_host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else PROCESS_ON_CPU, ALLOWED)
         return [item for item in self._items if item.size > 0]
 
@@ -160,12 +165,17 @@ class Machine:
         """Whether the ranks have GPUs."""
         return self.gpu_bytes > 0
 
-    @property
-    def outside_allocator(self) -> float:
-        """The allowance for GPU memory that PyTorch's allocator does not see: the CUDA context and NCCL's buffers."""
-        if self.world_size > 1:
-            return CUDA_CONTEXT + NCCL_BUFFERS
-        return CUDA_CONTEXT
+    def nccl_bytes(self, config: Config) -> float:
+        """Return the allowance for NCCL's buffers on each GPU, which grows with the job's process groups."""
+        if self.world_size == 1:
+            return 0
+        groups = backend_class(config).process_group_count(config, self.world_size, self.local_world_size)
+        all_to_all = NCCL_ALL_TO_ALL_GROUP if config.strategy.context_parallel > 1 else 0
+        return NCCL_FIRST_GROUP + (groups - 1) * NCCL_FURTHER_GROUP + all_to_all
+
+    def outside_allocator(self, config: Config) -> float:
+        """Return the allowance for GPU memory that PyTorch's allocator does not see: CUDA's and NCCL's own."""
+        return CUDA_CONTEXT + self.nccl_bytes(config)
 
     def __str__(self) -> str:
         host = f"{self.host_bytes / GIB:.0f} GiB" if self.host_bytes < math.inf else "no limit"

@@ -20,6 +20,7 @@ from vidtune.distributed.backends import backend_class
 from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJob
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
+from vidtune.evaluation import frozen_experts
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
@@ -114,7 +115,7 @@ class Planner:
     def loading(self, config: Config) -> list[PlanItem]:
         """Return what is held while the denoiser's weights are read."""
         layout = self.layout(config)
-        phase = PhaseBuilder("loading", self.machine)
+        phase = PhaseBuilder("loading", self.machine, config)
         phase.on_device("weights", layout.device.weights, COUNTED)
         phase.on_host("weights, offloaded", layout.host.weights, COUNTED)
         phase.on_host("tensors being read and cast", 2 * reader_thread_count() * self.sizes(config).largest, MODELLED)
@@ -127,7 +128,7 @@ class Planner:
         items = []
 
         if adapter.text_parts:
-            captions = PhaseBuilder(ENCODING_CAPTIONS, self.machine)
+            captions = PhaseBuilder(ENCODING_CAPTIONS, self.machine, config)
             self._add_components(captions, config, adapter.text_parts)
             # A text encoder is not traced. Its activations are taken to be as large as one layer's weights.
             activations = max(self._frozen.weights(name).largest_layer for name in adapter.text_parts)
@@ -137,7 +138,7 @@ class Planner:
                 captions.on_device("activations", activations, MODELLED)
             items += captions.finish()
 
-        clips = PhaseBuilder(ENCODING_CLIPS, self.machine)
+        clips = PhaseBuilder(ENCODING_CLIPS, self.machine, config)
         pixels = math.prod(self.bucket)
         self._add_components(clips, config, (*adapter.video_parts, *adapter.condition_parts))
         self._add_vae_activations(clips, config, self.bucket, decoding=False)
@@ -192,15 +193,28 @@ class Planner:
         denoising.on_device("activations", traced_peak * math.prod(bucket) / math.prod(self.bucket), TRACED)
         denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         if len(self.adapter.denoisers()) > 1:
-            block_sizes = [_fp32_bytes(block) for block in self.blocks.values()]
-            outside_blocks = _fp32_bytes(self._empty) - sum(block_sizes)
-            size = outside_blocks + max(block_sizes) + traced_peak
+            # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.
+            largest_block = max(_fp32_bytes(block) for block in self.blocks.values())
+            outside_blocks = _fp32_bytes(self._empty) - sum(map(_fp32_bytes, self.blocks.values()))
+            size = outside_blocks + largest_block * self.precision(config).compute.itemsize // 2 + traced_peak
             denoising.on_device("the other expert, a block at a time in fp32", size, MODELLED)
+        items = denoising.finish()
 
         decoding = self._phase_between_steps("decoding samples", config)
         self._add_components(decoding, config, ["vae"])
         self._add_vae_activations(decoding, config, bucket, decoding=True)
-        return denoising.finish() + decoding.finish()
+        return items + self._frozen_experts_on_host(config, items) + decoding.finish()
+
+    def _frozen_experts_on_host(self, config: Config, sampling: list[PlanItem]) -> list[PlanItem]:
+        """Return the item for the other expert's weights, if the host has room for them beside the `sampling` items."""
+        videos = config.validation.sample_count(config.train.steps)
+        holders = frozen_experts.ranks_that_sample(config, videos, self.machine.local_world_size)
+        compute = self.precision(config).compute
+        size = holders * self._cached(("experts", compute), lambda: frozen_experts.host_bytes(self.adapter, compute))
+        spare = self.machine.host_bytes - MemoryPlan(self.machine, sampling).peak("host")
+        if not 0 < size <= frozen_experts.MAX_HOST_SHARE * spare:
+            return []
+        return [PlanItem("sampling", "host", "the other expert, offloaded", size, COUNTED, holders)]
 
     def saving(self, config: Config) -> list[PlanItem]:
         """Return what is held while a checkpoint is saved."""
@@ -237,7 +251,7 @@ class Planner:
         """Start a phase with everything that stays in memory from one training step to the next."""
         layout = self.layout(config)
         source = MODELLED if backend_class(config).shards_state else COUNTED
-        phase = PhaseBuilder(name, self.machine)
+        phase = PhaseBuilder(name, self.machine, config)
         phase.on_device("weights", layout.device.weights, source)
         phase.on_host("weights, offloaded", layout.host.weights, source)
         phase.on_device("optimizer", layout.device.optimizer, source)

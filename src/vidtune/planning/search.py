@@ -55,6 +55,7 @@ _LOSSY_EFFECTS = {
 
 # Round figures for the estimate of speed.
 _HOST_BYTES_PER_SECOND = 2e10  # Between a GPU and the host.
+_UNPINNED_BYTES_PER_SECOND = 4e9  # From a GPU into newly allocated host memory that is not pinned.
 _PEER_BYTES_PER_SECOND = 1e11  # Between GPUs.
 _COMPILE_SECONDS = 90  # For each distinct shape of block.
 _UNKNOWN_GPU_TERAFLOPS = 300
@@ -298,7 +299,7 @@ class StrategySearch:
 
         # Those transfers overlap the computation, but still cost a little. The next two do not overlap it.
         overlapped = max(compute, between_gpus, from_host) + 0.1 * (between_gpus + from_host)
-        gradient_copies = 2 * layout.host.gradients / _HOST_BYTES_PER_SECOND
+        gradient_copies = layout.host.gradients / _UNPINNED_BYTES_PER_SECOND  # Only `fsdp_offload` has these.
         optimizer_copies = 2 * layout.host.optimizer / _HOST_BYTES_PER_SECOND
 
         micro_batches, _ = planner.micro_batches(config)
