@@ -4,6 +4,7 @@ import itertools
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
+from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import SearchResult, StrategySearch
@@ -37,6 +38,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
         console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
         console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(config)}\n")
         _print_tables(plan)
+        warn_of_idle_ranks(config, planner.adapter, machine.world_size)
         if plan.fits:
             console.say("It fits.")
     if not plan.fits:
