@@ -37,6 +37,7 @@ from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
 from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
+from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.monitor import MemoryMonitor
 from vidtune.runs import records
 from vidtune.runs.claim import is_finished
@@ -129,7 +130,7 @@ class TrainingJob:
         self.timesteps = TimestepSampler(adapter.objective(), config.objective)
         meta_model = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve_selection(config.select, adapter, meta_model)
-        self.attention = self.monitor.choose_attention(self.precision.compute)
+        self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
         self.dataset = TrainingDataset.open(config, adapter, dist)
         self._summary = self._describe(meta_model)
 
@@ -268,6 +269,7 @@ class TrainingJob:
         console.say(f"Attention: {self.attention}")
         console.say(f"Objective: {type(self.timesteps.objective).__name__}, {self.timesteps.describe()}")
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
+        warn_of_idle_ranks(config, adapter, dist.world_size)
         warmup = config.optim.warmup_steps or 0
         if warmup > train.steps:
             console.warn(f"optim.warmup_steps={warmup} outlasts the run, which never reaches optim.lr or its schedule.")
