@@ -84,7 +84,7 @@ def test_the_plan_counts_the_live_process_groups(jobs, case):
 def test_nccls_allowance_grows_with_the_groups(jobs, overrides, gib):
     config = jobs.config("wan_t2v", "hardware.gpu=h100", *overrides)
     items = Planner.open(config, machine_for(config)).loading(config)
-    assert sum(item.size for item in items if item.name == "NCCL buffers") == pytest.approx(gib * GIB)
+    assert sum(item.size for item in items if item.name == "CUDA context") == pytest.approx((1 + gib) * GIB)
 
 
 # Offloading

@@ -132,8 +132,7 @@ class PhaseBuilder:
         if machine.gpu:
             tensors = sum(item.size for item in self._items if item.where == "gpu")
             self.on_device("fragmentation", FRAGMENTATION * tensors, ALLOWED)
-            self.on_device("CUDA context", CUDA_CONTEXT, ALLOWED)
-            self.on_device("NCCL buffers", machine.nccl_bytes(self._config), ALLOWED)
+            self.on_device("CUDA context", machine.outside_allocator(self._config), ALLOWED)
         self.on_host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else PROCESS_ON_CPU, ALLOWED)
         return [item for item in self._items if item.size > 0]
 
@@ -165,17 +164,16 @@ class Machine:
         """Whether the ranks have GPUs."""
         return self.gpu_bytes > 0
 
-    def nccl_bytes(self, config: Config) -> float:
-        """Return the allowance for NCCL's buffers on each GPU, which grows with the job's process groups."""
+    def outside_allocator(self, config: Config) -> float:
+        """Return the allowance for GPU memory that PyTorch's allocator does not see.
+
+        That is the CUDA context, and the buffers that NCCL keeps for each of the job's process groups.
+        """
         if self.world_size == 1:
-            return 0
+            return CUDA_CONTEXT
         groups = backend_class(config).process_group_count(config, self.world_size, self.local_world_size)
         all_to_all = NCCL_ALL_TO_ALL_GROUP if config.strategy.context_parallel > 1 else 0
-        return NCCL_FIRST_GROUP + (groups - 1) * NCCL_FURTHER_GROUP + all_to_all
-
-    def outside_allocator(self, config: Config) -> float:
-        """Return the allowance for GPU memory that PyTorch's allocator does not see: CUDA's and NCCL's own."""
-        return CUDA_CONTEXT + self.nccl_bytes(config)
+        return CUDA_CONTEXT + NCCL_FIRST_GROUP + (groups - 1) * NCCL_FURTHER_GROUP + all_to_all
 
     def __str__(self) -> str:
         host = f"{self.host_bytes / GIB:.0f} GiB" if self.host_bytes < math.inf else "no limit"
