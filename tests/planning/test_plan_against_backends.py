@@ -158,7 +158,7 @@ def test_fsdp_offload_pins_its_weights(jobs):
 
 
 def weights_kept_by_autograd(config):
-    """Return the share of the released weights that outlives a forward pass, and the step's gradient norm."""
+    """Return the shares of the weights that a forward pass releases and that outlive this, and the gradient norm."""
     from deepspeed.runtime.zero import partition_parameters
 
     job = ready_job(config)
@@ -166,38 +166,54 @@ def weights_kept_by_autograd(config):
     released, free_param = [], partition_parameters.free_param
 
     def recording(parameter):
-        released.append((weakref.ref(parameter.untyped_storage()), parameter.nbytes))
+        released.append((weakref.ref(parameter.untyped_storage()), parameter.numel()))
         free_param(parameter)
 
     (batch,) = next(iter(dataloader(job.dataset)))
     with pytest.MonkeyPatch.context() as patch, job.backend.accumulate(sync=True) as model:
         patch.setattr(partition_parameters, "free_param", recording)
         loss = trainer.compute_loss(model, batch)
-        kept = sum(size for storage, size in released if storage() is not None) / sum(size for _, size in released)
+        total = sum(parameter.ds_numel for parameter in model.parameters())
+        shares = [
+            sum(size for _, size in released) / total,
+            sum(size for storage, size in released if storage() is not None) / total,
+        ]
         job.backend.backward(loss)
     norm = float(job.backend.optimizer_step()["grad_norm"])
     job.release()
-    return kept, norm
+    return *shares, norm
 
 
 @pytest.mark.slow
-def test_zero3_frees_the_weights_of_blocks_that_are_not_checkpointed(jobs):
-    zero = "+strategy.deepspeed.zero_optimization"
-    release_all = (f"{zero}.stage3_max_reuse_distance=0", f"{zero}.stage3_param_persistence_threshold=0")
-    cases = [
-        ("select=lora", "precision=bf16"),
-        ("select=full",),
-        ("select=lora", "select.dora=true", "select.dropout=0.1"),
-    ]
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([("wan_t2v", "select=lora", "precision=bf16")], id="a LoRA"),
+        pytest.param(
+            [
+                ("wan_i2v", "select=full"),
+                ("wan_t2v", "select=lora", "select.dora=true", "select.dropout=0.1"),
+                ("cogvideox_t2v", "select=lora"),
+                ("easyanimate_t2v", "select=full"),
+                ("svd_i2v", "select=temporal"),
+            ],
+            id="each family",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_zero3_frees_the_weights_of_blocks_that_are_not_checkpointed(jobs, cases):
+    # With its defaults, ZeRO-3 would keep the whole of a miniature gathered.
+    limits = {"max_reuse_distance": 0, "param_persistence_threshold": 0, "prefetch_bucket_size": 0}
+    zero3 = ["strategy=zero3"]
+    zero3 += [f"+strategy.deepspeed.zero_optimization.stage3_{name}={value}" for name, value in limits.items()]
     configs = [
-        jobs.config("wan_t2v", "strategy=zero3", *release_all, *case, f"memory.checkpointing={policy}")
-        for case in cases
-        for policy in ("none", "all")
+        jobs.config(*case, *zero3, f"memory.checkpointing={policy}") for case in cases for policy in ("none", "all")
     ]
     results = on_ranks(2, weights_kept_by_autograd, configs, jobs.folder)
-    for (kept, norm), (_, checkpointed_norm) in zip(results[::2], results[1::2], strict=True):
-        assert kept < 0.01
-        assert norm > 0 and norm == pytest.approx(checkpointed_norm, rel=1e-4)
+    for case, (released, kept, norm), (*_, checkpointed_norm) in zip(cases, results[::2], results[1::2], strict=True):
+        assert released > 0.8 and kept < 0.01, case
+        assert norm > 0 and norm == pytest.approx(checkpointed_norm, rel=1e-4), case
 
 
 if __name__ == "__main__":
