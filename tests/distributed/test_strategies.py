@@ -21,7 +21,7 @@ COMMON = (
 # DeepSpeed keeps small tensors gathered, and a miniature has no others. Real models' are released after each use.
 RELEASING = tuple(
     f"strategy.deepspeed.zero_optimization.stage3_{key}=0"
-    for key in ("param_persistence_threshold", "max_reuse_distance")
+    for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
 )
 SELECTIONS = ("select=full", "select=lora")
 SHARING = "strategy.context_parallel=2"
