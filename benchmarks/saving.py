@@ -24,6 +24,7 @@ from vidtune.checkpoint.format import Checkpoint
 from vidtune.distributed.context import DistContext, leave_process_group
 from vidtune.jobs.train import TrainingJob
 from vidtune.runs.claim import start_run
+from vidtune.types import Tensors
 
 BLOCKS = 7
 TARGET = 1.6
@@ -33,9 +34,9 @@ def cap_bandwidth(bytes_per_second: float) -> None:
     """Make each file that this process writes take as long as it would at that speed."""
     write_file = parallel_write.write_file
 
-    def capped(path: Path, contents: bytes) -> str:
-        done_at = time.perf_counter() + len(contents) / bytes_per_second
-        digest = write_file(path, contents)
+    def capped(path: Path, tensors: Tensors) -> str:
+        done_at = time.perf_counter() + sum(tensor.nbytes for tensor in tensors.values()) / bytes_per_second
+        digest = write_file(path, tensors)
         time.sleep(max(0, done_at - time.perf_counter()))
         return digest
 

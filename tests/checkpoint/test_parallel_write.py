@@ -27,7 +27,12 @@ def groups(poisoned=False):
         values[2, 0] = torch.nan  # This is in the second file, which is the second rank's.
     return {
         "weights": [(f"layer{number}", row) for number, row in enumerate(values)],
-        "optimizer": [("layer0/step", torch.tensor(3.0))],
+        "optimizer": [
+            ("layer0/codes", torch.arange(7, dtype=torch.uint8)),
+            ("layer0/empty", torch.zeros(0, 3)),
+            ("layer0/half", torch.arange(6.0).view(2, 3).T.bfloat16()),
+            ("layer0/step", torch.tensor(3.0)),
+        ],
         "ema": [],
     }
 
@@ -38,11 +43,11 @@ def write_on_this_rank(case, dist):
     folder = Path(case if case != "local" or dist.rank == 0 else "elsewhere")
     written = []
 
-    def write_file(path, contents):
+    def write_file(path, tensors):
         if case == "full" and dist.rank == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
-        written.append(len(contents))
-        return real_write_file(path, contents)
+        written.append(sum(tensor.nbytes for tensor in tensors.values()))
+        return real_write_file(path, tensors)
 
     parallel_write.write_file = write_file
     try:
@@ -107,9 +112,9 @@ def test_a_tensor_is_saved_as_it_was_when_it_was_handed_over(tmp_path):
 def test_the_rehearsal_warns_of_a_slow_disk(jobs, monkeypatch, capsys, seconds_per_file, warned):
     clock, write_file = types.SimpleNamespace(now=0.0), parallel_write.write_file
 
-    def on_a_slow_disk(path, contents):
+    def on_a_slow_disk(path, tensors):
         clock.now += seconds_per_file
-        return write_file(path, contents)
+        return write_file(path, tensors)
 
     monkeypatch.setattr(parallel_write, "write_file", on_a_slow_disk)
     monkeypatch.setattr("vidtune.training.rehearsal.time", types.SimpleNamespace(perf_counter=lambda: clock.now))

@@ -8,7 +8,8 @@ import torch
 
 from harness import ready_job, saved_steps, steps_of, trained_weights
 from vidtune import UserError
-from vidtune.runs.folder import Run, start_run
+from vidtune.runs.claim import start_run
+from vidtune.runs.folder import Run
 from vidtune.training.callbacks import Callback
 
 pytestmark = pytest.mark.slow

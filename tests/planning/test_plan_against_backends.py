@@ -19,7 +19,7 @@ from vidtune.distributed.backends import backend_class
 from vidtune.distributed.context import destroy_process_group
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.utils.torch_compat import local_tensor
 
 

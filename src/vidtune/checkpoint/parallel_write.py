@@ -6,13 +6,13 @@ ranks wrote them.
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from vidtune.checkpoint.format import NamedTensors
@@ -20,6 +20,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.types import Tensors
 from vidtune.utils import tensor_files
+from vidtune.utils.files import fsync
 
 
 @dataclass
@@ -83,14 +84,23 @@ def write_tensors(
     return _name_files(folder, shards, digests) if dist.rank == 0 else {}
 
 
-def write_file(path: Path, contents: bytes) -> str:
-    """Write a file through to the disk, and return its SHA-256, which is taken from memory and not by reading it."""
-    with path.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        digest = hashlib.sha256(contents).hexdigest()  # The kernel is writing meanwhile.
-        os.fsync(file.fileno())
-    return digest
+def write_file(path: Path, tensors: Tensors) -> str:
+    """Write contiguous CPU tensors through to the disk, and return the file's SHA-256.
+
+    The tensors are hashed from memory while the kernel writes them, so only the header is read back. Serializing them
+    to bytes first would be simpler, but that holds the GIL and takes twice their memory.
+    """
+    tensor_files.save_tensors(tensors, path)
+    with path.open("rb") as file:
+        length = file.read(8)
+        header = file.read(int.from_bytes(length, "little"))
+    digest = hashlib.sha256(length + header)
+    layout = json.loads(header)
+    for name in sorted(tensors, key=lambda name: layout[name]["data_offsets"]):
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    fsync(path)
+    return digest.hexdigest()
 
 
 @dataclass
@@ -130,11 +140,9 @@ class _OwnShards:
             self.failure = error
 
     def _write(self, file_name: str, tensors: Tensors) -> None:
-        for name in tensors:
-            _require_finite(name, tensors[name], self.step)
-        contents = safetensors.torch.save(tensors, {"format": "pt"})
-        tensors.clear()
-        self.digests[file_name] = write_file(self.folder / file_name, contents)
+        for name, tensor in tensors.items():
+            _require_finite(name, tensor, self.step)
+        self.digests[file_name] = write_file(self.folder / file_name, tensors)
 
 
 def _require_finite(name: str, tensor: torch.Tensor, step: int) -> None:
@@ -154,5 +162,6 @@ def _name_files(folder: Path, shards: Mapping[str, list[_Shard]], by_draft_name:
         if len(files) > 1:
             index = tensor_files.shard_index(stem, [shard.names for shard in files], sum(shard.size for shard in files))
             name = tensor_files.index_name(stem)
-            digests[name] = write_file(folder / name, index.encode())
+            (folder / name).write_text(index, encoding="utf-8")
+            digests[name] = hashlib.sha256(index.encode()).hexdigest()
     return digests

@@ -17,6 +17,7 @@ from vidtune.models.adapter import Adapter
 from vidtune.planning.plan import GIB, MemoryPlan, this_machine
 from vidtune.planning.planner import ENCODING_CAPTIONS, ENCODING_CLIPS, NO_RECOMPUTATION, Planner, Untraceable
 from vidtune.runs.folder import Run
+from vidtune.runs.recovery import stored_config
 from vidtune.utils import console
 
 
@@ -65,7 +66,7 @@ class MemoryMonitor:
             with contextlib.suppress(Untraceable):
                 shape = self._planner.trace(config).attention_shape
         previous = None
-        if resumed and dist.rank == 0 and resumed.config.speed.attention == "auto":
+        if resumed and dist.rank == 0 and (stored_config(resumed) or config).speed.attention == "auto":
             previous = resumed.result.get("attention")
         previous = dist.from_first_rank(previous)
         return choose_kernel(config.speed.attention, shape, dtype, dist.device, dist.all_gather, previous)

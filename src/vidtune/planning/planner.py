@@ -223,10 +223,10 @@ class Planner:
         sharded = backend_class(config).shards_state
         if sharded:
             phase.on_device("a gathered tensor", 2 * sizes.largest_trainable, MODELLED)
-        # Tensors that are already whole and on the host are written from where they are. Others are copied there, as
-        # many at a time as go into one safetensors file.
-        if (self.machine.gpu or sharded) and not self._staged_checkpoint_bytes(config):
-            phase.on_host("a shard being written", min(SHARD_BYTES, sizes.optimizer), MODELLED, once=True)
+        if not self._staged_checkpoint_bytes(config):
+            # Each rank may be writing one file while it collects the next, but they hold no tensor twice.
+            per_rank = min(2 * SHARD_BYTES, self._checkpoint_bytes(config) / self.machine.local_world_size)
+            phase.on_host("a shard being written", per_rank, MODELLED)
         return phase.finish()
 
     def disk(self, config: Config) -> list[PlanItem]:
