@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import PurePath
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +22,18 @@ _PROBE_BATCH = 64
 _PROBE_THREADS = 8
 # Validation clips are looked for among this many entries, so that a huge listing is not walked in full.
 _ENTRIES_SEARCHED = 20_000
+
+
+class EpochPosition(NamedTuple):
+    """How far a dataset has been read. Checkpoints store it as a list, so the order of the fields must not change.
+
+    Attributes:
+        epoch: The current epoch, counted from 0.
+        entries_read: The number of that epoch's shuffled entries that have been passed, usable or not.
+    """
+
+    epoch: int = 0
+    entries_read: int = 0
 
 
 class MapDataset:
@@ -42,18 +55,44 @@ class MapDataset:
         self._split = HoldoutSplit.from_config(prober.config)
         self._probed: dict[int, ProbeResult] = {}
 
-    def epochs(self, *key: object) -> Iterator[tuple[int, DatasetItem]]:
-        """Yield `(epoch, item)` without end. Each epoch has every training clip once, in an order that `key` seeds."""
-        for epoch in itertools.count():
+    def epochs(self, key: tuple[int, ...], start: EpochPosition) -> Iterator[tuple[EpochPosition, DatasetItem]]:
+        """Yield the training clips after `start` without end, each with the position after it.
+
+        Each epoch has every training clip once, in an order that `key` seeds.
+        """
+        for epoch in itertools.count(start.epoch):
             order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
-            epoch_is_empty = True
-            for start in range(0, len(order), _PROBE_BATCH):
-                for result in self.usable(order[start : start + _PROBE_BATCH].tolist()):
-                    if result.item and not self.holds_out(result.item):
+            first = start.entries_read if epoch == start.epoch else 0
+            epoch_is_empty = first == 0
+            for batch_start in range(first, len(order), _PROBE_BATCH):
+                indices = order[batch_start : batch_start + _PROBE_BATCH].tolist()
+                self.usable(indices)
+                for entries_read, index in enumerate(indices, start=batch_start + 1):
+                    item = self._probed[index].item
+                    if item and not self.holds_out(item):
                         epoch_is_empty = False
-                        yield epoch, result.item
+                        yield EpochPosition(epoch, entries_read), item
             if epoch_is_empty:
                 raise UserError(f"Every usable clip of {self.layout} is held out. Lower data.holdout, or set it to 0.")
+
+    def position_after(self, key: tuple[int, ...], clips: int) -> EpochPosition:
+        """Return the position of `epochs` once it has yielded that many clips. This reads at most two epochs."""
+        position = EpochPosition()
+        for taken, (following, _) in enumerate(itertools.islice(self.epochs(key, position), clips)):
+            if following.epoch > 0:
+                # The first epoch had `taken` clips, and so has every other.
+                epoch, offset = divmod(clips - 1, taken)
+                position, _ = next(itertools.islice(self.epochs(key, EpochPosition(epoch)), offset, None))
+                break
+            position = following
+        return position
+
+    def usable_items(self) -> list[DatasetItem]:
+        """Probe the whole dataset, and return its usable clips, whether or not they are held out."""
+        indices = range(len(self.listing.entries))
+        # Probing in batches stops early on a dataset that has too many unusable clips.
+        batches = (self.usable(indices[start : start + _PROBE_BATCH]) for start in indices[::_PROBE_BATCH])
+        return [result.item for batch in batches for result in batch if result.item]
 
     def usable(self, indices: Iterable[int]) -> list[ProbeResult]:
         """Probe the entries at `indices`, and return the results of those that are usable, in the same order.

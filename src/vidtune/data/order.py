@@ -5,17 +5,21 @@ choices (dataset, window, caption and condition dropout) to `Choices`.
 """
 
 import bisect
+import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vidtune.data.items import DatasetItem
-from vidtune.data.map_dataset import MapDataset
+from vidtune.data.map_dataset import EpochPosition, MapDataset
 from vidtune.utils import randomness
 
 # Clips are regrouped by length within this many steps.
 _STEPS_GROUPED = 8
+# A run that draws each variant and caption this many times on average leaves out fewer than 2% of them.
+_DRAWS_TO_COVER = 4
 
 
 @dataclass(frozen=True)
@@ -103,34 +107,120 @@ class _Pick(NamedTuple):
     item: DatasetItem
 
 
-@dataclass(frozen=True)
+class OrderPosition(NamedTuple):
+    """A point from which the order can go on without the earlier steps being replayed. Checkpoints store one.
+
+    Attributes:
+        step: The number of steps before it. Since clips are regrouped within eight steps, it is a multiple of eight.
+        datasets: How far those steps had read each dataset.
+    """
+
+    step: int
+    datasets: tuple[EpochPosition, ...]
+
+
+@dataclass
 class Order:
-    """The order in which the clips of map datasets are trained on. Every rank computes all of it."""
+    """The order in which the clips of map datasets are trained on. Every rank computes all of it.
+
+    Attributes:
+        map_datasets: The datasets, in the order of `data.mix`.
+        choices: The random choices other than that of the clip.
+        resumed_at: The position in the checkpoint that the job resumes from, if it has one.
+    """
 
     map_datasets: Sequence[MapDataset]
     choices: Choices
+    resumed_at: OrderPosition | None = None
 
-    def steps(self, count: int) -> Iterator[list[SampleSpec]]:
-        """Yield the global batches of steps 1 to `count`. A batch may span two epochs."""
-        for step, picks in enumerate(itertools.islice(self._batches(), count), start=1):
-            yield [self.choices.draw(pick.item, step, position, pick.dataset) for position, pick in enumerate(picks)]
+    def steps(self, count: int, after: int = 0) -> Iterator[list[SampleSpec]]:
+        """Yield the global batches of steps `after + 1` to `count`. A batch may span two epochs."""
+        return (specs for specs, _ in self.steps_with_positions(count, after))
 
-    def _batches(self) -> Iterator[list[_Pick]]:
-        """Yield the clips of each global batch, without end."""
+    def steps_with_positions(self, count: int, after: int) -> Iterator[tuple[list[SampleSpec], OrderPosition]]:
+        """Yield what `steps` does, and with each batch the position for a checkpoint of its step to store."""
+        start = self._position_near(after)
+        for step, (picks, position) in zip(range(start.step + 1, count + 1), self._batches(start), strict=False):
+            if step > after:
+                specs = [self.choices.draw(pick.item, step, index, pick.dataset) for index, pick in enumerate(picks)]
+                yield specs, position
+
+    def samples_to_cache(self, count: int, after: int) -> list[SampleSpec]:
+        """Return samples that between them have every window and caption of steps `after + 1` to `count`.
+
+        A short run gets those that it draws. A run that would draw nearly all of them gets them all, without its steps
+        being gone through. So the time that this takes is bounded by the size of the dataset, however long the run is.
+        """
+        if every_sample := self._every_sample(draws=(count - after) * self.choices.batch_size):
+            return every_sample
+        distinct: dict[tuple[int, int, str], SampleSpec] = {}
+        for spec in itertools.chain.from_iterable(self.steps(count, after)):
+            distinct.setdefault((id(spec.item), spec.variant, spec.caption), spec)
+        return list(distinct.values())
+
+    def _every_sample(self, draws: int) -> list[SampleSpec] | None:
+        """Return each variant and caption of every training clip, or None if `draws` are too few to cover them."""
         choices = self.choices
-        shuffled = [dataset.epochs(*choices.order_key(index)) for index, dataset in enumerate(self.map_datasets)]
+        draws_per_clip = [
+            draws * weight / sum(choices.weights) / len(dataset.listing.entries)
+            for dataset, weight in zip(self.map_datasets, choices.weights, strict=True)
+        ]
+        if min(draws_per_clip) < _DRAWS_TO_COVER * choices.variants:
+            return None
+        specs = []
+        for index, dataset in enumerate(self.map_datasets):
+            for item in itertools.filterfalse(dataset.holds_out, dataset.usable_items()):
+                captions = item.entry.captions or ("",)
+                if draws_per_clip[index] < _DRAWS_TO_COVER * len(captions):
+                    return None
+                # Windows and captions are cached separately, so their combinations need not be listed.
+                for number in range(max(choices.variants, len(captions))):
+                    variant = number % choices.variants
+                    start = window_start(item, variant, choices.variants)
+                    specs.append(SampleSpec(item, variant, start, captions[number % len(captions)], dataset=index))
+        if specs and choices.dropout:
+            specs.append(dataclasses.replace(specs[0], caption="", dropped=True))
+        return specs
+
+    def _position_near(self, step: int) -> OrderPosition:
+        """Return a position that is at most eight steps before `step`."""
+        stored, choices = self.resumed_at, self.choices
+        if stored and 0 <= step - stored.step <= _STEPS_GROUPED and len(stored.datasets) == len(self.map_datasets):
+            return stored
+        # A new run has no stored position, and nor have the checkpoints of earlier versions.
+        steps_before = step - step % _STEPS_GROUPED
+        if len(self.map_datasets) == 1:
+            clips_taken = Counter({0: steps_before * choices.batch_size})
+        else:
+            earlier_steps, places = range(1, steps_before + 1), range(choices.batch_size)
+            clips_taken = Counter(choices.dataset(earlier, place) for earlier in earlier_steps for place in places)
+        positions = tuple(
+            dataset.position_after(choices.order_key(index), clips_taken[index])
+            for index, dataset in enumerate(self.map_datasets)
+        )
+        return OrderPosition(steps_before, positions)
+
+    def _batches(self, start: OrderPosition) -> Iterator[tuple[list[_Pick], OrderPosition]]:
+        """Yield the clips of each global batch after `start` without end, with the latest position before that step."""
+        choices = self.choices
+        read_to = list(start.datasets)
+        shuffled = [
+            dataset.epochs(choices.order_key(index), read_to[index]) for index, dataset in enumerate(self.map_datasets)
+        ]
 
         def pick(step: int, position: int) -> _Pick:
             dataset = choices.dataset(step, position)
-            epoch, item = next(shuffled[dataset])
-            return _Pick(dataset, epoch, item)
+            read_to[dataset], item = next(shuffled[dataset])
+            return _Pick(dataset, read_to[dataset].epoch, item)
 
-        for first_step in itertools.count(1, _STEPS_GROUPED):
+        for first_step in itertools.count(start.step + 1, _STEPS_GROUPED):
+            before = OrderPosition(first_step - 1, tuple(read_to))
             batches = []
             for step in range(first_step, first_step + _STEPS_GROUPED):
                 batches.append([pick(step, position) for position in range(choices.batch_size)])
             for span in _split_at_epochs(batches):
-                yield from _regroup_by_length(span, choices.seed, first_step)
+                for batch in _regroup_by_length(span, choices.seed, first_step):
+                    yield batch, before
 
 
 def _split_at_epochs(batches: list[list[_Pick]]) -> Iterator[list[list[_Pick]]]:

@@ -5,7 +5,6 @@ only on the seed, the step and the global batch size, so a run sees the same dat
 """
 
 import functools
-import itertools
 import math
 import time
 from collections import deque
@@ -15,7 +14,7 @@ from typing import Any
 
 from vidtune.config.schema import Config
 from vidtune.data.cache import stable_hash
-from vidtune.data.order import SampleSpec
+from vidtune.data.order import OrderPosition, SampleSpec
 from vidtune.data.store import Fetched
 from vidtune.data.streams.dataset import Cursors, StreamOrder
 from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
@@ -56,8 +55,9 @@ class DataLoader:
         self._timesteps = timesteps
         self._dist = dist
         self.wait_seconds = 0.0
-        # The latest step that was handed out, and how far this rank's substreams had been read by then.
+        # The latest step that was handed out, and how far the files or this rank's substreams had been read by then.
         self._step = 0
+        self._order_position: OrderPosition | None = None
         self._stream_positions = Cursors()
         # Reading runs ahead of training, so the positions after each step wait here until that step is handed out.
         self._positions_ahead = deque[Cursors]()
@@ -74,12 +74,16 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the latest step, as JSON that fits any number of ranks. All ranks must call it.
 
-        For files, the step is the whole position. For tar shards, each position in the global batch reads its own
-        substream, and `lanes` holds how far each has been read.
+        For files, the position follows from the step, and `epochs` only saves a resumed job from working it out. For
+        tar shards, each position in the global batch reads its own substream, and `lanes` holds how far each has been
+        read.
         """
         lanes = {name: list(position) for name, position in self._dist.all_gather_dict(self._stream_positions).items()}
         version = current_version("data position")
-        return {"version": version, "step": self._step, "order": self._stream_order_key(), "lanes": lanes}
+        state = {"version": version, "step": self._step, "order": self._stream_order_key(), "lanes": lanes}
+        if position := self._order_position:
+            state["epochs"] = [position.step, [list(dataset) for dataset in position.datasets]]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration start after the step at which `state_dict` was called."""
@@ -89,7 +93,9 @@ class DataLoader:
                 "The data cannot go on from where it stopped: train.seed, train.batch_size, data.shuffle_buffer "
                 "or the number of shards has changed. Restore it, or start a new run."
             )
+        self._dataset.resume(state)
         self._step = state["step"]
+        self._order_position = self._dataset.order.resumed_at
         self._stream_positions = dict(state["lanes"])
 
     def _next_on_all_ranks(self, steps: Iterator[list[MicroBatch]]) -> list[MicroBatch]:
@@ -122,8 +128,17 @@ class DataLoader:
     def _listed_steps(self) -> Iterator[list[MicroBatch]]:
         """Read a dataset of files. Every rank knows the whole global batch, and loads only its own share."""
         train, dist = self._config.train, self._dist
-        global_batches = itertools.islice(self._dataset.order.steps(train.steps), self._step, None)
-        return self._load(split_batch(specs, train.micro_batch, dist.dp_size)[dist.dp_rank] for specs in global_batches)
+        # Loading runs ahead of training, so the position of each step waits here until that step is handed out.
+        unconsumed_positions = deque[OrderPosition]()
+
+        def own_shares() -> Iterator[StepSpecs]:
+            for specs, position in self._dataset.order.steps_with_positions(train.steps, after=self._step):
+                unconsumed_positions.append(position)
+                yield split_batch(specs, train.micro_batch, dist.dp_size)[dist.dp_rank]
+
+        for micro_batches in self._load(own_shares()):
+            self._order_position = unconsumed_positions.popleft()
+            yield micro_batches
 
     def _streamed_steps(self) -> Iterator[list[MicroBatch]]:
         """Read tar shards. A rank reads only the substreams of its own positions in the global batch."""

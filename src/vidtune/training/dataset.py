@@ -1,16 +1,17 @@
 """The data of a run, joined to one model's encoders and to the cache of their results."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vidtune.config.schema import Config, DataConfig
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Cache, Memo
 from vidtune.data.datasets import DRAWS_SURVEYED, Datasets, describe_data
-from vidtune.data.order import Choices, Order, SampleSpec
+from vidtune.data.map_dataset import EpochPosition
+from vidtune.data.order import Choices, Order, OrderPosition, SampleSpec
 from vidtune.data.store import SampleStore
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
@@ -43,6 +44,8 @@ class TrainingDataset:
     memo: Memo  # Remembers what probing and hashing each file found.
 
     _truncations_reported: int = field(default=0, init=False)
+    # `needs_encoding` leaves its list here for `precompute`, under the step after which the samples come.
+    _samples_to_cache: dict[int, list[SampleSpec]] = field(default_factory=dict, init=False)
 
     @classmethod
     def open(cls, config: Config, adapter: Adapter, dist: DistContext) -> "TrainingDataset":
@@ -64,6 +67,12 @@ class TrainingDataset:
         choices = Choices(train.seed, train.batch_size, data.variants, dropout, sources.weights)
         return cls(config, dist, sources, choices, Order(sources.map_datasets, choices), encoder, store, memo)
 
+    def resume(self, position: Mapping[str, Any]) -> None:
+        """Take the data position of the checkpoint that the job resumes from, so that no earlier step is replayed."""
+        if stored := position.get("epochs"):
+            step, datasets = stored
+            self.order.resumed_at = OrderPosition(step, tuple(EpochPosition(*dataset) for dataset in datasets))
+
     def describe(self) -> None:
         """Print the sources and buckets, and refuse data that is plainly unusable, such as videos with no captions."""
         describe_data(self.config, self.sources, self.order, self.choices, "text" in self.encoder.stages)
@@ -72,12 +81,9 @@ class TrainingDataset:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""
         train, listed = self.config.train, self.sources.map_datasets
         if listed and train.steps * train.batch_size <= DRAWS_SURVEYED:
-            buckets = [spec.item.bucket for spec in self._samples_after(0)]
+            buckets = [spec.item.bucket for specs in self.order.steps(train.steps) for spec in specs]
         elif listed and sum(len(dataset.listing.entries) for dataset in listed) <= DRAWS_SURVEYED:
-            buckets = []
-            for dataset in listed:
-                probed = dataset.usable(range(len(dataset.listing.entries)))
-                buckets += [result.item.bucket for result in probed if result.item]
+            buckets = [item.bucket for dataset in listed for item in dataset.usable_items()]
         else:
             buckets = self.sources.buckets.all
         return max(buckets, key=lambda bucket: (math.prod(bucket), *bucket))
@@ -107,6 +113,7 @@ class TrainingDataset:
         encoded = 0
         for rank, world_size in shares:
             encoded += sum(dist.all_gather(self.store.fill(self._samples_after(after_step), rank, world_size)))
+        self._samples_to_cache.clear()
         console.say(f"Cache: {encoded} new entries in {self.store.cache.folder}")
         self._report_truncated_captions()
         return encoded
@@ -133,9 +140,10 @@ class TrainingDataset:
         self.sources.warn()
         return reasons
 
-    def _samples_after(self, step: int) -> Iterator[SampleSpec]:
-        global_batches = itertools.islice(self.order.steps(self.config.train.steps), step, None)
-        return itertools.chain.from_iterable(global_batches)
+    def _samples_after(self, step: int) -> list[SampleSpec]:
+        if step not in self._samples_to_cache:
+            self._samples_to_cache[step] = self.order.samples_to_cache(self.config.train.steps, step)
+        return self._samples_to_cache[step]
 
     def _sum_over_replicas(self, count: int) -> int:
         return sum(self.dist.all_gather_replicas(count))
