@@ -132,6 +132,8 @@ class TrainingJob:
         self.selection = resolve_selection(config.select, adapter, meta_model)
         self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
         self.dataset = TrainingDataset.open(config, adapter, dist)
+        if self.checkpoint:
+            self.dataset.resume(self.checkpoint.state["position"])
         self._summary = self._describe(meta_model)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
