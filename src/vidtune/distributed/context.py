@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -167,6 +168,24 @@ class DistContext:
     def all_gather_dict(self, entries: Mapping[Key, Value]) -> dict[Key, Value]:
         """Merge every rank's entries into one dictionary, in the order of the ranks."""
         return {key: value for of_rank in self.all_gather(entries) for key, value in of_rank.items()}
+
+    def all_to_all(self, values: list[Value]) -> list[Value]:
+        """Send each rank its own Python object, and return the one that each rank sent to this one.
+
+        Args:
+            values: A picklable object for each rank, in the order of the ranks.
+        """
+        if self.world_size == 1:
+            return values
+        messages = [pickle.dumps(value) for value in values]
+        sent_sizes = torch.tensor([len(message) for message in messages])
+        sizes = torch.empty_like(sent_sizes)
+        distributed.all_to_all_single(sizes, sent_sizes)
+        sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
+        received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+        distributed.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist())
+        # As in `all_gather`, these pickles come only from the job's own ranks.
+        return [pickle.loads(message.numpy().data) for message in received.split(sizes.tolist())]
 
     def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
         """Send a tensor from rank 0 to all ranks, which need not know its shape or dtype.
