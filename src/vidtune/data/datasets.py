@@ -17,6 +17,7 @@ from vidtune.data.cache import Memo, stable_hash
 from vidtune.data.items import DatasetItem, Prober
 from vidtune.data.map_dataset import MapDataset
 from vidtune.data.order import Choices, Order
+from vidtune.data.ranks import Ranks
 from vidtune.data.sources import Decoder, Listing, open_source
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
@@ -44,10 +45,11 @@ class Datasets:
         buckets: The bucket table that they share.
     """
 
-    def __init__(self, buckets: Buckets, memo: Memo, identity: EncoderIdentity) -> None:
+    def __init__(self, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None) -> None:
         self.buckets = buckets
         self._memo = memo
         self._identity = identity
+        self._ranks = ranks
         self.all: list[MapDataset | StreamingDataset] = []
         self.weights: list[float] = []
         self.map_datasets: list[MapDataset] = []
@@ -57,7 +59,9 @@ class Datasets:
         self._warned: set[str] = set()
 
     @classmethod
-    def open(cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: EncoderIdentity) -> Self:
+    def open(
+        cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None = None
+    ) -> Self:
         """List the files or tar shards of every dataset, and print any warnings about them. No video is opened.
 
         Args:
@@ -66,8 +70,10 @@ class Datasets:
             memo: Where the hashes and measurements of files are remembered between runs.
             identity: Returns a hash of each stage's encoders. That reads their weights, so it is called only by
                 `settings`, when an encoded shard is read or written.
+            ranks: The ranks that divide the probing of files among them, or None if this process works alone. They
+                must all call this, and `held_out` and `examples` too.
         """
-        self = cls(buckets, memo, identity)
+        self = cls(buckets, memo, identity, ranks)
         for config, weight in datasets(data):
             dataset = self._open_one(config)
             self.all.append(dataset)
@@ -133,10 +139,23 @@ class Datasets:
         self._decoders.append(decoder)
         source = open_source(data, decoder)
         if isinstance(source, Listing):
-            return MapDataset(source, Prober(data, self.buckets, self._memo))
+            if self._ranks:
+                _require_same_listing(source, self._ranks)
+            return MapDataset(source, Prober(data, self.buckets, self._memo), self._ranks)
         # A streamed clip comes round too seldom to be worth remembering its measurements on disk.
         prober = Prober(data, self.buckets, Memo(None))
         return StreamingDataset(source, prober, decoder, functools.partial(self.settings, data))
+
+
+def _require_same_listing(listing: Listing, ranks: Ranks) -> None:
+    """Refuse a dataset of which the ranks see different copies, since they would not agree on its order."""
+    counts = ranks.all_gather_dict({ranks.rank: len(listing.entries)})
+    for rank, count in counts.items():
+        if count != counts[0]:
+            raise UserError(
+                f"Rank 0 finds {counts[0]} clips in {listing.layout}, and rank {rank} finds {count}.\n"
+                "Give every node the whole dataset, and wait for any copy to finish."
+            )
 
 
 def _interleave(clips: Sequence[Iterator[DatasetItem]], weights: Sequence[float], count: int) -> list[DatasetItem]:

@@ -73,6 +73,18 @@ class ProbeResult:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """What reading a clip's file found: its hash with its size and length, or else the reason why it is unusable.
+
+    This is the costly part of probing, so one rank makes it and sends it to the others.
+    """
+
+    digest: str = ""
+    info: video.VideoInfo | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Prober:
     """Measures listed clips and assigns their buckets. It is thread-safe."""
 
@@ -85,27 +97,40 @@ class Prober:
 
         Only the first frame of a video is decoded, so damage further on shows only when the clip is encoded.
         """
+        return self.assign_bucket(entry, self.measure(entry))
+
+    def measure(self, entry: DatasetEntry) -> Measurement:
+        """Do the half of `probe` that reads the clip's file."""
         longest = max(map(len, entry.captions), default=0)
         if longest > MAX_CAPTION_CHARACTERS:
             reason = f"its caption has {longest} characters, over the limit of {MAX_CAPTION_CHARACTERS}"
-            return ProbeResult(dataclasses.replace(entry, captions=()), reason=reason)
-        entry = _with_trigger(entry, self.config.trigger)
+            return Measurement(reason=reason)
         if entry.problem:
-            return ProbeResult(entry, reason=entry.problem)
+            return Measurement(reason=entry.problem)
         try:
             digest = self.memo.digest(entry.path)
             key = stable_hash("probe", _PROBE_VERSION, digest)
             info = video.VideoInfo(**self.memo.get_or_compute(key, lambda: dataclasses.asdict(video.probe(entry.path))))
         except video.UnusableVideo as error:
-            return ProbeResult(entry, reason=str(error))
+            return Measurement(reason=str(error))
         except OSError as error:
             # An error about another file, such as one in the cache, is not this clip's fault.
             if not str(error.filename).startswith(str(entry.path)):
                 raise
-            return ProbeResult(entry, reason=f"it cannot be read ({error.strerror})")
-        if info.frames == 1:
-            return self._bucket_still(entry, digest, info)
-        return self._bucket_video(entry, digest, info)
+            return Measurement(reason=f"it cannot be read ({error.strerror})")
+        return Measurement(digest, info)
+
+    def assign_bucket(self, entry: DatasetEntry, measured: Measurement) -> ProbeResult:
+        """Do the rest of `probe`, which reads no file."""
+        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in entry.captions):
+            entry = dataclasses.replace(entry, captions=())  # The reason says enough, and reports print captions.
+        else:
+            entry = _with_trigger(entry, self.config.trigger)
+        if measured.info is None:
+            return ProbeResult(entry, reason=measured.reason)
+        if measured.info.frames == 1:
+            return self._bucket_still(entry, measured.digest, measured.info)
+        return self._bucket_video(entry, measured.digest, measured.info)
 
     def _bucket_still(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> ProbeResult:
         bucket = self.buckets.choose_still(info.height, info.width)

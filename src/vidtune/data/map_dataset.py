@@ -1,25 +1,22 @@
 """The map-style dataset, whose clips are files that can be read in any order."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 import torch
 
-from vidtune.data.items import DatasetItem, HoldoutSplit, Prober, ProbeResult, SkipLog
+from vidtune.data.items import DatasetItem, HoldoutSplit, Measurement, Prober, ProbeResult, SkipLog
+from vidtune.data.ranks import THREADS, Ranks, map_over_ranks
 from vidtune.data.sources import DatasetEntry, Listing
 from vidtune.data.video import UnusableVideo
 from vidtune.errors import UserError
 from vidtune.utils import randomness
 from vidtune.utils.prefetch import prefetch
 
-# An epoch probes this many clips at a time, on this many threads.
+# Clips are probed at least this many at a time.
 _PROBE_BATCH = 64
-_PROBE_THREADS = 8
 # Validation clips are looked for among this many entries, so that a huge listing is not walked in full.
 _ENTRIES_SEARCHED = 20_000
 
@@ -39,7 +36,9 @@ class EpochPosition(NamedTuple):
 class MapDataset:
     """A dataset of listed files, such as a folder or a manifest.
 
-    A video is probed only when the run first needs to know about it, so that a large dataset starts quickly.
+    A video is probed only when the run first needs to know about it, so that a large dataset starts quickly. The
+    ranks divide the probing among them, so they must all read `epochs`, `position_after`, `usable_items` and `examples`
+    in step. `ranks` is None for a process that works alone.
 
     Attributes:
         listing: The clips that the source lists, usable or not.
@@ -47,11 +46,13 @@ class MapDataset:
         skips: The clips that have been skipped so far.
     """
 
-    def __init__(self, listing: Listing, prober: Prober) -> None:
+    def __init__(self, listing: Listing, prober: Prober, ranks: Ranks | None = None) -> None:
         self.listing = listing
         self.layout = listing.layout
         self.skips = SkipLog(listing.layout, prober.config.max_skipped, total=len(listing.entries))
         self._prober = prober
+        self._ranks = ranks
+        self._probe_batch = max(_PROBE_BATCH, THREADS * ranks.world_size if ranks else 0)
         self._split = HoldoutSplit.from_config(prober.config)
         self._probed: dict[int, ProbeResult] = {}
 
@@ -64,9 +65,9 @@ class MapDataset:
             order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
             first = start.entries_read if epoch == start.epoch else 0
             epoch_is_empty = first == 0
-            for batch_start in range(first, len(order), _PROBE_BATCH):
-                indices = order[batch_start : batch_start + _PROBE_BATCH].tolist()
-                self.usable(indices)
+            for batch_start in range(first, len(order), self._probe_batch):
+                indices = order[batch_start : batch_start + self._probe_batch].tolist()
+                self._probe_new(indices, self._ranks)
                 for entries_read, index in enumerate(indices, start=batch_start + 1):
                     item = self._probed[index].item
                     if item and not self.holds_out(item):
@@ -91,21 +92,17 @@ class MapDataset:
         """Probe the whole dataset, and return its usable clips, whether or not they are held out."""
         indices = range(len(self.listing.entries))
         # Probing in batches stops early on a dataset that has too many unusable clips.
-        batches = (self.usable(indices[start : start + _PROBE_BATCH]) for start in indices[::_PROBE_BATCH])
-        return [result.item for batch in batches for result in batch if result.item]
+        for batch in self._in_batches(indices):
+            self._probe_new(batch, self._ranks)
+        return [item for index in indices if (item := self._probed[index].item)]
 
     def usable(self, indices: Iterable[int]) -> list[ProbeResult]:
         """Probe the entries at `indices`, and return the results of those that are usable, in the same order.
 
-        Each entry is probed only once. The unusable ones go to `skips`, which raises if there are too many.
+        This rank probes them by itself, for work that the ranks have already divided. They are out of step afterwards.
         """
         indices = list(indices)
-        if new := [index for index in indices if index not in self._probed]:
-            with ThreadPoolExecutor(_PROBE_THREADS) as pool:
-                for index, result in zip(new, pool.map(self._probe, new), strict=True):
-                    self.skips.note(result.entry.path, result.reason)
-                    self._probed[index] = result
-        self.skips.check()
+        self._probe_new(indices, ranks=None)
         return [self._probed[index] for index in indices if self._probed[index].item]
 
     def probe_all(self) -> Iterator[ProbeResult]:
@@ -113,7 +110,8 @@ class MapDataset:
 
         This yields unusable clips too, and does not add them to `skips`.
         """
-        yield from prefetch(self._probe, range(len(self.listing.entries)), _PROBE_THREADS)
+        entries = self.listing.entries
+        yield from prefetch(lambda index: self._prober.probe(entries[index]), range(len(entries)), THREADS)
         yield from map(self._prober.probe, self.listing.absent)
 
     @property
@@ -132,22 +130,42 @@ class MapDataset:
         """
         if held_out and not self.has_holdout:
             return
-        entries = sorted(self.listing.entries[:_ENTRIES_SEARCHED], key=_example_order)
-        probe = functools.partial(self._probe_example, held_out=held_out)
-        with closing(prefetch(probe, entries, _PROBE_THREADS)) as items:
-            yield from filter(None, items)
+        entries = self.listing.entries[:_ENTRIES_SEARCHED]
 
-    def _probe(self, index: int) -> ProbeResult:
-        return self._prober.probe(self.listing.entries[index])
+        def measure(index: int) -> Measurement | None:
+            return self._measure_example(entries[index], held_out)
 
-    def _probe_example(self, entry: DatasetEntry, held_out: bool) -> DatasetItem | None:
+        for batch in self._in_batches(sorted(range(len(entries)), key=lambda index: _example_order(entries[index]))):
+            new = [index for index in batch if index not in self._probed]
+            measurements = dict(zip(new, map_over_ranks(measure, new, self._ranks), strict=True))
+            for index in batch:
+                measured = measurements.get(index)
+                result = self._prober.assign_bucket(entries[index], measured) if measured else self._probed.get(index)
+                if result and result.item and (not held_out or self.holds_out(result.item)):
+                    yield result.item
+
+    def _in_batches(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+        return (indices[start : start + self._probe_batch] for start in range(0, len(indices), self._probe_batch))
+
+    def _probe_new(self, indices: Iterable[int], ranks: Ranks | None) -> None:
+        """Probe those entries that have not been probed. The unusable go to `skips`, which raises if there are many."""
+        new = [index for index in indices if index not in self._probed]
+        # Every rank makes all the entries, since a node may keep its copy of the dataset at a path of its own.
+        entries = dict(zip(new, map_over_ranks(self.listing.entries.__getitem__, new, ranks=None), strict=True))
+        measurements = map_over_ranks(lambda index: self._prober.measure(entries[index]), new, ranks)
+        for index, measured in zip(new, measurements, strict=True):
+            self._probed[index] = result = self._prober.assign_bucket(entries[index], measured)
+            self.skips.note(result.entry.path, result.reason)
+        self.skips.check()
+
+    def _measure_example(self, entry: DatasetEntry, held_out: bool) -> Measurement | None:
         try:
             # A hash costs less than a probe, and rules out most videos.
             if held_out and not self._split.holds_out(entry.path, self._prober.memo.digest(entry.path)):
                 return None
         except (OSError, UnusableVideo):
             return None  # Training reports the problem when it reaches this clip.
-        return self._prober.probe(entry).item
+        return self._prober.measure(entry)
 
 
 def _example_order(entry: DatasetEntry) -> float:

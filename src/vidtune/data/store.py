@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -24,6 +24,7 @@ from vidtune.data import video
 from vidtune.data.cache import Cache, Memo, pack, stable_hash, unpack
 from vidtune.data.items import DatasetItem
 from vidtune.data.order import SampleSpec, window_start
+from vidtune.data.ranks import Ranks
 from vidtune.errors import UserError
 from vidtune.types import Bucket, Clip, Shapes, Tensors
 from vidtune.utils import console
@@ -61,6 +62,13 @@ class SampleEncoder(Protocol):
 
     def release(self) -> None:
         """Unload the encoders. They are loaded again when they are next needed."""
+
+
+class CacheEntry(NamedTuple):
+    """The name of one entry of the cache."""
+
+    stage: str
+    key: str
 
 
 @dataclass
@@ -108,6 +116,10 @@ class SampleStore:
         """A hash of each stage's encoders. It reads their files, so it is lazy: encoding on the fly never needs it."""
         return {stage: stable_hash(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
 
+    def share_identity(self, ranks: Ranks) -> None:
+        """Have only the first rank hash the encoders' files, and send the result to the others. All ranks must call it."""
+        self.identity = ranks.all_gather_dict(self.identity if ranks.rank == 0 else {})
+
     # Loading one sample.
 
     def fetch(self, spec: SampleSpec) -> Fetched:
@@ -144,15 +156,13 @@ class SampleStore:
 
     # Precomputing the cache.
 
-    def lacks(self, specs: Iterable[SampleSpec]) -> bool:
-        """Return whether the cache lacks any entry that `specs` need, in which case `fill` has work to do."""
-        assert self.cache
-        exists = functools.cache(Path.exists)  # Many samples share an entry.
-        for spec in specs:
-            for stage in self.encoder.stages:
-                if not exists(self.cache.path(stage, self._cache_key(stage, spec))):
-                    return True
-        return False
+    def lacks(self, specs: Iterable[SampleSpec], rank: int = 0, world_size: int = 1) -> bool:
+        """Return whether the cache lacks any of this rank's share of the entries, so that `fill` has work to do."""
+        return any(self._share_of_missing(specs, rank, world_size))
+
+    def holders(self, specs: Iterable[SampleSpec], world_size: int) -> dict[CacheEntry, int]:
+        """Return the entries that `specs` need, each with the rank to whose share `fill` counts it."""
+        return {entry: rank for spec in specs for entry, rank in self._holders_of(spec, world_size).items()}
 
     def fill(self, specs: Iterable[SampleSpec], rank: int = 0, world_size: int = 1) -> int:
         """Encode this rank's share of the cache entries that `specs` lack, and return the size of that share.
@@ -180,24 +190,28 @@ class SampleStore:
     ) -> tuple[list[Fetched], list[Fetched]]:
         """Return the captions and the clips that this rank has to encode, with each cache entry listed once."""
         assert self.cache
-
-        def is_mine(key: str) -> bool:
-            # A position in the list of missing entries would not do, as other ranks and jobs are shortening that list.
-            return int(key, 16) % world_size == rank
-
         captions: list[Fetched] = []
         clips: list[Fetched] = []
-        seen: set[str] = set()
+        seen: set[CacheEntry] = set()
         for spec in specs:
-            keys = {stage: self._cache_key(stage, spec) for stage in self.encoder.stages}
-            new = [stage for stage, key in keys.items() if key not in seen and not self.cache.path(stage, key).exists()]
-            seen.update(keys.values())
-            if "text" in new and is_mine(keys["text"]):
+            holders = self._holders_of(spec, world_size)
+            own = [entry for entry, holder in holders.items() if holder == rank and entry not in seen]
+            seen.update(own)
+            missing = [entry.stage for entry in own if not self.cache.path(*entry).exists()]
+            if "text" in missing:
                 captions.append(Fetched(spec, missing=["text"]))
-            visual = [stage for stage in new if stage != "text"]
-            if visual and is_mine(keys["video"]):
+            if visual := [stage for stage in missing if stage != "text"]:
                 clips.append(Fetched(spec, missing=visual))
         return captions, clips
+
+    def _holders_of(self, spec: SampleSpec, world_size: int) -> dict[CacheEntry, int]:
+        """Return a sample's entries, each with the rank that encodes it. A condition goes with its video."""
+        keys = {stage: self._cache_key(stage, spec) for stage in self.encoder.stages}
+        # A position in the list of missing entries would not do, as other ranks and jobs are shortening that list.
+        return {
+            CacheEntry(stage, key): int(key if stage == "text" else keys["video"], 16) % world_size
+            for stage, key in keys.items()
+        }
 
     def _max_bytes(self, job: Fetched) -> int:
         """Return an upper bound on the disk space for the entries of one caption or one clip."""

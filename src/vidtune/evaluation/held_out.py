@@ -120,6 +120,8 @@ def encode_held_out_clips(
         own_skips[str(spec.item.entry.path)] = reason
 
     held_out_store = SampleStore(encoder, None if pre_encoded else store.cache, memo, skip)
+    if store.cache:
+        held_out_store.share_identity(dist)
     if held_out_store.cache and specs:
         held_out_store.fill(specs)
     samples = [held_out_store.finish(fetched) for fetched in prefetch(held_out_store.fetch, specs, ahead=2)]

@@ -170,6 +170,8 @@ def prepare_sampler(
         return None
     sampler = Sampler(config, adapter, dist, requests)
     console.say(f"Samples: {count} of {requests[0].clip.bucket}, {describe_schedule(settings.sample_every_steps)}")
+    if store.cache:
+        store.share_identity(dist)
     sampler.prepare(store)
     if failures := sampler.failures():
         _give_up_sampling(settings, failures[0])

@@ -17,6 +17,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
+from vidtune.training.cache_exchange import exchange_entries
 from vidtune.types import Bucket
 from vidtune.utils import console
 
@@ -31,7 +32,8 @@ def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
 class TrainingDataset:
     """Knows which samples a run trains on, and precomputes their latents and text embeddings. Make one with `open`.
 
-    `DataLoader` turns these samples into micro-batches.
+    `DataLoader` turns these samples into micro-batches. The ranks divide the probing and the encoding among them, so
+    all ranks must make the same calls.
     """
 
     config: Config
@@ -55,7 +57,7 @@ class TrainingDataset:
         cache = Cache(Path(str(data.cache_dir))) if data.cache else None
         memo = Memo(cache.folder / "memo" if cache else None)
         # The encoders' identity is costly, and is asked for only later, if a pre-encoded shard is met.
-        sources = Datasets.open(data, buckets_for(data, adapter), memo, lambda: store.identity)
+        sources = Datasets.open(data, buckets_for(data, adapter), memo, lambda: store.identity, dist)
         if not sources.map_datasets or data.shards_out:
             cache = None  # A stream is too large for the cache. Pre-encoded shards take its place.
 
@@ -89,12 +91,15 @@ class TrainingDataset:
         return max(buckets, key=lambda bucket: (math.prod(bucket), *bucket))
 
     def needs_encoding(self, after_step: int = 0) -> bool:
-        """Return whether `precompute` would run an encoder on any rank. All ranks must call it."""
-        lacking = self.store.cache is not None and self.store.lacks(self._samples_after(after_step))
-        return any(self.dist.all_gather(lacking))
+        """Return whether `precompute` would run an encoder on any rank."""
+        if not self.store.cache:
+            return False
+        dist = self.dist
+        self.store.share_identity(dist)
+        return any(dist.all_gather(self.store.lacks(self._samples_after(after_step), dist.rank, dist.world_size)))
 
     def precompute(self, after_step: int = 0) -> int:
-        """Encode the samples of the steps after `after_step` into the cache, if there is one. All ranks must call it.
+        """Encode the samples of the steps after `after_step` into the cache, if there is one.
 
         Returns:
             The number of new cache entries, over all ranks.
@@ -106,23 +111,21 @@ class TrainingDataset:
         if not self.store.cache:
             return 0
         dist = self.dist
-        shares = [(dist.rank, dist.world_size)]
-        if (dist.local_rank, dist.local_world_size) not in shares:
-            # Each node may have its own cache. In a second pass, a node's ranks encode whatever theirs still lacks.
-            shares.append((dist.local_rank, dist.local_world_size))
-        encoded = 0
-        for rank, world_size in shares:
-            encoded += sum(dist.all_gather(self.store.fill(self._samples_after(after_step), rank, world_size)))
+        self.store.share_identity(dist)
+        specs = self._samples_after(after_step)
         self._samples_to_cache.clear()
+        encoded = sum(dist.all_gather(self.store.fill(specs, dist.rank, dist.world_size)))
         console.say(f"Cache: {encoded} new entries in {self.store.cache.folder}")
+        # Each node may have a cache of its own, which now holds only what its own ranks have encoded.
+        if any(dist.all_gather(dist.local_world_size < dist.world_size)):
+            holders = self.store.holders(specs, dist.world_size)
+            if copied := exchange_entries(self.store.cache, holders, dist):
+                console.say(f"Cache: {copied} entries were copied between the nodes' caches")
         self._report_truncated_captions()
         return encoded
 
     def report_skipped(self) -> dict[str, str]:
-        """Warn of the data that was skipped or incomplete, and return each skipped clip's reason.
-
-        All ranks must call it.
-        """
+        """Warn of the data that was skipped or incomplete, and return each skipped clip's reason."""
         own_reasons: dict[str, str] = {}
         for source in self.sources.all:
             own_reasons |= source.skips.reasons
