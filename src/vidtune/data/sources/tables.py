@@ -21,8 +21,8 @@ _REFUSED_SUFFIXES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".toml",
 # A CSV file's header is looked for within this many characters and rows, since a title may stand above it.
 HEAD_CHARACTERS = 2**16
 _HEAD_ROWS = 30
-# This is larger than any caption that is accepted, so that an overlong one costs its row and not the whole file.
-csv.field_size_limit(2**24)
+# The file is in memory already, so no cell is too long to parse. An overlong caption then costs only its own row.
+csv.field_size_limit(2**31 - 1)
 
 # The column names that other trainers use, in order of preference.
 _VIDEO_COLUMNS = (

@@ -4,7 +4,8 @@ Nothing is opened here. `vidtune.data.streams` reads the tar shards as training 
 """
 
 import glob
-import itertools
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,6 +17,10 @@ from vidtune.errors import UserError
 
 MAX_SHARDS = 1_000_000
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
+# An escaped character, a range such as {00..99} or {a..z..2}, or a brace or a comma by itself.
+_BRACE_TOKEN = re.compile(
+    r"\\.|\{(?P<first>-?\d+|[A-Za-z])\.\.(?P<last>-?\d+|[A-Za-z])(?:\.\.-?(?P<step>\d+))?\}|[{,}]"
+)
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,8 @@ class TarShards:
 
 def find_shards(pattern: str) -> TarShards:
     """Return the tar shards that `data.path` names. Local ones must exist, and URLs are not checked."""
-    try:
-        if not is_url(pattern) and Path(pattern).exists():  # Any braces are then part of its name.
-            expanded = [pattern]
-        else:
-            expanded = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
-    except ValueError as error:
-        raise UserError(
-            f"data.path={redact_url(pattern)} has an unmatched brace. Write {{00000..00099}}.tar."
-        ) from error
-    if len(expanded) > MAX_SHARDS:
-        raise UserError(
-            f"data.path={redact_url(pattern)} names more than the limit of {MAX_SHARDS} tar shards. Narrow it."
-        )
+    is_a_name = not is_url(pattern) and Path(pattern).exists()  # Any braces are then part of its name.
+    expanded = [pattern] if is_a_name else _expand_braces(pattern)
     addresses = []
     for address in expanded:
         if is_url(address):
@@ -70,6 +64,39 @@ def redact_url(address: str) -> str:
         return address
     url = urlsplit(address)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    try:
+        # The names are counted first, because braceexpand builds every range in full before it yields one.
+        if _count_expansions(pattern) > MAX_SHARDS:
+            raise UserError(
+                f"data.path={redact_url(pattern)} names more than the limit of {MAX_SHARDS} tar shards. Narrow it."
+            )
+        return list(braceexpand.braceexpand(pattern))
+    except ValueError as error:
+        raise UserError(
+            f"data.path={redact_url(pattern)} has an unmatched brace. Write {{00000..00099}}.tar."
+        ) from error
+
+
+def _count_expansions(pattern: str) -> int:
+    """Return the number of names that a brace pattern stands for, without making them."""
+    # Each open brace has a list of its comma-separated alternatives, and each of those the counts that multiply in it.
+    open_braces: list[list[list[int]]] = [[[]]]
+    for token in _BRACE_TOKEN.finditer(pattern):
+        alternatives = open_braces[-1]
+        if token["first"]:
+            first, last = (ord(end) if end.isalpha() else int(end) for end in token.group("first", "last"))
+            alternatives[-1].append(abs(last - first) // (int(token["step"] or 1) or 1) + 1)
+        elif token[0] == "{":
+            open_braces.append([[]])
+        elif token[0] == "," and len(open_braces) > 1:
+            alternatives.append([])
+        elif token[0] == "}" and len(open_braces) > 1:
+            open_braces.pop()
+            open_braces[-1][-1].append(sum(map(math.prod, alternatives)))
+    return math.prod(open_braces[0][0])
 
 
 def _local_shards(pattern: str) -> list[str]:

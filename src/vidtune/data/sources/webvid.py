@@ -204,6 +204,11 @@ def _read_csv(path: Path, encoding: str, config: DataConfig) -> Iterator[pa.Reco
                 pages = pa.repeat("", len(batch)) if page_column is None else batch[names[page_column]]
                 yield _clean_rows(batch[names[id_column]], pages, batch[names[caption_column]])
     except (pa.ArrowInvalid, UnicodeError) as error:
+        if "straddling object" in str(error):  # These are Arrow's words for a row that outlasts a whole block.
+            raise UserError(
+                f"{path} has a row that is over the limit of {read.block_size >> 20} MiB. "
+                "Shorten its caption, or close the quote that is left open."
+            ) from error
         raise UserError(
             f"{path} cannot be read: {str(error)[:300]}\n"
             f"Each row needs every column, and double quotes around a caption that holds {delimiter!r}."
