@@ -1,7 +1,8 @@
 """The dataset layouts that vidtune reads. A source only lists its clips: it opens no video, and decides no order.
 
 `open_source` picks the module for a layout: `folder`, `manifest`, `webvid`, `tar_shards` or `demo`. They share `entry`
-(what a listing is made of), `tables` (CSV, JSON and Parquet files and their columns) and `text` (text encodings).
+(what a listing is made of), `tables` (CSV, JSON and Parquet files and their columns), `text` (text encodings) and
+`own_output` (what vidtune wrote, which is never listed).
 """
 
 import dataclasses
@@ -25,6 +26,26 @@ def open_source(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
 
     Raises `UserError` if the dataset does not have the layout that `config.source` names.
     """
+    source = _open_layout(config, decoder)
+    if config.shards_out and config.source in ("webdataset", "webvid"):
+        _refuse_shards_out_within_reach(Path(config.shards_out), Path(str(config.path)), source)
+    return source
+
+
+def _refuse_shards_out_within_reach(shards_out: Path, dataset: Path, source: Listing | TarShards) -> None:
+    """Refuse to write encoded shards where a later search of the dataset's folder would take them for its own."""
+    if not dataset.is_dir() or not shards_out.resolve().is_relative_to(dataset.resolve()):
+        return
+    # The search ends at the first level that has tar shards. Beside WebVid's CSV files it goes one folder deep.
+    reach = len(Path(source.addresses[0]).parent.relative_to(dataset).parts) if isinstance(source, TarShards) else 1
+    if len(shards_out.resolve().relative_to(dataset.resolve()).parts) <= reach:
+        raise UserError(
+            f"data.shards_out={shards_out} is within data.path={dataset}, so the encoded shards would be read as part "
+            "of the dataset that they were made from. Give data.shards_out a folder of its own, outside it."
+        )
+
+
+def _open_layout(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
     path = Path(str(config.path))
     if config.source == "demo":
         return dataclasses.replace(read_folder(demo_folder(config), config, decoder), layout="the demo")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
 
+from vidtune.data.sources.own_output import own_names
 from vidtune.data.video import Media
 
 
@@ -81,10 +82,11 @@ def captions_in(cell: object) -> tuple[str, ...]:
     return tuple(captions)
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+def walk(root: Path, own_output: list[Path] | None = None) -> Iterator[tuple[Path, list[str]]]:
     """Yield each folder under `root` with the names of its files, in sorted order.
 
-    Links are followed, but no folder is visited twice. Hidden files and folders are left out.
+    Links are followed, but no folder is visited twice. Hidden files and folders are left out. So is what vidtune
+    itself wrote, whose paths are appended to `own_output`.
     """
     visited = set()
     for folder, children, files in os.walk(root, followlinks=True):
@@ -93,8 +95,11 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
             children.clear()
             continue
         visited.add(real_path)
-        children[:] = sorted(name for name in children if not name.startswith(".") and name != "__MACOSX")
-        yield Path(folder), sorted(name for name in files if not name.startswith("."))
+        own = own_names(Path(folder), [*children, *files])
+        if own_output is not None:
+            own_output += [Path(folder, name) for name in sorted(own)]
+        children[:] = sorted(name for name in set(children) - own if not name.startswith(".") and name != "__MACOSX")
+        yield Path(folder), sorted(name for name in files if not name.startswith(".") and name not in own)
 
 
 def fold_name(name: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
+from vidtune.data.sources.own_output import is_contact_sheet
 from vidtune.data.sources.tables import CAPTION_COLUMNS, find_column
 from vidtune.data.sources.text import Decoder
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, Media
@@ -24,19 +25,23 @@ _UNSUPPORTED_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd",
 
 def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
     """List the clips under `root`, sorted by path. A clip's sidecars are read only when its entry is asked for."""
-    tree = dict(walk(root))
+    own_output: list[Path] = []
+    tree = dict(walk(root, own_output))
     clips: list[Path] = []
     unsupported: list[Path] = []
     by_folded_name: dict[Path, dict[str, str]] = {}
     for folder, files in tree.items():
-        clips += _clips_in(folder, files, config, is_root=folder == root)
+        clips += _clips_in(folder, files, config, folder == root, own_output)
         unsupported += [folder / name for name in files if name.lower().endswith(_UNSUPPORTED_MEDIA)]
         by_folded_name[folder] = {fold_name(name): name for name in files}
     clips.sort()
+    own_media = [path for path in own_output if path.suffix.lower() in MEDIA_SUFFIXES or path.is_dir()]
     if not clips:
         message = f"data.path={root} holds no videos. Expected files such as kite.mp4, beside kite.txt."
         if any(path.suffix == ".tar" for path in unsupported):
             message += " Use data=webdataset for tar shards."
+        if own_media:
+            message += f"\nvidtune wrote {own_media[0]}, and never trains on its own output. To do so, copy the videos."
         raise UserError(message)
 
     def make_entry(index: int) -> DatasetEntry:
@@ -54,6 +59,8 @@ def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
         return with_sidecars(clip, read_sidecar, config, decoder)
 
     notices = []
+    if own_media:
+        notices.append(f"what vidtune itself wrote in {root} is not trained on, such as {own_media[0]}.")
     if unsupported:
         notices.append(f"{len(unsupported)} files in formats that are not read are left out, such as {unsupported[0]}.")
     if frame_folders := [clip for clip in clips if clip in tree]:
@@ -71,24 +78,34 @@ def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
     return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES and os.path.realpath(path) not in listed]
 
 
-def _clips_in(folder: Path, files: list[str], config: DataConfig, is_root: bool) -> list[Path]:
-    """Return a folder's videos and stills, or the folder itself if it is a folder of frames."""
+def _clips_in(folder: Path, files: list[str], config: DataConfig, is_root: bool, own_output: list[Path]) -> list[Path]:
+    """Return a folder's videos and stills, or the folder itself if it is a folder of frames.
+
+    Contact sheets are left out, and appended to `own_output`.
+    """
     contact_sheet = Path(config.sheet).name
     paths = [folder / name for name in files if name != contact_sheet]
     media = [path for path in paths if path.suffix.lower() in MEDIA_SUFFIXES]
-    if not is_root and _are_frames(media, files, config):
-        return [folder]
-    return media
-
-
-def _are_frames(media: list[Path], files: list[str], config: DataConfig) -> bool:
-    """Return whether `media` are images whose names differ only by a number, and none of which has a sidecar."""
-    if len(media) < 2 or any(path.suffix.lower() in VIDEO_SUFFIXES for path in media):
-        return False
     sidecar_suffixes = (*_caption_suffixes(config), ".json")
     with_sidecar = {Path(name).stem for name in files if name.lower().endswith(sidecar_suffixes)}
-    patterns = {re.sub(r"\d+", "0", path.stem) for path in media if path.suffix.lower() in IMAGE_SUFFIXES}
-    return len(patterns) == 1 and not any(path.stem in with_sidecar or path.name in with_sidecar for path in media)
+    bare_images = {
+        path
+        for path in media
+        if path.suffix.lower() in IMAGE_SUFFIXES and path.stem not in with_sidecar and path.name not in with_sidecar
+    }
+    # Of a numbered series only the first image is opened, since the rest are of the same kind.
+    if not is_root and _are_frames(media, bare_images) and not is_contact_sheet(media[0]):
+        return [folder]
+    sheets = set(filter(is_contact_sheet, bare_images))
+    own_output += sorted(sheets)
+    return [path for path in media if path not in sheets]
+
+
+def _are_frames(media: list[Path], bare_images: set[Path]) -> bool:
+    """Return whether `media` are all images without a sidecar, whose names differ only by a number."""
+    if len(media) < 2 or len(bare_images) < len(media):
+        return False
+    return len({re.sub(r"\d+", "0", path.stem) for path in media}) == 1
 
 
 def with_sidecars(

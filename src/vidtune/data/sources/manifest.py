@@ -9,6 +9,7 @@ from typing import Any
 from vidtune.config.schema import DataConfig
 from vidtune.config.validate_data import is_url
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
+from vidtune.data.sources.own_output import own_names
 from vidtune.data.sources.tables import ColumnRoles, normalize_column, read_table
 from vidtune.data.sources.text import Decoder
 from vidtune.errors import UserError
@@ -128,7 +129,9 @@ def _filled_lines(text: str) -> list[str]:
 
 
 def _files_by_lower_name(folder: Path) -> dict[str, Path]:
-    return {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
+    own = own_names(folder, [path.name for path in paths])
+    return {path.name.lower(): path for path in paths if path.name not in own}
 
 
 class FileLocator:
