@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.mistakes import split_optional
+from vidtune.config.ranges import describe_limit
 from vidtune.config.schema import KEYS, Config, KeySpec
 from vidtune.config.search import group_options
 
@@ -23,6 +24,10 @@ This page lists every config key. Set one with `key=value`, and choose a group's
 some of them. To see the values that a command would use, run:
 
     vidtune --cfg job --resolve model=svd
+
+Every number has an upper limit, which is far above real use and is there to catch a slip before any work starts. Where
+negative numbers are allowed, the limit is on their size. The flags of `vidtune sample` have the limits of the
+`validation` keys that they replace.
 """
 # The page of the manual that explains each section.
 _GUIDES = {
@@ -67,6 +72,8 @@ def _values(spec: KeySpec) -> str:
         text = f"{_type_name(kind)}, {spec.range.description}"
     else:
         text = _type_name(kind)
+    if spec.limit:
+        text += f", {'' if kind in (int, float) else 'each number '}up to {describe_limit(spec.limit)}"
     return f"{text}, or null" if optional else text
 
 

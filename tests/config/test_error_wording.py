@@ -17,7 +17,7 @@ FOREIGN_WORDING = re.compile(
 )
 # Values that do not fit each type.
 WRONG = {
-    bool: ["maybe", "0.5", "[true]", "{a:1}"],
+    bool: ["maybe", "2", "0.5", "[true]", "{a:1}"],
     int: ["many", "1.5", "1e3", "true", "[1]", "{a:1}", "''"],
     float: ["fast", "true", "[1]", "{a:1}", "1e-4x"],
     str: ["[a]", "{a:1}"],
@@ -88,9 +88,10 @@ def test_a_wrong_type_in_plain_values_is_explained():
         ("train.steps=${data.source}", "must be a whole number"),
         ("train.steps=${oc.env:VIDTUNE_UNSET}", "VIDTUNE_UNSET, which is not set"),
         ("train.steps=${eval:1}", "cannot be resolved"),
-        ("validation.prompts=[a,${b}]", "validation.prompts=${b} refers to b"),
-        ("data.trigger='${a'", "malformed ${...}"),
-        ("data.trigger=${a", "never closed"),
+        ("logger.tags=[a,${b}]", "logger.tags=${b} refers to b"),
+        ("data.path='${a'", "malformed ${...}"),
+        ("data.path=${a", "never closed"),
+        ("data.trigger=${a", "needs inner quotes: \"data.trigger='${a'\""),
         ("data.trigger=a,b", "\"data.trigger='a,b'\""),
         ("validation.prompts=['a", "a bracket or a quote is not closed"),
         ("train.steps=range(1", "not a valid sweep"),

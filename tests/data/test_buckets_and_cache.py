@@ -205,7 +205,7 @@ def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_p
 
 def test_a_rehearsal_is_told_the_largest_bucket_and_whether_encoders_will_run(jobs, tmp_path):
     settings = ("data.frames=17", f"data.cache_dir={tmp_path / 'cache'}")
-    brief, long = (dataset(jobs, *settings, f"train.steps={steps}") for steps in (3, 10**9))
+    brief, long = (dataset(jobs, *settings, f"train.steps={steps}") for steps in (3, 99_999_999))
     assert brief.largest_drawn_bucket() == long.largest_drawn_bucket() == (9, 32, 32)
     assert brief.needs_encoding() and long.needs_encoding()
     assert brief.precompute() and not brief.needs_encoding()

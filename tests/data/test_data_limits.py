@@ -4,8 +4,10 @@ import braceexpand
 import pytest
 
 import vidtune
+from harness import dataloader
 from layouts import dataset
 from vidtune.data.sources import tar_shards
+from vidtune.launch.worker import describe_error
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,14 @@ def test_a_caption_of_20_mb_in_webvids_csv_is_named_as_too_long(jobs, tmp_path):
     (tmp_path / "results.csv").write_text(f"videoid,name\n0,a kite\n1,{'a' * 20_000_000}\n2,a kite\n")
     with pytest.raises(vidtune.UserError, match="has a row that is over the limit of 1 MiB"):
         dataset(jobs, "data=webvid", f"data.path={tmp_path / 'results.csv'}", f"data.root={jobs.clips}")
+
+
+def test_running_out_of_memory_while_a_step_loads_names_the_batch_size(jobs, monkeypatch):
+    def fetch(spec):
+        raise MemoryError
+
+    data = dataset(jobs, "train.batch_size=3")
+    monkeypatch.setattr(data.store, "fetch", fetch)
+    with pytest.raises(MemoryError) as raised:
+        next(iter(dataloader(data)))
+    assert "out of memory, while loading a step of train.batch_size=3 clips" in describe_error(raised.value)

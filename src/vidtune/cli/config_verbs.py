@@ -7,7 +7,6 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -16,7 +15,9 @@ from vidtune.config.compose import (
     check_sweep,
     compose,
     explaining_interpolations,
+    hydra_output_dir,
     hydra_settings,
+    resolved_yaml,
     through_hydra,
     to_config,
 )
@@ -153,7 +154,7 @@ def _parser(verb: str) -> argparse.ArgumentParser:
 
 
 def _print_config(options: argparse.Namespace, overrides: list[str]) -> None:
-    """Let Hydra print what `--cfg` or `--info` asks for."""
+    """Print what `--cfg` or `--info` asks for."""
     if options.cfg and options.info:
         raise UserError("--cfg and --info cannot be combined. Remove one.")
     if options.resolve and not options.cfg:
@@ -163,12 +164,11 @@ def _print_config(options: argparse.Namespace, overrides: list[str]) -> None:
             raise UserError(f"{text} gives several values, but only one job's config can be printed. Give one.")
     if options.info:
         require_choice("--info", options.info, _INFO_TOPICS)
-        flags = [f"--info={options.info}"]
+        through_hydra(to_config, [f"--info={options.info}", *overrides])
+    elif options.resolve:
+        print(resolved_yaml(overrides, options.cfg), end="")
     else:
-        flags = [f"--cfg={options.cfg}"]
-    if options.resolve:
-        flags.append("--resolve")
-    through_hydra(to_config, [*flags, *overrides])
+        through_hydra(to_config, [f"--cfg={options.cfg}", *overrides])
 
 
 def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
@@ -179,7 +179,7 @@ def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
     def job(composed: DictConfig) -> None:
         try:
             config = to_config(composed)
-            config.run.dir = HydraConfig.get().runtime.output_dir
+            config.run.dir = str(hydra_output_dir())
             answer.update(start("train", folders, config))
         except UserError as error:
             errors.append(error)  # If it passed through Hydra, Hydra would add a message of its own.

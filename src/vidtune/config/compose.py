@@ -1,18 +1,22 @@
 """Builds a checked config from overrides and YAML files, with Hydra. No error of Hydra's own reaches the user."""
 
 import contextlib
+import itertools
+import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Glob
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Glob, Override, RangeSweep
 from hydra.errors import CompactHydraException, ConfigCompositionException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, MissingMandatoryValue
 
 from vidtune.config.diagnosis import diagnose, search_folders
 from vidtune.config.mistakes import as_override, unresolved
@@ -20,8 +24,10 @@ from vidtune.config.overrides import hydra_overrides, parse_override, values_of
 from vidtune.config.schema import Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.validate import resolve_config
-from vidtune.config.values import from_values
+from vidtune.config.values import from_values, literal
 from vidtune.errors import UserError
+
+MAX_SWEEP_JOBS = 100_000
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -54,6 +60,28 @@ def hydra_settings(arguments: Sequence[str]) -> DictConfig:
     return compose_unresolved(_fixed(arguments), with_hydra=True).hydra
 
 
+def resolved_yaml(arguments: Sequence[str], part: str) -> str:
+    """Return what `--cfg PART --resolve` prints, where `part` is "job", "hydra" or "all".
+
+    Hydra's own printing resolves the config in place, and so takes a `${` in someone's text for a second interpolation.
+    """
+    composed = compose_unresolved(arguments, with_hydra=True)
+    # Hydra stores these, which hold paths and the command line, without escaping them.
+    written = {name: _as_written(composed.hydra[name]) for name in ("runtime", "searchpath", "overrides")}
+    composed.hydra.merge_with(literal(written))
+    HydraConfig.instance().set_config(composed)
+    names = [name for name in composed if part == "all" or (name == "hydra") == (part == "hydra")]
+    with explaining_interpolations():
+        values = {name: OmegaConf.to_container(composed[name], resolve=True, enum_to_str=True) for name in names}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def hydra_output_dir() -> Path:
+    """Return the folder that Hydra has made for the current job."""
+    # Hydra stores the path without escaping it, so a `${` in the working folder's name must not be resolved.
+    return Path(_as_written(HydraConfig.get().runtime)["output_dir"])
+
+
 def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
     """Raise UserError for a mistake that would stop Hydra from composing the jobs of a sweep.
 
@@ -65,6 +93,8 @@ def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
     sweeper: Any = OmegaConf.to_container(settings.sweeper)
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     hydra_overrides(params, folders)
+    if sweeper["_target_"].endswith(".BasicSweeper"):
+        _check_grid_size([*params, *arguments], groups)
     # Overrides of single keys are left out, because they can depend on an option of another swept group.
     fixed_groups = []
     for text in _fixed(arguments):
@@ -104,9 +134,6 @@ def through_hydra(task: Callable[[DictConfig], object], arguments: Sequence[str]
         with _hydra_errors_raised():
             hydra.main(config_path=str(BUILT_IN), config_name="config", version_base="1.3")(job)()
     except (InterpolationResolutionError, MissingMandatoryValue) as error:
-        if "--resolve" in arguments:
-            # Hydra's error names no key in this case, and this one does.
-            _resolved_values(compose_unresolved(overrides))
         raise unresolved(error) from error
     except ConfigCompositionException as error:
         raise diagnose(error, overrides, _compose_with_hydra, is_sweep="--multirun" in arguments) from error
@@ -129,6 +156,41 @@ def explaining_interpolations() -> Iterator[None]:
         raise unresolved(error) from error
 
 
+def _check_grid_size(arguments: Sequence[str], groups: Mapping[str, Collection[str]]) -> None:
+    """Refuse a grid of too many jobs, since Hydra lists them all before it starts the first."""
+
+    def count(override: Override) -> int:
+        value = override.value()
+        if isinstance(value, Glob):
+            return len(value.filter(list(groups[override.key_or_group])))
+        if isinstance(value, RangeSweep):
+            return sum(1 for _ in itertools.islice(value.range(), MAX_SWEEP_JOBS + 1))
+        return len(values_of(override))
+
+    # Of several overrides of one key, the last one wins.
+    counts = {override.key_or_group: count(override) for override in map(parse_override, arguments)}
+    if math.prod(counts.values()) > MAX_SWEEP_JOBS:
+        raise UserError(
+            f"This sweep has more than the limit of {MAX_SWEEP_JOBS:,} jobs. "
+            f"Give {max(counts, key=counts.__getitem__)} fewer values, or add hydra/sweeper=optuna."
+        )
+
+
+def _as_written(node: Any) -> Any:
+    """Return the plain values of a part of the config, without resolving its interpolations."""
+    return OmegaConf.to_container(node)
+
+
+def _require_usable_working_folder() -> None:
+    """Refuse a working folder whose name Hydra cannot store, because it looks like a malformed interpolation."""
+    try:
+        OmegaConf.create([str(Path.cwd())])
+    except GrammarParseError as error:
+        raise UserError(
+            f"Hydra cannot work in {Path.cwd()}, because of the ${{ in its name. Run vidtune from another folder."
+        ) from error
+
+
 def _resolved_values(composed: DictConfig) -> Any:
     with explaining_interpolations():
         return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -141,6 +203,7 @@ def _fixed(arguments: Sequence[str]) -> list[str]:
 
 def compose_unresolved(arguments: Sequence[str], with_hydra: bool = False) -> DictConfig:
     """Return what Hydra composes from the result of `hydra_overrides`, with its interpolations still in place."""
+    _require_usable_working_folder()
     with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         try:
             return hydra.compose("config", list(arguments), return_hydra_config=with_hydra)

@@ -21,6 +21,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
+from vidtune.config.ranges import describe_limit, within_limit
 from vidtune.config.schema import KEYS, SECTIONS, KeySpec
 from vidtune.config.suggestions import example_of, suggest_key, unknown_key
 from vidtune.errors import UserError, require_choice
@@ -76,10 +77,13 @@ def check_type(spec: KeySpec, value: Any, written: str) -> None:
         raise UserError(f"{spec.name}={written} has a malformed ${{...}}.\n{_INTERPOLATION_SYNTAX}") from error
     except (OmegaConfBaseException, OverflowError) as error:
         raise wrong_type(spec, written) from error
+    # OmegaConf would take any whole number but 0 for true.
+    if split_optional(spec.type)[0] is bool and re.fullmatch(r"[-+]?[\d_]+", str(value)) and int(value) not in (0, 1):
+        raise wrong_type(spec, written)
 
 
 def check_ranges(section: object, prefix: str = "") -> None:
-    """Raise UserError if a key is outside its choices or its range. Null always passes.
+    """Raise UserError if a key is outside its choices or its range, or past its limit. Null always passes.
 
     `section` is a whole Config, or one of its sections if `prefix` names that, as `"validation."` does.
     """
@@ -93,6 +97,11 @@ def check_ranges(section: object, prefix: str = "") -> None:
             require_choice(spec.name, value, spec.choices)
         if spec.range and not spec.range.contains(value):
             raise _must_be(spec, value, spec.range.description)
+        if spec.limit and not within_limit(value, spec.limit):
+            raise UserError(
+                f"{spec.name}={as_override(value)} is past the limit of {describe_limit(spec.limit)}. "
+                f"For example: {example_of(spec.name)}"
+            )
         # OmegaConf lets a list or a table into a list of strings.
         if spec.type == list[str] and any(isinstance(item, list | dict) for item in value):
             raise wrong_type(spec, value)

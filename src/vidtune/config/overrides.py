@@ -16,6 +16,7 @@ from vidtune.config.mistakes import as_override, check_type, check_value, split_
 from vidtune.config.schema import KEYS, SECTIONS
 from vidtune.config.search import group_options
 from vidtune.config.suggestions import example_of, flag_advice, unknown_key
+from vidtune.config.text_values import PROSE_KEYS, keep_as_text
 from vidtune.errors import UserError, require_choice
 
 _HYDRA_PLUGINS = {"hydra/sweeper=optuna": "hydra-optuna-sweeper", "hydra/launcher=submitit": "hydra-submitit-launcher"}
@@ -83,13 +84,16 @@ def _prepare(override: Override, groups: dict[str, dict[str, Path]]) -> str:
         raise unknown_key(key)
     if override.is_delete():
         return text
-    for value in values_of(override):
+    prefixed_key, _, written = text.partition("=")
+    if owner and not isinstance(override.value(), Glob | RangeSweep | IntervalSweep):
+        text = f"{prefixed_key}={keep_as_text(key, owner, written)}"
+    for value in values_of(parse_override(text)):
         if isinstance(value, Glob):
             raise UserError(f"{text} cannot be swept: glob() matches a group's options, as in 'model=glob(wan*)'.")
         if owner is None:
             check_value(key, value)
         elif owner.name == key:
-            check_type(owner, value, written=text.partition("=")[2])
+            check_type(owner, value, written)
     if owner is not None and owner.type == dict[str, Any]:
         # The adapter or DeepSpeed checks the entries of these tables. They need no +, whether or not a YAML lists them.
         return "++" + text.lstrip("+")
@@ -117,6 +121,8 @@ def _syntax_error(text: str) -> UserError:
         return unknown_key(key)
     if re.match(r"(range|choice|interval|glob|tag|sort|shuffle|int|float)\(", value):
         return UserError(f"{text} is not a valid sweep. Write 1,2,3 or range(1,4) or interval(1e-5,1e-3).")
+    if key in PROSE_KEYS and "${" in value and "'" not in value:
+        return _needs_inner_quotes(prefixed_key, value)
     if value.count("${") > value.count("}"):
         return UserError(f"{text} cannot be parsed: its ${{ is never closed. Write ${{train.batch_size}}, for example.")
     if key in KEYS and split_optional(KEYS[key].type)[0] in (bool, int, float, list[int], list[float]):
@@ -127,9 +133,13 @@ def _syntax_error(text: str) -> UserError:
             f"{text} cannot be parsed: a bracket or a quote is not closed. If it has spaces, quote the whole override, "
             f"as in {example}. Text with special characters needs inner quotes too."
         )
+    return _needs_inner_quotes(prefixed_key, value)
+
+
+def _needs_inner_quotes(key: str, value: str) -> UserError:
     quoted = f"['{value.strip('[]')}']" if value.startswith("[") else f"'{value}'"
     return UserError(
-        f'{text} cannot be parsed. Text with special characters needs inner quotes: "{prefixed_key}={quoted}"'
+        f'{key}={value} cannot be parsed. Text with special characters needs inner quotes: "{key}={quoted}"'
     )
 
 

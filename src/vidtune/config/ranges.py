@@ -1,9 +1,24 @@
-"""The ranges that the schema gives to its keys, beyond their types."""
+"""The ranges and the limits that the schema gives to its keys, beyond their types.
+
+A range says which values mean something. A limit lies far above any real use, and is there so that a slip of a few
+zeros is refused at once, instead of hanging the job or filling memory.
+"""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+# The names of checkpoints have eight digits.
+MAX_STEPS = 99_999_999
+# Wan's table of rotary positions ends a little above this.
+MAX_FRAMES = 4000
+MAX_SIDE = 16_384
+MAX_FPS = 1000
+MAX_SOURCE_FPS = 1_000_000
+MAX_SAMPLES = 10_000
+# For keys on which a vast value costs nothing, and may have been chosen to mean "never" or "all".
+VAST = 10**15
 
 
 class Range(NamedTuple):
@@ -18,6 +33,18 @@ def between(lowest: int, highest: int) -> Range:
     return Range(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
 
 
+def within_limit(value: Any, limit: int) -> bool:
+    """Return whether a number, or every number in a list or a table, is no further from 0 than `limit`."""
+    if isinstance(value, list | dict):
+        return all(within_limit(item, limit) for item in (value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float) or abs(value) <= limit
+
+
+def describe_limit(limit: int) -> str:
+    """Format a limit for messages and the manual."""
+    return {VAST: "10**15", 2**64: "2**64"}.get(limit, f"{limit:,}")
+
+
 def bucket_rows(table: Any) -> list[Any]:
     """Return the rows of `data.buckets`, which is a list of rows or another trainer's table of them by aspect ratio."""
     if isinstance(table, dict):
@@ -30,7 +57,7 @@ def bucket_rows(table: Any) -> list[Any]:
 def _is_shape(value: Any, lengths: tuple[int, ...]) -> bool:
     if not isinstance(value, list) or len(value) not in lengths:
         return False
-    return all(type(side) in (int, float) and 1 <= side < 1e6 for side in value)
+    return all(type(side) in (int, float) and side >= 1 for side in value)
 
 
 def _is_bucket_table(table: Any) -> bool:

@@ -20,9 +20,16 @@ from vidtune.config.ranges import (
     BUCKETS,
     FINITE,
     IMAGE_FILE,
+    MAX_FPS,
+    MAX_FRAMES,
+    MAX_SAMPLES,
+    MAX_SIDE,
+    MAX_SOURCE_FPS,
+    MAX_STEPS,
     NOT_NEGATIVE,
     SHARE,
     SIZE,
+    VAST,
     Range,
     between,
 )
@@ -33,7 +40,14 @@ SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
 _DEFAULT_SAMPLE_COUNT = 2
 
 
-def setting(default: Any, help: str, example: str, range: Range | None = None, choices: tuple[str, ...] = ()) -> Any:
+def setting(
+    default: Any,
+    help: str,
+    example: str,
+    range: Range | None = None,
+    choices: tuple[str, ...] = (),
+    limit: int | None = None,
+) -> Any:
     """Declare a config key as a field of its section.
 
     Args:
@@ -42,8 +56,17 @@ def setting(default: Any, help: str, example: str, range: Range | None = None, c
         example: A typical value, as it is written in an override.
         range: The values that the key accepts, if its type allows more. It does not apply to null.
         choices: The only values that the key accepts, besides null if its type allows that.
+        limit: The largest size of the key's number, or of each number in it. A numeric key needs one unless its range
+            has an upper end.
     """
-    metadata = {"default": default, "help": help, "example": example, "range": range, "choices": choices}
+    metadata = {
+        "default": default,
+        "help": help,
+        "example": example,
+        "range": range,
+        "choices": choices,
+        "limit": limit,
+    }
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -57,14 +80,22 @@ class NativeConfig:
         [480, 720],
         "The `[height,width]` at which the released model was trained. It is the default of `data.size`.",
         example="[480,832]",
+        range=SIZE,
+        limit=MAX_SIDE,
     )
     frames: int = setting(
         49,
         "The number of frames on which the released model was trained. It is the default of `data.frames`.",
         example="81",
+        range=ABOVE_ZERO,
+        limit=MAX_FRAMES,
     )
     fps: float = setting(
-        8.0, "The frame rate at which the released model was trained. It is the default of `data.fps`.", example="16"
+        8.0,
+        "The frame rate at which the released model was trained. It is the default of `data.fps`.",
+        example="16",
+        range=ABOVE_ZERO,
+        limit=MAX_FPS,
     )
     dtype: str = setting(
         "bf16",
@@ -77,6 +108,8 @@ class NativeConfig:
         "The model's own timestep shift, which is the default of `objective.shift`. The presets use the shift of the "
         "original samplers for Wan, and 1 for the other families.",
         example="3",
+        range=ABOVE_ZERO,
+        limit=1_000_000,
     )
 
 
@@ -157,12 +190,15 @@ class SelectConfig:
     exclude: list[str] = setting(
         [], "Regular expressions for the names to leave out of any selection.", example="[bias]"
     )
-    rank: int | None = setting(None, "The rank of the LoRA. Null means 32.", example="64", range=ABOVE_ZERO)
+    rank: int | None = setting(
+        None, "The rank of the LoRA. Null means 32.", example="64", range=ABOVE_ZERO, limit=16_384
+    )
     alpha: float | None = setting(
         None,
         "The LoRA's alpha, which scales its output by alpha / rank. Null means the same as the rank.",
         example="64",
         range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     dropout: float = setting(
         0.0,
@@ -237,6 +273,7 @@ class StrategyConfig:
         "any. Leave it unset under torchrun or another launcher.",
         example="2",
         range=ABOVE_ZERO,
+        limit=256,
     )
     context_parallel: int = setting(
         1,
@@ -276,6 +313,7 @@ class StrategyConfig:
         "sharding). Raise it if a copy does not fit on one node.",
         example="16",
         range=ABOVE_ZERO,
+        limit=100_000,
     )
 
 
@@ -330,6 +368,7 @@ class DataConfig:
         "The frame rate of clips that are stored as folders of images. Null means `data.fps`, so every image is used.",
         example="24",
         range=ABOVE_ZERO,
+        limit=MAX_SOURCE_FPS,
     )
     mix: list[Any] | None = setting(
         None,
@@ -337,12 +376,14 @@ class DataConfig:
         "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
         "`caption_suffix`, `encoding`, `trigger` and `source_fps`. Tar shards mix only with other tar shards.",
         example="[{path:cats,weight:3},{path:dogs}]",
+        limit=VAST,
     )
     size: list[int] = setting(
         "${model.native.size}",
         "The training resolution, as `[height,width]`. Clips go into aspect ratio buckets that share this area.",
         example="[480,832]",
         range=SIZE,
+        limit=MAX_SIDE,
     )
     frames: int = setting(
         "${model.native.frames}",
@@ -350,12 +391,14 @@ class DataConfig:
         "frame if the model allows that.",
         example="49",
         range=ABOVE_ZERO,
+        limit=MAX_FRAMES,
     )
     fps: float | None = setting(
         "${model.native.fps}",
         "The frame rate to which clips are resampled, by timestamp. Null keeps each clip's own frame rate.",
         example="16",
         range=ABOVE_ZERO,
+        limit=MAX_FPS,
     )
     buckets: Any = setting(
         None,
@@ -364,6 +407,7 @@ class DataConfig:
         "buckets follow from `data.size` and `data.frames`.",
         example="[[480,832],[832,480]]",
         range=BUCKETS,
+        limit=MAX_SIDE,
     )
     variants: int = setting(
         4,
@@ -371,6 +415,7 @@ class DataConfig:
         "that random conditioning, such as an inpainting mask, is drawn for each clip.",
         example="1",
         range=ABOVE_ZERO,
+        limit=1000,
     )
     holdout: float = setting(
         0.05,
@@ -413,12 +458,14 @@ class DataConfig:
         "The number of samples from streamed tar shards that are held for shuffling, over all ranks.",
         example="1024",
         range=ABOVE_ZERO,
+        limit=10_000_000,
     )
     retries: int = setting(
         5,
         "The number of failures in a row that the download of a tar shard survives. It continues from the same byte.",
         example="10",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
     shards_out: str | None = setting(
         None,
@@ -431,9 +478,14 @@ class DataConfig:
         "Which share of the shards in `data.shards_out` this machine writes, counted from 0 and below `data.machines`.",
         example="1",
         range=NOT_NEGATIVE,
+        limit=1_000_000,
     )
     machines: int = setting(
-        1, "The number of machines that share the work of writing `data.shards_out`.", example="4", range=ABOVE_ZERO
+        1,
+        "The number of machines that share the work of writing `data.shards_out`.",
+        example="4",
+        range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     sheet: str = setting(
         "outputs/contact-sheet.png",
@@ -446,6 +498,7 @@ class DataConfig:
         "The largest number of clips that `vidtune data` reads from each dataset. Null reads them all.",
         example="500",
         range=ABOVE_ZERO,
+        limit=VAST,
     )
 
 
@@ -466,6 +519,7 @@ class ObjectiveConfig:
         "SVD, whose logit is ln σ.",
         example="0.5",
         range=FINITE,
+        limit=1000,
     )
     std: float | None = setting(
         None,
@@ -473,6 +527,7 @@ class ObjectiveConfig:
         "or 1.6 for SVD, whose logit is ln σ.",
         example="1.2",
         range=ABOVE_ZERO,
+        limit=1000,
     )
     shift: float = setting(
         "${model.native.shift}",
@@ -480,6 +535,7 @@ class ObjectiveConfig:
         "high noise.",
         example="5",
         range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     weighting: str = setting(
         "none",
@@ -499,6 +555,7 @@ class TrainConfig:
         "The number of optimizer steps in the run. To train for some epochs, use epochs × clips / `train.batch_size`.",
         example="2000",
         range=ABOVE_ZERO,
+        limit=MAX_STEPS,
     )
     batch_size: int = setting(
         8,
@@ -507,6 +564,7 @@ class TrainConfig:
         "of devices.",
         example="16",
         range=ABOVE_ZERO,
+        limit=65_536,
     )
     micro_batch: int = setting(
         1,
@@ -514,12 +572,14 @@ class TrainConfig:
         "number of gradient accumulation steps follows from it and `train.batch_size`.",
         example="2",
         range=ABOVE_ZERO,
+        limit=65_536,
     )
     seed: int = setting(
         0,
         "The random seed of training. It decides the order of the clips, their windows, the noise, the noise levels, "
         "dropout and the initial weights of a LoRA.",
         example="42",
+        limit=2**64,
     )
     condition_dropout: float | None = setting(
         None,
@@ -534,6 +594,7 @@ class TrainConfig:
         "null it is drawn from exp(N(−3, 0.5²)), and 0 turns it off. Wan adds no such noise.",
         example="0.02",
         range=NOT_NEGATIVE,
+        limit=1000,
     )
 
 
@@ -546,6 +607,7 @@ class OptimConfig:
         "The peak learning rate of AdamW. `select=lora` raises the default to 1e-4.",
         example="2e-4",
         range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     schedule: str = setting(
         "constant",
@@ -559,6 +621,7 @@ class OptimConfig:
         "at most 100.",
         example="200",
         range=NOT_NEGATIVE,
+        limit=MAX_STEPS,
     )
     weight_decay: float = setting(
         0.01,
@@ -566,6 +629,7 @@ class OptimConfig:
         "norms.",
         example="1e-4",
         range=NOT_NEGATIVE,
+        limit=1_000_000,
     )
     betas: list[float] = setting(
         [0.9, 0.999],
@@ -574,13 +638,18 @@ class OptimConfig:
         range=BETAS,
     )
     eps: float = setting(
-        1e-8, "AdamW's epsilon, which is added to the denominator of each update.", example="1e-10", range=ABOVE_ZERO
+        1e-8,
+        "AdamW's epsilon, which is added to the denominator of each update.",
+        example="1e-10",
+        range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     max_grad_norm: float = setting(
         1.0,
         "The global norm at which gradients are clipped. With 0 there is no gradient clipping.",
         example="0.5",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
 
 
@@ -602,6 +671,7 @@ class MemoryConfig:
         "The number of blocks, counted from the first, that use gradient checkpointing. Null means all of them.",
         example="20",
         range=ABOVE_ZERO,
+        limit=10_000,
     )
     offload_activations: bool = setting(
         False,
@@ -621,6 +691,7 @@ class MemoryConfig:
         "in turn. A value above 1 costs one extra forward pass through those layers.",
         example="4",
         range=ABOVE_ZERO,
+        limit=10_000,
     )
     optimizer: str = setting(
         "adamw",
@@ -684,6 +755,7 @@ class SpeedConfig:
         "in Perfetto.",
         example="10",
         range=ABOVE_ZERO,
+        limit=MAX_STEPS,
     )
 
 
@@ -696,6 +768,7 @@ class HardwareConfig:
         "The number of GPUs to plan for, with up to 8 on each node. With 0, the plan is for a CPU.",
         example="8",
         range=NOT_NEGATIVE,
+        limit=100_000,
     )
     gpu: str | None = setting(
         None,
@@ -710,6 +783,7 @@ class HardwareConfig:
         "less the allowance for the CUDA context.",
         example="24",
         range=ABOVE_ZERO,
+        limit=1_000_000,
     )
     host_gib: float | None = setting(
         None,
@@ -717,6 +791,7 @@ class HardwareConfig:
         "it. If you describe the GPUs and leave this null, the plan assumes no limit.",
         example="256",
         range=ABOVE_ZERO,
+        limit=VAST,
     )
 
 
@@ -729,14 +804,18 @@ class CheckpointConfig:
         "The number of steps between checkpoints, or 0 for no such interval. The last step is always saved.",
         example="250",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
     every_minutes: float = setting(
         30.0,
         "The number of minutes since the last checkpoint after which another is saved, or 0 for no such interval.",
         example="60",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
-    keep_last: int = setting(2, "The number of newest checkpoints that are kept.", example="5", range=ABOVE_ZERO)
+    keep_last: int = setting(
+        2, "The number of newest checkpoints that are kept.", example="5", range=ABOVE_ZERO, limit=VAST
+    )
     keep_best: bool = setting(
         True, "Whether to also save and keep the checkpoint with the lowest held-out loss.", example="false"
     )
@@ -746,6 +825,7 @@ class CheckpointConfig:
         "waits while a larger one is written.",
         example="16",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
 
 
@@ -759,6 +839,7 @@ class GuardsConfig:
         "infinite.",
         example="10",
         range=ABOVE_ZERO,
+        limit=VAST,
     )
     divergence: float | None = setting(
         3.0,
@@ -766,12 +847,14 @@ class GuardsConfig:
         "divergence. Null turns the warning off.",
         example="5",
         range=Range("above 1", lambda value: 1 < value < math.inf),
+        limit=VAST,
     )
     update_every_steps: int = setting(
         25,
         "The number of steps between checks that the weights still change, or 0 for no checks.",
         example="100",
         range=NOT_NEGATIVE,
+        limit=VAST,
     )
 
 
@@ -803,12 +886,14 @@ class ValidationConfig:
         "start and at the end, and with null only then.",
         example="50",
         range=ABOVE_ZERO,
+        limit=VAST,
     )
     clips: int = setting(
         32,
         "The largest number of held-out clips on which the loss is measured. With 0 there is no held-out loss.",
         example="64",
         range=NOT_NEGATIVE,
+        limit=1_000_000,
     )
     levels: int = setting(
         5,
@@ -823,6 +908,7 @@ class ValidationConfig:
         "`validation.prompts` or `validation.samples` asks for them.",
         example="500",
         range=ABOVE_ZERO,
+        limit=VAST,
     )
     samples: int | None = setting(
         None,
@@ -830,6 +916,7 @@ class ValidationConfig:
         "you give neither. If there are more samples than prompts, the prompts repeat with new seeds.",
         example="4",
         range=NOT_NEGATIVE,
+        limit=MAX_SAMPLES,
     )
     prompts: list[str] = setting(
         [],
@@ -856,13 +943,14 @@ class ValidationConfig:
         "The number of denoising steps for each sample video. Null means the stock pipeline's default.",
         example="30",
         range=ABOVE_ZERO,
+        limit=10_000,
     )
     guidance: float | None = setting(
         None,
         "The classifier-free guidance scale of the sample videos. Null means the stock pipeline's default, and 1 turns "
         "guidance off. For SVD it is the scale of the last frame.",
         example="5",
-        range=Range("1 (no guidance) or more", lambda value: 1 <= value < 1000),
+        range=Range("at least 1 (no guidance) and below 1000", lambda value: 1 <= value < 1000),
     )
     seed: int = setting(
         0,
@@ -876,6 +964,7 @@ class ValidationConfig:
         "shape of a first frame. A larger video can need more memory than training does.",
         example="[480,832]",
         range=SIZE,
+        limit=MAX_SIDE,
     )
     frames: int | None = setting(
         None,
@@ -883,6 +972,7 @@ class ValidationConfig:
         "need more memory than training does.",
         example="49",
         range=ABOVE_ZERO,
+        limit=MAX_FRAMES,
     )
 
     @property
@@ -1000,6 +1090,7 @@ class KeySpec:
     example: str
     range: Range | None
     choices: tuple[str, ...]
+    limit: int | None
 
 
 def _key_specs(section: Any, prefix: str) -> Iterator[KeySpec]:

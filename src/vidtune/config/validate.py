@@ -13,6 +13,7 @@ import yaml
 
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.patterns import parse_rules
+from vidtune.config.ranges import MAX_SAMPLES
 from vidtune.config.schema import (
     Config,
     LoggerConfig,
@@ -157,6 +158,11 @@ def resolve_validation(validation: ValidationConfig) -> None:
                 f"validation.images: {image} does not exist. Give an image, or a video for its first frame."
             )
     prompts, images = len(validation.prompts), len(validation.images)
+    if max(prompts, images) > MAX_SAMPLES:
+        raise UserError(
+            f"validation.prompts or validation.images has {max(prompts, images)} entries, and each is a video to "
+            f"sample. The limit is {MAX_SAMPLES:,}."
+        )
     if prompts != images and min(prompts, images) > 1:
         raise UserError(
             f"validation.prompts has {prompts} entries and validation.images has {images}. "

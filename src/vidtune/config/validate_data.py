@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from vidtune.config.ranges import ABOVE_ZERO, bucket_rows
+from vidtune.config.ranges import ABOVE_ZERO, MAX_SOURCE_FPS, bucket_rows
 from vidtune.config.schema import SOURCES, DataConfig
 from vidtune.errors import UserError, require_choice
 from vidtune.utils.files import absolute_path, user_cache_dir
@@ -111,6 +111,8 @@ def _resolve_mix(data: DataConfig) -> None:
                 entry[key] = None if value is None else str(value)
             elif type(value) not in (int, float) or not ABOVE_ZERO.contains(value):
                 raise UserError(f"data.mix: {key}={value} for {entry['path']} must be a number above 0.")
+            elif key == "source_fps" and value > MAX_SOURCE_FPS:
+                raise UserError(f"data.mix: {key}={value} for {entry['path']} is past the limit of {MAX_SOURCE_FPS:,}.")
     for entry, (dataset, _) in zip(data.mix, datasets(data), strict=True):
         _resolve_dataset(dataset)
         if dataset.path:

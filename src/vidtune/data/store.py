@@ -117,7 +117,7 @@ class SampleStore:
         return {stage: stable_hash(self.encoder.identity(stage, self._memo.digest)) for stage in self.encoder.stages}
 
     def share_identity(self, ranks: Ranks) -> None:
-        """Have only the first rank hash the encoders' files, and send the result to the others. All ranks must call it."""
+        """Take `identity` from the first rank, so that no other hashes the encoders' files. All ranks must call it."""
         self.identity = ranks.all_gather_dict(self.identity if ranks.rank == 0 else {})
 
     # Loading one sample.

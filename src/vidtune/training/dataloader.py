@@ -25,6 +25,7 @@ from vidtune.runs.versions import current_version, read_versioned
 from vidtune.training.dataset import TrainingDataset
 from vidtune.types import Tensors
 from vidtune.utils import randomness
+from vidtune.utils.console import activity
 from vidtune.utils.prefetch import prefetch
 
 # How many steps background threads prepare ahead of training.
@@ -65,6 +66,7 @@ class DataLoader:
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
         while self._step < self._config.train.steps:
+            activity.note(f"loading a step of train.batch_size={self._config.train.batch_size} clips")
             micro_batches = self._next_on_all_ranks(steps)
             self._step += 1
             if self._positions_ahead:
