@@ -48,6 +48,7 @@ def out_of_memory(what: str, activity: str, host: bool) -> str:
         "By hand: train.micro_batch=1, select=lora, precision=fp8, or a smaller data.size or data.frames.",
     ]
     if host:
+        lines.append("The clips of three whole steps are loaded ahead, so a large train.batch_size fills host memory.")
         lines.append("Offloading, the encoders and checkpoint.background_gib take host memory too.")
     return "\n".join(lines)
 
