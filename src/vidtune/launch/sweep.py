@@ -23,7 +23,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 
-from vidtune.config.compose import through_hydra, to_config
+from vidtune.config.compose import hydra_output_dir, through_hydra, to_config
 from vidtune.config.overrides import parse_override
 from vidtune.config.redaction import without_secrets
 from vidtune.config.schema import Config
@@ -122,7 +122,7 @@ class SweepTask:
         hydra = HydraConfig.get()
         # These stay unresolved, since an override may hold an interpolation that works only in the job's config.
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
-        folder = Path(hydra.runtime.output_dir)
+        folder = hydra_output_dir()
         # "." is vidtune's default. A user who sets hydra.sweep.subdir names the jobs' folders instead.
         if hydra.sweep.subdir == ".":
             folder = job_folder(folder, overrides, self.swept_keys)
