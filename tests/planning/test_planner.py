@@ -162,7 +162,7 @@ def test_auto_keeps_what_was_set_and_advice_drops_what_is_in_the_way():
         )
         return StrategySearch(planner, config, keep).fastest().overrides
 
-    long = ("strategy=auto", "hardware.gpu_gib=8", "train.steps=1000000000")
+    long = ("strategy=auto", "hardware.gpu_gib=8", "train.steps=99999999")
     assert "speed.compile=true" in fastest(*long, keep=True)
     assert fastest(*long, "speed.compile=false", "memory.checkpointing=attention", keep=True) == ("strategy=ddp",)
     sharded = ("strategy=fsdp", "strategy.shards=2", "hardware.gpus=2", "hardware.gpu_gib=8")

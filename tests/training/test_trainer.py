@@ -187,6 +187,6 @@ def test_the_run_folder_holds_its_record(jobs):
 
 
 def test_too_little_disk_for_the_checkpoints_is_refused_before_training(jobs):
-    endless = ("train.steps=10000000000", "checkpoint.every_steps=1", "checkpoint.keep_last=10000000000")
+    endless = ("train.steps=99999999", "checkpoint.every_steps=1", "checkpoint.keep_last=10000000000")
     with pytest.raises(vidtune.UserError, match=r"Saving needs .* GiB"):
         jobs.train("wan_t2v", *endless, "data.cache=false", "run.rehearse=true")
