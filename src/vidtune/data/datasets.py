@@ -18,7 +18,7 @@ from vidtune.data.items import DatasetItem, Prober
 from vidtune.data.map_dataset import MapDataset
 from vidtune.data.order import Choices, Order
 from vidtune.data.ranks import Ranks
-from vidtune.data.sources import Decoder, Listing, open_source
+from vidtune.data.sources import Decoder, Listing, TarShards, open_source
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
 from vidtune.utils import console
@@ -93,6 +93,12 @@ class Datasets:
             _refuse_streaming_keys(data)
         self.warn()
         return self
+
+    @property
+    def listed(self) -> list[Listing | TarShards]:
+        """The clips or the tar shards of each training dataset, as its source lists them."""
+        shards = [TarShards(stream.layout, stream.addresses) for stream in self.streams]
+        return [*(dataset.listing for dataset in self.map_datasets), *shards]
 
     def held_out(self, count: int) -> list[DatasetItem]:
         """Return up to `count` clips that are never trained on. They are the same in every run.

@@ -5,6 +5,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.data.cache import Memo
 from vidtune.data.datasets import Datasets
@@ -18,6 +19,7 @@ from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
+from vidtune.runs.folder import Run
 from vidtune.runs.records import ClipLoss, HeldOutRecord
 from vidtune.types import Tensors
 from vidtune.utils import console, randomness
@@ -96,6 +98,29 @@ def prepare_held_out_loss(
             "Raise that, or set data.holdout_path."
         )
     return None
+
+
+def require_same_held_out_clips(run: Run, config: Config, sources: Datasets, dist: DistContext) -> None:
+    """Refuse to resume with another `data.holdout_path`, unless it has the clips that the run last measured.
+
+    The losses before and after would not be comparable, and they decide which checkpoint is kept as the best. All ranks
+    must call it.
+    """
+    measured: list[ClipLoss] = []
+    searched = 0
+    if dist.rank == 0:
+        before = run.config
+        moved = storable(config).data.holdout_path != before.data.holdout_path
+        if moved and (records := sorted(run.validation_dir.glob("step-*.json"))):
+            measured = HeldOutRecord.read(records[-1]).clips
+            searched = max(before.validation.clips, len(measured))
+    measured, searched = dist.from_first_rank((measured, searched))
+    present = {item.digest[:_ID_LENGTH] for item in sources.held_out(searched)}
+    if absent := [clip.name for clip in measured if clip.id not in present]:
+        raise UserError(
+            f"data.holdout_path={storable(config).data.holdout_path} lists other clips than those on which {run.dir} "
+            f"was validated, such as {absent[0]}.\nRestore it to resume the run, or choose another run.dir."
+        )
 
 
 def encode_held_out_clips(

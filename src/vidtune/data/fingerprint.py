@@ -1,0 +1,73 @@
+"""Hashes that tell whether a dataset is still the one that a run trained on. Both survive moving the dataset."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vidtune.config.validate_data import is_url
+from vidtune.data.cache import stable_hash
+from vidtune.data.ranks import map_over_ranks
+from vidtune.data.sources import Listing, TarShards
+from vidtune.data.video import UnusableVideo, frame_files
+
+_NAMES_HASHED = 64
+# So that a job starts quickly, only this many files of a dataset are looked into, and only this far at each end.
+_FILES_SAMPLED = 2000
+_BYTES_SAMPLED = 8192
+
+
+def fingerprint_names(sources: Sequence[Listing | TarShards]) -> str:
+    """Hash the number of clips and the first file names. Checkpoints store this, so it must never change."""
+    clips = [
+        (len(source.entries), [_name(entry.path) for entry in itertools.islice(source.entries, _NAMES_HASHED)])
+        for source in sources
+        if isinstance(source, Listing)
+    ]
+    tar_shards = [list(map(_shard_name, source.addresses)) for source in sources if isinstance(source, TarShards)]
+    return stable_hash(clips, tar_shards)
+
+
+def summarize_contents(sources: Sequence[Listing | TarShards]) -> dict[str, Any]:
+    """Return what result.json records as `dataset`.
+
+    That is the number of clips or tar shards as `files`, and a hash of their names, captions and bytes as `contents`.
+    """
+    counts = [len(source.entries if isinstance(source, Listing) else source.addresses) for source in sources]
+    return {"files": sum(counts), "contents": stable_hash(counts, list(map(_hash_sample, sources, counts)))}
+
+
+def _hash_sample(source: Listing | TarShards, count: int) -> str:
+    def hash_one(index: int) -> str:
+        if isinstance(source, TarShards):
+            address = source.addresses[index]
+            return stable_hash(_shard_name(address), None if is_url(address) else _glance_at(Path(address)))
+        entry = source.entries[index]
+        return stable_hash(_name(entry.path), entry.captions, _glance_at(Path(str(entry.path))))
+
+    evenly_spaced = range(0, count, math.ceil(count / _FILES_SAMPLED))
+    return stable_hash(map_over_ranks(hash_one, evenly_spaced, ranks=None))
+
+
+def _glance_at(path: Path) -> object:
+    """Return a file's size and the bytes at its ends, the sizes of a folder's frames, or None if it cannot be read."""
+    try:
+        if not path.is_file():
+            return [frame.stat().st_size for frame in frame_files(path)]
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(_BYTES_SAMPLED)
+            file.seek(max(0, size - _BYTES_SAMPLED))
+            return [size, start.hex(), file.read(_BYTES_SAMPLED).hex()]
+    except (OSError, UnusableVideo):
+        return None
+
+
+def _name(path: object) -> str:
+    return PurePosixPath(str(path)).name
+
+
+def _shard_name(address: str) -> str:
+    # A URL's query is left out, since it may hold a token that expires.
+    return _name(address.partition("?")[0])
