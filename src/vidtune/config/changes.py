@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vidtune.config.redaction import storable
 from vidtune.config.schema import KEYS, Config
 
+_SPLIT_CHANGES = "clips would cross between training and validation"
 # The keys that cannot change once a run has begun, by the reason. Paths are not among them, because the job compares
 # what they lead to.
 _FIXED = {
@@ -22,7 +23,7 @@ _FIXED = {
     "that trains other weights": ("select.*",),
     "that is other data": ("data.source",),
     "clips would be repeated or missed": ("train.seed", "train.batch_size", "data.shuffle_buffer"),
-    "clips would cross between training and validation": ("data.holdout*",),
+    _SPLIT_CHANGES: ("data.holdout", "data.holdout_group"),
 }
 # The keys that say how a run is carried out and monitored, and not what it learns.
 _INCIDENTAL = (
@@ -57,6 +58,9 @@ class Change(NamedTuple):
     @property
     def objection(self) -> str | None:
         """The reason why a run that has begun cannot accept this change, or None if it can."""
+        # A validation set may move, but gaining or losing one changes which clips train.
+        if self.key == "data.holdout_path" and None in (self.old, self.new):
+            return _SPLIT_CHANGES
         for reason, patterns in _FIXED.items():
             if _matches(self.key, patterns):
                 return reason

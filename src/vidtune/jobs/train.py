@@ -32,7 +32,7 @@ from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.context_parallel import ContextParallel
 from vidtune.distributed.parallelize import build_denoiser
-from vidtune.evaluation.held_out import prepare_held_out_loss
+from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held_out_clips
 from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
 from vidtune.models.adapter import Adapter
@@ -142,6 +142,8 @@ class TrainingJob:
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
         if self.checkpoint and dist.rank == 0:
             require_same_data(self.run, config, self.checkpoint, self.data_fingerprint)
+        if self.checkpoint:
+            require_same_held_out_clips(self.run, config, self.dataset.sources, dist)
         if config.run.export and self.selection.parameters and dist.rank == 0:
             adapter.parts.require_weights()  # An exported pipeline needs parts that training may never load.
         self.logger = RunLogger(config, self.run.dir, active=dist.rank == 0)
