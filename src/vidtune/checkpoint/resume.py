@@ -1,14 +1,13 @@
 """Finds the checkpoint to resume from, and checks that this job has the model and the data that it was trained with."""
 
 import dataclasses
-import itertools
 import math
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from vidtune.checkpoint.format import EMA, OPTIMIZER, WEIGHTS, BaseModel, Checkpoint, newest_checkpoint
 from vidtune.config.schema import Config, ModelConfig
-from vidtune.data.cache import stable_hash
 from vidtune.data.datasets import Datasets
+from vidtune.data.fingerprint import fingerprint_names
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
@@ -19,9 +18,8 @@ from vidtune.runs.recovery import stored_config
 from vidtune.utils import console
 from vidtune.utils.files import set_aside
 
-# How many tensors identify a base model, and how many file names identify a dataset.
+# How many tensors identify a base model.
 _TENSORS_PROBED = 24
-_CLIPS_PROBED = 64
 
 
 def find_checkpoint(run: Run, dist: DistContext) -> Checkpoint | None:
@@ -72,17 +70,7 @@ def _how_to_find_base(origin: str, base: BaseModel) -> str:
 
 def fingerprint_data(sources: Datasets) -> str:
     """Hash the number of clips and the first file names. The result stays the same when the dataset is moved."""
-    clips = []
-    for dataset in sources.map_datasets:
-        entries = dataset.listing.entries
-        clips.append((len(entries), [_name(entry.path) for entry in itertools.islice(entries, _CLIPS_PROBED)]))
-    # A URL's query is left out, since it may hold a token that expires.
-    tar_shards = [[_name(address.partition("?")[0]) for address in stream.addresses] for stream in sources.streams]
-    return stable_hash(clips, tar_shards)
-
-
-def _name(path: object) -> str:
-    return PurePosixPath(str(path)).name
+    return fingerprint_names(sources.listed)
 
 
 def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, fingerprint: str) -> None:

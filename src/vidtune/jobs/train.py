@@ -23,6 +23,7 @@ from vidtune.checkpoint.resume import (
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import Config
+from vidtune.data.fingerprint import summarize_contents
 from vidtune.denoiser.attention import KernelChoice
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
@@ -140,6 +141,8 @@ class TrainingJob:
         self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed, meta_model)
         self.base = identify_base(adapter, self.checkpoint)
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
+        if dist.rank == 0:
+            self._summary["dataset"] = summarize_contents(self.dataset.sources.listed)
         if self.checkpoint and dist.rank == 0:
             require_same_data(self.run, config, self.checkpoint, self.data_fingerprint)
         if self.checkpoint:

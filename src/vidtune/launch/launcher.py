@@ -62,6 +62,9 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
 
     if is_finished(run, config):
         _say_already_finished(run, config, config_dirs)
+        if config.data.source != "demo":  # The demo's clips follow from the config.
+            with contextlib.suppress(UserError):  # The run is finished, whatever becomes of this check.
+                run_job("compare_data", config)
         if cluster.under_launcher():
             # The other ranks have started their workers, which wait for rank 0 to tell them that the run is finished.
             run_job("train", config, config_dirs)
