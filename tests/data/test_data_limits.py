@@ -30,7 +30,7 @@ def test_a_vast_brace_pattern_is_refused_before_it_is_expanded(pattern, monkeypa
     "pattern", ["a,b", "{07..12}", "{9..0..2}{a..e}", "{a,{1..3}{x,y},}-{z}", r"\{1..5\}{a\,b,c}", "{-2..2..0}"]
 )
 def test_the_limit_counts_exactly_what_a_pattern_expands_to(pattern, monkeypatch):
-    address = f"http://127.0.0.1/{pattern}"  # Listing a URL opens no connection.
+    address = f"none://{pattern}"  # A URL need not exist to be listed.
     count = len(list(braceexpand.braceexpand(address)))
     monkeypatch.setattr(tar_shards, "MAX_SHARDS", count)
     assert len(tar_shards.find_shards(address).addresses) == count

@@ -7,7 +7,7 @@ A clip goes through these steps, in this order:
    the entries while the tar shards are read.
 2. **Probing.** `items.Prober` hashes the file, measures it with `video.probe`, and asks `buckets` for the clip size
    (frames, height, width) to train it at. The entry becomes a `DatasetItem`, or is skipped with a reason. `items` also
-   decides which clips are held out for validation.
+   decides which clips are held out for validation. `ranks` divides the probing among a job's ranks.
 3. **Ordering.** `order.Order` shuffles the items of a `map_dataset.MapDataset` into global batches, and
    `streams.dataset.StreamOrder` does the same for a `StreamingDataset` of tar shards. Each position of each batch gets
    a *draw*, which is a `SampleSpec`: an item, the window of frames to cut from it, and a caption. The draws follow from
@@ -19,5 +19,5 @@ A clip goes through these steps, in this order:
 `vidtune.training` then adds noise to those tensors, and collates the samples of one bucket into a micro-batch.
 
 `datasets.Datasets` is the place to start reading: it opens all the datasets that a config names. `contact_sheet` draws
-the picture that `vidtune data` saves.
+the picture that `vidtune data` saves, and `fingerprint` tells whether a dataset has changed.
 """
