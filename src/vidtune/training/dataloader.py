@@ -82,7 +82,12 @@ class DataLoader:
         """
         lanes = {name: list(position) for name, position in self._dist.all_gather_dict(self._stream_positions).items()}
         version = current_version("data position")
-        state = {"version": version, "step": self._step, "order": self._stream_order_key(), "lanes": lanes}
+        state: dict[str, Any] = {
+            "version": version,
+            "step": self._step,
+            "order": self._stream_order_key(),
+            "lanes": lanes,
+        }
         if position := self._order_position:
             state["epochs"] = [position.step, [list(dataset) for dataset in position.datasets]]
         return state
