@@ -30,6 +30,7 @@ MINIATURE = ("model=wan1_3b", "model.weights=miniature", "data.size=[32,32]", "d
         ("data.trigger=null", None),
         ("data.trigger='null'", "null"),
         ("data.trigger=${oc.env:HOME}", "${oc.env:HOME}"),
+        (r"data.trigger=${a} \${b}1.10", "${a} ${b}1.10"),
         ("model.revision=1234e56", "1234e56"),
         ("select.exclude=[0.10]", ["0.10"]),
         (r"validation.negative_prompt=costs ${5}\, or so", "costs ${5}, or so"),
@@ -72,6 +73,10 @@ def test_paths_and_tables_keep_their_text_their_numbers_and_their_interpolations
 def test_a_sweeps_values_stay_text_and_the_others_keep_their_spelling(sweep):
     (prepared,) = hydra_overrides([sweep], [])
     assert values_of(parse_override(prepared)) == ["1.10", "kite", 7] and ",kite,7" in prepared
+
+
+def test_the_arguments_of_a_sweeps_function_are_left_alone():
+    assert hydra_overrides(["data.trigger=sort(a,b,reverse=true)"], []) == ["data.trigger=sort(a,b,reverse=true)"]
 
 
 @pytest.mark.parametrize("part", ["job", "hydra", "all"])

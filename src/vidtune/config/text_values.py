@@ -8,6 +8,7 @@ import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 
 from vidtune.config.mistakes import split_optional
 from vidtune.config.schema import KeySpec
@@ -19,7 +20,7 @@ _NUMBERS_IN = {"data.mix": ("weight", "source_fps"), "select.patterns": ("lr",),
 
 # One value in an override, after its name if it is in a table. What lies between two matches is punctuation.
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_UNQUOTED = r"""(?:\$\{[^}]*\}|\\.|[^][{}(),'"])+"""
+_UNQUOTED = r"""(?:\$\{[^}]*\}|\\[^$]|[^][{}(),'"])+"""
 _VALUE = re.compile(rf"(?P<value>{_QUOTED}|{_UNQUOTED})", re.DOTALL)
 _VALUE_IN_TABLE = re.compile(rf"(?:\s*(?P<name>\w+)\s*:\s*)?{_VALUE.pattern}", re.DOTALL)
 # A prompt may refer to the trigger word. Any other `${` is to be escaped, unless it has been already.
@@ -50,7 +51,10 @@ def keep_as_text(key: str, spec: KeySpec, written: str) -> str:
 
 def _as_text(written: str, is_prose: bool) -> str:
     """Quote one value if it would not otherwise arrive as it was written. Null is left alone."""
-    value = OverridesParser.create().parse_override(f"key={written}").value()
+    try:
+        value = OverridesParser.create().parse_override(f"key={written}").value()
+    except HydraException:
+        return written  # This is no value, but an argument of a sweep's function, such as `reverse=true`.
     text = value if isinstance(value, str) else written.strip()
     if is_prose:
         text = _OPENING.sub(r"\1\1\\${", text)
