@@ -47,8 +47,7 @@ def run(arguments: list[str], answer: dict[str, Any]) -> None:
             _perform(on_ranks, config, journal, options.timeout, itertools.count())
             complete = True
         finally:
-            answer |= build_report(journal.findings(), time.monotonic() - started)
-            answer["passed"] &= complete
+            answer |= build_report(journal.findings(), time.monotonic() - started, complete)
             console.say(f"\n{format_report(answer)}")
 
     failed = [check["name"] for check in answer["checks"] if check["status"] == FAILED]

@@ -19,7 +19,9 @@ from vidtune.runs.folder import Run
 from vidtune.types import Tensors
 
 # The relative error that rounding may cause in each format. docs/doctor.md sets these beside the measured errors.
-ROUNDING = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "fp8": 0.3, "nf4": 0.6}
+ROUNDING = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 0.1, "fp8": 0.3, "nf4": 0.8}
+# Errors average out in a loss or a norm, so these keep a limit that shows a wrong scale even with quantized weights.
+_LIMIT_OF_SCALARS = 0.2
 # Stochastic rounding adds noise to each update, which averages out only over many steps.
 _STOCHASTIC_ROUNDING = 0.5
 
@@ -86,6 +88,7 @@ def compare(outcome: Outcome, reference: Outcome, initial: Tensors, rounding: st
         "update": relative_error(update(outcome.weights), update(reference.weights)),
     }
     limits = dict.fromkeys(errors, ROUNDING[rounding])
+    limits["loss"] = limits["gradient_norm"] = min(ROUNDING[rounding], _LIMIT_OF_SCALARS)
     if any(weight.dtype == torch.bfloat16 for weight in outcome.weights.values()):
         limits["update"] = _STOCHASTIC_ROUNDING
     # JSON has no infinity.

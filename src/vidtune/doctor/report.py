@@ -32,15 +32,16 @@ _VARIABLES = (
 )
 
 
-def build_report(findings: Mapping[str, Finding], seconds: float) -> dict[str, Any]:
-    """Return the report, with the fields that `--json` prints."""
+def build_report(findings: Mapping[str, Finding], seconds: float, complete: bool = True) -> dict[str, Any]:
+    """Return the fields that `--json` prints. `complete` is false if the doctor was stopped before its last check."""
     checks = []
     for name, finding in findings.items():
         remedy = finding.remedy or (CHECKS[name].remedy if finding.status == FAILED else "")
         public = dataclasses.replace(finding, detail=_public(finding.detail), remedy=_public(remedy))
         checks.append({"name": name, **dataclasses.asdict(public)})
     return {
-        "passed": all(finding.status != FAILED for finding in findings.values()),
+        "passed": complete and all(finding.status != FAILED for finding in findings.values()),
+        "complete": complete,
         "seconds": round(seconds),
         "system": {
             "os": platform.platform(),
@@ -80,7 +81,10 @@ def format_report(report: Mapping[str, Any]) -> str:
 
     counts = collections.Counter(check["status"] for check in checks)
     totals = f"{counts[PASSED]} passed, {counts[FAILED]} failed, {counts[WARNING]} warned and {counts[SKIPPED]} skipped"
-    return "\n".join([*lines, "", f"{totals}, in {report['seconds']} s."])
+    lines += ["", f"{totals}, in {report['seconds']} s."]
+    if not report["complete"]:
+        lines.append("The doctor was stopped, so the other checks did not run.")
+    return "\n".join(lines)
 
 
 def format_problem(check: Mapping[str, Any]) -> str:

@@ -38,6 +38,8 @@ def run(config: Config, names: list[str], folder: str, launch: int, timeout: flo
     on_ranks = CHECKS[names[0]].on_ranks
     _keep_files_in(journal.folder)
     os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the hub for a kernel.
+    # Threads do not help a miniature, and on a busy machine they spend most of their time waiting for each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
     terminal = _redirect_output(journal.output_file(launch, process))
     # faulthandler works without the interpreter's lock, so it can end a process that is stuck inside a library.

@@ -14,6 +14,7 @@ from vidtune.config.compose import compose
 from vidtune.config.schema import Config
 from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import DTYPE_NAMES, Precision
+from vidtune.distributed.base import Backend, LossScale
 from vidtune.distributed.context import DistContext
 from vidtune.doctor.checks import CHECKS, Check
 from vidtune.doctor.comparison import Outcome, check_reference, compare
@@ -22,6 +23,7 @@ from vidtune.doctor.machine import has_bf16
 from vidtune.jobs.train import TrainingJob
 from vidtune.models.factory import TOY
 from vidtune.runs.folder import Run, start_run
+from vidtune.training.callbacks import Callback
 from vidtune.utils.files import read_json
 
 _COMMON = (
@@ -38,6 +40,16 @@ _WIDE_MODEL = {"num_attention_heads": 8, "attention_head_dim": 64, "ffn_dim": 20
 _MEASURED = ("model.weights=random", "train.steps=1", "train.batch_size=12", "checkpoint.background_gib=0")
 _PLAN_TOLERANCE = 0.15
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
+
+
+class _SafeLossScale(Callback):
+    """Starts fp16 runs at a loss scale that cannot overflow. A skipped step is normal, but would spoil a comparison."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def on_train_start(self, step: int) -> None:
+        self._backend.set_loss_scale(LossScale(2.0**10))
 
 
 @dataclasses.dataclass
@@ -99,6 +111,7 @@ class Miniature:
     def _train(self, config: Config, initial_file: Path | None = None) -> Precision:
         """Train a run, and first write its trainable weights to `initial_file` if that is given."""
         dist = self.dist
+        config.strategy.processes = dist.world_size  # Otherwise the plan would be for all of the machine's GPUs.
         if config.strategy.context_parallel > 1:
             dist = DistContext.initialize(config.strategy.context_parallel)
         with start_run(config) if dist.rank == 0 else contextlib.nullcontext():
@@ -110,7 +123,7 @@ class Miniature:
                 save_file(
                     {name: value.detach().cpu() for name, value in trainable_parameters(denoiser).items()}, initial_file
                 )
-            job.train(denoiser)
+            job.train(denoiser, _SafeLossScale(job.backend))
             del denoiser
             job.release()
         gc.freeze()  # Jobs collect garbage, and need not walk through the libraries that this one has imported.
@@ -119,7 +132,7 @@ class Miniature:
     def _config(self, name: str, *overrides: str) -> Config:
         """Compose the config of the run `name`. An override replaces an earlier one of the same key."""
         by_key = {text.partition("=")[0]: text for text in (*_COMMON, *overrides)}
-        config = compose(*by_key.values(), f"strategy.processes={self.dist.world_size}")
+        config = compose(*by_key.values())
         config.run.dir = str(self._run(name).dir)
         config.data.cache_dir = str(self.folder / "cache")
         return config
