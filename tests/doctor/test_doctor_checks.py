@@ -64,7 +64,7 @@ def test_a_kernel_with_the_right_output_and_a_wrong_gradient_fails(monkeypatch):
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", wrong)
     finding = machine.check_attention("flash", CPU)
-    assert finding.status == "failed" and finding.values["error"] == pytest.approx(0.1, rel=0.01)
+    assert finding.status == "failed" and "off by 1.0e-01" in finding.detail
 
 
 def test_a_copy_that_loses_its_last_element_fails(monkeypatch):

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import subprocess
-import sys
 
 import pytest
 import torch
 
 from forking import Fork
 from harness import FAULTS, command
+from planted_machine import in_every_interpreter
 from ranks import ONE_NODE, TORCHRUN
 from vidtune.doctor.checks import CHECKS
 
@@ -62,17 +62,12 @@ def doctor_with(fault, places, *arguments):
         return fork.finish()
 
 
-def planted_in_every_interpreter(fault, folder):
-    (folder / "sitecustomize.py").write_text("import planted_machine\nplanted_machine.plant()\n")
-    return {"PLANTED": fault, "PYTHONPATH": os.pathsep.join([str(folder), str(FAULTS), *sys.path[1:]])}
-
-
 def torchrun_doctor_with(fault, places, *arguments):
     work, environment = places
     return subprocess.run(
         [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", "-m", "vidtune", "doctor", "--json", *arguments],
         cwd=work,
-        env=os.environ | environment | planted_in_every_interpreter(fault, work.parent),
+        env=os.environ | environment | in_every_interpreter(fault, work.parent),
         capture_output=True,
         text=True,
         timeout=900,

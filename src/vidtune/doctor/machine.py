@@ -18,7 +18,7 @@ from vidtune.denoiser.attention import choose_kernel
 from vidtune.denoiser.compile import has_compiler, prepare_compiler
 from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.devices import describe_build, driver_version, why_gpus_are_unused
-from vidtune.doctor.comparison import ROUNDING, relative_error
+from vidtune.doctor.comparison import relative_error
 from vidtune.doctor.findings import FAILED, PASSED, SKIPPED, WARNING, Finding
 from vidtune.errors import UserError, import_extra
 from vidtune.memory.offload import CopyStream, pinned
@@ -30,6 +30,8 @@ _NEEDS_A_GPU = Finding(SKIPPED, "needs a GPU")
 _ATTENTION_LIBRARIES = {"xformers": ("xformers",), "flash_attn": ("flash_attn_interface", "flash_attn")}
 # Wan's heads are 128 wide, and the other families' 64. The number of tokens is no multiple of a kernel's tile.
 _ATTENTION_SHAPES = ((2, 4, 333, 64), (1, 2, 333, 128))
+# The relative error that rounding may cause in one kernel. In half precision, PyTorch's on a CPU has an eighth of it.
+_KERNEL_LIMITS = {"fp32": 1e-4, "fp16": 4e-3, "bf16": 3e-2}
 
 _PINNED_BYTES = 2**28
 _DISK_BLOCK_BYTES = 2**24
@@ -200,6 +202,8 @@ def _gradient_error(
 
 def _judge(errors: list[float], dtype: torch.dtype, what: str) -> Finding:
     error, name = max(errors), DTYPE_NAMES[dtype]
-    status = PASSED if error <= ROUNDING[name] else FAILED
-    detail = f"{what} are off by {error:.0e} in {name} (limit {ROUNDING[name]:.0e})"
-    return Finding(status, detail, values={"error": error, "limit": ROUNDING[name]})
+    limit = _KERNEL_LIMITS[name]
+    if error > limit:
+        return Finding(FAILED, f"{what} are off by {error:.1e} in {name} (limit {limit:.0e})")
+    detail = f"{what} are within {error:.0e} in {name} (limit {limit:.0e})"
+    return Finding(PASSED, detail, values={"error": error, "limit": limit})

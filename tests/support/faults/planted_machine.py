@@ -1,13 +1,14 @@
 """Faults of a machine or a library, for `vidtune doctor` to find. `$PLANTED` names them, with commas between.
 
 `python planted_machine.py ARGUMENTS` is `vidtune ARGUMENTS` with the faults, if its workers are forks. Fresh
-interpreters get them from a sitecustomize.py that calls `plant`.
+interpreters get them through `in_every_interpreter`.
 """
 
 import ctypes
 import os
 import sys
 import time
+from pathlib import Path
 
 from after_import import after_import
 
@@ -69,7 +70,7 @@ def disks_fail():
         if os.fstat(descriptor).st_nlink:
             return fsync(descriptor)
         print("the file server is not responding", flush=True)
-        if os.path.realpath(f"/proc/self/fd/{descriptor}").startswith(os.getcwd()):  # noqa: PTH109
+        if Path(f"/proc/self/fd/{descriptor}").readlink().parent == Path.cwd():
             time.sleep(1000)
         return ctypes.string_at(0)
 
@@ -79,7 +80,14 @@ def disks_fail():
 def avx512_bf16():
     @after_import("bitsandbytes.functional")
     def _(functional):
-        functional.has_avx512bf16 = lambda: True
+        functional.has_avx512bf16 = lambda: print("bitsandbytes finds AVX-512 with bf16") or True
+
+
+def in_every_interpreter(faults, folder):
+    """Write a sitecustomize.py into `folder`, and return the variables that make fresh interpreters plant `faults`."""
+    (folder / "sitecustomize.py").write_text("import planted_machine\nplanted_machine.plant()\n")
+    folders = [str(folder), str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PLANTED": faults, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 def plant():
