@@ -34,8 +34,12 @@ from vidtune.utils.files import read_json, write_text
 from vidtune.utils.signals import RESUMABLE, Interrupted, stop_signals
 from vidtune.utils.streams import protect_standard_streams
 
-# Importing torchao, which diffusers does if it is installed, makes these warn about kernels that are for other GPUs.
-_NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
+_NOISY_LOGGERS = (
+    # Importing torchao, which diffusers does if it is installed, makes these warn about kernels for other GPUs.
+    *("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"),
+    # On some CPUs, importing bitsandbytes asks the hub for a kernel that training does not use. Offline, these warn.
+    *("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"),
+)
 
 
 def main(job_folder: Path) -> int:
