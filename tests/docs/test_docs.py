@@ -7,11 +7,12 @@ import pytest
 import reference
 import vidtune
 from harness import ROOT
-from vidtune.cli import config_verbs, run_verbs, split_verb
+from vidtune.cli import config_verbs, doctor_verb, run_verbs, split_verb
 from vidtune.cli.help import VERBS, overview
 from vidtune.config.compose import hydra_settings
 from vidtune.config.overrides import hydra_overrides, parse_override
 from vidtune.config.schema import KEYS, SECTIONS
+from vidtune.doctor.checks import select_checks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HELP = [overview([]), *(f"  {example}" for verb in VERBS.values() for example in verb.examples)]
@@ -41,6 +42,9 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "clips" / "metadata.csv").touch()
     verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])
+    if verb == "doctor":
+        assert select_checks(doctor_verb.parse(arguments).only, under_launcher=False)
+        return
     if verb in run_verbs.VERBS:
         run_verbs.parse(verb, arguments)
         return

@@ -1,6 +1,7 @@
 """The `vidtune` command. It builds the config and hands each job to `launch`, without importing torch.
 
-`config_verbs` has the verbs that take overrides, `run_verbs` those that take a run folder, and `help` their help.
+`config_verbs` has the verbs that take overrides, `run_verbs` those that take a run folder, `doctor_verb` the one that
+checks the machine, and `help` their help.
 """
 
 import json
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vidtune.cli import config_verbs, run_verbs
+from vidtune.cli import config_verbs, doctor_verb, run_verbs
 from vidtune.cli.help import VERBS
 from vidtune.errors import UserError, disk_problem, suggest
 from vidtune.launch import cluster
@@ -30,7 +31,9 @@ def main() -> None:
     with _json_answer(enabled="--json" in sys.argv) as answer:
         try:
             verb, arguments = split_verb(arguments)
-            if verb is not None and verb in run_verbs.VERBS:
+            if verb == "doctor":
+                doctor_verb.run(arguments, answer)
+            elif verb is not None and verb in run_verbs.VERBS:
                 answer |= run_verbs.run(verb, arguments)
             else:
                 config_verbs.run(verb, arguments, answer)

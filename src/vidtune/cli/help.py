@@ -88,6 +88,14 @@ VERBS = {
         ("vidtune check model=cogvideox5b_i2v", "vidtune check model=wan22_a14b model.options.expert=low_noise"),
         ("model.adapter", "model.path", "model.options"),
     ),
+    "doctor": VerbHelp(
+        "Check that this machine trains correctly, and print a report",
+        "Check the driver, the torch build, the kernels, pinned memory, the disks and the links between ranks. Then "
+        "train a miniature under each precision and strategy that this machine allows, compare each with one device, "
+        "and set a memory plan beside its measured peak. It takes a few minutes, downloads nothing and leaves no "
+        "files. If a check fails, it says what to do and exits with status 1.",
+        ("vidtune doctor --json", "vidtune doctor --only links --only strategy=fsdp"),
+    ),
     "sample": VerbHelp(
         "Generate videos from a run's weights, beside the base model's",
         "Generate videos from a run's checkpoint, and from the base model with the same seeds for comparison. The "
