@@ -130,7 +130,8 @@ def _explain(error: UserError, journal: Journal, launch: int, check: Check) -> s
     lines, process = str(error).splitlines(), "0"
     if lines[0] == "The job crashed.":
         # The report's table shows only the first line, which should be the exception.
-        lines[0] = f"it raised {next(line for line in lines[2:] if not line.startswith(' '))}"
+        exception = next((line for line in lines[2:] if not line.startswith(" ")), "an exception")
+        lines[0] = f"it raised {exception}"
     for path in sorted(journal.folder.glob(journal.stack_file(launch, "*").name)):
         if stack := path.read_text(errors="replace"):
             headline = stack.partition("\n")[0]

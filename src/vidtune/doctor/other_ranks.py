@@ -31,6 +31,7 @@ def meet_other_ranks(launch: int, findings: Mapping[str, Finding]) -> list[RankF
     torchrun's store outlives a worker, and keeps the addresses of the ranks of earlier launches. So each launch uses
     keys of its own.
     """
+    os.environ.setdefault("MASTER_PORT", "29500")  # This is torchrun's default, for launchers that set none.
     shared_store, rank, world_size = next(distributed.rendezvous("env://"))
     store = distributed.PrefixStore(f"doctor-{launch}", shared_store)
 

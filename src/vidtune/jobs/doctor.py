@@ -4,6 +4,7 @@ Unlike other jobs, this module does not import torch at its top. Importing is th
 like any other. An exception ends the job, because CUDA or the process group may be unusable after it.
 """
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -11,7 +12,6 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import TextIO
 
 from vidtune.config.schema import Config
 from vidtune.doctor.checks import CHECKS
@@ -57,7 +57,8 @@ def run(config: Config, names: list[str], folder: str, launch: int, timeout: flo
         faulthandler.dump_traceback_later(timeout, exit=True, file=stack)
         os.ftruncate(sys.stdout.fileno(), 0)
         if rank == 0:
-            print(f"Checking {name}", file=terminal, flush=True)
+            with contextlib.suppress(OSError):  # A closed terminal or pipe is no failure of this check.
+                os.write(terminal, f"Checking {name}\n".encode())
         finding = session.perform(CHECKS[name])
         if process == 0:
             journal.add(name, finding)
@@ -74,9 +75,9 @@ def _keep_files_in(folder: Path) -> None:
     tempfile.tempdir = None
 
 
-def _redirect_output(path: Path) -> TextIO:
-    """Send all that Python and the libraries print to a file, and return a stream to the former standard error."""
-    terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w")
+def _redirect_output(path: Path) -> int:
+    """Send all that Python and the libraries print to a file, and return a descriptor of the former standard error."""
+    terminal = os.dup(sys.stderr.fileno())
     with path.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
