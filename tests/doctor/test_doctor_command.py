@@ -122,10 +122,12 @@ def test_a_hang_and_a_crash_each_fail_one_check_and_the_rest_still_run(places):
     assert files_left(places) == []
 
 
-def test_a_crash_fails_its_check_and_the_next_one_runs(places):
-    checks = by_name(doctor_with("disks_fail", places, "--json", *only("disk for the cache", "reference")))
-    assert with_status(checks, "failed") == ["disk for the cache"] and checks["reference"]["status"] == "passed"
-    assert "Segmentation fault" in checks["disk for the cache"]["detail"] and files_left(places) == []
+@without_a_gpu
+def test_a_crash_of_one_rank_fails_its_check_and_the_next_one_runs(places):
+    names = only("strategy=fsdp", "strategy=fsdp_offload")
+    checks = by_name(doctor_with("fsdp_crashes_on_rank_1", places, "--json", *names))
+    assert with_status(checks, "failed") == ["strategy=fsdp"] and checks["strategy=fsdp_offload"]["status"] == "passed"
+    assert re.match(r"it crashed .*Segmentation fault", checks["strategy=fsdp"]["detail"]) and files_left(places) == []
 
 
 @pytest.mark.exhaustive

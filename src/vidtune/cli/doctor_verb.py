@@ -18,6 +18,7 @@ from vidtune.doctor.report import build_report, format_problem, format_report
 from vidtune.errors import UserError
 from vidtune.launch import cluster, launcher
 from vidtune.utils import console
+from vidtune.utils.signals import Interrupted
 
 _DEFAULT_TIMEOUT = 180
 _MAX_TIMEOUT = 86400
@@ -94,11 +95,14 @@ def _perform(checks: Sequence[Check], config: Config, journal: Journal, timeout:
                 timeout=timeout,
                 under_launcher=cluster.under_launcher(),
             )
-        except UserError as error:
+        except (UserError, Interrupted) as error:
+            # When one rank crashes, the launcher stops the others with a signal, and may then report only that.
+            if isinstance(error, Interrupted) and not journal.stacks(launch):
+                raise
             findings = journal.findings()
             # If every check has a finding, the workers failed as they ended, which a training job would do too.
             culprit, *rest = [check for check in pending if check.name not in findings] or pending[-1:]
-            failure = Finding(FAILED, _explain(error, journal, launch, culprit))
+            failure = Finding(FAILED, _explain(str(error), journal, launch, culprit))
             journal.add(culprit.name, failure)
             if culprit.on_ranks:
                 _tell_own_failures({culprit.name: failure})
@@ -125,23 +129,16 @@ def _tell_own_failures(findings: Mapping[str, Finding]) -> None:
                 print(f"FAILED on rank {cluster.rank()}: {check['name']}\n{format_problem(check)}", file=sys.stderr)
 
 
-def _explain(error: UserError, journal: Journal, launch: int, check: Check) -> str:
-    """Say how a launch ended, with the stack of a worker that crashed or hung, and the last lines that it printed."""
-    lines, process = str(error).splitlines(), "0"
-    if lines[0] == "The job crashed.":
+def _explain(message: str, journal: Journal, launch: int, check: Check) -> str:
+    """Say how a launch ended, from the launcher's `message` or a worker's stack, and what that worker printed last."""
+    lines, process = message.splitlines(), 0
+    if stacks := journal.stacks(launch):
+        process = min(stacks)
+        lines = _describe_stack(stacks[process])
+    elif lines[0] == "The job crashed.":
         # The report's table shows only the first line, which should be the exception.
         exception = next((line for line in lines[2:] if not line.startswith(" ")), "an exception")
         lines[0] = f"it raised {exception}"
-    for path in sorted(journal.folder.glob(journal.stack_file(launch, "*").name)):
-        if stack := path.read_text(errors="replace"):
-            headline = stack.partition("\n")[0]
-            what = "it did not finish in time (see --timeout)" if "Timeout" in headline else f"it crashed ({headline})"
-            # The thread that crashed is marked as the current one. Otherwise the main thread comes last.
-            threads = [block for block in stack.split("\n\n") if "most recent call first" in block]
-            thread = next((block for block in threads if "Current thread" in block), threads[-1] if threads else "")
-            frames = [line for line in thread.splitlines() if line.startswith("  File")]
-            lines, process = [what, *frames[:_LINES_QUOTED]], path.name.rpartition("-")[2]
-            break
 
     output = journal.output_file(launch, process)
     printed = output.read_text(errors="replace").splitlines() if output.exists() else []
@@ -150,3 +147,13 @@ def _explain(error: UserError, journal: Journal, launch: int, check: Check) -> s
     if check.on_ranks and cluster.under_launcher():
         lines.append("If another rank failed first, it has printed its own message.")
     return "\n".join(lines)
+
+
+def _describe_stack(dump: str) -> list[str]:
+    """Return what happened and the innermost frames, from what faulthandler wrote."""
+    headline = dump.partition("\n")[0]
+    what = "it did not finish in time (see --timeout)" if "Timeout" in headline else f"it crashed ({headline})"
+    # The thread that crashed is marked as the current one. After a timeout none is, and the main thread comes last.
+    threads = [block for block in dump.split("\n\n") if "most recent call first" in block] or [""]
+    thread = next((block for block in threads if "Current thread" in block), threads[-1])
+    return [what, *[line for line in thread.splitlines() if line.startswith("  File")][:_LINES_QUOTED]]

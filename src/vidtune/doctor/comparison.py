@@ -94,22 +94,17 @@ def compare(outcome: Outcome, reference: Outcome, initial: Tensors, rounding: st
     # JSON has no infinity.
     values = {"errors": {key: error if error < math.inf else None for key, error in errors.items()}, "limits": limits}
 
-    labels = {key: f"the {key.replace('_', ' ')}" for key in errors} | {
-        "gradient": f"the gradient of {worst_parameter}"
-    }
-    exceeded = [
-        f"{labels[key]} is off by {error:.1e} (limit {limits[key]:.0e})"
-        if error < math.inf
-        else f"{labels[key]} is not finite"
-        for key, error in errors.items()
-        if error > limits[key]
-    ]
+    exceeded = []
+    for key, error in errors.items():
+        subject = f"gradient of {worst_parameter}" if key == "gradient" else key.replace("_", " ")
+        if error == math.inf:
+            exceeded.append(f"the {subject} is not finite")
+        elif error > limits[key]:
+            exceeded.append(f"the {subject} is off by {error:.1e} (limit {limits[key]:.0e})")
     if exceeded:
         return Finding(FAILED, f"{description}: " + ";\n".join(exceeded), values=values)
-    error = max(errors["gradient_norm"], errors["gradient"])
-    return Finding(
-        PASSED, f"{description}: gradients within {error:.0e} (limit {limits['gradient']:.0e})", values=values
-    )
+    detail = f"{description}: gradients within {gradient_error:.0e} (limit {limits['gradient']:.0e})"
+    return Finding(PASSED, detail, values=values)
 
 
 def _worst_parameter(moments: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> tuple[float, str]:

@@ -68,13 +68,18 @@ class Journal:
         """Return the file that a launch creates once it has imported its libraries and joined its ranks."""
         return self.folder / f"started-{launch}"
 
-    def output_file(self, launch: int, process: int | str) -> Path:
+    def output_file(self, launch: int, process: int) -> Path:
         """Return the file that holds what a worker has printed during its current check."""
         return self.folder / f"output-{launch}-{process}"
 
-    def stack_file(self, launch: int, process: int | str) -> Path:
+    def stack_file(self, launch: int, process: int) -> Path:
         """Return the file to which Python writes a worker's stack if it crashes or runs out of time."""
         return self.folder / f"stack-{launch}-{process}"
+
+    def stacks(self, launch: int) -> dict[int, str]:
+        """Return the stack of each of a launch's workers that has crashed or run out of time."""
+        files = [path for path in self.folder.glob(f"stack-{launch}-*") if path.stat().st_size]
+        return {int(path.name.rpartition("-")[2]): path.read_text(errors="replace") for path in files}
 
     @property
     def _findings_file(self) -> Path:

@@ -28,8 +28,10 @@ def fsdp_crashes_on_rank_1():
         setup = fsdp.FSDPBackend.setup
 
         def crashing_setup(self):
-            if self.dist.rank == 1 and not self.config.strategy.offload:
-                ctypes.string_at(0)
+            if not self.config.strategy.offload:
+                if self.dist.rank == 1:
+                    ctypes.string_at(0)
+                time.sleep(5)  # Rank 0 is busy, so it is stopped by a signal before any collective call fails.
             setup(self)
 
         fsdp.FSDPBackend.setup = crashing_setup
