@@ -14,7 +14,7 @@ from vidtune.data.sources import Decoder, open_source
 from vidtune.data.sources.demo import demo_folder
 from vidtune.jobs import data as data_job
 from vidtune.jobs import sample
-from vidtune.runs.folder import start_run
+from vidtune.runs.claim import start_run
 from vidtune.runs.records import SampleIndex, SampleVideo
 
 NAMES = [f"{number}.mp4" for number in range(5)]
