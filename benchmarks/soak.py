@@ -105,7 +105,7 @@ class Job:
         note = ""
         for path in self.folder.glob("tmp/vidtune-*/activity-0"):
             with contextlib.suppress(FileNotFoundError):
-                note = path.read_bytes().partition(b" ")[0].decode()
+                note = path.read_bytes().replace(b"loading a step", b"training").partition(b" ")[0].decode()
         if note in ("training", "validating") and any(self.run.checkpoint_dir.glob(".*")):
             return "saving"  # In the background.
         return {"running": "caching", "training": "stepping", "": "starting"}.get(note, note)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config
-from vidtune.launch import launcher
+from vidtune.launch import training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
@@ -39,11 +39,11 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
             training again with the same `run.dir` continues from it.
     """
     if not notebook.in_notebook():
-        return launcher.train(config, config_dirs)
+        return training.train(config, config_dirs)
     config = resolve_config(config)
-    config.run.dir = config.run.dir or launcher.new_run_dir()
+    config.run.dir = config.run.dir or training.new_run_dir()
     with notebook.live_view(Path(config.run.dir), config.train.steps):
-        return launcher.train(config, config_dirs)
+        return training.train(config, config_dirs)
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,14 @@ def test_one_ranks_error_stops_all_and_is_shown_once(tmp_path, launcher):
     assert vidtune.Run(tmp_path / "run").result["status"] != "running"
 
 
+@pytest.mark.slow
+def test_a_crash_of_one_rank_does_not_pass_for_a_stop_that_can_be_requeued(jobs, tmp_path):
+    overrides = jobs.overrides("wan_t2v", "strategy.processes=2", "model.adapter=planted.SecondRankCrashes_wan")
+    job = forked_command("--config-dir", FAULTS, *overrides, "data.cache_dir=cold", cwd=tmp_path, check=False)
+    assert job.returncode == 1 and "crashed (Segmentation fault), while running the encoders" in job.stderr, job.stderr
+    assert vidtune.Run(tmp_path / "run0").result["status"] == "failed"
+
+
 def test_under_torchrun_only_a_nodes_first_error_is_shown(tmp_path, monkeypatch, capsys):
     for rank in ("1", "0"):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}

@@ -238,8 +238,10 @@ def test_resume_imports_no_adapter_that_the_user_has_not_vouched_for(stopped):
 @pytest.mark.slow
 def test_a_base_model_that_has_moved_can_be_named(jobs, folder_of, tmp_path):
     shutil.copytree(folder_of("wan_t2v"), tmp_path / "model")
-    run = jobs.train("wan_t2v", "select=lora", f"model.path={tmp_path / 'model'}")
+    shutil.copytree(jobs.clips, tmp_path / "clips")
+    run = jobs.train("wan_t2v", "select=lora", f"model.path={tmp_path / 'model'}", f"data.path={tmp_path / 'clips'}")
     (tmp_path / "model").rename(tmp_path / "model2")
+    (tmp_path / "clips").rename(tmp_path / "unmounted")
     assert "model.path" in forked_command("export", run.dir, "--format=merged", cwd=tmp_path, check=False).stderr
     forked_command("export", run.dir, "model.path=model2", "--format=merged", cwd=tmp_path)
     forked_command(
@@ -248,6 +250,7 @@ def test_a_base_model_that_has_moved_can_be_named(jobs, folder_of, tmp_path):
     assert (run.dir / "export-merged" / "model_index.json").is_file() and list(run.dir.glob("sampled/*/*.mp4"))
 
     # Resuming the finished run takes no step, and stores the new place.
+    (tmp_path / "unmounted").rename(tmp_path / "clips")
     resume(jobs, run, f"model.path={tmp_path / 'model2'}")
     assert (run.config.model.path, run.result["status"]) == (str(tmp_path / "model2"), "completed")
 

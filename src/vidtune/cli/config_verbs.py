@@ -26,7 +26,7 @@ from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
 from vidtune.config.suggestions import flag_advice
 from vidtune.errors import UserError, require_choice
-from vidtune.launch import cluster, launcher
+from vidtune.launch import cluster, launcher, training
 from vidtune.launch.environment import process_count
 from vidtune.launch.sweep import sweep
 from vidtune.reporting import preview
@@ -79,7 +79,7 @@ def run(verb: str | None, arguments: list[str], answer: Answer) -> None:
 def start(verb: str, folders: list[Path], config: Config) -> Answer:
     """Run one job in child processes, and return its result."""
     if verb == "train":
-        run = launcher.train(config, folders)
+        run = training.train(config, folders)
         return {"dir": str(run.dir), **run.result} if cluster.rank() == 0 else {}
     processes = process_count(config) if verb == "cache" else 1
     return launcher.run_job(verb, config, folders, processes=processes)

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,6 @@ from vidtune.doctor.report import build_report, format_problem, format_report
 from vidtune.errors import UserError
 from vidtune.launch import cluster, launcher
 from vidtune.utils import console
-from vidtune.utils.signals import Interrupted
 
 _DEFAULT_TIMEOUT = 180
 _MAX_TIMEOUT = 86400
@@ -95,10 +93,7 @@ def _perform(checks: Sequence[Check], config: Config, journal: Journal, timeout:
                 timeout=timeout,
                 under_launcher=cluster.under_launcher(),
             )
-        except (UserError, Interrupted) as error:
-            # When one rank crashes, the launcher stops the others with a signal, and may then report only that.
-            if isinstance(error, Interrupted) and not journal.stacks(launch):
-                raise
+        except UserError as error:
             findings = journal.findings()
             # If every check has a finding, the workers failed as they ended, which a training job would do too.
             culprit, *rest = [check for check in pending if check.name not in findings] or pending[-1:]
@@ -126,7 +121,7 @@ def _tell_own_failures(findings: Mapping[str, Finding]) -> None:
     if cluster.rank() != 0:
         for check in build_report(findings, seconds=0)["checks"]:
             if check["status"] == FAILED:
-                print(f"FAILED on rank {cluster.rank()}: {check['name']}\n{format_problem(check)}", file=sys.stderr)
+                console.alert(f"FAILED on rank {cluster.rank()}: {check['name']}\n{format_problem(check)}")
 
 
 def _explain(message: str, journal: Journal, launch: int, check: Check) -> str:

@@ -50,9 +50,9 @@ def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
     return to_config(compose_unresolved(hydra_overrides(overrides, outside_dirs(config_dirs))))
 
 
-def to_config(composed: DictConfig) -> Config:
-    """Resolve the interpolations in what Hydra composed, and return it as a checked Config."""
-    return resolve_config(from_values(_resolved_values(composed)))
+def to_config(composed: DictConfig, skip: Collection[str] = ()) -> Config:
+    """Resolve the interpolations in what Hydra composed, and return it as `resolve_config` does."""
+    return resolve_config(from_values(_resolved_values(composed)), skip)
 
 
 def hydra_settings(arguments: Sequence[str]) -> DictConfig:

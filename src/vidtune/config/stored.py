@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from vidtune.config.compose import compose_unresolved, to_config
 from vidtune.config.overrides import hydra_overrides, is_hydra_key, parse_override
-from vidtune.config.schema import KEYS, Config
+from vidtune.config.schema import KEYS, SECTIONS, Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.values import literal
 from vidtune.config.yaml_files import read_yaml_values
@@ -48,7 +48,9 @@ def override_stored(config: Config, overrides: Sequence[str], config_dirs: Itera
         except (HydraException, OmegaConfBaseException) as error:
             reason = str(error).partition("\n")[0]
             raise UserError(f"The overrides cannot be applied to the run's config: {reason}") from error
-    return to_config(composed)
+    # An export on another machine must not be refused for lack of the dataset. Training checks all sections again.
+    overridden = {parse_override(text).key_or_group.partition(".")[0] for text in overrides}
+    return to_config(composed, skip=set(SECTIONS) - overridden)
 
 
 def _require_applicable(text: str) -> None:

@@ -6,7 +6,7 @@ The schema gives each key its own type and range. The checks here are those that
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import yaml
@@ -44,22 +44,25 @@ _SELECT_MODES = {
 }
 
 
-def resolve_config(config: Config) -> Config:
+def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     """Return a checked copy of the config, with absolute paths and with the dependent defaults filled in.
 
     Raises UserError for a value that is out of range, conflicts with another or would have no effect. Resolving the
-    result again changes nothing.
+    result again changes nothing. `skip` names sections that are already resolved, and whose files may be gone.
     """
     config = copy.deepcopy(config)
     check_ranges(config)
     _resolve_training(config)
     _resolve_model(config.model)
-    _resolve_select(config.select)
-    resolve_data(config.data)
+    if "select" not in skip:
+        _resolve_select(config.select)
+    if "data" not in skip:
+        resolve_data(config.data)
     resolve_resources(config)
     if config.run.dir is not None:
         config.run.dir = str(absolute_path(config.run.dir))
-    resolve_validation(config.validation)
+    if "validation" not in skip:
+        resolve_validation(config.validation)
     _check_logger(config.logger)
     return config
 

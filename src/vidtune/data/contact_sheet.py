@@ -10,13 +10,12 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vidtune.data import video
 from vidtune.data.items import DatasetItem
+from vidtune.data.sources.own_output import is_contact_sheet
 from vidtune.utils.outputs import Output
 
 _FRAMES_PER_STRIP = 5
 _STRIPS_PER_ROW = 2
 _BACKGROUND = (32, 32, 32)
-# How far JPEG may move the background's brightness, out of 255.
-_BRIGHTNESS_TOLERANCE = 4
 # In pixels. Each frame is scaled to fit a cell.
 _CELL_HEIGHT = 128
 _CELL_WIDTH = 224
@@ -49,7 +48,7 @@ def draw_strip(item: DatasetItem) -> Image.Image:
 def require_sheet_path(path: Path) -> None:
     """Raise `UserError` unless `path` can be written, and holds nothing but an earlier sheet."""
     output = Output(path, "data.sheet")
-    output.require_replaceable("a contact sheet", _is_sheet)
+    output.require_replaceable("a contact sheet", is_contact_sheet)
     output.require_writable()
 
 
@@ -66,20 +65,6 @@ def write_sheet(path: Path, strips: Sequence[Image.Image]) -> None:
     sheet.save(encoded, Image.registered_extensions()[path.suffix.lower()])
     with Output(path, "data.sheet").writing_file() as draft:
         draft.write_bytes(encoded.getvalue())
-
-
-def _is_sheet(path: Path) -> bool:
-    """Recognize a sheet by its grid and its margin, which the sheets of every version have had."""
-    try:
-        with Image.open(path) as image:
-            columns, extra_width = divmod(image.width, _STRIP_WIDTH)
-            if extra_width or columns > _STRIPS_PER_ROW or image.height % _STRIP_HEIGHT:
-                return False
-            # JPEG smears the frames' colours into the margin, and keeps its brightness.
-            margin = np.asarray(image.crop((0, 0, 1, image.height)).convert("L"), dtype=float)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
-    return bool(np.median(np.abs(margin - _BACKGROUND[0])) <= _BRIGHTNESS_TOLERANCE)
 
 
 def _label(item: DatasetItem) -> str:

@@ -22,6 +22,7 @@ from vidtune.data.sources import Decoder, Listing, TarShards, open_source
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
 from vidtune.utils import console
+from vidtune.utils.console import printable
 
 # The summary describes this many draws, so that a large dataset is not probed in full before the first step.
 DRAWS_SURVEYED = 2000
@@ -125,7 +126,7 @@ class Datasets:
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)
-                console.warn(notice)
+                console.warn(printable(notice))
 
     def settings(self, data: DataConfig) -> dict[str, Any]:
         """Return every setting that decides what an encoded shard of the dataset `data` holds.
@@ -233,12 +234,15 @@ def _describe_map_datasets(
     if needs_captions and uncaptioned:
         entries = itertools.chain.from_iterable(listing.entries for listing in listings)
         if len(uncaptioned) == len(drawn) and not any(entry.captions for entry in entries):
+            example = printable(Path(str(uncaptioned[0])).with_suffix(".txt"))
             raise UserError(
-                f"No video has a caption. Write one in {Path(str(uncaptioned[0])).with_suffix('.txt')} and so on, "
+                f"No video has a caption. Write one in {example} and so on, "
                 "or set data.caption_column, data.caption_suffix or data.trigger.\n"
                 "An empty file trains with no text."
             )
-        console.warn(f"{len(uncaptioned)} without a caption will train with no text, such as {uncaptioned[0]}.")
+        console.warn(
+            f"{len(uncaptioned)} without a caption will train with no text, such as {printable(uncaptioned[0])}."
+        )
     total = sum(len(listing.entries) for listing in listings)
     skipped = sum(dataset.skips.skipped for dataset in map_datasets)
     console.say(f"Data: {total} videos, {skipped} skipped, {len(drawn)} drawn in {steps} steps; {sampling}")

@@ -17,6 +17,7 @@ from vidtune.data.video import Media
 from vidtune.errors import UserError
 from vidtune.types import Bucket
 from vidtune.utils import console, randomness
+from vidtune.utils.console import printable
 
 MAX_CAPTION_CHARACTERS = 20_000
 # Part of the key under which a probe is remembered. Raise it when `video.probe` would measure a file differently.
@@ -266,11 +267,11 @@ class SkipLog:
             if not self.reasons:
                 return ""
             name, reason = next(iter(self.reasons.items()))
-        return f" For one, {name}: {reason}."
+        return printable(f" For one, {name}: {reason}.")
 
     def _add(self, name: str, reason: str) -> None:
         self.skipped += 1
         if name not in self.reasons and len(self.reasons) < _MAX_SKIPS_REMEMBERED:
             self.reasons[name] = reason
             if len(self.reasons) <= _MAX_SKIPS_PRINTED:
-                console.warn(f"skipping {name}: {reason}.")
+                console.warn(printable(f"skipping {name}: {reason}."))

@@ -28,6 +28,7 @@ from vidtune.data.ranks import Ranks
 from vidtune.errors import UserError
 from vidtune.types import Bucket, Clip, Shapes, Tensors
 from vidtune.utils import console
+from vidtune.utils.console import printable
 from vidtune.utils.files import require_space
 from vidtune.utils.prefetch import prefetch
 
@@ -328,7 +329,7 @@ class SampleStore:
 def _require_still_there(path: object) -> None:
     """Stop if a clip's whole folder has gone, as when a mount drops. Skipping would train on empty batches."""
     if isinstance(path, Path) and not (path.parent.is_dir() and any(path.parent.iterdir())):
-        raise UserError(f"The clips in {console.printable(path.parent)} have disappeared. Bring them back first.")
+        raise UserError(f"The clips in {printable(path.parent)} have disappeared. Bring them back first.")
 
 
 def _window_identity(spec: SampleSpec) -> list[object]:
@@ -360,4 +361,6 @@ def _group_overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
 def _require_finite(tensors: Tensors, origin: object) -> None:
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
-            raise UserError(f"Encoding {origin} gave non-finite values in '{name}'. Check the encoders' weights.")
+            raise UserError(
+                f"Encoding {printable(origin)} gave non-finite values in '{name}'. Check the encoders' weights."
+            )

@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 # noticed by its launcher, and a node that dies by the scheduler, not by this timeout.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
 # The port on which the ranks meet if their launcher names none. It is torchrun's default too.
-_DEFAULT_PORT = "29500"
+DEFAULT_PORT = "29500"
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class DistContext:
         device = select_device(local_rank, local_world_size)
 
         if world_size > 1 and not distributed.is_initialized():
-            os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+            os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
             set_default_group_timeout(COLLECTIVE_TIMEOUT)
             distributed.init_process_group(
                 _process_group_backend(device),

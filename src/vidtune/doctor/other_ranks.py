@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import distributed
 
+from vidtune.distributed.context import DEFAULT_PORT
 from vidtune.doctor.checks import DRIVER
 from vidtune.doctor.findings import FAILED, PASSED, SKIPPED, WARNING, Finding
 from vidtune.doctor.report import package_versions
@@ -31,7 +32,7 @@ def meet_other_ranks(launch: int, findings: Mapping[str, Finding]) -> list[RankF
     torchrun's store outlives a worker, and keeps the addresses of the ranks of earlier launches. So each launch uses
     keys of its own.
     """
-    os.environ.setdefault("MASTER_PORT", "29500")  # This is torchrun's default, for launchers that set none.
+    os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
     shared_store, rank, world_size = next(distributed.rendezvous("env://"))
     store = distributed.PrefixStore(f"doctor-{launch}", shared_store)
 

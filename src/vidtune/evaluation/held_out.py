@@ -21,8 +21,10 @@ from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
 from vidtune.runs.folder import Run
 from vidtune.runs.records import ClipLoss, HeldOutRecord
+from vidtune.runs.recovery import stored_config
 from vidtune.types import Tensors
 from vidtune.utils import console, randomness
+from vidtune.utils.console import printable
 from vidtune.utils.prefetch import prefetch
 
 # A clip is identified by this many characters of its digest, in the stored results and in the seed of its noise.
@@ -109,7 +111,7 @@ def require_same_held_out_clips(run: Run, config: Config, sources: Datasets, dis
     measured: list[ClipLoss] = []
     searched = 0
     if dist.rank == 0:
-        before = run.config
+        before = stored_config(run) or config
         moved = storable(config).data.holdout_path != before.data.holdout_path
         if moved and (records := sorted(run.validation_dir.glob("step-*.json"))):
             measured = HeldOutRecord.read(records[-1]).clips
@@ -119,7 +121,7 @@ def require_same_held_out_clips(run: Run, config: Config, sources: Datasets, dis
     if absent := [clip.name for clip in measured if clip.id not in present]:
         raise UserError(
             f"data.holdout_path={storable(config).data.holdout_path} lists other clips than those on which {run.dir} "
-            f"was validated, such as {absent[0]}.\nRestore it to resume the run, or choose another run.dir."
+            f"was validated, such as {printable(absent[0])}.\nRestore it to resume the run, or choose another run.dir."
         )
 
 
@@ -153,7 +155,7 @@ def encode_held_out_clips(
     encoder.release()
 
     for name, reason in dist.all_gather_dict(own_skips).items():
-        console.warn(f"skipping the held-out {name}: {reason}.")
+        console.warn(printable(f"skipping the held-out {name}: {reason}."))
     return {index: (item, sample) for (index, item), sample in zip(own_items, samples, strict=True) if sample}
 
 

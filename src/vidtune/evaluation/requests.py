@@ -18,6 +18,7 @@ from vidtune.models.adapter import Adapter
 from vidtune.runs.records import SampleVideo
 from vidtune.types import Bucket, Clip
 from vidtune.utils import console
+from vidtune.utils.console import printable
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,9 @@ class _ConditioningBuilder:
         try:
             return _Conditioning(prompt, str(entry.path), self._clip(entry.path, item.bucket[1:], metadata))
         except video.UnusableVideo as error:
-            raise UserError(f"{entry.path} cannot be sampled from, as {error}. Set validation.images.") from error
+            raise UserError(
+                f"{printable(entry.path)} cannot be sampled from, as {error}. Set validation.images."
+            ) from error
 
     def _clip(self, media: video.Media | None, source_size: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
         """Repeat the first frame of `media`, or a black one, to fill the longest bucket that suits `source_size`."""

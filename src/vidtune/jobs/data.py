@@ -23,6 +23,7 @@ from vidtune.models.factory import open_adapter, uses_preset_weights
 from vidtune.training.dataset import buckets_for
 from vidtune.types import Bucket
 from vidtune.utils import console
+from vidtune.utils.console import printable
 from vidtune.utils.files import absolute_path
 from vidtune.utils.modules import CPU
 
@@ -135,7 +136,7 @@ def _report(result: ProbeResult, variants: int, counter: TokenCounter | None) ->
 
 def _print_clips(reports: list[ClipReport]) -> None:
     for report in reports[:_CLIPS_PRINTED]:
-        console.say(f"{report['path']}: {_describe(report)}")
+        console.say(printable(f"{report['path']}: {_describe(report)}"))
     if len(reports) > _CLIPS_PRINTED:
         console.say(f"… and {len(reports) - _CLIPS_PRINTED} more. --json lists them all.")
 
@@ -157,9 +158,10 @@ def _describe(report: ClipReport) -> str:
 def _print_caption_warnings(reports: list[ClipReport], tokens_counted: bool) -> None:
     usable = [report for report in reports if report["bucket"]]
     if uncaptioned := [report["path"] for report in usable if report["caption"] is None]:
-        console.warn(f"{len(uncaptioned)} without a caption, such as {uncaptioned[0]}.")
+        console.warn(f"{len(uncaptioned)} without a caption, such as {printable(uncaptioned[0])}.")
     if cut := [report["path"] for report in usable if report["truncated"]]:
-        console.warn(f"{len(cut)} captions will be truncated to what the text encoder reads, such as that of {cut[0]}.")
+        name = printable(cut[0])
+        console.warn(f"{len(cut)} captions will be truncated to what the text encoder reads, such as that of {name}.")
     if not tokens_counted:
         console.say("Caption lengths were not checked, since the model's tokenizer is not on this machine.")
 

@@ -3,8 +3,8 @@
 The process that you start never imports torch. So help and config errors appear at once, a crash costs only one job of
 a sweep, and a notebook holds no GPU memory between jobs. This is what happens after `vidtune select=lora`:
 
-1. `vidtune.cli` composes and validates the config, and calls `launcher.train`, as `vidtune.train` does from Python.
-2. `launcher.train` returns at once if the run has finished. Otherwise it settles `strategy=auto` with a `plan` job, and
+1. `vidtune.cli` composes and validates the config, and calls `training.train`, as `vidtune.train` does from Python.
+2. `training.train` returns at once if the run has finished. Otherwise it settles `strategy=auto` with a `plan` job, and
    locks the run folder. Verbs other than `train` skip this step.
 3. `launcher.run_job` writes the config and the verb to a temporary *job folder*, through which the parent and its
    children exchange everything. `processes.run_ranks` then starts `python -m vidtune.launch.worker JOB_FOLDER` once for

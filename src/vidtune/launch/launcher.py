@@ -4,77 +4,25 @@ Each job runs in fresh processes, so that a crash costs one job and no state lea
 side, and lists the files of the job folder.
 """
 
-import contextlib
 import json
 import os
-import shlex
 import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from vidtune.config.changes import changes
-from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.config.search import outside_dirs
-from vidtune.config.validate import resolve_config, with_overrides
 from vidtune.config.values import to_yaml
 from vidtune.errors import UserError, out_of_memory
-from vidtune.export.contents import find_damage
 from vidtune.launch import cluster
-from vidtune.launch.environment import process_count, worker_environments
+from vidtune.launch.environment import worker_environments
 from vidtune.launch.processes import JobExit, run_ranks
-from vidtune.runs.claim import claim_run, is_finished
-from vidtune.runs.folder import Run, step_of, update_result
-from vidtune.runs.recovery import stored_config, stored_result
-from vidtune.utils import console
 from vidtune.utils.console import last_activity
 from vidtune.utils.files import read_json
 from vidtune.utils.signals import RESUMABLE, Interrupted
-
-
-def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
-    """Train in child processes and return the finished run. If `run.dir` holds part of the run, it is resumed.
-
-    Args:
-        config: The job's config. Without `run.dir`, the run gets a new folder under `outputs/`.
-        config_dirs: The folders given with `--config-dir`, from which the workers may import an adapter.
-
-    Raises:
-        UserError: If the job is refused or fails.
-        Interrupted: If a signal stops the job. This is a KeyboardInterrupt.
-    """
-    config_dirs = list(config_dirs)  # `strategy=auto` reads them twice.
-    config = resolve_config(config)
-    cluster.refuse_conflicts(config.strategy.processes)
-    if config.strategy.backend == "auto" and cluster.under_launcher():
-        raise UserError("strategy=auto needs to start the ranks itself. Use the overrides that `vidtune plan` prints.")
-    config.run.dir = config.run.dir or new_run_dir()
-    run = Run(Path(config.run.dir))
-
-    if cluster.rank() != 0:
-        # Only rank 0 touches the run folder, so the ranks need not agree on its name.
-        run_job("train", config, config_dirs)
-        return run
-
-    if is_finished(run, config):
-        _say_already_finished(run, config, config_dirs)
-        if config.data.source != "demo":  # The demo's clips follow from the config.
-            with contextlib.suppress(UserError):  # The run is finished, whatever becomes of this check.
-                run_job("compare_data", config)
-        if cluster.under_launcher():
-            # The other ranks have started their workers, which wait for rank 0 to tell them that the run is finished.
-            run_job("train", config, config_dirs)
-        return run
-
-    if config.strategy.backend == "auto":
-        config = _choose_strategy(run, config, config_dirs)
-    with claim_run(run, config) as lock:
-        _run_training_job(run, config, config_dirs, lock)
-    return run
 
 
 def run_job(
@@ -129,100 +77,6 @@ def run_job(
         return read_json(answer_file) if answer_file.exists() else {}
 
 
-def new_run_dir() -> str:
-    """Return an absolute path for a new run under `outputs/`, named by date and time. The folder is not created."""
-    return str(Path("outputs", f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}").absolute())
-
-
-def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> None:
-    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
-    ignored = changes(run.config, config)
-    if ignored:
-        console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
-    if config.run.export and (damage := find_damage(run.export_dir)):
-        command = _command("export", run, config_dirs)
-        remedy = f"To write it again: {command}" if run.checkpoints else "No checkpoint is left to write it again from."
-        console.warn(f"{run.export_dir} cannot be used: {damage}. {remedy}")
-
-
-def _choose_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
-    """Replace `strategy=auto` with the settings that a `plan` job finds to fit this machine."""
-    if run.checkpoints and (previous := stored_config(run)):
-        _keep_numerics(previous, config)
-    plan = run_job("plan", config, config_dirs, for_training=True)
-    if not plan["fits"]:
-        raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
-    return with_overrides(config, plan["overrides"])
-
-
-def _keep_numerics(previous: Config, config: Config) -> None:
-    """Copy the precision, the 8-bit optimizer and VAE tiling of a run's last job into `config`, in place.
-
-    These change the results, so what was chosen at the start is part of the run, on whichever hardware it resumes.
-    A setting that the user has changed from its default is left alone.
-    """
-    defaults = Config()
-    if config.precision == defaults.precision:
-        config.precision = previous.precision
-    if "8bit" in previous.memory.optimizer and config.memory.optimizer == defaults.memory.optimizer:
-        config.memory.optimizer = previous.memory.optimizer
-    if "tiled" in previous.memory.vae and config.memory.vae == defaults.memory.vae:
-        config.memory.vae = previous.memory.vae
-
-
-def _run_training_job(run: Run, config: Config, config_dirs: Iterable[str | Path], lock: int) -> None:
-    """Run the job. If it does not finish, record that in result.json and add how to resume to the error's message."""
-    try:
-        # The ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
-        run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
-    except UserError as error:
-        recorded = _record_end(run, status="failed", error=str(error))
-        if recorded and 0 < _last_saved_step(run) < config.train.steps:
-            error.args = (f"{error}\n{_how_to_resume(run, config, config_dirs)}",)
-        raise
-    except Interrupted as stop:
-        _record_end(run, status="interrupted")
-        stop.args = (f"{stop} {_how_to_resume(run, config, config_dirs)}",)
-        raise
-    except BaseException:
-        # A signal handler of the calling program, such as submitit's, has exited once the job had stopped.
-        _record_end(run, status="interrupted")
-        raise
-
-
-def _record_end(run: Run, **fields: str) -> bool:
-    """Add the fields to result.json if it says that the run is running, and return whether it did say so.
-
-    It does not if the job ended before it had reopened the run to resume it. The earlier job's result is then kept.
-    """
-    result = stored_result(run)
-    if result is None or result["status"] != "running":
-        return False
-    # On a full disk, the job's own error matters more than this one.
-    with contextlib.suppress(OSError):
-        update_result(run, **fields)
-    return True
-
-
-def _last_saved_step(run: Run) -> int:
-    return max(map(step_of, run.checkpoints), default=0)
-
-
-def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> str:
-    step = _last_saved_step(run)
-    saved = f"Step {step} is saved" if step else "No step is saved yet"
-    stored = stored_config(run)
-    if stored is None or storable(config) != config or changes(stored, config):
-        # The folder lacks the secrets in the URLs, or this job stopped before it had stored its settings.
-        return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
-    return f"{saved}. To go on, run: {_command('resume', run, config_dirs)}"
-
-
-def _command(verb: str, run: Run, config_dirs: Iterable[str | Path]) -> str:
-    flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
-    return shlex.join(["vidtune", verb, str(run.dir), *flags])
-
-
 def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
     """Raise the exception that explains how the job ended, unless it succeeded."""
     if job_exit.status == -signal.SIGKILL and not job_exit.signal:
@@ -237,12 +91,18 @@ def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
         message = first_end.read_text(encoding="utf-8")
         raise UserError(message or f"The job failed, as it says above. {job_folder.parent} is full: set TMPDIR.")
 
-    # The signal may have been sent to this process, or directly to a worker.
+    # The signal may have been sent to this process, or directly to a worker. But after a rank has died without a word,
+    # the others report the signal with which they were stopped, and that job must not look as if it can be requeued.
+    died = job_exit.status < 0 or (job_exit.status != RESUMABLE and not any(job_folder.glob("end-*.error")))
     signal_number = job_exit.signal
-    if not signal_number and first_end:
+    if not signal_number and first_end and not died:
         signal_number = int(first_end.suffix.removeprefix("."))
     if signal_number:
         raise Interrupted(signal_number, RESUMABLE if verb == "train" else 128 + signal_number)
 
+    if job_exit.status < 0:
+        activity = last_activity(job_folder, job_exit.rank)
+        cause = signal.strsignal(-job_exit.status)
+        raise UserError(f"The job crashed ({cause}){f', while {activity}' if activity else ''}.")
     if job_exit.status:
         raise UserError(f"The job ended with status {job_exit.status} and left no message.")

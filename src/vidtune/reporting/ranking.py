@@ -13,6 +13,7 @@ from statistics import fmean, stdev
 
 from vidtune.reporting.reading import RunSummary
 from vidtune.utils import console
+from vidtune.utils.console import printable
 
 CONFIDENCE = 0.95
 RANKED_APART_NOTE = (
@@ -152,7 +153,7 @@ def print_ranking(ranking: Ranking) -> None:
         if over:
             console.say(f"± is a {CONFIDENCE:.0%} interval of the paired difference over {' or '.join(over)}.")
     for run, reason in ranking.unranked:
-        console.say(f"Not ranked: {run.name}: {reason.splitlines()[0]}")
+        console.say(f"Not ranked: {printable(run.name)}: {reason.splitlines()[0]}")
 
 
 def paired_difference(losses: LossesBySeed, reference: LossesBySeed) -> Difference:

@@ -61,7 +61,8 @@ class DataLoader:
         self._order_position: OrderPosition | None = None
         self._stream_positions = Cursors()
         # Reading runs ahead of training, so the positions after each step wait here until that step is handed out.
-        self._positions_ahead = deque[Cursors]()
+        self._order_positions_ahead = deque[OrderPosition]()
+        self._stream_positions_ahead = deque[Cursors]()
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
@@ -69,8 +70,10 @@ class DataLoader:
             activity.note(f"loading a step of train.batch_size={self._config.train.batch_size} clips")
             micro_batches = self._next_on_all_ranks(steps)
             self._step += 1
-            if self._positions_ahead:
-                self._stream_positions = self._positions_ahead.popleft()
+            if self._dataset.sources.streams:
+                self._stream_positions = self._stream_positions_ahead.popleft()
+            else:
+                self._order_position = self._order_positions_ahead.popleft()
             yield micro_batches
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,17 +138,14 @@ class DataLoader:
     def _listed_steps(self) -> Iterator[list[MicroBatch]]:
         """Read a dataset of files. Every rank knows the whole global batch, and loads only its own share."""
         train, dist = self._config.train, self._dist
-        # Loading runs ahead of training, so the position of each step waits here until that step is handed out.
-        unconsumed_positions = deque[OrderPosition]()
+        self._order_positions_ahead = positions_ahead = deque[OrderPosition]()
 
         def own_shares() -> Iterator[StepSpecs]:
             for specs, position in self._dataset.order.steps_with_positions(train.steps, after=self._step):
-                unconsumed_positions.append(position)
+                positions_ahead.append(position)
                 yield split_batch(specs, train.micro_batch, dist.dp_size)[dist.dp_rank]
 
-        for micro_batches in self._load(own_shares()):
-            self._order_position = unconsumed_positions.popleft()
-            yield micro_batches
+        return self._load(own_shares())
 
     def _streamed_steps(self) -> Iterator[list[MicroBatch]]:
         """Read tar shards. A rank reads only the substreams of its own positions in the global batch."""
@@ -154,7 +154,7 @@ class DataLoader:
         own_positions = range(dist.dp_rank, train.batch_size, dist.dp_size)
         order = StreamOrder(self._dataset.sources.streams, self._dataset.choices)
         reader = order.steps(steps, own_positions, self._stream_positions)
-        self._positions_ahead = positions_ahead = deque[Cursors]()
+        self._stream_positions_ahead = positions_ahead = deque[Cursors]()
 
         def read(_step: int) -> StepSpecs:
             specs, positions = next(reader)

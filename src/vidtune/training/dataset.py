@@ -20,6 +20,7 @@ from vidtune.models.encoders import ModelEncoder
 from vidtune.training.cache_exchange import exchange_entries
 from vidtune.types import Bucket
 from vidtune.utils import console
+from vidtune.utils.console import printable
 
 
 def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
@@ -132,7 +133,7 @@ class TrainingDataset:
         reasons = self.dist.all_gather_dict(own_reasons)
         if reasons:
             name, reason = next(iter(reasons.items()))
-            console.warn(f"{len(reasons)} clips were skipped, such as {name}: {reason}.")
+            console.warn(printable(f"{len(reasons)} clips were skipped, such as {name}: {reason}."))
 
         if absent := self._sum_over_replicas(sum(stream.absent for stream in self.sources.streams)):
             console.say(f"Data: {absent} of the rows read had never been downloaded.")

@@ -11,6 +11,7 @@ from vidtune.distributed.base import Backend
 from vidtune.errors import UserError
 from vidtune.training.callbacks import Callback, StepMetrics, StepOutput
 from vidtune.utils import console
+from vidtune.utils.console import printable
 
 # The most clips that the warning about a skipped step names.
 _CLIPS_NAMED = 8
@@ -82,7 +83,7 @@ class Guards(Callback):
             # A bad loss points to its micro-batch. A bad gradient cannot be traced, so every clip is a suspect.
             if loss_is_finite or not math.isfinite(loss):
                 for spec, level in zip(batch.specs, batch.levels, strict=True):
-                    suspects.append(f"{spec.item.entry.path} (noise level {level:.3f})")
+                    suspects.append(f"{printable(spec.item.entry.path)} (noise level {level:.3f})")
         names = list(dict.fromkeys(name for of_rank in self._backend.dist.all_gather(suspects) for name in of_rank))
 
         message = f"step {result.step} was skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite"

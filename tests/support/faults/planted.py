@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import torch
 
@@ -122,6 +123,15 @@ class Greedy:
         if shape[-1] > shape[-2]:
             torch.empty(2**60, dtype=torch.uint8)
         return super().predict(model, inputs, shape)
+
+
+class SecondRankCrashes:
+    """The second rank has a segmentation fault while the first is busy, and so can act on SIGTERM."""
+
+    def encode_text(self, encoders, caption):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        time.sleep(60)
 
 
 class KilledByTheKernel:

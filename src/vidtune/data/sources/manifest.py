@@ -13,6 +13,7 @@ from vidtune.data.sources.own_output import own_names
 from vidtune.data.sources.tables import ColumnRoles, normalize_column, read_table
 from vidtune.data.sources.text import Decoder
 from vidtune.errors import UserError
+from vidtune.utils.console import printable
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 _USUAL_NAMES = (*(f"metadata{suffix}" for suffix in _TABLE_SUFFIXES), "captions.json")
@@ -38,7 +39,9 @@ def find_manifest(folder: Path, any_name: bool) -> Path | None:
             found = [path for path in files.values() if path.suffix.lower() in _TABLE_SUFFIXES]
         if len(found) > 1:
             names = ", ".join(path.name for path in found[:5])
-            raise UserError(f"{place} holds several manifests ({names}). Choose one: data=manifest data.path=FILE.")
+            raise UserError(
+                f"{place} holds several manifests ({printable(names)}). Choose one: data=manifest data.path=FILE."
+            )
         if found:
             return found[0]
     return None

@@ -18,6 +18,7 @@ from vidtune.data.streams import encoded
 from vidtune.data.streams.existing_shard import ExistingShard
 from vidtune.errors import UserError
 from vidtune.utils import console
+from vidtune.utils.console import printable
 from vidtune.utils.files import require_space
 from vidtune.utils.outputs import Output
 
@@ -63,16 +64,12 @@ class ShardWriter:
         indices = {str(path): index for index, path in enumerate(self._paths)}
         found = shards_in(self._folder, depth=1)
         if others := [name for name in found if name not in indices]:
-            raise UserError(f"{others[0]} belongs to another dataset. Give data.shards_out a folder of its own.")
+            raise UserError(
+                f"{printable(others[0])} belongs to another dataset. Give data.shards_out a folder of its own."
+            )
         # The other ranks and machines check their own shards. One of those shows whose folder this is.
         if shares_of_others := [indices[name] for name in found if indices[name] not in own_indices]:
             self._examine(shares_of_others[0])
-        is_source = Path(str(self._data.path)).resolve() == self._folder.resolve()
-        if is_source and not found and not isinstance(self._source, MapDataset):
-            raise UserError(
-                f"data.shards_out={self._folder} is also data.path, where the new shards would hide the raw ones in "
-                "its subfolders. Give data.shards_out a folder of its own."
-            )
 
     def _missing_or_stale(self, indices: range) -> list[int]:
         existing = [index for index in indices if os.path.lexists(self._paths[index])]
@@ -104,8 +101,9 @@ class ShardWriter:
         if existing.header:
             encoded.require_settings(str(path), existing.header["settings"], self._settings)
         if existing.clips and not self._is_current(existing, index) and not self._has_clips_of(existing, index):
+            example = printable(next(iter(existing.clips)))
             raise UserError(
-                f"{path} belongs to another dataset, with clips such as {next(iter(existing.clips))}, and is kept.\n"
+                f"{path} belongs to another dataset, with clips such as {example}, and is kept.\n"
                 "Give data.shards_out a folder of its own, or delete the shards that you no longer want."
             )
         return existing
