@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config
-from vidtune.launch import training
+from vidtune.launch import launcher, training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs

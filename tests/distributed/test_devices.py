@@ -8,6 +8,7 @@ import torch
 from vidtune import UserError
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.devices import select_device
+from vidtune.doctor.machine import check_torch_build
 from vidtune.utils import gpu_files
 
 CUDA_12_6 = "--index-url https://download.pytorch.org/whl/cu126"
@@ -64,6 +65,24 @@ def test_a_cpu_wheel_on_a_gpu_machine_warns_and_names_a_build_for_the_driver(mac
     assert DistContext.initialize().device.type == "cpu"
     warning = capsys.readouterr().out
     assert "built for the CPU alone" in warning and command in warning
+
+
+def test_integrated_graphics_are_not_taken_for_an_unused_gpu(machine, monkeypatch, tmp_path):
+    machine(cuda=None, gpus=0)
+    monkeypatch.setattr(gpu_files, "DEVICE_FILES", [str(tmp_path / "nvidiactl"), os.devnull])
+    assert check_torch_build().status == "failed"
+    monkeypatch.setenv("PATH", "")
+    assert check_torch_build().status == "passed"
+
+
+@pytest.mark.parametrize(("kind", "status"), [("0x030200", "warning"), ("0x068000", "passed")])
+def test_the_doctor_notices_a_gpu_whose_driver_has_not_loaded(machine, monkeypatch, tmp_path, kind, status):
+    machine(gpus=0, device_file=False)
+    (device := tmp_path / "pci" / "0000:17:00.0").mkdir(parents=True)
+    (device / "vendor").write_text("0x10de\n")
+    (device / "class").write_text(f"{kind}\n")
+    monkeypatch.setattr(gpu_files, "PCI_DEVICES", device.parent)
+    assert check_torch_build().status == status
 
 
 def test_a_cuda_wheel_that_finds_no_gpu_on_a_gpu_machine_warns(machine, capsys):

@@ -15,6 +15,7 @@ import pytest
 import vidtune
 from forking import Fork
 from harness import Witness, assert_identical, ready_job, saved_steps, steps_of
+from vidtune.evaluation.validator import Validator
 from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
 from vidtune.utils.signals import catching_signals
@@ -135,6 +136,36 @@ def test_submitits_warning_waits_for_a_slow_save(jobs, tmp_path):
         command.kill()
     assert run.result["status"] == "interrupted" and saved_steps(run) == [steps_of(run)[-1]["step"]]
     assert "Caught signal SIGUSR2" in "".join(log.read_text() for log in tmp_path.glob("sweep/.submitit/*/*.err"))
+
+
+def test_a_signal_during_a_validation_does_not_wait_for_another_step(jobs, monkeypatch):
+    validate = Validator.validate
+
+    def signalled(validator, step, backend):
+        if step == 2:
+            signal.raise_signal(signal.SIGUSR1)
+        return validate(validator, step, backend)
+
+    monkeypatch.setattr(Validator, "validate", signalled)
+    settings = (jobs.held_out(), "validation.every_steps=2", "validation.levels=1", "checkpoint.keep_best=false")
+    run = jobs.witnessed(jobs.config("wan_t2v", "train.steps=6", *settings))
+    assert saved_steps(run) == [2] and steps_of(run, "step") == [(1,), (2,)]
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_rank_during_the_first_validation_stops_all_at_once(jobs, tmp_path):
+    (tmp_path / "signalled.py").write_text(
+        "import os, signal\nfrom vidtune.models.wan import Wan as Stock\n"
+        "class Wan(Stock):\n"
+        "    def predict(self, model, inputs, shape):\n"
+        "        if os.environ['RANK'] == '0' and not model.training:\n"
+        "            signal.raise_signal(signal.SIGUSR1)\n"
+        "        return super().predict(model, inputs, shape)\n"
+    )
+    overrides = (jobs.held_out(), "strategy=fsdp", "strategy.processes=2", "model.adapter=signalled.Wan")
+    with Fork(["-m", "vidtune", "--config-dir=.", *jobs.overrides("wan_t2v", *overrides)], tmp_path) as job:
+        done = job.finish(timeout=120)
+    assert done.returncode == 75 and "Stopped by SIGUSR1" in done.stderr and "Traceback" not in done.stderr, done.stderr
 
 
 class Unmount(Callback):

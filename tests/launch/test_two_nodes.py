@@ -100,7 +100,7 @@ def test_the_documented_script_survives_slow_ranks_and_a_requeue(
             "bash", "train.sbatch", *overrides, SLURM_JOB_ID=job_id, SLURM_GPUS_ON_NODE=ranks_per_node, **allocation
         )
 
-    # The time limit is announced during the slow save, so the job takes one more step after it.
+    # The time limit is announced during the slow save, and the job takes no further step.
     batch = sbatch()
     while "Slowing down write_file" not in log.read_text():
         assert batch.poll() is None, log.read_text()
@@ -108,7 +108,7 @@ def test_the_documented_script_survives_slow_ranks_and_a_requeue(
     batch.send_signal(signal.Signals["SIG" + re.search(r"--signal=B:(\w+)@", script)[1]])
     batch.wait(timeout=600)
     assert "Slowing down compute_loss" in log.read_text()
-    assert (run.result["status"], run.result["step"]) == ("interrupted", 2), log.read_text()
+    assert (run.result["status"], run.result["step"]) == ("interrupted", 1), log.read_text()
     assert (tmp_path / "requests").read_text() == f"requeue {job_id}\n"
 
     log.write_text("")
@@ -116,7 +116,7 @@ def test_the_documented_script_survives_slow_ranks_and_a_requeue(
     said = log.read_text()
     assert "Slowing down write_file" in said and "Slowing down export_last" in said and "Traceback" not in said, said
     assert (tmp_path / "requests").read_text().count("requeue") == 1
-    assert (run.result["status"], run.result["resumed_from"]) == ("completed", 2) and engine in run.result["engine"]
+    assert (run.result["status"], run.result["resumed_from"]) == ("completed", 1) and engine in run.result["engine"]
     assert (run.export_dir / "model_index.json").is_file() and steps_of(run, "step") == [(1,), (2,), (3,), (4,)]
     assert largest_difference(trained_weights(run), trained_weights(jobs.train("wan_t2v", *JOB))) < 2e-6
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import vidtune
@@ -16,6 +17,7 @@ from vidtune.cli.stored_run import choose_checkpoint, config_to_resume
 from vidtune.config.changes import changes
 from vidtune.config.stored import override_stored
 from vidtune.runs import records
+from vidtune.runs.folder import held_out_losses
 
 JOB = ("train.steps=6", "checkpoint.every_steps=1", "checkpoint.keep_last=9", "select=lora", "select.rank=2")
 DAMAGE = {
@@ -101,6 +103,18 @@ def test_pruning_keeps_what_a_user_put_into_a_checkpoint(stopped):
     assert [path.name for path in (stopped.checkpoint_dir / "files-from-step-00000001").iterdir()] == ["notes.txt"]
 
 
+def test_no_file_of_a_checkpoint_is_open_while_it_is_deleted(stopped, monkeypatch):
+    open_files, rmtree = [], shutil.rmtree
+
+    def as_on_nfs(folder):
+        open_files.append([file.path for file in psutil.Process().open_files() if file.path.startswith(str(folder))])
+        rmtree(folder)
+
+    monkeypatch.setattr(shutil, "rmtree", as_on_nfs)
+    delete_checkpoint(stopped.checkpoints[0])
+    assert open_files == [[]] and saved_steps(stopped) == [2, 3, 4, 5]
+
+
 def test_a_checkpoint_is_not_pruned_while_it_is_being_read(stopped):
     reading = open_checkpoint(stopped.dir)
     delete_checkpoint(stopped.checkpoints[-1])
@@ -136,8 +150,15 @@ def test_a_run_resumes_exactly_and_keeps_its_best_checkpoint_without_any_small_f
     assert stopped.config.optim.lr == 0.3 and (stopped.dir / "damaged-result.json").read_text() == "{not JSON"
     said = capsys.readouterr().out
     assert all(f"{name} is missing or damaged" in said for name in ("config.yaml", "result.json", "metrics.jsonl"))
-    going = ", ".join(f"step-0000000{step}" for step in range(1, 5) if step != best)
+    going = ", ".join(f"step-0000000{step}" for step in range(1, 6) if step != best)
     assert f"checkpoint.keep_last=1 deletes these at the next save: {going}." in said
+
+
+def test_the_loss_of_a_finished_runs_last_step_is_restored_if_it_will_not_be_measured_again(jobs, finished):
+    losses = held_out_losses(finished.metrics)
+    finished.metrics_file.unlink()
+    resume(jobs, finished, "train.steps=7", "validation.every_steps=100", "run.export=false")
+    assert losses.items() < held_out_losses(finished.metrics).items() and 6 in losses
 
 
 def test_with_no_copy_of_the_config_the_training_command_is_the_way_out(jobs, stopped, finished, folder_of):

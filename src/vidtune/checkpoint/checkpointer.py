@@ -80,21 +80,28 @@ class Checkpointer:
         """Delete the checkpoints that are neither among the latest nor the best."""
         if self.state.backend.dist.rank != 0:
             return
-        for folder in self._surplus():
+        for folder in self._all_but(self.settings.keep_last):
             delete_checkpoint(folder)
 
     def warn_of_surplus(self) -> None:
         """Name the checkpoints that an earlier job kept and this one will not, while there is time to stop it."""
-        if self.state.backend.dist.rank == 0 and (surplus := self._surplus()):
+        if self.state.backend.dist.rank != 0 or not self.saved_step:
+            return
+        keep_last = self.settings.keep_last
+        resumes = self.run.result.get("resumes") or [{"changed": {}}]
+        before, _ = resumes[-1]["changed"].get("checkpoint.keep_last", (keep_last, keep_last))
+        # The next save takes one of the places.
+        if (before > keep_last or self._all_but(keep_last)) and (surplus := self._all_but(keep_last - 1)):
             console.warn(
-                f"checkpoint.keep_last={self.settings.keep_last} deletes these at the next save: "
+                f"checkpoint.keep_last={keep_last} deletes these at the next save: "
                 f"{', '.join(folder.name for folder in surplus)}. "
                 f"To keep them, raise it or move them out of {self.run.checkpoint_dir} now."
             )
 
-    def _surplus(self) -> list[Path]:
-        best = self._best_step()
-        return [folder for folder in self.run.checkpoints[: -self.settings.keep_last] if step_of(folder) != best]
+    def _all_but(self, newest: int) -> list[Path]:
+        """Return the checkpoints other than the best and that many of the newest."""
+        best, checkpoints = self._best_step(), self.run.checkpoints
+        return [folder for folder in checkpoints[: max(0, len(checkpoints) - newest)] if step_of(folder) != best]
 
     def _best_step(self, unsaved: Iterable[int] = ()) -> int | None:
         """Return the earliest step of lowest held-out loss, among the checkpoints and the `unsaved` steps."""

@@ -25,7 +25,7 @@ from vidtune.errors import UserError
 from vidtune.runs.folder import CONFIG_FILE, Run
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils import console
-from vidtune.utils.files import read_json, remove, set_aside
+from vidtune.utils.files import read_json, scratch, set_aside
 from vidtune.utils.tensor_files import StoredTensors, read_shards
 
 # The three groups of tensors. Each name is the stem of that group's files, as in weights.safetensors.
@@ -188,11 +188,12 @@ def delete_checkpoint(folder: Path) -> None:
     except DamagedCheckpoint as error:
         console.warn(f"{error} It is kept as {set_aside(folder, f'damaged-{folder.name}')}")
         return
-    with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as free:
+    # The folder is only renamed under the lock, and deleted after it, because NFS cannot delete a file that is open.
+    with scratch(folder) as hidden, _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as free:
         if not free:
             return
         if folder.is_symlink() or {path.name for path in folder.iterdir()} <= own_names:
-            remove(folder)
+            folder.rename(hidden)
             return
         kept = set_aside(folder, f"files-from-{folder.name}")
     for name in own_names:

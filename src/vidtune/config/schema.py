@@ -893,7 +893,7 @@ class ValidationConfig:
         "The largest number of held-out clips on which the loss is measured. With 0 there is no held-out loss.",
         example="64",
         range=NOT_NEGATIVE,
-        limit=1_000_000,
+        limit=VAST,
     )
     levels: int = setting(
         5,

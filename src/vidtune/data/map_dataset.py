@@ -156,7 +156,9 @@ class MapDataset:
         for index, measured in zip(new, measurements, strict=True):
             self._probed[index] = result = self._prober.assign_bucket(entries[index], measured)
             self.skips.note(result.entry.path, result.reason)
-        self.skips.check()
+        if new:
+            # A rank also counts the clips that only it failed to decode, so each gives its verdict and all raise.
+            map_over_ranks(lambda _: self.skips.check(), range(ranks.world_size if ranks else 1), ranks)
 
     def _measure_example(self, entry: DatasetEntry, held_out: bool) -> Measurement | None:
         try:

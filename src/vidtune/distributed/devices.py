@@ -11,7 +11,7 @@ import torch
 
 from vidtune.errors import UserError
 from vidtune.utils import console
-from vidtune.utils.gpu_files import has_gpu_device_file
+from vidtune.utils.gpu_files import has_compute_gpu
 
 # The oldest driver for each major version of CUDA, from NVIDIA's page on minor version compatibility.
 _OLDEST_DRIVER = {12: 525, 13: 580}
@@ -52,10 +52,14 @@ def usable_gpu_count() -> int:
     return gpus
 
 
+def gpus_are_hidden() -> bool:
+    """Return whether the user has asked for the CPU, through `CUDA_VISIBLE_DEVICES`."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def why_gpus_are_unused() -> str:
     """Return a message with advice if the machine has a GPU, torch finds none, and the user has not hidden it."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not has_gpu_device_file() or torch.cuda.device_count():
+    if gpus_are_hidden() or not has_compute_gpu() or torch.cuda.device_count():
         return ""
     if not (torch.version.cuda or torch.version.hip):
         cuda = "cu126" if _driver_is_older_than(_OLDEST_DRIVER[13]) else "cu130"

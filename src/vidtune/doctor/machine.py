@@ -17,13 +17,14 @@ import torch
 from vidtune.denoiser.attention import choose_kernel
 from vidtune.denoiser.compile import has_compiler, prepare_compiler
 from vidtune.denoiser.precision import DTYPE_NAMES
-from vidtune.distributed.devices import describe_build, driver_version, why_gpus_are_unused
+from vidtune.distributed.devices import describe_build, driver_version, gpus_are_hidden, why_gpus_are_unused
 from vidtune.doctor.comparison import relative_error
 from vidtune.doctor.findings import FAILED, PASSED, SKIPPED, WARNING, Finding
 from vidtune.errors import UserError, import_extra
 from vidtune.memory.offload import CopyStream, pinned
 from vidtune.utils import randomness
 from vidtune.utils.files import free_space
+from vidtune.utils.gpu_files import has_nvidia_gpu_on_bus
 
 _NEEDS_A_GPU = Finding(SKIPPED, "needs a GPU")
 # The attention libraries, each with the modules that provide it.
@@ -51,6 +52,9 @@ def check_torch_build() -> Finding:
     if problem := why_gpus_are_unused():
         detail, _, remedy = problem.partition("\n")
         return Finding(FAILED, detail, remedy)
+    if not torch.cuda.device_count() and not gpus_are_hidden() and has_nvidia_gpu_on_bus():
+        remedy = "Load the driver, which a new kernel may lack, or give the GPU to this container, as with --gpus all."
+        return Finding(WARNING, "the host has an NVIDIA GPU, but its driver cannot be reached from here", remedy)
     return Finding(PASSED, describe_build(), values={"cuda": torch.version.cuda, "hip": torch.version.hip})
 
 
@@ -92,7 +96,13 @@ def check_attention(name: str, device: torch.device) -> Finding:
         except UserError as refusal:
             if modules:
                 return Finding(WARNING, str(refusal), f"Install {name} again for this torch and GPU, or uninstall it.")
-            return Finding(SKIPPED, "PyTorch has no such kernel for this device")
+            before_ampere = device.type == "cuda" and not has_bf16(device)  # Flash and cuDNN need Ampere or later.
+            if before_ampere or "No available kernel" in str(refusal) or "No viable backend" in str(refusal):
+                return Finding(SKIPPED, "PyTorch has no such kernel for this device")
+            remedy = (
+                "speed.attention=auto avoids it. Check that LD_LIBRARY_PATH has no other CUDA or cuDNN than torch's."
+            )
+            return Finding(WARNING, str(refusal), remedy)
         inputs = torch.randn(4, *shape, generator=randomness.generator("attention")).to(dtype)
         errors.append(_gradient_error(kernel, _attention_by_definition, inputs.to(device)))
     return _judge(errors, dtype, "the output and the gradients")

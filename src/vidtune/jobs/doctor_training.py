@@ -21,6 +21,7 @@ from vidtune.doctor.comparison import Outcome, check_reference, compare
 from vidtune.doctor.findings import PASSED, SKIPPED, WARNING, Finding
 from vidtune.doctor.machine import has_bf16
 from vidtune.jobs.train import TrainingJob
+from vidtune.memory import offload
 from vidtune.models.factory import TOY
 from vidtune.runs.claim import start_run
 from vidtune.runs.folder import Run
@@ -40,6 +41,8 @@ _MINIATURE = (
 _WIDE_MODEL = {"num_attention_heads": 8, "attention_head_dim": 64, "ffn_dim": 2048, "num_layers": 6}
 _MEASURED = ("model.weights=random", "train.steps=1", "train.batch_size=12", "checkpoint.background_gib=0")
 _PLAN_TOLERANCE = 0.15
+# The workspaces of cuBLAS and cuDNN count as tensors, which matters only for a model as small as this one.
+_GPU_WORKSPACE_GIB = 0.1
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 
@@ -65,8 +68,8 @@ class Miniature:
         """Train the check's run and compare it with its reference. Ranks other than the first return None."""
         # Each rank gets two micro-batches, the second of which is padding on all but one.
         config = self._config(check.name, *_MINIATURE, f"train.batch_size={2 * self.ranks + 1}", *check.overrides)
-        if config.precision.compute == "bf16" and not has_bf16(self.dist.device):
-            return Finding(SKIPPED, "this GPU has no bf16")
+        if config.precision.compute == "bf16" and not all(self.dist.all_gather(has_bf16(self.dist.device))):
+            return Finding(SKIPPED, "a GPU has no bf16")
         if self.dist.world_size % config.strategy.context_parallel:
             return Finding(SKIPPED, "needs an even number of ranks")
 
@@ -104,7 +107,7 @@ class Miniature:
 
         detail = f"planned {planned:.2f} GiB and measured {measured:.2f} GiB for {what}"
         values = {"planned_gib": planned, "measured_gib": measured}
-        if abs(planned / measured - 1) > _PLAN_TOLERANCE:
+        if abs(planned - measured) > _PLAN_TOLERANCE * measured + (_GPU_WORKSPACE_GIB if on_gpu else 0):
             remedy = "Confirm a close plan with experiment=smoke before you rely on it, and please report this output."
             return Finding(WARNING, detail, remedy, values)
         return Finding(PASSED, detail, values=values)
@@ -112,6 +115,7 @@ class Miniature:
     def _train(self, config: Config, initial_file: Path | None = None) -> Precision:
         """Train a run, and first write its trainable weights to `initial_file` if that is given."""
         dist = self.dist
+        offload.MIN_MAPPED_BYTES = 4096  # So a miniature's tensors are pinned in the way that a real model's are.
         config.strategy.processes = dist.world_size  # Otherwise the plan would be for all of the machine's GPUs.
         if config.strategy.context_parallel > 1:
             dist = DistContext.initialize(config.strategy.context_parallel)

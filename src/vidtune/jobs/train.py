@@ -51,7 +51,7 @@ from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
-from vidtune.training.trainer import Trainer
+from vidtune.training.trainer import SavedAndStopped, Trainer
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -185,10 +185,14 @@ class TrainingJob:
         self._record_start()
         try:
             trainer.train()
-        except Interrupted:
+        except SavedAndStopped:
             self.logger.close(failed=False)
             self._update_result(status="interrupted")
             self.dist.barrier()  # The first rank to exit ends the others, so none may still be writing.
+            raise
+        except Interrupted:
+            # This came before the loop, and to this rank alone. The others may be in any collective call.
+            self.logger.close(failed=False)
             raise
         except DataUnavailable:
             self.logger.close(failed=True)

@@ -146,8 +146,8 @@ def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) 
     step = _last_saved_step(run)
     saved = f"Step {step} is saved" if step else "No step is saved yet"
     stored = stored_config(run)
-    if stored is None or storable(config) != config or changes(stored, config):
-        # The folder lacks the secrets in the URLs, or this job stopped before it had stored its settings.
+    if cluster.under_launcher() or stored is None or storable(config) != config or changes(stored, config):
+        # The folder knows neither the launcher nor the secrets in URLs, and a job may stop before storing its settings.
         return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
     return f"{saved}. To go on, run: {_command('resume', run, config_dirs)}"
 

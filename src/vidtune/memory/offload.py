@@ -3,6 +3,7 @@
 Block swap and the paged optimizer use the last two as well. On a CPU everything here still runs, with plain copies.
 """
 
+import contextlib
 import functools
 import mmap
 import weakref
@@ -19,7 +20,7 @@ from vidtune.utils.torch_compat import tensor_leaves
 CopyEvent = torch.cuda.Event | None
 
 # Smaller buffers come from PyTorch's own allocator of pinned memory.
-_MIN_MAPPED_BYTES = 2**20
+MIN_MAPPED_BYTES = 2**20
 
 
 class ActivationOffload:
@@ -188,12 +189,13 @@ def pinned(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> to
     """Return an uninitialized host tensor for asynchronous copies to and from `device`. It is pinned only for CUDA."""
     size = torch.Size(shape)
     nbytes = size.numel() * dtype.itemsize
-    if device.type != "cuda" or nbytes < _MIN_MAPPED_BYTES:
+    if device.type != "cuda" or nbytes < MIN_MAPPED_BYTES:
         return torch.empty(size, dtype=dtype, pin_memory=device.type == "cuda")
     # PyTorch rounds pinned memory up to a power of two, which for a model's weights wastes tens of GiB. So a large
     # tensor gets pages of its own, which are registered with CUDA.
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    pages.madvise(mmap.MADV_HUGEPAGE)
+    with contextlib.suppress(OSError):  # Some kernels are built without huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=dtype).view(size)
     error_code = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), nbytes, 0))
     if error_code != 0:

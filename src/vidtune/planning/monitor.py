@@ -11,6 +11,7 @@ import torch
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.denoiser.attention import SMALL_SHAPE, KernelChoice, choose_kernel
+from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
@@ -58,7 +59,7 @@ class MemoryMonitor:
         """Choose the attention kernel for computing in `dtype`. Every rank must call this, and all get the same one.
 
         On a GPU the choice is made for the shape of the model's most expensive self-attention, if it can be traced.
-        If the job resumes a run in which `speed.attention=auto` has already chosen, that choice is kept.
+        If the job resumes a run in which `speed.attention=auto` has already chosen for `dtype`, that choice is kept.
         """
         config, dist = self._config, self._dist
         shape = SMALL_SHAPE
@@ -67,7 +68,9 @@ class MemoryMonitor:
                 shape = self._planner.trace(config).attention_shape
         previous = None
         if resumed and dist.rank == 0 and (stored_config(resumed) or config).speed.attention == "auto":
-            previous = resumed.result.get("attention")
+            # Another dtype rounds differently anyway, and may have faster kernels.
+            same_dtype = str(resumed.result.get("precision")).endswith(f"compute {DTYPE_NAMES[dtype]}")
+            previous = resumed.result.get("attention") if same_dtype else None
         previous = dist.from_first_rank(previous)
         return choose_kernel(config.speed.attention, shape, dtype, dist.device, dist.all_gather, previous)
 

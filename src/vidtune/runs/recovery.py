@@ -75,11 +75,11 @@ def warn_if_config_is_lost(run: Run) -> None:
         console.warn(f"{run.config_file} is missing or damaged, so {consequence}.")
 
 
-def stored_metrics(run: Run, last_step: int, resuming: bool = False) -> list[dict[str, Any]]:
+def stored_metrics(run: Run, last_step: int, validation_due: bool = False) -> list[dict[str, Any]]:
     """Return the lines of metrics.jsonl up to `last_step`, and warn if some are lost.
 
-    Held-out losses decide which checkpoint is kept as the best, so lost ones are restored from `validation/`. When
-    `resuming`, that of `last_step` is not, so that the job validates the step again and makes its samples too.
+    Held-out losses decide which checkpoint is kept as the best, so lost ones are restored from `validation/`. With
+    `validation_due`, that of `last_step` is not, so that the job validates the step again and makes its samples too.
     """
     lines = []
     with contextlib.suppress(FileNotFoundError):
@@ -96,7 +96,7 @@ def stored_metrics(run: Run, last_step: int, resuming: bool = False) -> list[dic
             "That affects only the curves."
         )
     validated = {line["step"] for line in lines if "val_loss" in line}
-    last_restored = last_step - 1 if resuming else last_step
+    last_restored = last_step - 1 if validation_due else last_step
     for path in run.validation_dir.glob("step-*.json"):
         number = path.stem.removeprefix("step-")
         if number.isdecimal() and int(number) <= last_restored and int(number) not in validated:

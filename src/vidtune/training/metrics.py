@@ -48,13 +48,16 @@ class MetricsLogger:
         self._step_began = 0.0
 
     @contextlib.contextmanager
-    def open(self, step: int) -> Iterator[None]:
-        """Open metrics.jsonl and show the progress bar. Lines after `step` are dropped, since they will be redone."""
+    def open(self, step: int, validation_due: bool = False) -> Iterator[None]:
+        """Open metrics.jsonl and show the progress bar. Lines after `step` are dropped, since they will be redone.
+
+        `validation_due` says that the job will validate `step` if the file has no held-out loss for it.
+        """
         if not self._is_first_rank:
             yield
             return
         path = self._run.metrics_file
-        for line in stored_metrics(self._run, step, resuming=True) if step else []:
+        for line in stored_metrics(self._run, step, validation_due) if step else []:
             self._remember(line)
         write_text(path, "".join(json.dumps(line) + "\n" for line in self._history), durable=True)
         with (

@@ -29,6 +29,10 @@ from vidtune.utils.console import activity
 from vidtune.utils.signals import Interrupted, catching_signals
 
 
+class SavedAndStopped(Interrupted):
+    """All ranks have agreed to stop after the same step, and that step is saved."""
+
+
 @dataclass
 class Trainer:
     """Runs the training loop.
@@ -58,13 +62,13 @@ class Trainer:
         """Train up to `train.steps`, from the start or from the step that `load_checkpoint` restored.
 
         Raises:
-            Interrupted: If a signal to stop reached any rank. A checkpoint has been saved by then.
+            SavedAndStopped: If a signal to stop reached any rank after the first validation.
             DataUnavailable: If any rank cannot read its clips. The steps before have been saved by then.
             UserError: If too many steps in a row had a loss or a gradient that is not finite.
         """
         for callback in (*self.callbacks, self.guards):
             callback.on_train_start(self.step)
-        with self.metrics.open(self.step):
+        with self.metrics.open(self.step, validation_due=self.validator.due(self.step)):
             self.validate_if_missing()
             self.checkpointer.warn_of_surplus()
             with catching_signals() as signals, self.checkpointer, self._saving_if_data_fails():
@@ -172,9 +176,11 @@ class Trainer:
         # count. A run that is ending saves regardless, as it has no later chance.
         if ending or (self._save_due and not self.guards.skipped_in_a_row):
             self.save_checkpoint()
-        self._stop_if(signal)
+        # A scheduler gives only minutes, so a signal that came meanwhile must not have to wait for another step.
+        self._stop_if_signalled(signals)
         if validating:
             self.validate()
+            self._stop_if_signalled(signals)
         self.metrics.restart_clock()  # Saving and validating do not count towards the next step's time.
 
     def flush_metrics(self) -> None:
@@ -226,9 +232,7 @@ class Trainer:
         self.checkpointer.prune()  # The last validation may have changed which checkpoint is the best.
         self.metrics.summarize()
         self.guards.require_an_update()
-        # A signal that arrived during the last save or validation still stops the job before its export.
-        (signal,) = self.dist.all_reduce_max(max(signals, default=0))
-        self._stop_if(signal)
+        self._stop_if_signalled(signals)  # A signal that arrived since still stops the job before its export.
 
     @contextlib.contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:
@@ -236,16 +240,20 @@ class Trainer:
         try:
             yield
         except DataUnavailable:
-            self.flush_metrics()
-            if self.step != self.checkpointer.saved_step:
-                self.save_checkpoint()
-            self.checkpointer.wait()
+            self._save_before_stopping()
             raise
 
-    def _stop_if(self, signal: int) -> None:
+    def _stop_if_signalled(self, signals: list[int]) -> None:
+        (signal,) = self.dist.all_reduce_max(max(signals, default=0))
         if signal:
-            self.checkpointer.wait()
-            raise Interrupted(signal)
+            self._save_before_stopping()
+            raise SavedAndStopped(signal)
+
+    def _save_before_stopping(self) -> None:
+        self.flush_metrics()
+        if self.step != self.checkpointer.saved_step:
+            self.save_checkpoint()
+        self.checkpointer.wait()
 
 
 def poison_if_not_finite(loss: torch.Tensor) -> torch.Tensor:

@@ -104,11 +104,6 @@ def remove_abandoned_drafts(path: Path) -> None:
             _delete_draft(folder)
 
 
-def remove(path: Path) -> None:
-    """Delete a file or a folder. It is renamed first, so that a folder is never seen half deleted."""
-    _delete(path.rename(_temporary_path(path)))
-
-
 def remove_temporaries(path: Path) -> None:
     """Delete the temporaries of `path` that killed processes left behind. Its last component may be a glob.
 
