@@ -130,7 +130,7 @@ def test_every_number_has_a_limit(key):
     config = from_values({})
     section, _, leaf = key.rpartition(".")
     kind, _ = split_optional(KEYS[key].type)
-    for number in (10**20, -(10**20)):
+    for number in (10**40, -(10**40)):
         setattr(attrgetter(section)(config), leaf, [number, number] if typing.get_args(kind) else number)
         with pytest.raises(vidtune.UserError, match=f"^{key}="):
             check_ranges(config)

@@ -62,15 +62,16 @@ def test_raw_shards_in_the_folder_are_kept(encode, out, tmp_path, name):
     raw = make_dataset(tmp_path / "raw", [0], as_tar=True)
     out.mkdir()
     shutil.copy(raw / SHARD, out / name)
-    for source in (raw, out) if name.endswith(".tar") else (raw,):
-        with pytest.raises(UserError, match=rf"{name} (is not an encoded shard|belongs to another).*data\.shards_out"):
-            encode(source)
+    with pytest.raises(UserError, match=rf"{name} (is not an encoded shard|belongs to another).*data\.shards_out"):
+        encode(raw)
+    with pytest.raises(UserError, match=r"is within data\.path"):
+        encode(out)
     assert contents_of(out) == {name: (raw / SHARD).read_bytes()}
 
 
 def test_encoded_shards_do_not_hide_the_raw_ones_in_subfolders(encode, out):
     make_dataset(out / "part", [0], as_tar=True)
-    with pytest.raises(UserError, match=r"is also data\.path"):
+    with pytest.raises(UserError, match=r"is within data\.path"):
         encode(out)
     assert [path.name for path in out.iterdir()] == ["part"]
 

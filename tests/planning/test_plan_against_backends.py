@@ -16,7 +16,7 @@ from harness import dataloader, exhaustive, ready_job
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.distributed import deepspeed_memory, fsdp
 from vidtune.distributed.backends import backend_class
-from vidtune.distributed.context import destroy_process_group
+from vidtune.distributed.context import leave_process_group
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.runs.claim import start_run
@@ -221,4 +221,4 @@ if __name__ == "__main__":
         result = globals()[sys.argv[1]](read_yaml(file))
         if torch.distributed.get_rank() == 0:
             file.with_suffix(".json").write_text(json.dumps(result))
-    destroy_process_group()
+    leave_process_group()

@@ -19,6 +19,8 @@ MAX_SOURCE_FPS = 1_000_000
 MAX_SAMPLES = 10_000
 # For keys on which a vast value costs nothing, and may have been chosen to mean "never" or "all".
 VAST = 10**15
+# For a key on which any value that fp32 can hold is a fair experiment.
+FP32_RANGE = 10**38
 
 
 class Range(NamedTuple):
@@ -42,7 +44,7 @@ def within_limit(value: Any, limit: int) -> bool:
 
 def describe_limit(limit: int) -> str:
     """Format a limit for messages and the manual."""
-    return {VAST: "10**15", 2**64: "2**64"}.get(limit, f"{limit:,}")
+    return {VAST: "10**15", FP32_RANGE: "10**38", 2**64: "2**64"}.get(limit, f"{limit:,}")
 
 
 def bucket_rows(table: Any) -> list[Any]:

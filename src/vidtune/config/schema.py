@@ -19,6 +19,7 @@ from vidtune.config.ranges import (
     BETAS,
     BUCKETS,
     FINITE,
+    FP32_RANGE,
     IMAGE_FILE,
     MAX_FPS,
     MAX_FRAMES,
@@ -607,7 +608,7 @@ class OptimConfig:
         "The peak learning rate of AdamW. `select=lora` raises the default to 1e-4.",
         example="2e-4",
         range=ABOVE_ZERO,
-        limit=1_000_000,
+        limit=FP32_RANGE,
     )
     schedule: str = setting(
         "constant",
