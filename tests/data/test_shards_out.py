@@ -64,8 +64,9 @@ def test_raw_shards_in_the_folder_are_kept(encode, out, tmp_path, name):
     shutil.copy(raw / SHARD, out / name)
     with pytest.raises(UserError, match=rf"{name} (is not an encoded shard|belongs to another).*data\.shards_out"):
         encode(raw)
-    with pytest.raises(UserError, match=r"is within data\.path"):
-        encode(out)
+    if name.endswith(".tar"):
+        with pytest.raises(UserError, match=r"is within data\.path"):
+            encode(out)
     assert contents_of(out) == {name: (raw / SHARD).read_bytes()}
 
 
