@@ -180,7 +180,9 @@ def kill(job: Job, reached: Callable[[], bool], uniform: random.Random) -> tuple
         return None
 
     expected = {"SIGKILL to all": -signal.SIGKILL, "SIGKILL to one rank": 1}.get(stop, 75)
-    if status != expected or (expected == 1 and "was killed" not in job.run.result["error"]):
+    # The error is read from the log, since a job that dies before it has resumed leaves result.json as it was.
+    last_error = job.log.read_text().rpartition("Error: ")[2]
+    if status != expected or (expected == 1 and not last_error.startswith("The job was killed")):
         sys.exit(f"After {stop}, a job ended with status {status}:\n{job.log.read_text()[-3000:]}")
     if expected == 75 and phase in ("stepping", "saving", "validating") and job.saved_step() != job.step():
         sys.exit(f"After {stop}, {job.run.dir} has taken {job.step()} steps and saved {job.saved_step()}.")
