@@ -11,6 +11,7 @@ from vidtune.denoiser.build import find_blocks
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.loading.parts import LazyWeights, Parts, Weights
+from vidtune.loading.view import PartsView
 from vidtune.models.adapter import Adapter
 
 # The config key in which diffusers' transformers keep their number of blocks.
@@ -54,31 +55,29 @@ def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
     return 0
 
 
-class AbridgedParts(Parts):
+class AbridgedParts(PartsView):
     """A view of the components in `whole`, in which the one named `denoiser` has only its first `depth` blocks."""
 
     def __init__(self, whole: Parts, denoiser: str, depth: int) -> None:
-        super().__init__(whole.origin, whole.index)
-        self.commit = whole.commit
-        self._whole = whole
+        super().__init__(whole)
         self._denoiser = denoiser
         self._depth = depth
 
     def stored_config(self, name: str) -> dict[str, Any]:
         """Return the whole model's config, with the smaller number of blocks for the denoiser."""
-        config = self._whole.stored_config(name)
+        config = self.base.stored_config(name)
         if name == self._denoiser:
             return config | {_DEPTH_KEY: self._depth}
         return config
 
     def weights(self, name: str, model: nn.Module) -> Weights:
         """Return those of the whole model's weights that `model` has."""
-        all_weights = self._whole.weights(name, self._whole.empty(name))
+        all_weights = self.base.weights(name, self.base.empty(name))
         return LazyWeights(model.state_dict(), all_weights.__getitem__)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
         """Add the depth to the whole model's identity."""
-        return [self._whole.identity(name, digest), self._depth]
+        return [self.base.identity(name, digest), self._depth]
 
     def place(self, name: str, folder: Path) -> None:
         """Write nothing. The other components can take tens of gigabytes, and the trial reloads only the denoiser."""
@@ -86,6 +85,3 @@ class AbridgedParts(Parts):
     def placed_bytes(self, name: str) -> int:
         """Return 0, since `place` writes nothing."""
         return 0
-
-    def _load_processor(self, name: str) -> Any:
-        return self._whole.load(name)

@@ -15,7 +15,6 @@ from vidtune.errors import UserError
 from vidtune.export.contents import CARD, ExportSource, file_sizes, find_damage, read_source
 from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
 from vidtune.export.model_card import describe_dependence, model_card
-from vidtune.loading.random_weights import RandomParts
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import Run, step_name
@@ -80,7 +79,7 @@ def export_checkpoint(
     if checkpoint.stem_for(weights) == EMA:
         subject = f"the EMA of {subject}"
     console.say(f"Exported {subject} to {out}\n{verdict}")
-    if isinstance(adapter.parts, RandomParts) and not export.self_contained:
+    if adapter.parts.is_random and not export.self_contained:
         command = f"vidtune export {shlex.quote(str(checkpoint.folder.parents[1]))} --format merged"
         console.say(f"Its base has random weights that are stored nowhere. For a pipeline that loads:\n\n    {command}")
     else:

@@ -48,9 +48,15 @@ class Parts(ABC):
         names: The names of the components that are present, such as "vae" and "transformer".
         settings: The pipeline's constructor arguments that are not components, such as `boundary_ratio`.
         commit: The hub commit in use, or None if the model does not come from the hub.
+        is_random: Whether any weights are random, and so are stored nowhere.
+        is_stock: Whether diffusers' `from_pretrained(origin)` loads these very weights. It does not if they come from
+            files in other formats, or have LoRAs merged in.
+        notes: Sentences for the user about where the weights come from, such as that a file is quantized.
     """
 
     commit: str | None = None
+    is_random = False
+    is_stock = True
 
     def __init__(self, origin: str, index: Mapping[str, Any]) -> None:
         self.origin = origin
@@ -60,6 +66,7 @@ class Parts(ABC):
         public = {key: value for key, value in index.items() if not key.startswith("_")}
         self.settings = {key: value for key, value in public.items() if not isinstance(value, list)}
         self.names = [key for key, value in public.items() if isinstance(value, list) and all(value)]
+        self.notes: list[str] = []
         self._configs: dict[str, Any] = {}
 
     def __str__(self) -> str:
@@ -240,8 +247,14 @@ class Parts(ABC):
         parameters = self.size(name)
         return parameters * self.dtype_at(parameters).itemsize
 
-    def require_weights(self) -> None:  # noqa: B027
+    def require_weights(self) -> None:
         """Make sure that the weights of every component are on this machine, as a pipeline export needs them."""
+        for name in self.names:
+            if self.has_weights(name):
+                self.require_weights_of(name)
+
+    def require_weights_of(self, name: str) -> None:  # noqa: B027
+        """Make sure that the weights of the model `name` are on this machine."""
 
     @abstractmethod
     def _load_processor(self, name: str) -> Any:

@@ -68,11 +68,9 @@ class FolderParts(Parts):
             raise UserError(f"{missing[0]} is missing. Download the model again, or set model.weights=random.")
         return files
 
-    def require_weights(self) -> None:
-        """Raise `UserError` unless the weight files of every model are there."""
-        for name in self.names:
-            if self.has_weights(name):
-                self.weight_files(name)
+    def require_weights_of(self, name: str) -> None:
+        """Raise `UserError` unless the model's weight files are there."""
+        self.weight_files(name)
 
     def weights(self, name: str, model: nn.Module) -> Weights:
         """Open the model's safetensors files, and check their names and shapes against `model`."""

@@ -24,6 +24,8 @@ from vidtune.utils import randomness
 class RandomParts(Parts):
     """Components with random weights. Each tensor is seeded by its name, so it can be made again instead of stored."""
 
+    is_random = True
+
     def weights(self, name: str, model: nn.Module) -> Weights:
         """Return random fp32 parameters, and the buffers that the model's constructor computed."""
         state = model.state_dict()

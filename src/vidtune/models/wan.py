@@ -1,6 +1,5 @@
 """The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, the two experts, and TI2V."""
 
-import re
 from typing import Any
 
 import diffusers
@@ -8,6 +7,7 @@ import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.layouts.wan import original_denoiser_name
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import tokenize
@@ -19,28 +19,6 @@ TEXT_LENGTH = 512
 
 # The component that each value of `model.options.expert` trains.
 _EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
-# Substitutions that turn diffusers' tensor names into those of Wan's own code. They are applied in this order.
-_ORIGINAL_NAMES = {
-    r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
-    r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
-    r"^condition_embedder\.time_proj": "time_projection.1",
-    r"^condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
-    r"^condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
-    r"^condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
-    r"^condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
-    r"^proj_out": "head.head",
-    r"^scale_shift_table": "head.modulation",
-    r"\.scale_shift_table": ".modulation",
-    r"\.attn1\.": ".self_attn.",
-    r"\.attn2\.": ".cross_attn.",
-    r"\.to_out\.0\.": ".o.",
-    r"\.to_([qkv])\.": r".\1.",
-    r"\.add_([kv])_proj\.": r".\1_img.",
-    r"\.norm_added_k\.": ".norm_k_img.",
-    r"\.ffn\.net\.0\.proj\.": ".ffn.0.",
-    r"\.ffn\.net\.2\.": ".ffn.2.",
-    r"\.norm2\.": ".norm3.",
-}
 
 
 class Wan(Adapter):
@@ -203,6 +181,4 @@ class Wan(Adapter):
 
     def original_name(self, name: str) -> str | None:
         """Translate a tensor's name to the one in Wan's own checkpoints."""
-        for pattern, replacement in _ORIGINAL_NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        return name
+        return original_denoiser_name(name)
