@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, TensorSpec, safe_open
 from safetensors.torch import save_file
 
 from vidtune.errors import UserError
@@ -17,6 +17,8 @@ from vidtune.utils.files import read_json
 
 # A shard is held in memory until it is written.
 SHARD_BYTES = 2**29
+# The room in a file's header for one tensor's dtype, shape and offsets. A tensor with five dimensions takes about 100.
+_HEADER_ENTRY_BYTES = 256
 
 
 class StoredTensors(Mapping[str, torch.Tensor]):
@@ -137,3 +139,36 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict
         raise UserError(f"{path.parent} could not be written: {error}. Check its disk's free space.") from error
     # safetensors makes its files private, whatever the umask; a folder's mode shows what the umask allows.
     path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def stream_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write one safetensors file from a lazy mapping, with only one tensor in memory at a time.
+
+    Each tensor is looked up once, and may be on any device. `save_tensors` cannot do this, because the safetensors
+    library takes all tensors at once. A failure, such as a full disk, raises a `UserError`.
+    """
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    # The header comes first in the file but is known last. The format lets spaces fill the room that it leaves.
+    room = len(json.dumps(header)) + sum(len(json.dumps(name)) + _HEADER_ENTRY_BYTES for name in tensors)
+    room += -room % 8
+    try:
+        with path.open("wb") as file:
+            file.seek(8 + room)
+            offset = 0
+            for name in tensors:
+                tensor = tensors[name].detach().cpu().contiguous()
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                spec = TensorSpec(dtype=dtype, shape=tensor.shape, data_ptr=tensor.data_ptr(), data_len=tensor.nbytes)
+                end = offset + tensor.nbytes
+                header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [offset, end]}
+                if tensor.numel():
+                    file.write(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+                offset = end
+                del tensor  # Otherwise it would still be in memory while the next is made.
+            text = json.dumps(header).encode()
+            if len(text) > room:
+                raise ValueError(f"The header of {path} takes {len(text)} bytes, but only {room} were left for it.")
+            file.seek(0)
+            file.write(room.to_bytes(8, "little") + text.ljust(room))
+    except OSError as error:
+        raise UserError(f"{path} could not be written: {error}. Check its disk's free space.") from error
