@@ -160,6 +160,14 @@ class ModelConfig:
         "`model.options.expert=low_noise` for Wan 2.2.",
         example="{expert:low_noise}",
     )
+    loras: list[Any] = setting(
+        [],
+        "LoRAs to merge into the base model before training, in order, such as a style or a few-step LoRA to build on. "
+        "Each entry has a `path`, and may have a `strength` (1 by default), an `alpha` for a LoRA that records none, "
+        "and the `component` to merge it into, which by default is the denoiser that trains.",
+        example="[{path:style.safetensors,strength:0.8}]",
+        limit=1_000_000,
+    )
     native: NativeConfig = field(default_factory=NativeConfig)
 
 
@@ -196,7 +204,8 @@ class SelectConfig:
     )
     alpha: float | None = setting(
         None,
-        "The LoRA's alpha, which scales its output by alpha / rank. Null means the same as the rank.",
+        "The LoRA's alpha, which scales its output by alpha / rank. Null means the same as the rank. With "
+        "`select.init`, it is the alpha that a LoRA which records none was trained with.",
         example="64",
         range=ABOVE_ZERO,
         limit=1_000_000,
@@ -222,9 +231,8 @@ class SelectConfig:
     )
     init: str | None = setting(
         None,
-        "An existing LoRA to continue from, as a `.safetensors` file or its folder. It supplies the target modules, "
-        "the rank and alpha. It must have the same rank in every layer, and be in diffusers' format or, for Wan, in "
-        "that of ComfyUI or musubi-tuner.",
+        "An existing LoRA or DoRA to continue from, as a file or a folder that vidtune or another trainer wrote. It "
+        "supplies the target modules, and the rank and alpha of each.",
         example="runs/first/export",
     )
 

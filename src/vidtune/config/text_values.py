@@ -16,7 +16,12 @@ from vidtune.config.schema import KeySpec
 # The keys whose values are words for the text encoder. A `${...}` in them is text too.
 PROSE_KEYS = ("data.trigger", "validation.prompts", "validation.negative_prompt")
 # The keys that hold tables of mixed types, and the names of the numbers in those tables. All the rest is text.
-_NUMBERS_IN = {"data.mix": ("weight", "source_fps"), "select.patterns": ("lr",), "select.modules": ("lr",)}
+_NUMBERS_IN = {
+    "data.mix": ("weight", "source_fps"),
+    "model.loras": ("strength", "alpha"),
+    "select.patterns": ("lr",),
+    "select.modules": ("lr",),
+}
 
 # One value in an override, after its name if it is in a table. What lies between two matches is punctuation.
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from vidtune.config.loras import resolve_loras
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.patterns import parse_rules
 from vidtune.config.ranges import MAX_SAMPLES
@@ -54,6 +55,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     check_ranges(config)
     _resolve_training(config)
     _resolve_model(config.model)
+    config.model.loras = resolve_loras(config.model.loras)
     if "select" not in skip:
         _resolve_select(config.select)
     if "data" not in skip:
@@ -138,8 +140,8 @@ def _resolve_select(select: SelectConfig) -> None:
     if select.init is not None:
         select.init = str(absolute_path(select.init))
         if not Path(select.init).exists():
-            raise UserError(f"select.init={select.init} does not exist. Give a LoRA's .safetensors file or its folder.")
-        for key in ("patterns", "rank", "alpha", "dora", "rslora"):
+            raise UserError(f"select.init={select.init} does not exist. Give a LoRA's file or its folder.")
+        for key in ("patterns", "rank", "dora", "rslora"):
             if getattr(select, key):
                 raise UserError(f"select.{key} comes from the LoRA in select.init. Remove one of the two.")
     elif select.mode == "lora":
