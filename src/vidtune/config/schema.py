@@ -127,8 +127,16 @@ class ModelConfig:
     path: str | None = setting(
         None,
         "The pretrained pipeline, as a Hugging Face hub id or a folder in diffusers' format. The channels, the widths "
-        "and the task are read from it, so any pipeline of the preset's family works.",
+        "and the task are read from it, so any pipeline of the preset's family works. It may also be the folder of the "
+        "preset's original release, or a single file such as SVD's.",
         example="owner/name",
+    )
+    components: dict[str, Any] = setting(
+        {},
+        "Files or folders that replace components of `model.path`, by the pipeline's names for them: `transformer`, "
+        "`transformer_2`, `unet`, `vae`, `text_encoder`, `image_encoder` or `tokenizer`. They may be ComfyUI's files, "
+        "those of an original release, or another trainer's checkpoint. A replaced component is never downloaded.",
+        example="{vae:wan_2.1_vae.safetensors}",
     )
     revision: str | None = setting(
         None,

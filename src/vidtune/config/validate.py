@@ -105,6 +105,9 @@ def _resolve_model(model: ModelConfig) -> None:
         raise UserError(f"model.adapter='{model.adapter}' must name a class, as in my_module.MyAdapter.")
     if model.weights == "miniature" and model.miniature is None:
         raise UserError("model.weights=miniature: this model has none. Point model.path at a small pipeline folder.")
+    # Null removes an entry, which a preset or a stored run may have set.
+    given = {name: path for name, path in model.components.items() if path is not None}
+    model.components = {name: _component_path(name, path) for name, path in given.items()}
     if model.path is None:
         if model.weights == "pretrained":
             is_bundled = model.architecture in bundled_pipelines()
@@ -113,15 +116,23 @@ def _resolve_model(model: ModelConfig) -> None:
         if not is_bundled:
             raise UserError("model.path is not set. Give a hub id or a folder in diffusers' format.")
         return
-    folder = absolute_path(model.path)
-    if folder.is_dir():
-        model.path = str(folder)
-    elif folder.exists():
-        raise UserError(
-            f"model.path={model.path} is a single file. Give a folder in diffusers' format (with model_index.json)."
-        )
+    local = absolute_path(model.path)
+    if local.exists():
+        model.path = str(local)
     elif model.path.startswith((".", "/", "~")) or model.path.count("/") != 1:
-        raise UserError(f"model.path={model.path} is neither a folder nor a hub id (owner/name).")
+        raise UserError(f"model.path={model.path} is neither a folder, a file nor a hub id (owner/name).")
+
+
+def _component_path(name: str, written: object) -> str:
+    if isinstance(written, list | dict) or written == "":
+        raise UserError(f"model.components.{name} takes one path. For weights in several shards, give their folder.")
+    path = absolute_path(str(written))
+    if not path.exists():
+        raise UserError(
+            f"model.components.{name}={path} does not exist. Give a file or a folder on this machine, or null to take "
+            f"the {name} from model.path."
+        )
+    return str(path)
 
 
 def _resolve_select(select: SelectConfig) -> None:
