@@ -55,7 +55,8 @@ class Objective(ABC):
 
     Most models use `FlowMatching`, `VPrediction` or `EDM`. For another parameterisation, subclass this and define
     `input`, `target` and `timestep`. They work on Python floats, for one sample at a time, and must accept every
-    level from 0 to 1. The loss is always the mean squared error between the prediction and the target.
+    level from 0 to 1. The loss is the mean squared error between the prediction and the target, unless the
+    adapter overrides `Adapter.loss`.
 
     Attributes:
         distribution: How levels are sampled unless `objective.distribution` is set: "uniform" or "logit_normal".

@@ -31,12 +31,14 @@ class Geometry:
     """The clip sizes that a model accepts, in frames and pixels.
 
     Attributes:
-        frame_step: A clip has `frame_step`·n + 1 frames. This is usually the VAE's temporal compression.
+        frame_step: A clip has `frame_step`·n + `frame_offset` frames. This is usually the VAE's temporal compression.
         size_multiple: The height and the width are multiples of this. It is usually the VAE's spatial compression
             times the denoiser's patch size.
         min_frames: The smallest number of frames.
         max_size: The largest (height, width), or None if there is no limit.
         only: The one size that the model accepts, or None if it accepts several.
+        frame_offset: This is 1 for a VAE that encodes the first frame on its own, as most do, and otherwise 0. A still
+            image is accepted in both cases, if `min_frames` is 1.
     """
 
     frame_step: int
@@ -44,10 +46,11 @@ class Geometry:
     min_frames: int = 1
     max_size: tuple[int, int] | None = None
     only: Bucket | None = None
+    frame_offset: int = 1
 
     def frames_within(self, frames: int) -> int:
         """Return the largest accepted frame count that is at most `frames`, but never less than `min_frames`."""
-        return max(self.min_frames, (frames - 1) // self.frame_step * self.frame_step + 1)
+        return max(self.min_frames, frames - (frames - self.frame_offset) % self.frame_step)
 
     def smallest(self) -> Bucket:
         """Return a small accepted size for trial runs. It has several latent frames, with several tokens in each."""

@@ -99,8 +99,9 @@ class Buckets:
         if not self._fits(bucket.height, bucket.width):
             raise UserError(f"{key}: {asked} is too large. This model takes a height and width of {geometry.max_size}.")
         if bucket != asked:
+            counts = f"{geometry.frame_step}n" + (f"+{geometry.frame_offset}" if geometry.frame_offset else "")
             self.notices.append(
-                f"{key}: {asked} becomes {bucket}, since this model takes {geometry.frame_step}n+1 frames "
+                f"{key}: {asked} becomes {bucket}, since this model takes {counts} frames "
                 f"(at least {geometry.min_frames}) and sides that divide by {geometry.size_multiple}."
             )
         return bucket

@@ -20,7 +20,7 @@ from torch import nn
 
 from vidtune.data.order import SampleSpec
 from vidtune.models.adapter import Adapter
-from vidtune.objectives import Objective, weighted_error
+from vidtune.objectives import Objective
 from vidtune.types import Bucket, Tensors
 from vidtune.utils import randomness
 
@@ -49,16 +49,14 @@ class MicroBatch:
     levels: list[float] = field(default_factory=list)
 
     def loss(self, model: nn.Module, adapter: Adapter, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        """Run the denoiser and return the weighted sum of the samples' mean squared errors, as an fp32 scalar.
+        """Run the denoiser and return the weighted sum of the samples' losses, as an fp32 scalar.
 
         `dtype` is the compute dtype, to which the adapter casts the denoiser's inputs.
         """
         batch = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
         inputs = adapter.denoiser_inputs(batch["noisy"], batch["timestep"], batch, dtype)
         prediction = adapter.predict(model, inputs, batch["noisy"].shape)  # [B, C, T, H, W]
-        # Some image-to-video models are given their first latent frames clean, and the loss leaves those out.
-        given = adapter.given_frames
-        return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
+        return adapter.loss(prediction, batch)
 
 
 def group_by_bucket(specs: Sequence[SampleSpec], size: int) -> list[list[SampleSpec]]:
@@ -86,14 +84,16 @@ def noised_sample(
         objective: Gives the coefficients and the timestep for a noise level.
         sample: What the encoders returned, on the host. `mean` is the latent, [1, C, T, H, W]. `std` has the same
             shape, and is present if the family trains on samples of the VAE's posterior. All else is conditioning,
-            which is passed on unchanged.
+            which is passed on in one of the forms that `Adapter.condition_choices` lists.
         level: The noise level, from 0 (clean) to 1 (pure noise).
         weight: The sample's share of the step's loss.
-        generator: A CPU generator. The posterior is sampled from it first and ε second, and seeded runs depend on
-            that order.
+        generator: A CPU generator. The posterior is sampled from it first, ε second and the form of the conditioning
+            last. Seeded runs depend on that order.
     """
     clean = adapter.clean_latents(sample, generator)
     noise = torch.randn(clean.shape, generator=generator)
+    choices = adapter.condition_choices(sample)
+    sample = choices[int(torch.randint(len(choices), (), generator=generator))]
     conditioning = {name: tensor for name, tensor in sample.items() if name not in ("mean", "std")}
     return conditioning | {
         "noisy": objective.input(level).of(clean, noise),

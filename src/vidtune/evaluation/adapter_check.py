@@ -9,6 +9,7 @@ clean latent, so it can answer each call with the adapter's exact training targe
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -231,7 +232,8 @@ class _Oracle:
 
 def _compare_calls(oracle: _Oracle, conditional: Tensors, unconditional: Tensors) -> Iterator[_Comparison]:
     """Compare each argument of each call with training's, and check that both branches of guidance were called."""
-    branches = {"conditional": conditional, "unconditional": unconditional}
+    choices = oracle.adapter.condition_choices
+    branches = {"conditional": choices(conditional), "unconditional": choices(unconditional)}
     seen: set[str] = set()
     for call in oracle.calls:
         # With a perfect denoiser, a deterministic scheduler keeps its first noise. So each step must be the training
@@ -246,27 +248,23 @@ def _compare_calls(oracle: _Oracle, conditional: Tensors, unconditional: Tensors
 
 
 def _match_branches(
-    oracle: _Oracle, call: _DenoiserCall, branches: dict[str, Tensors], noise: torch.Tensor
+    oracle: _Oracle, call: _DenoiserCall, branches: dict[str, list[Tensors]], noise: torch.Tensor
 ) -> tuple[tuple[str, ...], dict[str, float]]:
     """Find which branches of guidance a call fits best, and return them with the error of each argument.
 
-    A pipeline runs the two branches one after the other, or as one batch in either order.
+    A pipeline runs the two branches one after the other, or as one batch in either order. `branches` lists the forms
+    in which training gives each one's conditioning, and the call may match any of them.
     """
     names = tuple(branches)
     orders = [(name,) for name in names] if call.batch_size == 1 else [names, names[::-1]]
-    errors = {}
+    matches = []
     for order in orders:
-        batch = {}
-        for key in branches["conditional"]:
-            batch[key] = torch.cat([branches[name][key] for name in order])
-        errors[order] = _argument_errors(call, oracle.training_inputs(batch, call.level, noise, len(order)))
-
-    def total_error(order: tuple[str, ...]) -> float:
-        # Infinite errors are capped, so that the other arguments can still tell two orders apart.
-        return sum(min(error, 1e9) for error in errors[order].values())
-
-    best = min(errors, key=total_error)
-    return best, errors[best]
+        for samples in itertools.product(*(branches[name] for name in order)):
+            batch = {key: torch.cat([sample[key] for sample in samples]) for key in samples[0]}
+            inputs = oracle.training_inputs(batch, call.level, noise, len(order))
+            matches.append((order, _argument_errors(call, inputs)))
+    # Infinite errors are capped, so that the other arguments can still tell two orders apart.
+    return min(matches, key=lambda match: sum(min(error, 1e9) for error in match[1].values()))
 
 
 def _argument_errors(call: _DenoiserCall, training: dict[str, Any]) -> dict[str, float]:

@@ -5,6 +5,7 @@ for random weights.
 """
 
 import inspect
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,11 @@ Weights = Mapping[str, torch.Tensor]
 # run in fp32. The rule ignores the device and the precision policy, so that every job of a sweep shares one cache.
 _BF16_FROM_PARAMETERS = 1_000_000_000
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+# The networks that diffusers lacks, which an index lists under the library "vidtune". Each is imported on first use.
+OWN_CLASSES = {
+    "EasyAnimateV3Transformer": "vidtune.models.easyanimate_v3.transformer",
+    "EasyAnimateV3VAE": "vidtune.models.easyanimate_v3.vae",
+}
 
 
 class Parts(ABC):
@@ -159,7 +165,7 @@ class Parts(ABC):
             name: The component's name.
 
         Returns:
-            A class of diffusers or transformers.
+            A class of diffusers or transformers, or one of the few networks that vidtune implements itself.
 
         Raises:
             UserError: The pipeline has no such component, or its class is from another library. A model folder must
@@ -168,6 +174,8 @@ class Parts(ABC):
         if name not in self.names:
             raise UserError(f"{self} has no {name} in its model_index.json. Give a complete pipeline folder.")
         library, class_name = self.index[name]
+        if library == "vidtune" and class_name in OWN_CLASSES:
+            return pkgutil.resolve_name(f"{OWN_CLASSES[class_name]}:{class_name}")
         found = getattr(_LIBRARIES.get(library), class_name, None)
         if not inspect.isclass(found):
             raise UserError(f"{self} needs {library}.{class_name} for its {name}, which is not a stock class.")

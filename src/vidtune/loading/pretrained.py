@@ -23,7 +23,7 @@ from vidtune.errors import UserError
 from vidtune.loading.parts import LazyWeights, Parts, Weights, bundled
 from vidtune.utils.files import copy_file, read_json
 from vidtune.utils.modules import CPU
-from vidtune.utils.tensor_files import StoredTensors, shard_files
+from vidtune.utils.tensor_files import StoredTensors, index_name, shard_files
 
 # Some repositories keep half-precision copies beside their weights, such as model.fp16.safetensors.
 _VARIANT = re.compile(r"\.(fp16|bf16)\b")
@@ -54,7 +54,7 @@ class FolderParts(Parts):
     def weight_files(self, name: str) -> list[Path]:
         """List a model's safetensors files. A half-precision variant is used only if the plain file is missing."""
         folder = self.folder / name
-        stem = "diffusion_pytorch_model" if issubclass(self.part_class(name), diffusers.ModelMixin) else "model"
+        stem = self._stem(name)
         files = shard_files(folder, stem)
         if len(files) == 1 and not files[0].is_file():
             for precision in ("bf16", "fp16"):
@@ -92,7 +92,7 @@ class FolderParts(Parts):
         # transformers has renamed tensors since these encoders were released, and only it knows how.
         files = self.weight_files(name)
         StoredTensors.open(files)  # This explains a damaged file, where transformers would crash.
-        variant = _VARIANT.search(files[0].name)
+        variant = None if self._is_sharded(name) else _VARIANT.search(files[0].name)
         is_small = sum(path.stat().st_size for path in files) < _PROGRESS_BAR_FROM_BYTES
         with contextlib.redirect_stderr(io.StringIO()) if is_small else contextlib.nullcontext():
             model, report = self.part_class(name).from_pretrained(
@@ -116,7 +116,7 @@ class FolderParts(Parts):
         return [digest(path) for path in (*self._config_files(name), *weight_files)]
 
     def place(self, name: str, folder: Path) -> None:
-        """Copy the component's configs and weights into `folder`, the weights without any variant suffix.
+        """Copy the component's configs and weights into `folder`, a single file without its variant suffix.
 
         They are never linked: a write, or a change of permissions, would pass through a link to the base model.
         """
@@ -125,7 +125,7 @@ class FolderParts(Parts):
             copy_file(path, folder / path.name)
         if self.has_weights(name):
             for path in self.weight_files(name):
-                copy_file(path, folder / _VARIANT.sub("", path.name))
+                copy_file(path, folder / (path.name if self._is_sharded(name) else _VARIANT.sub("", path.name)))
 
     def placed_bytes(self, name: str) -> int:
         """Return the size of the component's weight files."""
@@ -135,6 +135,14 @@ class FolderParts(Parts):
         if not self._config_files(name):
             raise UserError(f"{self.folder / name} is missing. Download the model again.")
         return self.part_class(name).from_pretrained(self.folder / name)
+
+    def _stem(self, name: str) -> str:
+        """Return the name that the model's library gives its file of weights, without any suffix."""
+        return "diffusion_pytorch_model" if issubclass(self.part_class(name), diffusers.ModelMixin) else "model"
+
+    def _is_sharded(self, name: str) -> bool:
+        """Return whether an index lists the model's files. They keep the names that it gives, even a variant's."""
+        return (self.folder / name / index_name(self._stem(name))).is_file()
 
     def _config_files(self, name: str) -> list[Path]:
         """List the component's files that are not weights: its configs and vocabularies."""
@@ -168,17 +176,21 @@ class HubParts(FolderParts):
         try:
             return super().weight_files(name)
         except UserError:
-            _download(self.origin, self.commit, [f"{name}/*.safetensors"])
+            self._download_files(name, [path.name for path in shard_files(self.folder / name, self._stem(name))])
             return super().weight_files(name)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
         """Identify a component by its repository and commit, so that its weights need not be downloaded."""
         return [self.origin, self.commit, name]
 
+    def _download_files(self, name: str, files: list[str]) -> None:
+        """Download these files of a component's folder. One that the repository lacks is passed over."""
+        _download(self.origin, self.commit, [f"{name}/{file}" for file in files], ignored=[])
+
 
 def download_configs(repo: str, revision: str | None) -> Path:
     """Download a repository's configs and vocabularies, but no weights, and return the snapshot's folder."""
-    return _download(repo, revision, _CONFIG_PATTERNS)
+    return _download(repo, revision, _CONFIG_PATTERNS, ignored=_VARIANT_PATTERNS)
 
 
 def is_downloaded(repo: str, part: str) -> bool:
@@ -187,13 +199,13 @@ def is_downloaded(repo: str, part: str) -> bool:
     return isinstance(index, str) and any(Path(index).parent.glob(f"{part}/*.safetensors"))
 
 
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(repo: str, revision: str | None, patterns: list[str], ignored: list[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
             repo,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=_VARIANT_PATTERNS,
+            ignore_patterns=ignored,
             # Given a commit, huggingface_hub 1.x would try to list its files on the hub even in offline mode.
             local_files_only=huggingface_hub.is_offline_mode(),
         )
@@ -210,7 +222,7 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     except Exception as error:
         # Each transport (httpx, xet, the disk) has errors of its own, and they all have one remedy.
         raise UserError(
-            f"Downloading {', '.join(patterns)} from {repo} failed: {error}\n"
+            f"Downloading from {repo} failed: {error}\n"
             f"Check the connection and the free space in {huggingface_hub.constants.HF_HUB_CACHE} (HF_HOME moves it), "
             "then run the command again."
         ) from error

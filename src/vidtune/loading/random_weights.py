@@ -16,7 +16,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
-from vidtune.loading.parts import LazyWeights, Parts, Weights
+from vidtune.loading.parts import OWN_CLASSES, LazyWeights, Parts, Weights
 from vidtune.loading.pretrained import FolderParts
 from vidtune.utils import randomness
 
@@ -55,7 +55,7 @@ class DescribedParts(RandomParts):
         index = {"_class_name": description["pipeline"]}
         for name, part in self._parts.items():
             library = "diffusers" if hasattr(diffusers, part["class"]) else "transformers"
-            index[name] = [library, part["class"]]
+            index[name] = ["vidtune" if part["class"] in OWN_CLASSES else library, part["class"]]
         super().__init__(origin, index | description["pipeline_config"])
 
     def stored_config(self, name: str) -> dict[str, Any]:

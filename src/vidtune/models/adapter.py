@@ -10,10 +10,11 @@ diffusers pipeline. The rest of vidtune knows no family. A clip passes through t
     sample = unconditional(sample)  # Only if condition dropout picks this sample.
     x0 = clean_latents(sample, generator)
     noisy, target, timestep = ...  # From x0, random noise and `objective()`.
+    sample = random.choice(condition_choices(sample))
 
     # In each step, for each micro-batch, on the training device.
     inputs = denoiser_inputs(noisy, timestep, sample, dtype)
-    loss = mse(predict(model, inputs, noisy.shape), target)
+    loss(predict(model, inputs, noisy.shape), batch)  # By default, the mean squared error against the target.
 
 In shapes, B is the batch size, C the number of latent channels, and T, H and W the latent's frames, height and width.
 """
@@ -22,6 +23,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
@@ -29,7 +31,7 @@ import torch
 from torch import nn
 
 from vidtune.loading.parts import Parts
-from vidtune.objectives import Objective
+from vidtune.objectives import Objective, weighted_error
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 # The pipeline's frozen components by their names in model_index.json, such as `encoders["vae"]` and
@@ -119,6 +121,7 @@ class Adapter(ABC):
             returns, so that cached entries are made again.
         denoiser_options: The names of the `model.options` that encoding does not depend on. Runs that differ only in
             these share a cache.
+        shard_exports: Whether an exported denoiser may be split into several files, as diffusers' loader allows.
     """
 
     pipelines: tuple[str, ...]
@@ -139,6 +142,7 @@ class Adapter(ABC):
 
     encoding_version = 1
     denoiser_options: tuple[str, ...] = ()
+    shard_exports = True
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -242,6 +246,20 @@ class Adapter(ABC):
         """
         return sample
 
+    def condition_choices(self, sample: Tensors) -> list[Tensors]:
+        """List the forms in which training may give a sample's conditioning. Each step draws one, all equally likely.
+
+        Override this if the model learns both with and without some input, such as an image embedding that the
+        pipeline passes in only some of its steps.
+
+        Args:
+            sample: One encoded sample. Do not change it in place.
+
+        Returns:
+            Samples with the same keys and shapes. By default the only one is `sample` itself.
+        """
+        return [sample]
+
     def clean_latents(self, sample: Tensors, generator: torch.Generator) -> torch.Tensor:
         """Return the clean latent x0 that one sample is noised from.
 
@@ -310,9 +328,26 @@ class Adapter(ABC):
             shape: [B, C, T, H, W] of the noisy latents.
 
         Returns:
-            The prediction [B, C, T, H, W], which the loss compares with the objective's target.
+            The prediction [B, C, T, H, W], which `loss` compares with the objective's target. Any further channels,
+            such as a learned variance, come after these and need a `loss` that takes them.
         """
         return self.unpack(model(**inputs, return_dict=False)[0], shape)
+
+    def loss(self, prediction: torch.Tensor, batch: Tensors) -> torch.Tensor:
+        """Compute the loss of a micro-batch. Training, its metrics and the held-out loss all use this one.
+
+        `vidtune plan` traces this method on fake tensors, so it must not read a tensor's values or keep a tensor.
+
+        Args:
+            prediction: What `predict` returned.
+            batch: The conditioning, with `noisy` and `target` [B, C, T, H, W], and `timestep` and `weight` [B].
+
+        Returns:
+            The sum of each sample's loss times its `weight`, as an fp32 scalar. By default a sample's loss is its mean
+            squared error, without the `given_frames`.
+        """
+        given = self.given_frames
+        return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
 
     # Parameter selection, parallelism, memory and speed.
 
@@ -462,6 +497,13 @@ class Adapter(ABC):
         default, since `vidtune.load_lora` knows only those two prefixes.
         """
         return stock_denoiser_name([self.denoiser])
+
+    def finish_export(self, folder: Path) -> None:  # noqa: B027
+        """Rearrange an export in place, if the family's own code reads another layout than diffusers writes.
+
+        Args:
+            folder: A pipeline in diffusers' layout, or a folder that holds only the denoiser's subfolder.
+        """
 
     def lora_loader_options(self) -> dict[str, Any]:
         """Say what the pipeline's `load_lora_weights` needs in order to put a LoRA on this denoiser.

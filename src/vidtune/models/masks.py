@@ -5,7 +5,7 @@ pixels that the model may see to false, in place.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -14,15 +14,22 @@ from vidtune.types import Clip
 
 # Draws a whole number between two bounds, both included.
 RandInt = Callable[[int, int], int]
+MaskKind = Callable[[torch.Tensor, RandInt], None]
 
 
 class MaskMix:
-    """A distribution over the kinds of mask. `weights` gives their relative frequencies, or is None for the default."""
+    """A distribution over the kinds of mask.
 
-    def __init__(self, weights: dict[str, float] | None) -> None:
+    Args:
+        weights: The relative frequency of each kind, or None for `DEFAULT_WEIGHTS`.
+        kinds: The function that draws each kind, by name, or None for `KINDS`.
+    """
+
+    def __init__(self, weights: dict[str, float] | None, kinds: Mapping[str, MaskKind] | None = None) -> None:
+        self.kinds = kinds or KINDS
         self.weights = DEFAULT_WEIGHTS if weights is None else weights
         for kind in self.weights:
-            require_choice("model.options.masks", kind, KINDS)
+            require_choice("model.options.masks", kind, self.kinds)
         values = self.weights.values()
         in_range = all(isinstance(value, int | float) and 0 <= value < math.inf for value in values)
         if not in_range or not any(values):
@@ -38,11 +45,11 @@ class MaskMix:
         def randint(low: int, high: int) -> int:
             return int(torch.randint(low, max(low, high) + 1, (), generator=generator))
 
-        kinds = list(KINDS)
+        kinds = list(self.kinds)
         weights = torch.tensor([float(self.weights.get(kind, 0)) for kind in kinds])
         chosen = kinds[int(torch.multinomial(weights, 1, generator=generator))]
         hidden = torch.ones(clip.bucket, dtype=torch.bool)
-        KINDS[chosen](hidden, randint)
+        self.kinds[chosen](hidden, randint)
         return hidden[None, None]
 
 
