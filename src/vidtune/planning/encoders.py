@@ -60,13 +60,14 @@ class FrozenComponents:
         """Estimate the peak bytes of activations while the VAE encodes or decodes one clip of the bucket's size.
 
         Most VAEs work through a clip a few frames at a time, which makes a long clip slow to trace. So two short clips
-        are traced, and the peak is extrapolated linearly from them. With `tiled`, they are the size of one tile.
+        are traced, and the peak is extrapolated linearly from them. With `tiled`, or if the VAE's own config turns
+        tiling on, they are the size of one tile.
         """
         vae = self._adapter.parts.empty("vae")
         geometry = self._adapter.geometry()
         height, width = bucket.height, bucket.width
         full_size_clips = 0
-        if tiled:
+        if tiled or getattr(vae, "use_tiling", False):
             self._adapter.tile_vae(vae)
             tile_height = getattr(vae, "tile_sample_min_height", math.inf)
             tile_width = getattr(vae, "tile_sample_min_width", math.inf)
@@ -77,8 +78,8 @@ class FrozenComponents:
             full_size_clips = 4 if decoding else 1
 
         stride = geometry.frame_step * math.ceil(4 / geometry.frame_step)
-        short = min(bucket.frames, 1 + 2 * stride)
-        longer = min(bucket.frames, 1 + 3 * stride)
+        short = min(bucket.frames, geometry.frames_within(1 + 2 * stride))
+        longer = min(bucket.frames, geometry.frames_within(1 + 3 * stride))
         trace = self._trace_decoding if decoding else self._trace_encoding
         with fake_tensor_mode(), torch.no_grad():
             fill_with_fakes(vae)

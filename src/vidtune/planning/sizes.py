@@ -27,7 +27,7 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
     quantized = {f"{name}.weight" for name in meta.quantizable()} if quantization else set()
     owners = {}
     for block_name, block in meta.blocks.items():
-        for name, _ in block.named_parameters(block_name):
+        for name, _ in (*block.named_parameters(block_name), *block.named_buffers(block_name)):
             owners[name] = block_name
 
     # These count bytes by owner, which is a block's name or `_ROOT`.
@@ -46,7 +46,9 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
             optimizer_bytes += repeats.get(owner, 1) * state_bytes(optimizer, parameter.numel(), parameter.dtype)
         else:
             frozen[owner] += parameter.nbytes
-    frozen[_ROOT] += sum(buffer.nbytes for buffer in meta.model.buffers())
+    # Buffers are never swapped or gathered with their block, so they all count as the root's.
+    for name, buffer in meta.model.named_buffers():
+        frozen[_ROOT] += repeats.get(owners.get(name, _ROOT), 1) * buffer.nbytes
 
     def in_full_model(sizes: Counter[str]) -> int:
         return sum(repeats.get(owner, 1) * size for owner, size in sizes.items())
