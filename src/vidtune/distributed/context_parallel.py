@@ -2,12 +2,13 @@
 
 From the first block to the last, each rank holds some of the tokens. For self-attention, an all-to-all exchanges those
 for all the tokens of some of the heads, and a second all-to-all exchanges them back. Neither the tokens nor the heads
-have to divide evenly among the ranks.
+have to divide evenly among the ranks. A GroupNorm over the tokens exchanges only its statistics.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,25 +47,28 @@ class ContextParallel:
         self._cp_size = dist.cp_size
         self._cp_rank = dist.rank % dist.cp_size
         self._group: distributed.ProcessGroup | None = None
-        self._heads_by_rank = _split_sizes(plan.heads, dist.cp_size)
         # The token counts of the current micro-batch, over all streams and for the video alone. Its backward pass runs
         # before the next micro-batch replaces them.
         self._tokens_by_rank: list[int] = []
         self._video_tokens_by_rank: list[int] = []
 
-    def wrap_blocks(self, blocks: Sequence[nn.Module]) -> None:
+    def wrap_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         """Make the first block split the tokens among the ranks, and the last one gather the video's tokens again.
 
-        Every rank must call this, because the first call creates the process groups.
+        `blocks` are by name, in the order in which they run. Every rank must call this, because the first call creates
+        the process groups.
         """
         # The planner traces one rank's work in a single process, which needs no group because it sends nothing.
         if self._group is None and self._world_size > 1:
             self._group, _ = distributed.new_subgroups(self._cp_size, timeout=COLLECTIVE_TIMEOUT)
-        for block in blocks:
+        for index, (block_name, block) in enumerate(blocks.items()):
             signature = inspect.signature(type(block).forward)
-            is_first = block is blocks[0]
-            is_last = block is blocks[-1]
+            is_first = index == 0
+            is_last = index == len(blocks) - 1
             block.forward = functools.partial(self._run_block, block.forward, signature, is_first, is_last)
+            for name, module in block.named_modules(prefix=block_name):
+                if isinstance(module, nn.GroupNorm) and re.search(self.plan.attention, name):
+                    module.forward = functools.partial(self._group_norm, module)  # type: ignore[method-assign]
 
     def wrap_attention(self, kernel: Kernel) -> Kernel:
         """Return an attention kernel that attends over the tokens of the whole group.
@@ -73,21 +77,42 @@ class ContextParallel:
         """
 
         def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-            batch, _, local_tokens, width = value.shape
-            local_heads = self._heads_by_rank[self._cp_rank]
+            batch, heads, local_tokens, width = value.shape
+            heads_by_rank = _split_sizes(heads, self._cp_size)
+            local_heads = heads_by_rank[self._cp_rank]
+            # If the blocks get each frame as a sample of its own, one attention may still span several frames.
+            frames = local_tokens // self._tokens_by_rank[self._cp_rank]
+            tokens_by_rank = [frames * tokens for tokens in self._tokens_by_rank]
 
             # Exchange all heads of this rank's tokens for this rank's heads of all tokens.
             qkv = torch.stack([query.to(value.dtype), key.to(value.dtype), value])
-            shapes = [(3, batch, local_heads, tokens, width) for tokens in self._tokens_by_rank]
-            qkv_of_all_tokens = torch.cat(self._all_to_all(qkv.split(self._heads_by_rank, dim=2), shapes), dim=3)
+            shapes = [(3, batch, local_heads, tokens, width) for tokens in tokens_by_rank]
+            qkv_of_all_tokens = torch.cat(self._all_to_all(qkv.split(heads_by_rank, dim=2), shapes), dim=3)
 
             output = kernel(*qkv_of_all_tokens, **options)
 
             # Exchange them back.
-            output_shapes = [(batch, heads, local_tokens, width) for heads in self._heads_by_rank]
-            return torch.cat(self._all_to_all(output.split(self._tokens_by_rank, dim=2), output_shapes), dim=1)
+            output_shapes = [(batch, count, local_tokens, width) for count in heads_by_rank]
+            return torch.cat(self._all_to_all(output.split(tokens_by_rank, dim=2), output_shapes), dim=1)
 
         return attend
+
+    def _group_norm(self, norm: nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
+        """Normalize `x`, [B, channels, this rank's video tokens], by the mean and variance of all ranks' tokens."""
+        groups = x.float().unflatten(1, (norm.num_groups, -1))
+        own = torch.stack(torch.var_mean(groups, dim=(2, 3), correction=0, keepdim=True))
+        of_each_rank = self._all_to_all([own] * self._cp_size, [own.shape] * self._cp_size)
+
+        # The variance of the whole is the mean of the ranks' variances plus the variance of their means.
+        total = sum(self._video_tokens_by_rank)
+        parts = [(count / total, *part) for count, part in zip(self._video_tokens_by_rank, of_each_rank, strict=True)]
+        mean = sum(share * part_mean for share, _, part_mean in parts)
+        variance = sum(share * (part_variance + (part_mean - mean) ** 2) for share, part_variance, part_mean in parts)
+
+        normalized = ((groups - mean) * (variance + norm.eps) ** -0.5).flatten(1, 2)
+        if norm.affine:
+            normalized = normalized * norm.weight[:, None] + norm.bias[:, None]
+        return normalized.to(x.dtype)
 
     def _run_block(
         self,
@@ -126,7 +151,7 @@ class ContextParallel:
         self._video_tokens_by_rank = by_stream[0]
         self._tokens_by_rank = [sum(counts) for counts in zip(*by_stream, strict=True)]
         if 0 in self._video_tokens_by_rank:
-            raise UserError(f"A clip has fewer tokens than strategy.context_parallel={self._cp_size}. Lower it.")
+            raise UserError(f"A clip has too few tokens for strategy.context_parallel={self._cp_size}. Lower it.")
 
     def _local_slice(self, value: Any, axis: int) -> Any:
         """Return this rank's tokens of a tensor, or of each tensor in a tuple."""

@@ -89,7 +89,7 @@ def parallelize(
         if block_offload:
             block_offload.attach(block)
     if context:
-        context.wrap_blocks(list(meta.blocks.values()))
+        context.wrap_blocks(meta.blocks)
     return offload
 
 
