@@ -5,7 +5,7 @@ import torch
 
 import vidtune
 from harness import slow
-from miniatures import ALL, FAMILIES
+from miniatures import ALL, FAMILIES, V3, family
 from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.jobs import check
 from vidtune.models.encoders import ModelEncoder
@@ -25,6 +25,7 @@ FAULTS = {
     "SwappedTimeIds": (["svd_i2v"], ("input added_time_ids",)),
     "ScaledImage": ([name for name in ALL if "_i2v" in name or name == "wan_ti2v_image"], LATENTS),
     "WrongUnconditional": (["wan_t2v", "cogvideox_t2v", "svd_i2v"], ("input encoder_hidden_states",)),
+    "ImageInEveryStep": ([V3], ("input clip_attention_mask",)),
     "OtherExpert": (["wan_t2v_two_experts"], ("noise range",)),
 }
 
@@ -58,7 +59,7 @@ def test_check_passes_with_options(jobs, miniature, option):
     ],
 )
 def test_check_finds_a_planted_fault(jobs, fault, miniature):
-    adapter = f"model.adapter=planted.{fault}_{miniature.partition('_')[0]}"
+    adapter = f"model.adapter=planted.{fault}_{family(miniature)}"
     assert failures(jobs, miniature, adapter) & set(FAULTS[fault][1])
 
 

@@ -41,7 +41,7 @@ def stock_video(pipe, clip, frames, side):
         arguments |= {"image": first, "fps": 8, "max_guidance_scale": 2.5}
     else:
         arguments |= {"prompt": PROMPT, "negative_prompt": NEGATIVE, "guidance_scale": 2.5}
-    if "ImageToVideo" in kind:
+    if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = first
     if "Inpaint" in kind:
         helper = diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint.get_image_to_video_latent
@@ -68,7 +68,7 @@ def sampled(config, dtypes=Precision()):  # noqa: B008
 )
 def test_a_sample_is_what_the_stock_pipeline_makes(jobs, miniature):
     config = jobs.config(miniature, *asking(jobs, miniature))
-    pipe = diffusers.DiffusionPipeline.from_pretrained(config.model.path)
+    pipe = miniatures.stock_pipeline(miniature, config.model.path)
     wanted = stock_video(pipe, jobs.clips / "0.mp4", config.data.frames, config.data.size[0])
     assert wanted.std() > 2
     assert np.abs(sampled(config) - wanted).max() < 0.6

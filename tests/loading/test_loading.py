@@ -145,7 +145,7 @@ def test_another_family_is_refused_with_its_presets(jobs, folder_of):
         ({"config.json": '{"_class_name": "WanModel"}'}, "Wan's original format"),
         ({"transformer/1000/mp_rank_00_model_states.pt": ""}, "SAT format.*THUDM/CogVideoX-5b"),
         ({"svd_xt.safetensors": ""}, "single-file format"),
-        ({"model_index.json": "{}", "transformer/config.json": '{"_class_name": "Transformer3DModel"}'}, "V3.*V5.1"),
+        ({"model_index.json": "{}", "transformer/config.json": '{"_class_name": "Transformer3DModel"}'}, "V2 or V4"),
         ({"transformer/config.json": '{"_class_name": "EasyAnimateTransformer3DModel"}'}, "original.*-diffusers"),
         ({"notes.txt": ""}, "no model_index.json"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vidtune
-from miniatures import ALL
+from miniatures import ALL, V3
 from vidtune.config.search import group_options
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.attention import route_attention
@@ -12,6 +12,7 @@ from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.evaluation.adapter_check import sample_clip
+from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
 from vidtune.models.encoders import ModelEncoder
 from vidtune.models.factory import open_adapter
 from vidtune.models.masks import KINDS, MaskMix
@@ -34,6 +35,9 @@ PARAMETERS = {
     "easyanimate7b_inp": 6_814_670_912,
     "easyanimate12b": 11_799_056_960,
     "easyanimate12b_inp": 11_799_265_856,
+    "easyanimate_v3_512": 1_538_364_704,
+    "easyanimate_v3_768": 1_538_364_704,
+    "easyanimate_v3_960": 1_538_364_704,
     "svd": 1_524_623_082,
     "svd_xt": 1_524_623_082,
 }
@@ -67,7 +71,9 @@ def backward_once(adapter, model):
     noisy = adapter.clean_latents(sample, generator)
     inputs = adapter.denoiser_inputs(noisy, torch.tensor([0.7]), sample, torch.float32)
     prediction = adapter.predict(model, inputs, noisy.shape)
-    assert prediction.shape == noisy.shape
+    # A model with a learned variance returns that after its prediction.
+    outputs = 2 if isinstance(adapter, EasyAnimateV3) else 1
+    assert prediction.shape == torch.cat([noisy] * outputs, dim=1).shape
     prediction.square().sum().backward()
 
 
@@ -81,10 +87,13 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
     largest = max(float(gradient.abs().max()) for gradient in gradients.values())
     # A softmax over one token leaves only rounding in the gradient of its logit.
     alive = {name for name, gradient in gradients.items() if gradient.abs().max() > 2e-8 * largest}
+    if miniature == V3:
+        # A key's bias shifts all logits alike, so its gradient is only rounding. Upstream trains it all the same.
+        alive |= {name for name in gradients if name.endswith("to_k.bias")}
     assert set(resolve_selection(jobs.config(miniature).select, adapter, model).parameters) == alive
 
 
-@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"])
+@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v", V3])
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []
     model = MetaDenoiser.create(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)

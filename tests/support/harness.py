@@ -165,7 +165,7 @@ class Jobs:
             "data=folder",
             f"data.path={self.clips}",
             f"data.size=[{side},{side}]",
-            f"data.frames={4 if miniature.startswith('svd') else 9}",
+            f"data.frames={miniatures.frames(miniature)}",
             "data.fps=8",
             "train.steps=2",
             "train.batch_size=2",

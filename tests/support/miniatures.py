@@ -8,15 +8,37 @@ import torch
 
 import vidtune
 from vidtune.loading.random_weights import DescribedParts
+from vidtune.models.easyanimate_v3.pipeline import EasyAnimateV3Pipeline
 
 _DESCRIPTIONS = Path(vidtune.__file__).parent / "models" / "miniatures"
 ALL = sorted(path.stem for path in _DESCRIPTIONS.glob("*.json"))
 FAMILIES = ["wan_t2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"]
-PRESETS = {"wan": "wan1_3b", "cogvideox": "cogvideox5b", "easyanimate": "easyanimate7b", "svd": "svd"}
+PRESETS = {
+    "wan": "wan1_3b",
+    "cogvideox": "cogvideox5b",
+    "easyanimate": "easyanimate7b",
+    "svd": "svd",
+    "easyanimate_v3": "easyanimate_v3_512",
+}
+V3 = "easyanimate_v3_inpaint"
+
+
+def family(name):
+    return "easyanimate_v3" if name == V3 else name.partition("_")[0]
 
 
 def preset(name):
-    return PRESETS[name.partition("_")[0]]
+    return PRESETS[family(name)]
+
+
+def frames(name):
+    """A short length that the family accepts."""
+    return {"svd": 4, "easyanimate_v3": 8}.get(family(name), 9)
+
+
+def stock_pipeline(name, folder):
+    """The pipeline in a folder, loaded as a user of that family loads it."""
+    return (EasyAnimateV3Pipeline if name == V3 else diffusers.DiffusionPipeline).from_pretrained(folder)
 
 
 def save(name, folder, wide=False):
@@ -35,7 +57,8 @@ def save(name, folder, wide=False):
         else:
             parts[part] = kind(kind.config_class(**config)).eval()
     _tame(parts["vae"])
-    getattr(diffusers, description["pipeline"])(**parts, **description["pipeline_config"]).save_pretrained(folder)
+    pipeline = EasyAnimateV3Pipeline if name == V3 else getattr(diffusers, description["pipeline"])
+    pipeline(**parts, **description["pipeline_config"]).save_pretrained(folder)
     return folder
 
 
@@ -44,7 +67,7 @@ def _widen(config):
     if "ffn_dim" in config:
         config |= {"ffn_dim": 256, "freq_dim": 64} | ({"added_kv_proj_dim": 64} if "image_dim" in config else {})
     else:
-        config |= {key: 64 for key in ("time_embed_dim", "ofs_embed_dim") if key in config}
+        config |= {key: 64 for key in ("time_embed_dim", "ofs_embed_dim", "cross_attention_dim") if key in config}
 
 
 @torch.no_grad()

@@ -28,20 +28,23 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
 
     Returns:
         The adapter of the shorter model, the LoRA settings for the layers that remain, and the name prefixes of the
-        blocks that were left out.
+        modules that were left out.
     """
     parts = adapter.parts
     lora = selection.lora
-    prefixes = [f"{name}." for name in find_blocks(parts.empty(adapter.denoiser), adapter)]
+    whole = parts.empty(adapter.denoiser)
+    prefixes = [f"{name}." for name in find_blocks(whole, adapter)]
     if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes):
         return adapter, lora, []
 
-    depth = _first_trained_block(prefixes, selection) + 1
-    dropped = prefixes[depth:]
+    abridged = AbridgedParts(parts, adapter.denoiser, _first_trained_block(prefixes, selection) + 1)
+    # Layers outside the blocks can go with them, such as those of the skip connections between blocks.
+    kept = dict(abridged.empty(adapter.denoiser).named_modules())
+    dropped = [f"{name}." for name, _ in whole.named_modules() if name not in kept and name.rpartition(".")[0] in kept]
     if lora:
-        targets = [name for name in lora.targets if not name.startswith(tuple(dropped))]
+        targets = [name for name in lora.targets if name in kept]
         lora = dataclasses.replace(lora, targets=targets)
-    return type(adapter)(AbridgedParts(parts, adapter.denoiser, depth), **options), lora, dropped
+    return type(adapter)(abridged, **options), lora, dropped
 
 
 def _first_trained_block(prefixes: list[str], selection: Selection) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,13 +16,15 @@ from vidtune.denoiser.lora import FILE_NAME, Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.lora import load_lora, write_lora
+from vidtune.loading.parts import LazyWeights, Weights
 from vidtune.loading.pretrained import FolderParts
 from vidtune.models.adapter import Adapter
-from vidtune.utils.tensor_files import save_tensors, write_shards
+from vidtune.utils.tensor_files import save_tensors, stream_tensors, write_shards
 
 COMFYUI_LORA = "comfyui_lora.safetensors"
 COMFYUI_MODEL = "comfyui_model.safetensors"
 _IMPORTS = "import diffusers, torch"
+_WEIGHTS_STEM = "diffusion_pytorch_model"
 
 
 @dataclass
@@ -62,7 +64,21 @@ class ExportFormat(ABC):
         if parts.commit and source == parts.origin:
             arguments.append(f"revision={parts.commit!r}")
         arguments += [*overrides, f"dtype={dtype}"]
-        return f"pipe = diffusers.{self.adapter.pipeline_class().__name__}.from_pretrained({', '.join(arguments)})"
+        return f"pipe = {_public_name(self.adapter.pipeline_class())}.from_pretrained({', '.join(arguments)})"
+
+    @property
+    def _imports(self) -> str:
+        """The line that imports what `_from_pretrained_line` uses."""
+        return "import torch, vidtune" if _is_own(self.adapter.pipeline_class()) else _IMPORTS
+
+
+def _is_own(model_class: type) -> bool:
+    return model_class.__module__.startswith("vidtune.")
+
+
+def _public_name(model_class: type) -> str:
+    """Return the name by which a user's code refers to the class of a pipeline or a denoiser."""
+    return f"{'vidtune' if _is_own(model_class) else 'diffusers'}.{model_class.__name__}"
 
 
 def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> ExportFormat:
@@ -106,11 +122,11 @@ class PipelineFormat(ExportFormat):
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Read the exported denoiser a block at a time."""
-        return open_on_demand(self.adapter, FolderParts.open(folder), self.adapter.denoiser, device)
+        return _open_denoiser(folder, self.adapter, device)
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the folder with `from_pretrained`."""
-        return [_IMPORTS, self._from_pretrained_line(folder, dtype)]
+        return [self._imports, self._from_pretrained_line(folder, dtype)]
 
 
 class DenoiserFormat(ExportFormat):
@@ -119,19 +135,19 @@ class DenoiserFormat(ExportFormat):
     def write(self, folder: Path) -> None:
         """Write the trained denoiser, with any LoRA merged in."""
         _write_denoiser(folder, self.adapter, self.trained)
+        self.adapter.finish_export(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Read the exported denoiser a block at a time."""
-        parts = FolderParts(str(folder), self.adapter.parts.index, folder)
-        return open_on_demand(self.adapter, parts, self.adapter.denoiser, device)
+        return _open_denoiser(folder, self.adapter, device)
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its subfolder, and the base pipeline around it."""
         denoiser = self.adapter.denoiser
-        class_name = self.adapter.parts.part_class(denoiser).__name__
+        class_name = _public_name(self.adapter.parts.part_class(denoiser))
         return [
-            _IMPORTS,
-            f"model = diffusers.{class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
+            self._imports,
+            f"model = {class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
             self._from_pretrained_line(self.adapter.parts.origin, dtype, f"{denoiser}=model"),
         ]
 
@@ -171,9 +187,11 @@ class LoraFormat(ExportFormat):
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the base pipeline, and then the LoRA."""
-        lines = [_IMPORTS, self._from_pretrained_line(self.adapter.parts.origin, dtype)]
+        lines = [self._imports, self._from_pretrained_line(self.adapter.parts.origin, dtype)]
         if not self._has_stock_loader:
-            return ["import vidtune", *lines, f"vidtune.load_lora(pipe, {folder!r})"]
+            if not _is_own(self.adapter.pipeline_class()):
+                lines.insert(0, "import vidtune")
+            return [*lines, f"vidtune.load_lora(pipe, {folder!r})"]
         options = "".join(f", {key}={value!r}" for key, value in self.adapter.lora_loader_options().items())
         return [*lines, f"pipe.load_lora_weights({folder!r}, weight_name={self.file!r}{options})"]
 
@@ -200,7 +218,8 @@ class ComfyModelFormat(ExportFormat):
     def write(self, folder: Path) -> None:
         """Write the weights, and beside them the config that diffusers needs to load the file."""
         adapter = self.adapter
-        tensors = {str(adapter.original_name(name)): tensor for name, tensor in merged_weights(adapter, self.trained)}
+        weights = merged_weights(adapter, self.trained)
+        tensors = {str(adapter.original_name(name)): tensor for name, tensor in weights.items()}
         save_tensors(tensors, folder / COMFYUI_MODEL)
         adapter.parts.empty(adapter.denoiser).save_config(folder)
 
@@ -234,6 +253,7 @@ def write_pipeline(folder: Path, adapter: Adapter, trained: Selection) -> None:
         "_diffusers_version": diffusers.__version__,
     }
     (folder / "model_index.json").write_text(json.dumps(index, indent=2))
+    adapter.finish_export(folder)
 
 
 def other_components_bytes(adapter: Adapter) -> int:
@@ -243,22 +263,34 @@ def other_components_bytes(adapter: Adapter) -> int:
 
 def _write_denoiser(folder: Path, adapter: Adapter, trained: Selection) -> None:
     adapter.parts.empty(adapter.denoiser).save_config(folder / adapter.denoiser)
-    write_shards(folder / adapter.denoiser, "diffusion_pytorch_model", merged_weights(adapter, trained))
+    weights = merged_weights(adapter, trained)
+    if adapter.shard_exports:
+        write_shards(folder / adapter.denoiser, _WEIGHTS_STEM, weights.items())
+    else:
+        stream_tensors(weights, folder / adapter.denoiser / f"{_WEIGHTS_STEM}.safetensors")
 
 
-def merged_weights(adapter: Adapter, trained: Selection) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the denoiser's tensors by name, one at a time, with trained values in place and any LoRA merged in.
+def _open_denoiser(folder: Path, adapter: Adapter, device: torch.device) -> nn.Module:
+    """Open an export's denoiser as the base model's class, since `finish_export` may have renamed that in the files."""
+    return open_on_demand(adapter, FolderParts(str(folder), adapter.parts.index, folder), adapter.denoiser, device)
+
+
+def merged_weights(adapter: Adapter, trained: Selection) -> Weights:
+    """Return the denoiser's tensors, each read on demand, with trained values in place and any LoRA merged in.
 
     Changed tensors are fp32, since half precision would round small changes away. The rest keep their stored dtype.
     """
     parts = adapter.parts
     adapted = {f"{target}.weight" for target in trained.lora.targets} if trained.lora else set()
-    for name, tensor in parts.weights(adapter.denoiser, parts.empty(adapter.denoiser)).items():
-        if name in trained.initial:
-            tensor = trained.initial[name]
+    base = parts.weights(adapter.denoiser, parts.empty(adapter.denoiser))
+
+    def read(name: str) -> torch.Tensor:
+        tensor = trained.initial[name] if name in trained.initial else base[name]
         if trained.lora and name in adapted:
             tensor = _merge_lora(tensor.float(), name.removesuffix(".weight"), trained.lora, trained.initial)
-        yield name, tensor
+        return tensor
+
+    return LazyWeights(base, read)
 
 
 def _merge_lora(weight: torch.Tensor, layer: str, lora: Lora, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -47,8 +47,11 @@ _EASYANIMATE = "a V5.1 repository whose name ends in -diffusers, with model=easy
 def require_diffusers_format(folder: Path, origin: str) -> None:
     """Raise `UserError` unless `folder` holds a diffusers pipeline. For a known format, say what to use instead."""
     denoiser_class = _configured_class(folder / "transformer")
-    if denoiser_class in ("Transformer3DModel", "HunyuanTransformer3DModel"):
-        raise UserError(f"{origin} is EasyAnimate V4, V3 or older, which diffusers cannot load. Use {_EASYANIMATE}.")
+    if denoiser_class in ("Transformer3DModel", "HunyuanTransformer3DModel") and not is_easyanimate_v3(folder):
+        raise UserError(
+            f"{origin} is EasyAnimate V1, V2 or V4, which vidtune does not train.\n"
+            f"Use a V3 repository with model=easyanimate_v3_512, or {_EASYANIMATE}."
+        )
     if (folder / "model_index.json").is_file():
         return
     if denoiser_class == "EasyAnimateTransformer3DModel":
@@ -63,6 +66,12 @@ def require_diffusers_format(folder: Path, origin: str) -> None:
         f"{origin} has no model_index.json, so it is not a pipeline in diffusers' format.\n"
         "Set model.path to the folder that holds model_index.json, the denoiser's folder and vae/."
     )
+
+
+def is_easyanimate_v3(folder: Path) -> bool:
+    """Return whether `folder` holds EasyAnimate V3, the only version whose motion modules have global attention."""
+    config = folder / "transformer" / "config.json"
+    return config.is_file() and read_json(config).get("basic_block_type") == "global_motionmodule"
 
 
 def _configured_class(folder: Path) -> str | None:

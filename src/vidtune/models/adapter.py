@@ -62,7 +62,8 @@ class TokenPlan(NamedTuple):
         tables: The names of the block's arguments that have an entry for each video token, such as a rotary
             embedding, each with the axis that counts the tokens.
         attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
-            to each other.
+            to each other. Their input may fold a further axis, such as frames, out of the batch and into the tokens. It
+            may also match a GroupNorm of [B, channels, tokens], which then takes its statistics from all ranks' tokens.
     """
 
     heads: int

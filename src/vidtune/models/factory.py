@@ -14,6 +14,7 @@ from vidtune.loading.parts import Parts, bundled
 from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, wrong_family
 from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
 from vidtune.models.adapter import Adapter
+from vidtune.models.easyanimate_v3 import release
 
 # The tiny pretrained model that ships with the package, and is used when `model.path` is unset. scripts/toy makes it.
 TOY = Path(__file__).parent / "toy"
@@ -57,11 +58,11 @@ def _open_pretrained(path: str, revision: str | None) -> FolderParts:
     if not Path(path).is_absolute():
         snapshot = download_configs(path, revision)
         require_diffusers_format(snapshot, path)
-        return HubParts.open(snapshot, path)
+        return release.corrected(HubParts.open(snapshot, path))
     if revision is not None:
         raise UserError(f"model.revision={revision} has no effect on the folder {path}. Remove it.")
     require_diffusers_format(Path(path), path)
-    return FolderParts.open(Path(path))
+    return release.corrected(FolderParts.open(Path(path)))
 
 
 def _import_adapter_class(path: str) -> type[Adapter]:

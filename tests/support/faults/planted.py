@@ -10,6 +10,7 @@ from vidtune import UserError
 from vidtune.models.cogvideox import CogVideoX
 from vidtune.models.common import tokenize
 from vidtune.models.easyanimate import EasyAnimate
+from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
 from vidtune.objectives import Mix
@@ -44,18 +45,19 @@ class TextPadding:
     """Each family with another's treatment of padding."""
 
     def encode_text(self, encoders, caption):
-        text = super().encode_text(encoders, caption)["text"]
+        sample = super().encode_text(encoders, caption)
+        text = sample["text"]
         tokens = tokenize(encoders, caption, text.shape[1])
         if isinstance(self, Wan):
             return {"text": encoders["text_encoder"](tokens.input_ids, tokens.attention_mask)[0]}
-        return {"text": text * tokens.attention_mask[..., None]}
+        return sample | {"text": text * tokens.attention_mask[..., None]}
 
 
 class MaskPolarity:
     def denoiser_inputs(self, noisy, timestep, sample, dtype):
         inputs, channels = super().denoiser_inputs(noisy, timestep, sample, dtype), noisy.shape[1]
         if "inpaint_latents" in inputs:
-            mask, video = inputs["inpaint_latents"].split([1, channels], dim=1)
+            mask, video = inputs["inpaint_latents"].tensor_split([-channels], dim=1)
             return inputs | {"inpaint_latents": torch.cat([self.vae.scaling_factor - mask, video], dim=1)}
         latents, mask, image = inputs["hidden_states"].split([channels, 4, channels], dim=1)
         return inputs | {"hidden_states": torch.cat([latents, 1 - mask, image], dim=1)}
@@ -81,6 +83,13 @@ class ScaledImage:
 class WrongUnconditional:
     def unconditional(self, sample):
         return sample | {"text": torch.zeros_like(sample["text"])} if "text" in sample else sample
+
+
+class ImageInEveryStep:
+    """Never trains without the image embedding, which the pipeline withholds in half of its steps."""
+
+    def condition_choices(self, sample):
+        return [sample]
 
 
 class OtherExpert:
@@ -143,7 +152,13 @@ class KilledByTheKernel:
         return super().predict(model, inputs, shape)
 
 
-_FAMILIES = {"wan": Wan, "cogvideox": CogVideoX, "easyanimate": EasyAnimate, "svd": SVD}
+_FAMILIES = {
+    "wan": Wan,
+    "cogvideox": CogVideoX,
+    "easyanimate": EasyAnimate,
+    "easyanimate_v3": EasyAnimateV3,
+    "svd": SVD,
+}
 
 
 def __getattr__(name):
