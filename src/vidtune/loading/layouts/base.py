@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 
 class Source(NamedTuple):
@@ -29,10 +28,13 @@ class Layout:
     Attributes:
         name: What users call it, as in "the file is in {name}".
         source: Takes the model, on the meta device, and a name in its state dict.
+        is_unneeded: Takes the model and a stored name that none of its tensors comes from. It says whether files in
+            this layout are known to hold that tensor although the model does without it.
     """
 
     name: str
-    source: Callable[[nn.Module, str], Source]
+    source: Callable[[Any, str], Source]
+    is_unneeded: Callable[[Any, str], bool] = lambda model, key: False
 
 
 def rename(name: str, substitutions: Mapping[str, str]) -> str:
@@ -40,3 +42,8 @@ def rename(name: str, substitutions: Mapping[str, str]) -> str:
     for pattern, replacement in substitutions.items():
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def third_of_qkv(projection: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return the function that takes the rows of "q", "k" or "v" from the weight or bias of a fused projection."""
+    return lambda fused: fused.unflatten(0, (3, -1))["qkv".index(projection)]

@@ -1,4 +1,7 @@
-"""The names that Wan's own code, and so ComfyUI, gives to the tensors of its models."""
+"""The names that Wan's own code, and so ComfyUI, gives to the tensors of its denoisers and VAEs."""
+
+import re
+from typing import Any
 
 from vidtune.loading.layouts.base import Layout, Source, rename
 
@@ -24,6 +27,23 @@ _DENOISER_NAMES = {
     r"\.ffn\.net\.2\.": ".ffn.2.",
     r"\.norm2\.": ".norm3.",
 }
+# These apply to both VAEs, once the down and up blocks have been renumbered.
+_VAE_NAMES = {
+    r"\.norm1\.": ".residual.0.",
+    r"\.conv1\.": ".residual.2.",
+    r"\.norm2\.": ".residual.3.",
+    r"\.conv2\.": ".residual.6.",
+    r"\.conv_shortcut\.": ".shortcut.",
+    r"\.mid_block\.resnets\.0\.": ".middle.0.",
+    r"\.mid_block\.attentions\.0\.": ".middle.1.",
+    r"\.mid_block\.resnets\.1\.": ".middle.2.",
+    r"\.conv_in\.": ".conv1.",
+    r"\.norm_out\.": ".head.0.",
+    r"\.conv_out\.": ".head.2.",
+    r"^quant_conv\.": "conv1.",
+    r"^post_quant_conv\.": "conv2.",
+}
+_VAE_BLOCK = re.compile(r"(encoder|decoder)\.(down|up)_blocks\.(\d+)\.(?:resnets\.(\d+)|\w+sampler(?:s\.0)?)\.(.+)")
 
 
 def original_denoiser_name(name: str) -> str:
@@ -31,4 +51,23 @@ def original_denoiser_name(name: str) -> str:
     return rename(name, _DENOISER_NAMES)
 
 
+def _vae_source(vae: Any, name: str) -> Source:
+    """Wan lists a block's residual layers and its resampler together, with the resampler last."""
+    if found := _VAE_BLOCK.fullmatch(name):
+        half, direction, block_number, resnet, rest = found.groups()
+        blocks = vae.get_submodule(f"{half}.{direction}_blocks")
+        block = int(block_number)
+        layer = int(resnet) if resnet else len(blocks[block].resnets)
+        if vae.config.is_residual:
+            # This is the 2.2 VAE, which has one list for each block.
+            name = f"{half}.{direction}samples.{block}.{direction}samples.{layer}.{rest}"
+        else:
+            # The 2.1 decoder has a single list for all its blocks.
+            earlier = sum(len(one.resnets) + 1 for one in blocks[:block])
+            name = f"{half}.{direction}samples.{earlier + layer}.{rest}"
+    # So has the 2.1 encoder, which diffusers numbers in the same way.
+    return Source(rename(name.replace(".down_blocks.", ".downsamples."), _VAE_NAMES))
+
+
 DENOISER = Layout("Wan's original layout", lambda model, name: Source(original_denoiser_name(name)))
+VAE = Layout("Wan's original layout", _vae_source)
