@@ -2,8 +2,8 @@
 
 Only the names in `__all__` are public. They serve two purposes:
 
-- To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `load_runs`, `load_lora`
-  and `UserError`. See docs/python.md.
+- To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `load_runs`,
+  `load_lora` and `UserError`. See docs/python.md.
 - To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
 """
 
@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vidtune.api import Plan, load_runs, plan, train
+    from vidtune.api import Plan, load_runs, plan, sample, train
     from vidtune.config.compose import compose
     from vidtune.config.schema import Config
     from vidtune.errors import UserError
@@ -46,13 +46,14 @@ __all__ = [
     "load_lora",
     "load_runs",
     "plan",
+    "sample",
     "train",
 ]
 
 # The module that defines each public name. It is imported on first use, so that the command line can start
 # without loading torch.
 _MODULES = {
-    "api": ("Plan", "load_runs", "plan", "train"),
+    "api": ("Plan", "load_runs", "plan", "sample", "train"),
     "config.compose": ("compose",),
     "config.schema": ("Config",),
     "errors": ("UserError",),

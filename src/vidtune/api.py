@@ -1,13 +1,13 @@
 """The functions for scripts and notebooks. Like the command line, they run each job in child processes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config
-from vidtune.launch import launcher, training
+from vidtune.launch import launcher, sampling, training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
@@ -86,6 +86,57 @@ def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
     """
     answer = launcher.run_job("plan", resolve_config(config), config_dirs)
     return Plan(**{member.name: answer[member.name] for member in fields(Plan)})
+
+
+def sample(
+    source: Run | str | Path,
+    *overrides: str,
+    prompts: str | Sequence[str] | None = None,
+    images: str | Path | Sequence[str | Path] | None = None,
+    best: bool = False,
+    base: bool = True,
+    out: str | Path | None = None,
+    processes: int | None = None,
+    config_dirs: Iterable[str | Path] = (),
+) -> list[Path]:
+    """Generate videos from a run or from a base model, as `vidtune sample` does.
+
+    For example, `sample(run, "validation.seed=7", prompts=["a kite rises"], processes=2)`.
+
+    Args:
+        source: A run, the folder of a run or of one checkpoint, or `"model=PRESET"` for a base model with no run.
+        *overrides: As on the command line. The `validation.*` keys set the size, the seed and the guidance.
+        prompts: The prompt of each video. The default is the run's validation prompts.
+        images: The first frame of each video, for an image-to-video model.
+        best: Whether to take the run's checkpoint with the lowest held-out loss, and not its newest.
+        base: Whether to make each of a run's videos with the base model too, and a third that shows both.
+        out: A new or empty folder for the videos. The default is a new one in the run folder, or under `outputs/`.
+        processes: The number of GPUs, which share each video where the model allows it. The default is one.
+        config_dirs: Folders from which the job can import a model adapter, as with `--config-dir`.
+
+    Returns:
+        The paths of the videos. Under torchrun, only the first rank gets them.
+
+    Raises:
+        UserError: If a setting is invalid or a video cannot be made.
+    """
+    if isinstance(source, Run):
+        source = source.dir
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    if isinstance(images, str | Path):
+        images = [images]
+    answer = sampling.sample(
+        source if isinstance(source, str) else str(absolute_path(str(source))),
+        overrides,
+        {"prompts": list(prompts) if prompts else None, "images": images or None},
+        best=best,
+        base=base,
+        out=absolute_path(str(out)) if out else None,
+        processes=processes,
+        config_dirs=list(config_dirs),
+    )
+    return [Path(video) for video in answer.get("videos", [])]
 
 
 def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":

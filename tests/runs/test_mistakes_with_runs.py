@@ -5,6 +5,7 @@ import gc
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,9 +14,9 @@ import vidtune
 from harness import ROOT, Jobs, forked_command, largest_difference, saved_steps, steps_of, trained_weights
 from vidtune.checkpoint.format import delete_checkpoint, open_checkpoint
 from vidtune.cli import run_verbs
-from vidtune.cli.stored_run import choose_checkpoint, config_to_resume
 from vidtune.config.changes import changes
 from vidtune.config.stored import override_stored
+from vidtune.launch.stored_run import choose_checkpoint, config_to_resume
 from vidtune.runs import records
 from vidtune.runs.folder import held_out_losses
 
@@ -53,7 +54,9 @@ def resume(jobs, run, *overrides):
 
 
 def chosen(verb, *arguments):
-    return choose_checkpoint(verb, run_verbs.parse(verb, list(map(str, arguments))), run_verbs._EXPORT_KEYS)
+    options = run_verbs.parse(verb, list(map(str, arguments)))
+    folder, keys = Path(options.run), run_verbs._EXPORT_KEYS
+    return choose_checkpoint(verb, folder, options.best, options.overrides, options.config_dir, keys)
 
 
 def files_in(folder):

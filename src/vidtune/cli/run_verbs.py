@@ -1,6 +1,7 @@
 """The verbs that take a run folder: resume, sample, export and report.
 
-They read the config that the run saved, so later edits to conf/ do not affect them.
+They read the config that the run saved, so later edits to conf/ do not affect them. `sample` also takes a base
+model in place of a run.
 """
 
 import argparse
@@ -9,32 +10,16 @@ from typing import Any, NamedTuple
 
 from vidtune.cli import config_verbs
 from vidtune.cli.help import verb_parser
-from vidtune.cli.stored_run import choose_checkpoint, config_to_resume
 from vidtune.config.search import outside_dirs
-from vidtune.errors import UserError
-from vidtune.launch import launcher
+from vidtune.launch import launcher, sampling
+from vidtune.launch.stored_run import choose_checkpoint, config_to_resume, no_run_folder
 from vidtune.reporting.page import write_report
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
-# The flags of `vidtune sample` that replace the `validation.*` key of the same name.
-_SAMPLE_SETTINGS = (
-    "prompts",
-    "images",
-    "negative_prompt",
-    "samples",
-    "seed",
-    "inference_steps",
-    "guidance",
-    "size",
-    "frames",
-)
-# The keys that have an effect on an export, and on sampling. Their verbs refuse to override any other.
+# The keys that have an effect on an export. An override of any other is refused.
 _EXPORT_KEYS = ("model",)
-_SAMPLE_KEYS = (
-    *("model", "data", "precision", "memory.chunks", "memory.vae"),
-    *(f"validation.{name}" for name in _SAMPLE_SETTINGS),
-)
+_CHECKPOINT_HELP = "a run folder, which stands for its newest intact checkpoint, or the folder of one checkpoint in it"
 
 
 class RunVerb(NamedTuple):
@@ -70,6 +55,7 @@ def _resume(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help=f"{_CHECKPOINT_HELP}; or model=PRESET, to sample a base model with no run")
     _add_checkpoint_flags(parser)
     parser.add_argument(
         "--prompt",
@@ -106,23 +92,33 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=absolute_path,
         metavar="DIR",
-        help="a new or empty folder for the videos (default: sampled/step-N in the run folder)",
+        help="a new or empty folder for the videos (default: sampled/step-N in the run folder, or outputs/DATE/TIME "
+        "for a base model)",
+    )
+    parser.add_argument(
+        "--processes",
+        type=int,
+        metavar="N",
+        help="the number of GPUs, which share each video and the weights where the model allows it, and otherwise "
+        "divide the videos among them (default: 1, or the ranks that torchrun has started)",
     )
 
 
 def _sample(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint, config = choose_checkpoint("sample", options, _SAMPLE_KEYS)
-    if run is None and options.out is None:
-        raise _no_run_folder(checkpoint)
-    settings = {key: getattr(options, key) for key in _SAMPLE_SETTINGS if getattr(options, key) is not None}
-    if options.images:
-        settings["images"] = [str(image) for image in options.images]
-    out = str(options.out) if options.out else None
-    arguments = {"checkpoint": checkpoint, "out": out, "base": options.base, "settings": settings}
-    return launcher.run_job("sample", config, options.config_dir, **arguments)
+    return sampling.sample(
+        options.run,
+        options.overrides,
+        {name: getattr(options, name) for name in sampling.SETTINGS},
+        best=options.best,
+        base=options.base,
+        out=options.out,
+        processes=options.processes,
+        config_dirs=options.config_dir,
+    )
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=absolute_path, help=_CHECKPOINT_HELP)
     _add_checkpoint_flags(parser)
     parser.add_argument(
         "--format",
@@ -146,11 +142,13 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint, config = choose_checkpoint("export", options, _EXPORT_KEYS)
+    run, checkpoint, config = choose_checkpoint(
+        "export", options.run, options.best, options.overrides, options.config_dir, _EXPORT_KEYS
+    )
     out = options.out
     if out is None:
         if run is None:
-            raise _no_run_folder(checkpoint)
+            raise no_run_folder(checkpoint)
         out = run.dir / (f"export-{options.format}" if options.format else "export")
     arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
     return launcher.run_job("export", config, options.config_dir, **arguments)
@@ -181,11 +179,6 @@ VERBS = {
 
 
 def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run",
-        type=absolute_path,
-        help="a run folder, which stands for its newest intact checkpoint, or the folder of one checkpoint in it",
-    )
     parser.add_argument("--best", action="store_true", help="take the checkpoint with the lowest held-out loss")
     _add_config_flags(parser, example="model.path=FOLDER for a base model that has moved")
 
@@ -202,7 +195,3 @@ def _add_config_flags(parser: argparse.ArgumentParser, example: str) -> None:
         help="the folder that holds the run's model adapter, if that is neither built in nor an installed plugin; "
         "its code is imported and run",
     )
-
-
-def _no_run_folder(checkpoint: str) -> UserError:
-    return UserError(f"{checkpoint} is not in a run folder, where the result would go. Give a new folder with --out.")

@@ -17,6 +17,7 @@ MAX_SIDE = 16_384
 MAX_FPS = 1000
 MAX_SOURCE_FPS = 1_000_000
 MAX_SAMPLES = 10_000
+MAX_CONTEXT_PARALLEL = 8
 # For keys on which a vast value costs nothing, and may have been chosen to mean "never" or "all".
 VAST = 10**15
 # For a key on which any value that fp32 can hold is a fair experiment.

@@ -21,6 +21,7 @@ from vidtune.config.ranges import (
     FINITE,
     FP32_RANGE,
     IMAGE_FILE,
+    MAX_CONTEXT_PARALLEL,
     MAX_FPS,
     MAX_FRAMES,
     MAX_SAMPLES,
@@ -297,7 +298,7 @@ class StrategyConfig:
         "The number of ranks over which context parallelism, or sequence parallelism, splits each clip's tokens. It "
         "must divide the number of processes, and 1 turns it off.",
         example="2",
-        range=between(1, 8),
+        range=between(1, MAX_CONTEXT_PARALLEL),
     )
     stage: int | None = setting(
         None,

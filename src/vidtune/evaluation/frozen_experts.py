@@ -32,7 +32,7 @@ class FrozenExperts:
         self._models: dict[str, nn.Module] = {}
         # This is measured now, before any of the node's ranks has loaded its copy.
         self._needed = host_bytes(adapter, compute) * ranks_that_sample(config, videos, dist.local_world_size)
-        self._has_room = self._needed <= MAX_HOST_SHARE * _spare_host_bytes(config, dist.local_world_size)
+        self._has_room = host_has_room(config, self._needed, dist.local_world_size)
 
     def __getitem__(self, name: str) -> nn.Module:
         if name not in self._models:
@@ -58,6 +58,11 @@ def host_bytes(adapter: Adapter, compute: torch.dtype) -> int:
 def ranks_that_sample(config: Config, videos: int, local_world_size: int) -> int:
     """Return the most ranks of one node that get one of the videos, and so hold a copy of the frozen experts."""
     return min(local_world_size, videos * config.strategy.context_parallel)
+
+
+def host_has_room(config: Config, size: int, local_world_size: int) -> bool:
+    """Return whether this node can hold `size` more bytes of weights for block swap."""
+    return size <= MAX_HOST_SHARE * _spare_host_bytes(config, local_world_size)
 
 
 def _spare_host_bytes(config: Config, local_world_size: int) -> float:

@@ -65,6 +65,7 @@ class Sampler:
         # The recorded embeddings of each video that this rank samples.
         own_indices = range(dist.dp_rank, len(requests), dist.dp_size)
         self._embeddings: dict[int, Tensors] = {index: {} for index in own_indices}
+        self._leads_group = dist.rank % dist.cp_size == 0
         self._failures: list[str] = []
         self._needs_tiles = False
 
@@ -81,15 +82,18 @@ class Sampler:
                 self._embeddings = {index: store.cache.read(_CACHE_STAGE, key) or {} for index, key in keys.items()}
                 for index in self._record_missing_embeddings():
                     store.cache.write(_CACHE_STAGE, keys[index], self._embeddings[index])
-            else:
+            elif self._leads_group:
                 self._record_missing_embeddings()
             for name in {"vae", *self._adapter.denoisers()} - {self._adapter.denoiser}:
                 parts.weights(name, parts.empty(name))  # This downloads them now if they are not on this machine.
+        if not (store and store.cache):
+            self._share_embeddings_in_group()
 
-    def denoise(self, live: SyncedForward, rehearsal: bool = False) -> dict[int, Latents]:
+    def denoise(self, live: SyncedForward, rehearsal: bool = False, keep_going: bool = True) -> dict[int, Latents]:
         """Run the denoising loop for this rank's videos, and return the latents that this rank should decode, by index.
 
         A rehearsal takes only a few steps of this rank's largest video, to find out early whether sampling fits.
+        Without `keep_going`, the first failure is raised as a UserError.
         """
         experts = FrozenExperts(self._config, self._adapter, self._dist, live.compute, len(self.requests))
         denoiser = _PipelineDenoiser(live, experts, _arguments_in_compute_dtype(live))
@@ -103,11 +107,11 @@ class Sampler:
         latents = {}
         for index in indices:
             request = self.requests[index]
-            with self._collect_failure(f"Sampling {request.video.file}", live):
+            with self._collect_failure(f"Sampling {request.video.file}", live, keep_going):
                 latents[index] = self._pipeline.run(request, self._embeddings[index], denoiser, steps)
         live.finish()
         # All ranks of a context-parallel group hold the same result, and one is enough to decode it.
-        return latents if self._dist.rank % self._dist.cp_size == 0 else {}
+        return latents if self._leads_group else {}
 
     def decode(self, latents: Iterable[tuple[int, Latents]]) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each video's index with its pixels, uint8 [F, H, W, 3]. A video that fails is left out.
@@ -149,6 +153,15 @@ class Sampler:
                 self._encoder.release()
         return missing
 
+    def _share_embeddings_in_group(self) -> None:
+        """Send the first rank's embeddings to the rest of its context-parallel group, which then loads no encoder."""
+        dist = self._dist
+        if dist.cp_size > 1:
+            leader = dist.dp_rank * dist.cp_size
+            receivers = range(leader, leader + dist.cp_size) if self._leads_group else ()
+            sent = [self._embeddings if rank in receivers else {} for rank in range(dist.world_size)]
+            self._embeddings = dist.all_to_all(sent)[leader]
+
     def _cache_key(self, index: int, store: SampleStore) -> str:
         request = self.requests[index]
         validation = self._config.validation
@@ -174,11 +187,15 @@ class Sampler:
         return decode_latents(self._encoder.loaded["vae"], latents, size)
 
     @contextlib.contextmanager
-    def _collect_failure(self, doing: str, live: SyncedForward | None = None) -> Iterator[None]:
+    def _collect_failure(
+        self, doing: str, live: SyncedForward | None = None, keep_going: bool = True
+    ) -> Iterator[None]:
         """Turn an exception into a message for `failures`, unless the other ranks could not go on after it."""
         try:
             yield
         except Exception as error:
+            if not keep_going:
+                raise UserError(describe_failure(doing, error)) from error
             if live and live.inside and self._forward_is_collective():
                 raise  # The other ranks are inside a collective call that this one will never make.
             self._failures.append(describe_failure(doing, error))
@@ -217,8 +234,8 @@ class _PipelineDenoiser:
         return torch.cat(predictions).float()
 
     def _predict(self, name: str, inputs: dict[str, Any]) -> torch.Tensor:
-        if name == self._live.adapter.denoiser:
-            return self._live.call(lambda model: model(**inputs)[0])
+        if name in self._live.models:
+            return self._live.call(lambda model: model(**inputs)[0], name)
         return self._frozen_experts[name](**inputs)[0]
 
     def _take_row(self, key: str, value: Any, row: int, batch_size: int) -> Any:

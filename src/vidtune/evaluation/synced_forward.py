@@ -1,7 +1,7 @@
 """Keeps the ranks' forward passes in step during evaluation, when some ranks have more work than others."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -12,6 +12,9 @@ from vidtune.distributed.context import DistContext
 from vidtune.models.adapter import Adapter
 
 Result = TypeVar("Result")
+
+# What a rank asks for, in place of a denoiser's number, once it has no work left.
+_DONE = -1
 
 
 @dataclass
@@ -26,6 +29,7 @@ class SyncedForward:
         adapter: Its adapter.
         dist: The ranks that share it.
         compute: The compute dtype.
+        experts: The pipeline's other denoisers by name, if they are loaded in the same way as `model`.
         inside: Whether a forward pass is under way. It stays true if the pass raised, which may have left the other
             ranks waiting inside theirs.
     """
@@ -34,24 +38,32 @@ class SyncedForward:
     adapter: Adapter
     dist: DistContext
     compute: torch.dtype
+    experts: Mapping[str, nn.Module] = field(default_factory=dict)
     inside: bool = False
 
-    def call(self, use: Callable[[nn.Module], Result]) -> Result:
-        """Return `use(model)`. `use` must call the model exactly once."""
-        self._any_rank_busy(busy=True)
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """The denoisers that `call` can run, by name."""
+        return {self.adapter.denoiser: self.model, **self.experts}
+
+    def call(self, use: Callable[[nn.Module], Result], name: str | None = None) -> Result:
+        """Return `use(model)`, with the denoiser `name` if one is given. `use` must call the model exactly once."""
+        name = name or self.adapter.denoiser
+        self._wait_for_turn(list(self.models).index(name))
         self.inside = True
-        result = use(self.model)
+        result = use(self.models[name])
         self.inside = False
         return result
 
     def finish(self) -> None:
         """Run the cheapest possible forward pass for as long as another rank has work. Every rank must call this."""
-        while self._any_rank_busy(busy=False):
-            dummy = MicroBatch([], padding_sample(self.adapter, self.adapter.objective()))
-            dummy.loss(self.model, self.adapter, self.dist.device, self.compute)
+        self._wait_for_turn(_DONE)
 
-    def _any_rank_busy(self, busy: bool) -> bool:
-        """Tell the other ranks whether this one has work, and learn whether any has. This is a collective call."""
-        if self.dist.world_size == 1:
-            return busy
-        return bool(self.dist.all_reduce_sum(torch.tensor(int(busy), device=self.dist.device)))
+    def _wait_for_turn(self, wanted: int) -> None:
+        """Run dummy passes of the denoisers that other ranks ask for, until it is the turn of the one `wanted`.
+
+        All ranks must gather the same denoiser's weights, so of those that they ask for, the last one goes first.
+        """
+        while (turn := self.dist.all_reduce_max(wanted)[0]) != wanted:
+            dummy = MicroBatch([], padding_sample(self.adapter, self.adapter.objective()))
+            dummy.loss(list(self.models.values())[turn], self.adapter, self.dist.device, self.compute)

@@ -1,18 +1,22 @@
-"""`vidtune sample`: generates videos from a checkpoint, and from the base model for comparison."""
+"""`vidtune sample`: generates videos from a checkpoint and from its base model, or from a base model alone.
+
+Every rank runs this. The encoders, the denoiser and the VAE's decoder are loaded in turn, so they never share a GPU.
+"""
 
 import dataclasses
 import functools
 import itertools
+import math
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from vidtune.checkpoint.format import Checkpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
@@ -20,84 +24,118 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_validation
 from vidtune.data import video
 from vidtune.data.items import DatasetItem
+from vidtune.denoiser.attention import SMALL_SHAPE, KernelChoice, choose_kernel
 from vidtune.denoiser.build import MetaDenoiser
-from vidtune.denoiser.precision import PACKED_BYTES, apply_autocast, resolve_precision
+from vidtune.denoiser.precision import Precision, resolve_precision
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.evaluation.denoisers import DenoiserLoader
+from vidtune.evaluation.parallelism import choose_parallelism, room_for_weights
 from vidtune.evaluation.pipeline import Latents
-from vidtune.evaluation.requests import plan_requests
-from vidtune.evaluation.sampler import Sampler
-from vidtune.evaluation.synced_forward import SyncedForward
-from vidtune.memory.block_swap import load_blocks_on_demand
-from vidtune.memory.chunking import chunk_block
+from vidtune.evaluation.requests import SampleRequest, plan_requests
+from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.models.adapter import Adapter
+from vidtune.models.factory import open_adapter
+from vidtune.planning.tracing import trace_attention_shape
 from vidtune.runs.folder import step_name
 from vidtune.runs.records import SampleIndex
 from vidtune.training.dataset import TrainingDataset
+from vidtune.types import Bucket
 from vidtune.utils import console
+from vidtune.utils.console import activity
 from vidtune.utils.host_memory import free_memory
 from vidtune.utils.outputs import Output
 
-# A denoiser that would take more than this share of the GPU's free memory is read a block at a time instead.
-_MAX_RESIDENT_SHARE = 0.7
 # The keys of `validation` whose flags are not simply their own names.
 _FLAG_NAMES = {"prompts": "prompt", "images": "image"}
+_MEMORY_ADVICE = "If memory ran out, lower --size or --frames, or add --processes or memory.stream_frozen=true."
+
+
+class _VideoFiles(NamedTuple):
+    """The MP4 files of one request, as their contents by name."""
+
+    request: int
+    contents: dict[str, bytes]
 
 
 def run(
     config: Config,
-    checkpoint: str,
+    checkpoint: str | None,
     out: str | None = None,
     base: bool = True,
     settings: Mapping[str, Any] | None = None,
+    context_parallel: int | None = None,
 ) -> dict[str, object]:
-    """Sample from a checkpoint, in one process.
+    """Sample from a checkpoint, or from a base model.
 
     Args:
-        config: The config of the run that the checkpoint belongs to.
-        checkpoint: A checkpoint's folder, or a run folder, which stands for its newest complete checkpoint.
+        config: The config of the model, or of the run that the checkpoint belongs to. With `strategy=auto`, the job
+            decides whether to shard the weights.
+        checkpoint: A checkpoint's folder, or a run folder, which stands for its newest complete checkpoint. With None,
+            only the base model is sampled, and `out` must be given.
         out: A new or empty folder for the videos. The default is under `sampled/` in the run folder.
         base: Whether to make each video with the base model too, and a third that shows both side by side.
         settings: Values that replace keys of `config.validation`.
+        context_parallel: The number of ranks that share each video. By default, as many as the model allows.
 
     Returns:
-        The fields that `--json` prints.
+        The fields that `--json` prints, on the first rank.
     """
-    saved = open_checkpoint(Path(checkpoint))
     dist = DistContext.initialize()
-    if dist.world_size > 1:
-        raise UserError("`vidtune sample` runs in one process. Start it without torchrun or `accelerate launch`.")
-    with _output_folder(out, saved) as (folder, scratch):
-        adapter = open_verified_base(config, saved)
-        sampler = _build_sampler(config, adapter, dist, settings or {})
+    saved = _open_on_every_rank(Path(checkpoint), dist) if checkpoint else None
+    step = saved.step if saved else 0
+    with ExitStack() as stack:
+        # Only the first rank has to be able to reach the folder.
+        if dist.rank == 0:
+            folder, scratch = stack.enter_context(_output_folder(out, saved))
+        else:
+            folder = scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        adapter = open_verified_base(config, saved) if saved else open_adapter(config.model)
+        config, requests = _plan_videos(config, adapter, dist, settings or {})
+        sampler, loader = _divide_work(config, adapter, dist, requests, context_parallel)
+        selections = {f"step {step}": saved.selection()} if saved else {}
+        if base or not saved:
+            selections["the base model"] = Selection([])
+
+        activity.note("running the encoders")
         sampler.prepare(None)
         _raise_first_failure(sampler.failures())
 
-        selections = {f"step {saved.step}": saved.selection()}
-        if base:
-            selections["the base model"] = Selection([])
         latents_by_model = []
         for name, selection in selections.items():
-            console.say(f"Sampling {len(sampler.requests)} of {sampler.requests[0].clip.bucket} from {name}")
-            latents_by_model.append(_denoise(config, adapter, dist, selection, sampler))
+            console.say(f"Sampling {len(requests)} of {requests[0].clip.bucket} from {name}")
+            activity.note(f"sampling from {name}")
+            latents_by_model.append(_denoise(loader, selection, sampler))
             free_memory()
 
-        paths = _write_videos(sampler, latents_by_model, SampleIndex(folder, saved.step, []), scratch)
-    _raise_first_failure(sampler.failures(), f"\nThe other videos are in {folder}." if paths else "")
+        activity.note("decoding the videos")
+        files = _gather(_encode_videos(sampler, latents_by_model, scratch), dist)
+        paths = _store_videos(files, requests, SampleIndex(folder, step, []), scratch)
+    failures = sampler.failures()
+    if dist.rank != 0:
+        return {}  # The first rank reports the failures, since it knows which videos were kept.
+    _raise_first_failure(failures, f"\nThe other videos are in {folder}." if paths else "")
     for path in paths:
         console.say(str(path))
-    return {"out": str(folder), "step": saved.step, "videos": [str(path) for path in paths]}
+    return {"out": str(folder), "step": step, "videos": [str(path) for path in paths]}
+
+
+def _open_on_every_rank(path: Path, dist: DistContext) -> Checkpoint:
+    """Open the checkpoint that the first rank finds, since a run that is still training may save another meanwhile."""
+    saved = open_checkpoint(path) if dist.rank == 0 else None
+    folder = dist.from_first_rank(saved.folder if saved else path)
+    return saved or open_checkpoint(folder)
 
 
 @contextmanager
-def _output_folder(out: str | None, checkpoint: Checkpoint) -> Iterator[tuple[Path, Path]]:
+def _output_folder(out: str | None, checkpoint: Checkpoint | None) -> Iterator[tuple[Path, Path]]:
     """Claim a folder that holds nothing yet, so that no other job's videos are overwritten, even those still to come.
 
     Yields:
         The folder, and a scratch folder on the same disk. A folder that was made here and stays empty is removed.
     """
-    folder = _new_default_folder(checkpoint) if out is None else Path(out)
+    folder = _new_default_folder(checkpoint) if checkpoint and out is None else Path(str(out))
     made_here = out is None or not os.path.lexists(folder)
     try:
         with Output(folder, "--out").claiming_folder() as scratch:
@@ -126,7 +164,9 @@ def _new_default_folder(checkpoint: Checkpoint) -> Path:
         folder = folder.with_name(f"{name}-{attempt}")
 
 
-def _build_sampler(config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]) -> Sampler:
+def _plan_videos(
+    config: Config, adapter: Adapter, dist: DistContext, settings: Mapping[str, Any]
+) -> tuple[Config, list[SampleRequest]]:
     """Apply `settings` to `config.validation`, and plan the videos. Errors name flags instead of config keys."""
     # The run's own count of samples does not apply to other prompts or images, and it may have been 0.
     samples = config.validation.samples or None
@@ -142,7 +182,7 @@ def _build_sampler(config: Config, adapter: Adapter, dist: DistContext, settings
         requests = plan_requests(config, adapter, count, functools.partial(_dataset_examples, config, adapter, dist))
     except UserError as error:
         raise UserError(re.sub(r"validation\.(\w+)", _flag_for_key, str(error))) from error
-    return Sampler(config, adapter, dist, requests, progress=True)
+    return config, requests
 
 
 def _flag_for_key(match: re.Match[str]) -> str:
@@ -158,42 +198,57 @@ def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count
         raise UserError(f"The run's dataset cannot be read, so give {wanted}.\n{error}") from error
 
 
-@torch.no_grad()
-def _denoise(
-    config: Config, adapter: Adapter, dist: DistContext, selection: Selection, sampler: Sampler
-) -> dict[int, Latents]:
-    """Load the denoiser with the weights in `selection`, and return the latents of each video by its index."""
+def _divide_work(
+    config: Config, adapter: Adapter, dist: DistContext, requests: list[SampleRequest], context_parallel: int | None
+) -> tuple[Sampler, DenoiserLoader]:
+    """Settle the precision, what each rank does and the attention kernel, and say what they are. No model is loaded."""
     precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
-    if not selection.lora:
-        # Nothing is updated here, so weights that trained need no more precision than the rest.
-        precision = dataclasses.replace(precision, trainable=precision.frozen)
-    meta = MetaDenoiser.create(adapter, selection, precision)
-    model = _load_denoiser(meta, dist.device)
-    if config.memory.chunks > 1:
-        for block in meta.blocks.values():
-            chunk_block(block, config.memory.chunks)
-    apply_autocast(model, precision.compute, dist.device)
-    return sampler.denoise(SyncedForward(model.eval(), adapter, dist, precision.compute))
+    buckets = [request.clip.bucket for request in requests]
+    tokens = [adapter.tokens(adapter.shapes(bucket)["mean"][1:]) for bucket in buckets]
+    chosen = choose_parallelism(config, adapter, dist, precision, tokens, context_parallel, room_for_weights(dist))
+    config = dataclasses.replace(config, strategy=chosen.strategy)
+    dist = dataclasses.replace(dist, cp_size=chosen.strategy.context_parallel)
+
+    attention = _choose_attention(config, adapter, dist, precision, max(buckets, key=math.prod))
+    loader = DenoiserLoader(config, adapter, dist, precision, attention.kernel, len(requests), chosen.fits)
+    sampler = Sampler(config, adapter, dist, requests, progress=dist.rank == 0)
+    lines = [f"Device: {dist.world_size} × {dist.device.type}; {precision}", f"Attention: {attention}"]
+    console.say("\n".join([*lines, *chosen.explanation]))
+    return sampler, loader
 
 
-def _load_denoiser(meta: MetaDenoiser, device: torch.device) -> nn.Module:
-    """Load the whole denoiser if it fits on the device, and otherwise read each block when it is called."""
-    quantized_bytes = PACKED_BYTES.get(str(meta.precision.quantized))
-    size = sum(value.numel() * (quantized_bytes or value.element_size()) for value in meta.model.parameters())
-    if device.type != "cuda" or size <= _MAX_RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-        return meta.materialize(device)
-    console.say(f"Its {size / 2**30:.0f} GiB do not fit this GPU, and are read a block at a time.")
-    load_blocks_on_demand(meta.model, meta.blocks, meta.value, device)
-    return meta.model
+def _choose_attention(
+    config: Config, adapter: Adapter, dist: DistContext, precision: Precision, bucket: Bucket
+) -> KernelChoice:
+    """Choose the attention kernel as training does: on a GPU, for the shape of the largest self-attention."""
+    shape = SMALL_SHAPE
+    if dist.device.type == "cuda" and config.speed.attention != "sdpa":
+        # An outside model may do what fake tensors cannot, and still sample.
+        with suppress(Exception):
+            shape = trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), precision), config, bucket)
+    return choose_kernel(config.speed.attention, shape, precision.compute, dist.device, dist.all_gather)
 
 
-def _write_videos(
-    sampler: Sampler, latents_by_model: list[dict[int, Latents]], samples: SampleIndex, scratch: Path
-) -> list[Path]:
-    """Decode and write the videos that every model could make, list them in `samples`, and return their paths.
+@torch.no_grad()
+def _denoise(loader: DenoiserLoader, selection: Selection, sampler: Sampler) -> dict[int, Latents]:
+    """Load the denoiser with the weights in `selection`, and return the latents that this rank decodes, by index."""
+    try:
+        denoiser = loader.load(selection)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"{describe_failure('Loading the denoiser', error)} {_MEMORY_ADVICE}") from error
+    try:
+        # A rank cannot go on to its next video while others wait for it inside a forward pass.
+        return sampler.denoise(denoiser, keep_going=not loader.is_collective)
+    except UserError as error:
+        raise UserError(f"{error} {_MEMORY_ADVICE}") from error
 
-    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled. Each video is
-    written in `scratch`, and moved to the folder of `samples` once it is whole.
+
+def _encode_videos(
+    sampler: Sampler, latents_by_model: list[dict[int, Latents]], scratch: Path
+) -> Iterator[_VideoFiles]:
+    """Decode those of this rank's videos that every model could make, and yield their MP4 files.
+
+    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled too.
     """
     # The versions of each video are decoded one after the other, so that only one video's pixels are held at a time.
     to_decode = []
@@ -201,7 +256,6 @@ def _write_videos(
         if all(index in latents for latents in latents_by_model):
             to_decode += [(index, latents[index]) for latents in latents_by_model]
 
-    paths = []
     for index, group in itertools.groupby(sampler.decode(to_decode), key=lambda decoded: decoded[0]):
         versions = [pixels for _, pixels in group]
         if len(versions) < len(latents_by_model):
@@ -211,17 +265,40 @@ def _write_videos(
             trained, base = versions
             by_suffix["-base"] = base
             by_suffix["-pair"] = np.concatenate([base, trained], axis=2)
-        record = sampler.requests[index].video
+        stem = Path(sampler.requests[index].video.file).stem
+        contents = {}
         for suffix, pixels in by_suffix.items():
-            path = samples.folder / f"{Path(record.file).stem}{suffix}.mp4"
-            video.write(scratch / path.name, pixels, record.fps)
-            samples.folder.mkdir(exist_ok=True)
-            paths.append((scratch / path.name).rename(path))
-        samples.videos.append(record)
+            video.write(scratch / "encoded.mp4", pixels, sampler.requests[index].video.fps)
+            contents[f"{stem}{suffix}.mp4"] = (scratch / "encoded.mp4").read_bytes()
+        yield _VideoFiles(index, contents)
+
+
+def _gather(own: Iterator[_VideoFiles], dist: DistContext) -> Iterator[_VideoFiles]:
+    """Yield every rank's files on the first rank, as they are made. Every rank must iterate to the end."""
+    while made := [files for files in dist.all_gather(next(own, None)) if files]:
+        if dist.rank == 0:
+            yield from made
+
+
+def _store_videos(
+    videos: Iterator[_VideoFiles], requests: list[SampleRequest], samples: SampleIndex, scratch: Path
+) -> list[Path]:
+    """Put the files in the folder of `samples`, list them in its index, and return their paths in the requests' order.
+
+    Each file is written in `scratch`, and moved once it is whole.
+    """
+    stored: dict[int, list[str]] = {}
+    for index, contents in videos:
+        samples.folder.mkdir(exist_ok=True)
+        for name, content in contents.items():
+            (scratch / name).write_bytes(content)
+            (scratch / name).rename(samples.folder / name)
+        stored[index] = list(contents)
+        samples.videos[:] = [requests[index].video for index in sorted(stored)]
         samples.write()
-    return paths
+    return [samples.folder / name for index in sorted(stored) for name in stored[index]]
 
 
 def _raise_first_failure(failures: list[str], note: str = "") -> None:
     if failures:
-        raise UserError(f"{failures[0]} If memory ran out, lower --size or --frames.{note}")
+        raise UserError(f"{failures[0]} {_MEMORY_ADVICE}{note}")

@@ -125,6 +125,14 @@ def trace_inference(meta: MetaDenoiser, config: Config, bucket: Bucket, gpu: boo
     return tracer.peak
 
 
+def trace_attention_shape(meta: MetaDenoiser, config: Config, bucket: Bucket) -> tuple[int, ...]:
+    """Return the queries' shape in one rank's most expensive self-attention on one sample. This uses up `meta`."""
+    _wrap_for_tracing(meta, config, dict.fromkeys(meta.blocks, "none"))
+    with _fake_loss(meta, bucket, samples=1) as compute_loss, torch.no_grad(), Tracer(gpu=False) as tracer:
+        compute_loss()
+    return tracer.attention_shape
+
+
 def fill_with_fakes(model: nn.Module) -> None:
     """Replace each of the model's parameters with a fake tensor. Call this inside `fake_tensor_mode`."""
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):

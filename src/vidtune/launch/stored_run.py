@@ -1,8 +1,7 @@
 """Finds the config and the checkpoint that the arguments of `vidtune resume`, `export` or `sample` stand for."""
 
-import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,12 +46,19 @@ def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequen
     return override_stored(config, overrides, config_dirs) if overrides else config
 
 
-def choose_checkpoint(verb: str, options: argparse.Namespace, keys: Sequence[str]) -> ChosenCheckpoint:
-    """Read the run, `--best`, `--config-dir` and the overrides of a verb, which may change only these `keys`."""
-    target: Path = options.run
+def choose_checkpoint(
+    verb: str,
+    target: Path,
+    best: bool,
+    overrides: Sequence[str],
+    config_dirs: Sequence[str | Path],
+    keys: Sequence[str],
+    adapt: Callable[[Config], Config] | None = None,
+) -> ChosenCheckpoint:
+    """Find the checkpoint that a verb's folder `target` and `--best` mean. The other arguments are `config_for`'s."""
     in_a_run = target.parent.name == "checkpoints" and target.name.startswith("step-")
     is_checkpoint = in_a_run or recovery.is_checkpoint(target)
-    if is_checkpoint and options.best:
+    if is_checkpoint and best:
         raise UserError(f"{target} is one checkpoint already. Remove --best, or give the run folder.")
 
     if is_checkpoint and not in_a_run:
@@ -63,38 +69,60 @@ def choose_checkpoint(verb: str, options: argparse.Namespace, keys: Sequence[str
         stored = recovery.stored_config(run)
         if stored:
             recovery.warn_if_config_is_lost(run)
-    config = _config_for(verb, stored, options, keys)
+    if stored is None and not any(parse_override(text).key_or_group == "model" for text in overrides):
+        raise UserError(
+            f"The config.yaml of {target} is missing or damaged, and no checkpoint has a copy.\n"
+            f"Name its model as you did for training: vidtune {verb} RUN model=PRESET model.path=FOLDER"
+        )
+    config = config_for(verb, stored, overrides, config_dirs, keys, adapt)
+    for change in changes(stored or config, config):
+        if change.key.startswith("model.") and change.objection:
+            raise UserError(f"{target} cannot be used with {change}: {change.objection}. Remove the override.")
 
     if run and not run.checkpoints:
         raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
-    if run and options.best:
+    if run and best:
         target = best_checkpoint(run, recovery.stored_metrics(run, step_of(run.checkpoints[-1])))
     return ChosenCheckpoint(run, str(target), config)
 
 
-def _config_for(verb: str, stored: Config | None, options: argparse.Namespace, keys: Sequence[str]) -> Config:
-    names = [parse_override(text).key_or_group for text in options.overrides]
-    for text, name in zip(options.overrides, names, strict=True):
+def config_for(
+    verb: str,
+    stored: Config | None,
+    overrides: Sequence[str],
+    config_dirs: Sequence[str | Path],
+    keys: Sequence[str],
+    adapt: Callable[[Config], Config] | None = None,
+) -> Config:
+    """Return the config with which a verb works on a model.
+
+    Args:
+        verb: The verb, for messages.
+        stored: The config of the run. Without one, the overrides of `model` and `data` are composed in its place.
+        overrides: The user's overrides.
+        config_dirs: The folders given with `--config-dir`.
+        keys: The keys and sections that have an effect on the verb. An override of any other is refused.
+        adapt: Changes the config before the overrides are applied to it.
+    """
+    names = {text: parse_override(text).key_or_group for text in overrides}
+    for text, name in names.items():
         if not any(f"{name}.".startswith(f"{key}.") for key in keys):
             sections = ", ".join(key if "." in key else f"{key}.*" for key in keys)
             raise UserError(f"{text} has no effect on `vidtune {verb}`, which takes {sections}. Remove it.")
 
     if stored is None:
-        if "model" not in names:
-            raise UserError(
-                f"The config.yaml of {options.run} is missing or damaged, and no checkpoint has a copy.\n"
-                f"Name its model as you did for training: vidtune {verb} RUN model=PRESET model.path=FOLDER"
-            )
-        return compose(*options.overrides, config_dirs=options.config_dir)
+        composed = [text for text in overrides if names[text].partition(".")[0] in ("model", "data")]
+        stored = compose(*composed, config_dirs=config_dirs)
+        overrides = [text for text in overrides if text not in composed]
+    else:
+        _require_trusted(stored.model.adapter, config_dirs)
+    config = adapt(stored) if adapt else stored
+    return override_stored(config, overrides, config_dirs) if overrides else config
 
-    _require_trusted(stored.model.adapter, options.config_dir)
-    if not options.overrides:
-        return stored
-    config = override_stored(stored, options.overrides, options.config_dir)
-    for change in changes(stored, config):
-        if change.key.startswith("model.") and change.objection:
-            raise UserError(f"{options.run} cannot be used with {change}: {change.objection}. Remove the override.")
-    return config
+
+def no_run_folder(checkpoint: str) -> UserError:
+    """Return the error for a checkpoint that has been copied out of its run, and is given without `--out`."""
+    return UserError(f"{checkpoint} is not in a run folder, where the result would go. Give a new folder with --out.")
 
 
 def _require_run(run: Run) -> None:
@@ -102,7 +130,7 @@ def _require_run(run: Run) -> None:
         raise UserError(f"{run.dir} is not a run folder: it has no result.json and no checkpoint.")
 
 
-def _require_trusted(adapter: str, config_dirs: Sequence[str]) -> None:
+def _require_trusted(adapter: str, config_dirs: Sequence[str | Path]) -> None:
     """Refuse an adapter that is neither built in nor a plugin, unless the user has given a `--config-dir`.
 
     Importing a module runs its code, and a run folder may come from anyone.

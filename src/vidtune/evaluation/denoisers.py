@@ -1,0 +1,121 @@
+"""Loads the denoisers for `vidtune sample`, through the same wrappers and backends as training."""
+
+import copy
+import dataclasses
+
+from torch import nn
+
+from vidtune.config.schema import Config
+from vidtune.denoiser.attention import Kernel
+from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.precision import Precision, quantizer
+from vidtune.denoiser.selection import Selection
+from vidtune.distributed.backends import backend_class, create_backend
+from vidtune.distributed.context import DistContext
+from vidtune.distributed.context_parallel import ContextParallel
+from vidtune.distributed.parallelize import parallelize
+from vidtune.evaluation import frozen_experts
+from vidtune.evaluation.synced_forward import SyncedForward
+from vidtune.memory.block_swap import load_blocks_on_demand
+from vidtune.models.adapter import Adapter
+from vidtune.utils import console
+
+
+class DenoiserLoader:
+    """Loads every denoiser of a pipeline for inference. The constructor refuses what cannot work, and loads nothing.
+
+    Sharded weights stay on the GPUs, those of a second expert too. Without sharding, a second expert runs with block
+    swap, as in validation, and so does a denoiser that does not fit the GPU. If the host has no room for such a model
+    either, each block is read from disk when it is called.
+
+    Args:
+        config: The job's config, with its strategy settled.
+        adapter: The model family.
+        dist: The job's ranks, in their context-parallel groups.
+        precision: The dtypes of the weights and of the computation.
+        kernel: The attention kernel.
+        videos: The number of videos that all ranks sample together.
+        fits: Whether the denoiser fits the GPU.
+
+    Attributes:
+        is_collective: Whether a forward pass needs other ranks.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        adapter: Adapter,
+        dist: DistContext,
+        precision: Precision,
+        kernel: Kernel,
+        videos: int,
+        fits: bool,
+    ) -> None:
+        self._config = config
+        self._adapter = adapter
+        self._dist = dist
+        self._precision = precision
+        self._kernel = kernel
+        self._videos = videos
+        self._fits = fits
+        self._context = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
+        self._is_sharded = backend_class(config).shards_parameters(config)
+        self.is_collective = dist.world_size > 1 and (self._is_sharded or dist.cp_size > 1)
+        create_backend(config, dist, precision)  # This refuses a strategy that does not suit the number of ranks.
+        if precision.quantized:
+            quantizer(precision.quantized)  # This refuses the job if the quantization library is missing.
+
+    def load(self, selection: Selection) -> SyncedForward:
+        """Load the adapter's denoiser with the weights in `selection`, and any other expert. All ranks must call it."""
+        adapter, dist = self._adapter, self._dist
+        others = [name for name in adapter.denoisers() if name != adapter.denoiser]
+        swapped = [] if self._is_sharded else [*others]
+        if not self._fits and not self._config.memory.stream_frozen:
+            swapped.append(adapter.denoiser)
+        from_disk = bool(swapped) and not self._host_has_room(swapped)
+        if adapter.denoiser in swapped:
+            unquantized = ", and is not quantized" if self._precision.quantized else ""
+            console.say(f"{adapter.denoiser} does not fit the GPU, so it runs a block at a time{unquantized}.")
+        if from_disk:
+            console.warn(
+                f"the host has no room for {' and '.join(swapped)}, so each denoising step reads from disk, which is "
+                "slow. Give the job more memory."
+            )
+
+        model = self._load(adapter.denoiser, selection, adapter.denoiser in swapped, from_disk)
+        experts = {name: self._load(name, Selection([]), name in swapped, from_disk) for name in others}
+        # Only sharded weights make a rank run forward passes for the sake of other ranks' videos.
+        in_step = dist if self._is_sharded else DistContext(dist.device)
+        return SyncedForward(model, adapter, in_step, self._precision.compute, experts)
+
+    def _host_has_room(self, names: list[str]) -> bool:
+        """Return whether every node has room for its ranks' copies of these models. This is a collective call."""
+        config, dist = self._config, self._dist
+        copies = frozen_experts.ranks_that_sample(config, self._videos, dist.local_world_size)
+        needed = copies * self._precision.frozen.itemsize * sum(map(self._adapter.parts.size, names))
+        return all(dist.all_gather(frozen_experts.host_has_room(config, needed, dist.local_world_size)))
+
+    def _load(self, name: str, selection: Selection, swapped: bool, from_disk: bool) -> nn.Module:
+        config, dist, precision = self._config, self._dist, self._precision
+        if swapped:
+            config = dataclasses.replace(config, memory=dataclasses.replace(config.memory, stream_frozen=True))
+            precision = dataclasses.replace(precision, quantized=None)
+        if not selection.lora:
+            # Nothing is updated here, so weights that trained need no more precision than the rest.
+            precision = dataclasses.replace(precision, trainable=precision.frozen)
+        adapter = copy.copy(self._adapter)
+        adapter.denoiser = name
+        meta = MetaDenoiser.create(adapter, selection, precision)
+        # Block swap and quantization take only frozen weights. Where a run trained a LoRA or some of the layers, those
+        # stay out of the quantization, as they did in training.
+        if not (precision.quantized and (selection.lora or meta.quantizable())):
+            meta.model.requires_grad_(False)
+        parallelize(meta, config, dist.device, self._kernel, self._context, dict.fromkeys(meta.blocks, "none"))
+
+        if dist.dp_rank >= self._videos and not self._is_sharded:
+            return meta.model  # This rank has no video and holds no shard, so it never calls the model.
+        if swapped and from_disk:
+            load_blocks_on_demand(meta.model, meta.blocks, meta.value, dist.device)
+        else:
+            create_backend(config, dist, precision).load(meta)
+        return meta.model.eval()

@@ -1,0 +1,128 @@
+"""The parent's side of `vidtune sample`: finds the weights and the config, and starts the ranks."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vidtune.config.overrides import parse_override
+from vidtune.config.schema import Config, HardwareConfig, MemoryConfig, SelectConfig, SpeedConfig, StrategyConfig
+from vidtune.errors import UserError
+from vidtune.launch import cluster
+from vidtune.launch.launcher import run_job
+from vidtune.launch.stored_run import choose_checkpoint, config_for, no_run_folder
+from vidtune.launch.training import new_run_dir
+from vidtune.utils.files import absolute_path
+
+# The flags of `vidtune sample` that replace the `validation.*` key of the same name.
+SETTINGS = ("prompts", "images", "negative_prompt", "samples", "seed", "inference_steps", "guidance", "size", "frames")
+_MEMORY_SETTINGS = ("stream_frozen", "chunks", "text_encoder", "vae")
+# The keys that have an effect on sampling. An override of any other is refused.
+_KEYS = (
+    *("model", "data", "precision", "strategy", "speed.attention", "hardware.host_gib"),
+    *(f"memory.{name}" for name in _MEMORY_SETTINGS),
+    *(f"validation.{name}" for name in (*SETTINGS, "prompts_file")),
+)
+
+
+def sample(
+    source: str,
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    *,
+    best: bool,
+    base: bool,
+    out: Path | None,
+    processes: int | None,
+    config_dirs: Sequence[str | Path],
+) -> dict[str, Any]:
+    """Sample in child processes, and return what `--json` prints.
+
+    Args:
+        source: The folder of a run or of a checkpoint. To sample a base model, it is the first of the overrides.
+        overrides: Changes to the config.
+        settings: Values for the names in `SETTINGS`. One that is None is left to the config.
+        best: Whether to take the run's checkpoint with the lowest held-out loss.
+        base: Whether to sample a run's base model too.
+        out: The folder for the videos, or None for a new one.
+        processes: The number of ranks. The default is one, or those that an outside launcher has started.
+        config_dirs: The folders given with `--config-dir`.
+    """
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if "images" in settings:
+        settings["images"] = [str(absolute_path(str(image))) for image in settings["images"]]
+    if processes is not None:
+        if "strategy.processes" in _keys_of(overrides):
+            raise UserError("--processes and strategy.processes set the same thing. Remove one.")
+        overrides = [*overrides, f"strategy.processes={processes}"]
+
+    try:
+        if _is_override(source):
+            overrides = [source, *overrides]
+            checkpoint, config = None, _base_model_config(overrides, settings, best, base, config_dirs)
+            out = out or Path(new_run_dir())
+        else:
+            run, checkpoint, config = choose_checkpoint(
+                "sample", absolute_path(source), best, overrides, config_dirs, _KEYS, _without_training
+            )
+            if run is None and out is None:
+                raise no_run_folder(checkpoint)
+        strategy = config.strategy
+        if strategy.backend == "deepspeed":
+            raise UserError("ZeRO is only for training. To shard the weights, use strategy=fsdp or fsdp_offload.")
+        return run_job(
+            "sample",
+            config,
+            config_dirs,
+            processes=1 if cluster.under_launcher() else strategy.processes or 1,
+            checkpoint=checkpoint,
+            out=str(out) if out else None,
+            base=base,
+            settings=settings,
+            context_parallel=strategy.context_parallel if "strategy.context_parallel" in _keys_of(overrides) else None,
+        )
+    except UserError as error:
+        if processes is not None:
+            error.args = (str(error).replace("strategy.processes=", "--processes "),)
+        raise
+
+
+def _is_override(source: str) -> bool:
+    """Tell an override from a folder. The jobs of a sweep have folders with names such as `select=lora`."""
+    return bool(re.match(r"[+~]*[\w.]+=", source)) and not os.path.lexists(source)
+
+
+def _keys_of(overrides: Sequence[str]) -> set[str]:
+    return {parse_override(text).key_or_group for text in overrides}
+
+
+def _base_model_config(
+    overrides: Sequence[str], settings: Mapping[str, Any], best: bool, base: bool, config_dirs: Sequence[str | Path]
+) -> Config:
+    if "model" not in _keys_of(overrides):
+        raise UserError(
+            f"{overrides[0]} is not a folder, and no model is named. "
+            "Give a run's folder first, or a base model with model=PRESET."
+        )
+    if best or not base:
+        raise UserError(f"{'--best' if best else '--no-base'} needs a run, and only a base model is given. Remove it.")
+    config = config_for("sample", None, overrides, config_dirs, _KEYS, _without_training)
+    has_inputs = settings.keys() & {"prompts", "images"} or config.validation.prompts or config.validation.images
+    if not has_inputs and config.data.source == "demo":
+        raise UserError("A base model has no prompts of its own. Give --prompt, or --image if it takes a first frame.")
+    return config
+
+
+def _without_training(config: Config) -> Config:
+    """Drop the settings that describe how and where a run trained, so that sampling is not held to their limits."""
+    return dataclasses.replace(
+        config,
+        # Every weight of the model is frozen, as under a LoRA, and so can be quantized or swapped.
+        select=SelectConfig(mode="lora"),
+        strategy=StrategyConfig(backend="auto"),
+        memory=MemoryConfig(**{name: getattr(config.memory, name) for name in _MEMORY_SETTINGS}),
+        speed=SpeedConfig(attention=config.speed.attention),
+        hardware=HardwareConfig(host_gib=config.hardware.host_gib),
+    )
