@@ -223,3 +223,12 @@ def test_a_ready_made_summary_reaches_the_event_file(tmp_path):
         torch_compat.add_tensorboard_summary(writer, Summary(value=[Summary.Value(tag="loss", simple_value=2)]), 7)
     (event,) = accumulator.EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
     assert (event.step, event.value) == (7, 2)
+
+
+def test_saved_storage_offset_is_where_the_file_has_the_data(tmp_path):
+    path = tmp_path / "saved.pt"
+    letters = torch.tensor(list(b"some letters"), dtype=torch.uint8)
+    torch.save([torch.zeros(50), letters[5:], torch.empty(2, device="meta")], path)
+    _, view, meta = torch.load(path, map_location="meta", weights_only=True)
+    assert torch_compat.saved_storage_offset(view) == path.read_bytes().index(b"some letters")
+    assert torch_compat.saved_storage_offset(meta) is None

@@ -65,6 +65,15 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def saved_storage_offset(tensor: torch.Tensor) -> int | None:
+    """Return the position in its file of the storage of a tensor from `torch.load(map_location="meta")`.
+
+    It is None if the tensor was on the meta device when it was saved. torch calculates the position from the way that
+    `torch.save` lays a file out, so it is wrong if another program has zipped the file again.
+    """
+    return tensor.untyped_storage()._checkpoint_offset
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor of which this one is a view, such as `weight` for `weight.t()`, or None if it is no view."""
     return tensor._base
