@@ -53,11 +53,13 @@ class BaseModel:
         origin: The folder or the hub repository that it was loaded from.
         commit: The hub commit, if it came from the hub.
         probe: The first values of a few tensors, which tell the same model in a new place from another model.
+        loras: A hash of the LoRAs that were merged into each component, which may leave the probed tensors unchanged.
     """
 
     origin: str
     commit: str | None
     probe: dict[str, list[float]]
+    loras: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)

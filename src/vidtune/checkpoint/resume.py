@@ -10,6 +10,7 @@ from vidtune.data.datasets import Datasets
 from vidtune.data.fingerprint import fingerprint_names
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.claim import reopen_run
@@ -43,6 +44,12 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
     It compares a few weights, since a path proves nothing: folders get moved and overwritten.
     """
     parts = adapter.parts
+    loras = parts.fingerprints if isinstance(parts, MergedLoraParts) else {}
+    if checkpoint and loras != checkpoint.base.loras:
+        raise UserError(
+            f"model.loras does not give the LoRAs that {checkpoint.folder} was trained over.\n"
+            "Give the same files, in the same order and at the same strengths, or use a new run.dir."
+        )
     weights = parts.weights(adapter.denoiser, parts.empty(adapter.denoiser))
     every = sorted(weights)
     names = checkpoint.base.probe if checkpoint else every[:: math.ceil(len(every) / _TENSORS_PROBED)]
@@ -55,7 +62,7 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
                     f"{parts.origin} is not the model that {checkpoint.folder} was trained from: {name} differs.\n"
                     f"{_how_to_find_base(parts.origin, checkpoint.base)}"
                 )
-    return BaseModel(parts.origin, parts.commit, probe)
+    return BaseModel(parts.origin, parts.commit, probe, loras)
 
 
 def _how_to_find_base(origin: str, base: BaseModel) -> str:

@@ -104,7 +104,8 @@ class MetaDenoiser:
         elif lora_target:
             assert self.selection.lora
             layer = self.model.get_submodule(lora_target).base_layer
-            tensor = lora.initial_value(stored_name, self.selection.lora.rank, layer, self._pretrained, self.seed)
+            rank = self.selection.lora.rank_of(lora_target)
+            tensor = lora.initial_value(stored_name, rank, layer, self._pretrained, self.seed)
         else:
             tensor = self._pretrained[stored_name]
         return tensor.to(self._dtypes[name])

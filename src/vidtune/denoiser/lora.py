@@ -1,32 +1,26 @@
-"""LoRA: its settings, adding it to a model, the names of its tensors, reading its files, and a fused forward pass.
+"""LoRA: its settings, adding it to a model, the names of its tensors, and a fused forward pass.
 
 The layers are peft's. A parameter has two names. Its live name, in the model, shows peft's wrappers, as in
 `to_q.base_layer.weight` and `to_q.lora_A.default.weight`. Its stored name, in checkpoints and exports, does not:
 `to_q.weight` and `to_q.lora_A.weight`.
 """
 
-import json
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.lora import Linear as LoraLinear
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from vidtune.errors import UserError
-from vidtune.models.adapter import stock_denoiser_name
-from vidtune.types import Tensors
 from vidtune.utils import randomness
 from vidtune.utils.modules import replace_forward
 
-# The name that diffusers gives a LoRA file, and the key in that file's metadata under which it keeps peft's settings.
+# The name that diffusers gives a LoRA file.
 FILE_NAME = "pytorch_lora_weights.safetensors"
-METADATA_KEY = "lora_adapter_metadata"
 
 # The end of a LoRA tensor's live name, and the end of its stored name.
 _SUFFIXES = {
@@ -47,6 +41,8 @@ class Lora:
         dropout: The probability of dropout on the input of A.
         dora: Whether each target also trains a magnitude vector, [out_features], as in DoRA.
         rslora: Whether `scale` divides by the square root of the rank, as in rank-stabilised LoRA.
+        ranks: The rank of each target whose rank is not `rank`. Only a LoRA that was read from a file has any.
+        alphas: The alpha of each target whose alpha is not `alpha`.
     """
 
     targets: list[str]
@@ -55,15 +51,32 @@ class Lora:
     dropout: float = 0.0
     dora: bool = False
     rslora: bool = False
+    ranks: dict[str, int] = field(default_factory=dict)
+    alphas: dict[str, float] = field(default_factory=dict)
 
-    @property
-    def scale(self) -> float:
-        """The factor by which B·A is multiplied."""
-        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+    def rank_of(self, target: str) -> int:
+        """Return the rank of one target."""
+        return self.ranks.get(target, self.rank)
+
+    def scale(self, target: str) -> float:
+        """Return the factor by which one target's B·A is multiplied."""
+        rank = self.rank_of(target)
+        return self.alphas.get(target, self.alpha) / (math.sqrt(rank) if self.rslora else rank)
+
+    def describe(self) -> str:
+        """Return a phrase such as "rank 32 and alpha 16 (scale 0.5)", with a range for what differs between layers."""
+
+        def span(values: list[float]) -> str:
+            return " to ".join(f"{value:g}" for value in sorted({min(values), max(values)}))
+
+        ranks = span([self.rank_of(name) for name in self.targets])
+        alphas = span([self.alphas.get(name, self.alpha) for name in self.targets])
+        scales = span([self.scale(name) for name in self.targets])
+        return f"rank {ranks} and alpha {alphas} ({'rank-stabilised, ' if self.rslora else ''}scale {scales})"
 
     def peft_settings(self) -> dict[str, Any]:
         """Return the settings as keyword arguments of `peft.LoraConfig`."""
-        return {
+        settings: dict[str, Any] = {
             "target_modules": self.targets,
             "r": self.rank,
             "lora_alpha": self.alpha,
@@ -71,11 +84,18 @@ class Lora:
             "use_dora": self.dora,
             "use_rslora": self.rslora,
         }
+        for key, values in (("rank_pattern", self.ranks), ("alpha_pattern", self.alphas)):
+            if values:
+                # Without the anchor, peft would apply a value to every layer whose name ends in this one.
+                settings[key] = {f"^{re.escape(name)}": values[name] for name in self.targets if name in values}
+        return settings
 
 
 def inject(model: nn.Module, lora: Lora) -> None:
     """Wrap each target in a peft LoRA layer. The new parameters are on the meta device, for the caller to fill."""
-    peft.inject_adapter_in_model(peft.LoraConfig(**lora.peft_settings()), model, low_cpu_mem_usage=True)
+    # peft matches a regular expression against whole names, but a list against their ends, such as every `proj_out`.
+    settings = lora.peft_settings() | {"target_modules": "|".join(map(re.escape, lora.targets))}
+    peft.inject_adapter_in_model(peft.LoraConfig(**settings), model, low_cpu_mem_usage=True)
 
 
 def initial_value(name: str, rank: int, layer: nn.Linear, pretrained: Mapping[str, Tensor], seed: int) -> Tensor:
@@ -114,66 +134,6 @@ def target_of(name: str) -> str | None:
 def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the model's LoRA parameters, by live name."""
     return {name: parameter for name, parameter in model.named_parameters() if name.endswith(tuple(_SUFFIXES))}
-
-
-# Reading a LoRA file
-
-
-def read_lora(path: Path, pipeline: Any = None, prefix: str | None = None) -> tuple[Lora, Tensors]:
-    """Read a LoRA in diffusers' safetensors format, and return its settings and its tensors by stored name.
-
-    Args:
-        path: The file, or a folder that holds it as `FILE_NAME`.
-        pipeline: A diffusers pipeline class. If it has `lora_state_dict`, that converts the other formats it knows.
-        prefix: The first word of the keys, as in `Adapter.lora_prefix`. Diffusers' own prefixes need not be given.
-    """
-    if path.is_dir():
-        path = path / FILE_NAME
-    try:
-        with safe_open(path, "pt") as file:
-            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-            metadata = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
-        if hasattr(pipeline, "lora_state_dict"):
-            tensors = pipeline.lora_state_dict(tensors)
-    except (SafetensorError, OSError, ValueError, KeyError) as error:
-        raise UserError(f"{path} cannot be read as a LoRA in safetensors format: {str(error)[:200]}") from error
-    first_words = {key.partition(".")[0] for key in (*tensors, *metadata)}
-    if prefix not in first_words:
-        prefix = stock_denoiser_name(first_words)
-    tensors = {key.removeprefix(f"{prefix}."): tensor for key, tensor in tensors.items()}
-    metadata = {key.removeprefix(f"{prefix}."): value for key, value in metadata.items()}
-    return _infer_settings(path, tensors, metadata), tensors
-
-
-def _infer_settings(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> Lora:
-    targets = []
-    for key in tensors:
-        target = target_of(key)
-        if target is None:
-            raise UserError(f"{path} holds {key}, which is not a LoRA tensor in diffusers' format.")
-        targets.append(target)
-    ranks = {len(tensor) for key, tensor in tensors.items() if key.endswith(".lora_A.weight")}
-    if len(ranks) != 1 or metadata.get("alpha_pattern"):
-        raise UserError(f"{path} must have one rank and one alpha for all its layers; it has ranks {sorted(ranks)}.")
-    rank = ranks.pop()
-    return Lora(
-        targets=list(dict.fromkeys(targets)),
-        rank=rank,
-        # With no record of alpha, diffusers applies a LoRA at scale 1.
-        alpha=metadata.get("lora_alpha", rank),
-        dora=any(key.endswith(".lora_magnitude_vector") for key in tensors),
-        rslora=metadata.get("use_rslora", False),
-    )
-
-
-def require_fit(source: str, lora: Lora, tensors: Tensors, model: nn.Module) -> None:
-    """Raise a `UserError` that names `source`, unless each target has an A and a B that fit a layer of `model`."""
-    shapes = {name: layer.weight.shape for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    for name in lora.targets:
-        down = tensors.get(f"{name}.lora_A.weight")
-        up = tensors.get(f"{name}.lora_B.weight")
-        if down is None or up is None or (len(up), down.shape[1]) != shapes.get(name):
-            raise UserError(f"{source} does not fit this model at {name}. Use the model that it was trained on.")
 
 
 # The fused forward and backward pass

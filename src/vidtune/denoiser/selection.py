@@ -13,8 +13,11 @@ from torch import nn
 
 from vidtune.config.patterns import Rule, parse_rules
 from vidtune.config.schema import Config, SelectConfig
-from vidtune.denoiser.lora import Lora, read_lora, require_fit, target_of
+from vidtune.denoiser.existing_lora import as_peft, layer_of, why_not_peft, without_zero_differences
+from vidtune.denoiser.lora import Lora, target_of
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.loras import LoraFile
+from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.models.adapter import Adapter
 from vidtune.utils import console
 
@@ -47,15 +50,20 @@ class Selection:
         return self.rates.get(target_of(name) or name)
 
 
-def resolve_selection(config: SelectConfig, adapter: Adapter, model: nn.Module) -> Selection:
+def resolve_selection(
+    config: SelectConfig, adapter: Adapter, model: nn.Module, resumed: Lora | None = None
+) -> Selection:
     """Apply the `select` settings to the denoiser, which may be on the meta device and is not changed.
 
     A pattern or an exclusion that has no effect raises a `UserError`, since it is most likely a mistake.
+
+    `resumed` is the LoRA of the checkpoint that the job resumes from. It takes the place of `select.init`, so that a
+    run goes on as it began even if that file has been replaced since.
     """
     parameter_names = [name for name, _ in model.named_parameters()]
     matcher = _NameMatcher(parameter_names, config.exclude, adapter.inert())
     if config.mode == "lora":
-        selection = _select_lora(config, adapter, model, matcher)
+        selection = _select_lora(config, adapter, model, matcher, resumed)
     else:
         selection = _select_parameters(config, adapter, matcher)
     matcher.require_exclusions_used()
@@ -79,15 +87,16 @@ def _select_parameters(config: SelectConfig, adapter: Adapter, matcher: "_NameMa
     return Selection(list(rates), rates=rates, notes=notes)
 
 
-def _select_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher") -> Selection:
+def _select_lora(
+    config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher", resumed: Lora | None
+) -> Selection:
     """Select a LoRA, new or read from `select.init`, and the parameters that `select.modules` trains beside it."""
     full_rules = parse_rules("select.modules", config.modules)
     full_rates = matcher.match("select.modules", full_rules, matcher.parameter_names, "parameter")
 
     if config.init is not None:
-        lora, initial = read_lora(Path(config.init), adapter.pipeline_class(), adapter.lora_prefix)
-        require_fit(f"select.init={config.init}", lora, initial, model)
-        return Selection(list(full_rates), dataclasses.replace(lora, dropout=config.dropout), full_rates, initial)
+        continued = Selection([], resumed) if resumed else _continue_lora(config, adapter, model, matcher)
+        return dataclasses.replace(continued, parameters=list(full_rates), rates=full_rates)
 
     layer_names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     lora_rules = parse_rules("select.patterns", config.patterns) or [Rule(adapter.lora_targets)]
@@ -99,6 +108,36 @@ def _select_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, match
     assert config.rank and config.alpha
     lora = Lora(list(lora_rates), config.rank, config.alpha, config.dropout, config.dora, config.rslora)
     return Selection(list(full_rates), lora, lora_rates | full_rates)
+
+
+def _continue_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher") -> Selection:
+    """Select the LoRA in `select.init`, with its own layers, ranks and alphas, and its tensors to start from."""
+    source = f"select.init={config.init}"
+    denoiser = adapter.denoiser
+    file = LoraFile(Path(str(config.init)), denoiser, config.alpha, "select.alpha")
+    file.require_components(adapter.parts.names)
+    way_out = "Give it in model.loras instead, which merges all of it into the base model, and train a new LoRA on top."
+    if TEXT_ENCODER in file.components:
+        example = file.first_key(TEXT_ENCODER)
+        raise UserError(f"{source} also adapts the text encoder, which never trains, as in {example}.\n{way_out}")
+    if denoiser not in file.components:
+        raise UserError(
+            f"{source} is for {file.components[0]}, and this run trains {denoiser}. "
+            "Choose its expert with model.options.expert."
+        )
+
+    updates = without_zero_differences(file.updates(denoiser, model))
+    # Other trainers adapt even layers that cannot affect the output. DDP would wait in vain for their gradients.
+    updates = [update for update in updates if not matcher.is_inert(layer_of(update))]
+    if reason := why_not_peft(updates, model):
+        raise UserError(f"{source} {reason}, so it cannot be continued.\n{way_out}")
+    lora, initial = as_peft(updates, lambda: adapter.parts.weights(denoiser, adapter.parts.empty(denoiser)))
+
+    notes = [f"Continuing {config.init}, which has {lora.describe()}.", *file.notes]
+    for other in file.components:
+        if other != denoiser:
+            notes.append(f"Its layers for {other} are not used. Continue them in a run that trains that expert.")
+    return Selection([], dataclasses.replace(lora, dropout=config.dropout), initial=initial, notes=notes)
 
 
 class _NameMatcher:
@@ -144,6 +183,10 @@ class _NameMatcher:
         if excluded_by:
             self._used_exclusions.update(excluded_by)
             return True
+        return self.is_inert(name)
+
+    def is_inert(self, name: str) -> bool:
+        """Return whether a name cannot affect the output, and note it if so."""
         if self._inert_pattern and re.search(self._inert_pattern, name):
             if name not in self.inert:
                 self.inert.append(name)
@@ -202,10 +245,11 @@ def _count_trainable(
         sizes[_row_label(name), "full", selection.learning_rate(name) or default_lr] += parameters[name].numel()
     lora = selection.lora
     if lora is not None:
-        method = f"DoRA {lora.rank}" if lora.dora else f"LoRA {lora.rank}"
         for name in lora.targets:
+            rank = lora.rank_of(name)
+            method = f"DoRA {rank}" if lora.dora else f"LoRA {rank}"
             out_features, in_features = parameters[f"{name}.weight"].shape
-            size = lora.rank * (out_features + in_features)
+            size = rank * (out_features + in_features)
             if lora.dora:
                 size += out_features
             sizes[_row_label(name), method, selection.learning_rate(name) or default_lr] += size

@@ -14,7 +14,7 @@ from vidtune.denoiser.precision import DTYPES, Precision
 from vidtune.errors import UserError
 from vidtune.export.contents import CARD, ExportSource, file_sizes, find_damage, read_source
 from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
-from vidtune.export.model_card import describe_dependence, model_card
+from vidtune.export.model_card import advice_for_comfyui, describe_dependence, model_card
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import Run, step_name
@@ -84,6 +84,8 @@ def export_checkpoint(
         console.say(f"Its base has random weights that are stored nowhere. For a pipeline that loads:\n\n    {command}")
     else:
         console.say(describe_dependence(export, adapter.parts.origin))
+        if advice := advice_for_comfyui(export):
+            console.say(advice)
         usage = export.usage(str(out), _inference_dtype(config))
         console.say("Load it with:\n\n" + "\n".join(f"    {line}" for line in usage))
 

@@ -12,16 +12,15 @@ import torch
 from torch import nn
 
 from vidtune.denoiser.build import open_on_demand
-from vidtune.denoiser.lora import FILE_NAME, Lora
+from vidtune.denoiser.lora import FILE_NAME, Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
-from vidtune.export.lora import load_lora, write_lora
+from vidtune.export.lora import COMFYUI_LORA, load_lora, write_comfyui_lora, write_lora
 from vidtune.loading.parts import LazyWeights, Weights
 from vidtune.loading.pretrained import FolderParts
 from vidtune.models.adapter import Adapter
 from vidtune.utils.tensor_files import save_tensors, stream_tensors, write_shards
 
-COMFYUI_LORA = "comfyui_lora.safetensors"
 COMFYUI_MODEL = "comfyui_model.safetensors"
 _IMPORTS = "import diffusers, torch"
 _WEIGHTS_STEM = "diffusion_pytorch_model"
@@ -206,10 +205,9 @@ class ComfyLoraFormat(LoraFormat):
         assert self.trained.lora
         tensors = {}
         for name, tensor in self.trained.initial.items():
-            # Not every loader reads an alpha key, but all of them apply a scale of 1 if there is none.
-            scale = self.trained.lora.scale if ".lora_B." in name else 1
-            tensors[f"diffusion_model.{self.adapter.original_name(name)}"] = tensor.float() * scale
-        save_tensors(tensors, folder / self.file, {"base_model": self.adapter.parts.origin})
+            scale = self.trained.lora.scale(str(target_of(name))) if ".lora_B." in name else 1
+            tensors[name] = tensor.float() * scale
+        write_comfyui_lora(folder, tensors, self.adapter)
 
 
 class ComfyModelFormat(ExportFormat):
@@ -297,7 +295,7 @@ def _merge_lora(weight: torch.Tensor, layer: str, lora: Lora, tensors: Mapping[s
     """Return W + scale·B·A for one linear layer, as a new tensor."""
     down = tensors[f"{layer}.lora_A.weight"].float()
     up = tensors[f"{layer}.lora_B.weight"].float()
-    weight = torch.addmm(weight, up, down, alpha=lora.scale)
+    weight = torch.addmm(weight, up, down, alpha=lora.scale(layer))
     if lora.dora:
         # DoRA keeps each row's direction and gives it a learned length (Liu et al. 2024, equation 5).
         weight *= (tensors[f"{layer}.lora_magnitude_vector"] / weight.norm(dim=1))[:, None]

@@ -1,4 +1,4 @@
-"""Writes LoRA files in diffusers' format, and loads them into pipelines that have no LoRA loader of their own."""
+"""Writes LoRA files for diffusers and ComfyUI, and loads LoRAs into pipelines that have no loader of their own."""
 
 import dataclasses
 import json
@@ -9,18 +9,33 @@ from typing import Any
 import torch
 
 from vidtune.denoiser import lora
+from vidtune.denoiser.existing_lora import as_peft, why_not_peft, without_zero_differences
 from vidtune.errors import UserError
-from vidtune.models.adapter import stock_denoiser_name
+from vidtune.loading.loras import LoraFile
+from vidtune.loading.loras.peft_config import METADATA_KEY
+from vidtune.models.adapter import Adapter, stock_denoiser_name
 from vidtune.utils.modules import assign
 from vidtune.utils.tensor_files import save_tensors
+
+COMFYUI_LORA = "comfyui_lora.safetensors"
 
 
 def write_lora(folder: Path, settings: lora.Lora, tensors: Mapping[str, torch.Tensor], prefix: str, base: str) -> None:
     """Write a LoRA file into `folder`. `prefix` is `Adapter.lora_prefix`, and `base` names the base model."""
     # Without these settings in the file's metadata, diffusers would apply the LoRA at scale 1, whatever its alpha.
     recorded = dataclasses.replace(settings, dropout=0.0).peft_settings() | {"base_model_name_or_path": base}
-    metadata = {lora.METADATA_KEY: json.dumps({f"{prefix}.{key}": value for key, value in recorded.items()})}
+    metadata = {METADATA_KEY: json.dumps({f"{prefix}.{key}": value for key, value in recorded.items()})}
     save_tensors({f"{prefix}.{name}": tensor for name, tensor in tensors.items()}, folder / lora.FILE_NAME, metadata)
+
+
+def write_comfyui_lora(folder: Path, tensors: Mapping[str, torch.Tensor], adapter: Adapter) -> None:
+    """Write a LoRA file into `folder`, with the family's original names in place of diffusers'.
+
+    The scale must be folded into the tensors. Not every loader reads an alpha key, but all of them apply a scale of 1
+    if there is none.
+    """
+    renamed = {f"diffusion_model.{adapter.original_name(name)}": tensor for name, tensor in tensors.items()}
+    save_tensors(renamed, folder / COMFYUI_LORA, {"base_model": adapter.parts.origin})
 
 
 def load_lora(pipeline: Any, path: str | Path) -> None:
@@ -36,11 +51,19 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
     Raises:
         UserError: The pipeline already has a LoRA, the file cannot be read, or it does not fit the model.
     """
-    model = getattr(pipeline, stock_denoiser_name(pipeline.components))
+    denoiser = stock_denoiser_name(pipeline.components)
+    model = getattr(pipeline, denoiser)
     if lora.adapter_parameters(model):
         raise UserError("This pipeline already has a LoRA. Load a fresh pipeline first.")
-    settings, tensors = lora.read_lora(Path(path))
-    lora.require_fit(str(path), settings, tensors, model)
+    file = LoraFile(Path(path), denoiser)
+    for component in file.components:
+        if component != denoiser:
+            raise UserError(f"{path} is also for {component}, and this loads only a LoRA of the {denoiser}.")
+    updates = without_zero_differences(file.updates(denoiser, model))
+    if reason := why_not_peft(updates, model):
+        raise UserError(f"{path} {reason}, so it cannot be loaded as a LoRA.")
+    settings, lazy = as_peft(updates, model.state_dict)
+    tensors = dict(lazy)  # They are read now, since peft's layers give the model's weights other names.
     lora.inject(model, settings)
     for name in lora.adapter_parameters(model):
         stored = lora.stored_name(name)

@@ -6,7 +6,7 @@ import yaml
 
 from vidtune.config.schema import Config
 from vidtune.export.contents import ExportSource
-from vidtune.export.formats import ExportFormat
+from vidtune.export.formats import ExportFormat, LoraFormat
 
 FORMAT_VERSION = 1
 
@@ -41,6 +41,18 @@ def describe_dependence(export: ExportFormat, base: str) -> str:
     )
 
 
+def advice_for_comfyui(export: ExportFormat) -> str | None:
+    """Return a warning if this is a LoRA in diffusers' names of a model that ComfyUI knows by other names."""
+    if type(export) is not LoraFormat or export.adapter.original_name("") is None:
+        return None
+    assert export.trained.lora
+    format = "merged" if export.trained.lora.dora else "comfyui"
+    return (
+        "ComfyUI does not know this file's key names, and would sample the base model without it. "
+        f"For ComfyUI, use `vidtune export` with `--format {format}`."
+    )
+
+
 def _header(export: ExportFormat, source: ExportSource, files: dict[str, int]) -> dict[str, object]:
     tags = ["vidtune"]
     if export.trained.lora:
@@ -59,8 +71,7 @@ def _facts(config: Config, export: ExportFormat, source: ExportSource) -> list[s
     lora = export.trained.lora
     if lora:
         kind = "DoRA" if lora.dora else "LoRA"
-        scaling = "rank-stabilised, " if lora.rslora else ""
-        facts.append(f"{kind} of rank {lora.rank} and alpha {lora.alpha:g} ({scaling}scale {lora.scale:g}).")
+        facts.append(f"{kind} of {lora.describe()}.")
     height, width = config.data.size
     facts.append(
         f"Trained with select={config.select.mode} for {source.step} steps of {config.train.batch_size} clips, "
@@ -68,6 +79,8 @@ def _facts(config: Config, export: ExportFormat, source: ExportSource) -> list[s
     )
     if source.weights == "ema":
         facts.append("These are the exponential moving average of the trained weights.")
+    if advice := advice_for_comfyui(export):
+        facts.append(advice)
     return [*facts, describe_dependence(export, base)]
 
 

@@ -119,7 +119,8 @@ class TrainingJob:
         config, dist = self.config, self.dist
         self.checkpoint = find_checkpoint(self.run, dist)
         self.start_step = self.checkpoint.step if self.checkpoint else 0
-        self.monitor = MemoryMonitor(config, dist)
+        resumed_lora = self.checkpoint.lora if self.checkpoint else None
+        self.monitor = MemoryMonitor(config, dist, resumed_lora)
         self.monitor.start()
 
         self.adapter = adapter = open_base(config.model, self.checkpoint)
@@ -130,7 +131,7 @@ class TrainingJob:
         self.context_parallel = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
         self.timesteps = TimestepSampler(adapter.objective(), config.objective)
         meta_model = adapter.parts.empty(adapter.denoiser)
-        self.selection = resolve_selection(config.select, adapter, meta_model)
+        self.selection = resolve_selection(config.select, adapter, meta_model, resumed_lora)
         self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
         self.dataset = TrainingDataset.open(config, adapter, dist)
         if self.checkpoint:

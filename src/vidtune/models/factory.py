@@ -7,8 +7,10 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from vidtune.config.loras import LoraEntry
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.original_formats import require_diffusers_format
 from vidtune.loading.parts import Parts, bundled
 from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, wrong_family
@@ -27,7 +29,12 @@ def open_adapter(config: ModelConfig) -> Adapter:
     parts = _open_parts(config)
     if parts.pipeline not in adapter_class.pipelines:
         raise wrong_family(parts, adapter_class.__name__)
-    return adapter_class(parts, **config.options)
+    adapter = adapter_class(parts, **config.options)
+    if not config.loras:
+        return adapter
+    # Only an adapter knows which component trains, and so which one a LoRA is for.
+    entries = [LoraEntry(**entry) for entry in config.loras]
+    return adapter_class(MergedLoraParts(parts, entries, adapter.denoiser, adapter.denoisers()), **config.options)
 
 
 def uses_preset_weights(config: ModelConfig) -> bool:

@@ -11,6 +11,7 @@ import torch
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.denoiser.attention import SMALL_SHAPE, KernelChoice, choose_kernel
+from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
@@ -39,9 +40,10 @@ class MemoryMonitor:
     `start` before any other method.
     """
 
-    def __init__(self, config: Config, dist: DistContext) -> None:
+    def __init__(self, config: Config, dist: DistContext, resumed_lora: Lora | None = None) -> None:
         self._config = config
         self._dist = dist
+        self._resumed_lora = resumed_lora
         self._plan: MemoryPlan | None = None
         self._reserved_before_training = 0
 
@@ -122,7 +124,7 @@ class MemoryMonitor:
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner.open(self._config, self._machine)
+        return Planner.open(self._config, self._machine, self._resumed_lora)
 
     def _apply_hardware_limits(self) -> None:
         """Warn if `hardware.*` describes another machine, and make PyTorch keep to the GPU memory that it describes."""

@@ -14,6 +14,7 @@ from torch import nn
 from vidtune.config.schema import Config, MemoryConfig
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
+from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.precision import Precision, choose_precision
 from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.distributed.backends import backend_class
@@ -87,7 +88,7 @@ class Planner:
         self._cache: dict[str, Any] = {}
 
     @classmethod
-    def open(cls, config: Config, machine: Machine) -> "Planner":
+    def open(cls, config: Config, machine: Machine, resumed_lora: Lora | None = None) -> "Planner":
         """Read the model's config files, and build its denoiser on the meta device."""
         model = config.model
         if model.weights == "pretrained":
@@ -95,7 +96,7 @@ class Planner:
             model = dataclasses.replace(model, weights="random")
         adapter = open_adapter(model)
         empty = adapter.parts.empty(adapter.denoiser)
-        selection = resolve_selection(config.select, adapter, empty)
+        selection = resolve_selection(config.select, adapter, empty, resumed_lora)
         return cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
 
     def plan(self, config: Config) -> MemoryPlan:
