@@ -119,7 +119,7 @@ def test_without_its_optimizer_files_only_stage_2_still_has_the_weights(written,
 
 @on_real_ranks
 def test_an_optimizers_own_folder_holds_no_weights(written):
-    with pytest.raises(UserError, match=r"holds no weights\..* holds optimizer"):
+    with pytest.raises(UserError, match=r"holds no weights\..* not used: optimizer"):
         open_weights(written / "fsdp" / "optimizer_0")
 
 
@@ -217,7 +217,7 @@ def test_distcp_names_what_it_leaves_out_and_runs_none_of_it(tmp_path):
 
     file = open_weights(folder)
     assert_holds(file, {f"app.model.{name}": tensor for name, tensor in state.items()})
-    assert "holds app.optim, hook," in file.notes[0]
+    assert "not used: app.optim, hook." in file.notes[0]
     assert not marker.exists()
 
     dcp.FileSystemReader(folder).read_metadata()

@@ -5,6 +5,7 @@ import collections
 import json
 import os
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -226,7 +227,7 @@ def test_a_checkpoint_is_unwrapped_and_its_other_tensors_are_named(tmp_path, sta
     allowed = torch.serialization.get_safe_globals()
     file = open_weights(tmp_path / "last.ckpt")
     assert_holds(file, state)
-    assert "holds optimizer_states, ema," in file.notes[0]
+    assert "not used: optimizer_states, ema." in file.notes[0]
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
 
 
@@ -300,6 +301,30 @@ def test_other_gguf_types_are_read_as_the_library_reads_them_or_refused(tmp_path
             open_weights(tmp_path / "model.gguf")
     else:
         assert_holds(open_weights(tmp_path), {"q.weight": torch.from_numpy(gguf.dequantize(packed, kind))})
+
+
+def test_the_tokenizer_in_a_gguf_file_is_stepped_over(tmp_path):
+    import gguf
+
+    tokens = [f"▁{number}" for number in range(20_000)]
+    writer = gguf.GGUFWriter(tmp_path / "umt5.gguf", "t5encoder")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.5] * len(tokens))
+    writer.add_name("after the tokens")
+    writer.add_tensor("norm", np.arange(3, dtype=np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    tracemalloc.start()
+    try:
+        file = open_weights(tmp_path / "umt5.gguf")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**20  # Parsing the tokens takes over 20 MiB.
+    assert_holds(file, {"norm": torch.arange(3.0)})
+    assert file.metadata["general.name"] == "after the tokens"
 
 
 def test_gguf_without_the_extra_says_how_to_install_it(tmp_path, state, monkeypatch):

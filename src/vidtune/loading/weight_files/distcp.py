@@ -53,7 +53,7 @@ class _Chunk(NamedTuple):
 
 def is_shard_folder(path: Path) -> bool:
     """Return whether `path` is a folder with any of the files of such a checkpoint."""
-    return path.is_dir() and ((path / _METADATA).is_file() or any(path.glob("[!.]*.distcp")))
+    return path.is_dir() and (any(path.glob(_METADATA)) or any(path.glob("[!.]*.distcp")))
 
 
 def is_rank_file(path: Path) -> bool:
@@ -77,7 +77,7 @@ def open_distcp(folder: Path) -> WeightFile:
     except Exception as error:  # A damaged pickle can fail with any exception.
         raise damaged(metadata, repr(error)) from error
     files = _require_files(folder, chunks)
-    notes = [f"Beside the weights, {folder} holds {join_names(passed_over)}, which is not used."] if passed_over else []
+    notes = [f"These entries of {folder} are not used: {join_names(passed_over)}."] if passed_over else []
     return WeightFile.of(folder, tensors, [metadata, *files], partial=True, notes=notes)
 
 

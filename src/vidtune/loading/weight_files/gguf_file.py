@@ -1,6 +1,7 @@
 """Opens a GGUF file through the `gguf` package, which is an optional extra."""
 
 import math
+import struct
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,18 +27,20 @@ _UNQUANTIZED = {
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 # The library holds its result twice, so a tensor is dequantized in pieces of about this many values.
 _VALUES_AT_ONCE = 2**20
+# A longer array in the header is a tokenizer's, which vidtune does not need.
+_LONGEST_ARRAY = 1024
 
 
 def open_gguf(path: Path) -> WeightFile:
     """List the tensors. Quantized ones are read as fp32, and the others in their own dtype."""
     gguf = import_extra("gguf", "gguf")
     try:
-        reader = gguf.GGUFReader(path)
+        reader = _read_header(gguf, path)
         shapes = {entry.name: _shape(reader, entry) for entry in reader.tensors}
         texts = {
             key: text.contents() for key, text in reader.fields.items() if text.types == [gguf.GGUFValueType.STRING]
         }
-    except (ValueError, TypeError, LookupError, OSError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, struct.error, OSError) as error:
         raise damaged(path, error) from error
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise UserError(f"{path} is a big-endian GGUF file. Use the model's usual GGUF file, which is little-endian.")
@@ -58,6 +61,31 @@ def open_gguf(path: Path) -> WeightFile:
     # A file mixes several types, and is known by the one that takes most of it.
     quantization = f"GGUF {max(bytes_by_type, key=bytes_by_type.__getitem__)}" if bytes_by_type else None
     return WeightFile.of(path, tensors, [path], metadata=texts, quantization=quantization)
+
+
+def _read_header(gguf: Any, path: Path) -> Any:
+    """Return the library's reader, made to step over long arrays.
+
+    It otherwise makes objects for every token in a text encoder's file, which for UMT5 takes over ten seconds.
+    """
+    types = gguf.GGUFValueType
+
+    class Reader(gguf.GGUFReader):
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            """Return a value's length in bytes, its parts, the indices of its data among those, and its types."""
+            is_array = kind == types.ARRAY and self.endianess == gguf.GGUFEndian.LITTLE
+            item_kind, count = struct.unpack_from("<IQ", self.data, start) if is_array else (None, 0)
+            if count <= _LONGEST_ARRAY or item_kind == types.ARRAY:
+                return super()._get_field_parts(start, kind)
+            end = start + struct.calcsize("<IQ")
+            if item_kind == types.STRING:
+                for _ in range(count):  # Each string starts with its length.
+                    end += 8 + struct.unpack_from("<Q", self.data, end)[0]
+            else:
+                end += count * np.dtype(self.gguf_scalar_to_np[item_kind]).itemsize
+            return end - start, [], [], []
+
+    return Reader(path)
 
 
 def _shape(reader: Any, entry: Any) -> Shape:

@@ -25,7 +25,7 @@ def open_pickle(path: Path) -> WeightFile:
         )
     state, passed_over = _unwrap(saved.value)
     tensors = {name: saved.lazy(name, tensor) for name, tensor in _tensors_in(state)}
-    notes = [f"Beside the weights, {path} holds {join_names(passed_over)}, which is not used."] if passed_over else []
+    notes = [f"These entries of {path} are not used: {join_names(passed_over)}."] if passed_over else []
     return WeightFile.of(path, tensors, [path], notes=notes)
 
 
