@@ -11,9 +11,10 @@ from vidtune.loading.layouts.identify import Fit, describe, identify
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 
-# Building every preset's models takes a few seconds, once in each process.
+# The presets' models are built once in each process.
 pytestmark = pytest.mark.xdist_group("identify")
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+PRESETS = sorted(group_options()["model"].keys() - bundled_pipelines())
 
 
 def meta(*shape):
@@ -74,11 +75,42 @@ WRITERS |= {"easyanimate": names.easyanimate_denoiser}
 
 
 @exhaustive
-@pytest.mark.parametrize("preset", sorted(group_options()["model"].keys() - bundled_pipelines()))
+@pytest.mark.parametrize("preset", PRESETS)
 def test_every_denoiser_fits_its_own_preset_and_only_those_with_the_same_tensors(preset):
     write = WRITERS[max(filter(preset.startswith, WRITERS), key=len)]
     file = names.in_memory(write(state(preset, "unet" if preset.startswith("svd") else "transformer")))
     assert {fit.preset for fit in identify(file)} == next((group for group in ALIKE if preset in group), {preset})
+
+
+def encoders():
+    """One preset for each distinct VAE and encoder."""
+    distinct = {}
+    for preset in PRESETS:
+        for name, part in bundled("architecture", preset)["parts"].items():
+            if name in ("vae", "text_encoder", "image_encoder"):
+                distinct.setdefault(str(part), (preset, name))
+    return list(distinct.values())
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("preset", "part", "write"),
+    [
+        *((preset, part, dict) for preset, part in encoders()),
+        ("wan14b", "text_encoder", names.wan_umt5),
+        ("wan14b", "text_encoder", names.gguf_t5),
+        ("wan14b_i2v", "image_encoder", names.wan_clip),
+        ("cogvideox5b", "text_encoder", names.gguf_t5),
+        ("cogvideox5b", "vae", names.sat_vae),
+        ("easyanimate7b", "text_encoder", names.released_qwen),
+        *((preset, "transformer", dict) for preset in ("wan1_3b", "cogvideox2b", "easyanimate7b")),
+        ("svd", "unet", dict),
+    ],
+)
+def test_every_class_is_recognized_in_each_of_its_layouts(preset, part, write):
+    fits = identify(names.in_memory(write(state(preset, part))))
+    assert (preset, part) in fits
+    assert {fit.component for fit in fits} == {part}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +175,6 @@ def test_only_a_trainers_checkpoint_may_lack_tensors():
 @exhaustive
 @pytest.mark.parametrize("partial", [False, True])
 def test_a_chance_name_identifies_nothing(partial):
-    tensors = {"head.proj_out.bias": meta(64), "layer1.weight": meta(4, 4), "layer2.weight": meta(4, 4)}
+    tensors = {"head.proj_out.bias": meta(64), "blocks.0.weight": meta(4, 4), "blocks.1.weight": meta(4, 4)}
     assert describe(names.in_memory(tensors, partial=partial)) == ""
     assert describe(names.in_memory({}, partial=partial)) == ""

@@ -1,7 +1,7 @@
 """Works out from names and shapes what a file holds, to tell the user who gave it for another model.
 
-The file is matched against every model of every preset, which takes a few seconds. So call this only to explain an
-error, or when the preset is not known.
+The presets' models are built on the meta device and matched against the file, which can take a few seconds. So call
+this only to explain an error, or when the preset is not known.
 """
 
 import functools
@@ -20,6 +20,23 @@ from vidtune.loading.random_weights import DescribedParts
 from vidtune.loading.weight_files import WeightFile
 
 _DENOISERS = ("transformer", "transformer_2", "unet")
+# Building every preset's models would take too long. A class is tried only if the file names one of these modules.
+_TELLTALES = {
+    "AutoencoderKLCogVideoX": {"conv_y"},
+    "AutoencoderKLMagvit": {"convs"},
+    "AutoencoderKLTemporalDecoder": {"time_conv_out", "time_mix_conv"},
+    "AutoencoderKLWan": {"gamma"},
+    "CLIPVisionModelWithProjection": {"class_embedding", "cls_embedding"},
+    "CogVideoXTransformer3DModel": {"transformer_blocks", "mixins"},
+    "EasyAnimateTransformer3DModel": {"transformer_blocks"},
+    "EasyAnimateV3Transformer": {"attn_temporal"},
+    "EasyAnimateV3VAE": {"convs"},
+    "Qwen2VLForConditionalGeneration": {"gate_proj"},
+    "T5EncoderModel": {"SelfAttention", "attn_rel_b"},
+    "UMT5EncoderModel": {"SelfAttention", "attn_rel_b", "token_embedding"},
+    "UNetSpatioTemporalConditionModel": {"temporal_res_block", "temporal_transformer_blocks", "time_stack"},
+    "WanTransformer3DModel": {"blocks"},
+}
 _LORA_KEY = re.compile(r"\.(lora_(A|B|down|up)|lokr_w[12]|hada_w[12]|matrix_[AB])(\.|_|$)")
 # The relatives of the presets, each with a module that only it has, in its own names or in diffusers'. The first that
 # is found counts, since a camera-control model may also take a reference image.
@@ -78,23 +95,27 @@ def _first_key(file: WeightFile, pattern: re.Pattern[str]) -> str | None:
 
 
 @functools.cache
-def _known_models() -> list[_Known]:
-    """Build each distinct model of the presets once."""
+def _known_models(class_name: str) -> list[_Known]:
+    """Build each distinct model of that class which a preset has."""
     known: dict[str, _Known] = {}
     for preset in sorted(group_options()["model"].keys() - bundled_pipelines()):
-        parts = DescribedParts(preset, bundled("architecture", preset))
-        for name in filter(parts.has_weights, parts.names):
-            description = json.dumps([parts.index[name], parts.stored_config(name)], sort_keys=True)
-            if description not in known:
+        architecture = bundled("architecture", preset)
+        for name, part in architecture["parts"].items():
+            if part["class"] != class_name:
+                continue
+            config = json.dumps(part["config"], sort_keys=True)
+            if config not in known:
                 # This puts the buffers on the meta device too. Some are tables of hundreds of megabytes.
                 with torch.device("meta"):
-                    known[description] = _Known(parts.empty(name), [])
-            known[description].fits.append(Fit(preset, name))
+                    known[config] = _Known(DescribedParts(preset, architecture).empty(name), [])
+            known[config].fits.append(Fit(preset, name))
     return list(known.values())
 
 
 def _match_all(file: WeightFile) -> list[tuple[_Known, Match]]:
-    return [(known, match(file, known.model)) for known in _known_models()]
+    modules = {module for key in file for module in key.split(".")}
+    classes = [name for name, telltales in _TELLTALES.items() if telltales & modules]
+    return [(known, match(file, known.model)) for name in classes for known in _known_models(name)]
 
 
 def _fits(file: WeightFile, matches: list[tuple[_Known, Match]]) -> list[Fit]:

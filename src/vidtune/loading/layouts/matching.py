@@ -123,7 +123,8 @@ def match(file: WeightFile, model: nn.Module, prefix: str | None = None) -> Matc
     """
     state = model.state_dict(keep_vars=True)
     keys = _unwrapped_keys(file)
-    candidates = [one for layout in layouts_of(model) for one in _candidates(keys, model, state, layout)]
+    tables = {layout: {name: layout.source(model, name) for name in state} for layout in layouts_of(model)}
+    candidates = [one for layout, table in tables.items() for one in _candidates(keys, state, layout, table)]
     allowed = [one for one in candidates if prefix in (None, one.prefix)] or [_Candidate(NATIVE, prefix or "", {})]
 
     # Short names such as `proj.weight` occur under many prefixes by chance. Their shapes need not be checked.
@@ -145,7 +146,7 @@ def match(file: WeightFile, model: nn.Module, prefix: str | None = None) -> Matc
 
     copied = {key for one in copies for key in one.keys}
     others = {name: key for name, key in keys.items() if key not in used}
-    unexpected = {others[name] for name in _unexpected(others, model, best)} - copied
+    unexpected = {others[name] for name in _unexpected(others, model, best, tables[best.layout])} - copied
 
     def read(name: str) -> torch.Tensor:
         key, extract = best.sources[name]
@@ -177,17 +178,17 @@ def _unwrapped_keys(file: WeightFile) -> dict[str, str]:
 
 
 def _candidates(
-    keys: dict[str, str], model: nn.Module, state: dict[str, torch.Tensor], layout: Layout
+    keys: dict[str, str], state: dict[str, torch.Tensor], layout: Layout, table: dict[str, Source]
 ) -> list[_Candidate]:
     """Return a candidate for each prefix under which the file has any of the layout's names, the shortest first."""
     wanted: dict[str, dict[str, Source]] = defaultdict(dict)
-    for name in state:
-        source = layout.source(model, name)
+    for name, source in table.items():
         wanted[source.key][name] = source
     most_dots = max((key.count(".") for key in wanted), default=0)
 
     by_prefix: dict[str, dict[str, Source]] = defaultdict(dict)
     for plain, key in keys.items():
+        # Try each ending of the name that starts after a dot, and the whole name, up to the layout's longest.
         start = len(plain) + 1
         for _ in range(min(most_dots, plain.count(".")) + 1):
             start = plain.rfind(".", 0, start - 1) + 1
@@ -215,15 +216,12 @@ def _extracted_shape(file: WeightFile, source: Source) -> Shape | None:
         return None
 
 
-def _unexpected(unused: Iterable[str], model: nn.Module, found: _Candidate) -> list[str]:
+def _unexpected(unused: Iterable[str], model: nn.Module, found: _Candidate, table: dict[str, Source]) -> list[str]:
     """Return those of the file's unused names that seem to be part of the model, and are not known to be unneeded."""
     under_prefix = [name.removeprefix(found.prefix) for name in unused if name.startswith(found.prefix)]
-    if not under_prefix:
-        return []
-    stored_names = {name: found.layout.source(model, name).key for name in model.state_dict()}
-    own_roots = {key.partition(".")[0] for key in stored_names.values()}
+    own_roots = {source.key.partition(".")[0] for source in table.values()}
     # The model computes the buffers that are not in its state dict. Older versions of its class saved them.
-    computed = {found.layout.source(model, name).key for name, _ in model.named_buffers() if name not in stored_names}
+    computed = {found.layout.source(model, name).key for name, _ in model.named_buffers() if name not in table}
     ignored: Collection[str] = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
 
     def is_unneeded(name: str) -> bool:
