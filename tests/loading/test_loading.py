@@ -69,10 +69,13 @@ def test_a_cut_off_file_is_named(jobs, wan):
         jobs.train("wan_t2v", f"model.path={wan}")
 
 
-def test_pickled_weights_are_never_opened(jobs, wan):
-    (wan / WEIGHTS).rename((wan / WEIGHTS).with_suffix(".bin"))
-    with pytest.raises(vidtune.UserError, match="pickled weights"):
+def test_pickled_weights_are_opened_only_as_a_component(jobs, wan):
+    torch.save(load_file(wan / WEIGHTS), (wan / WEIGHTS).with_suffix(".bin"))
+    (wan / WEIGHTS).unlink()
+    with pytest.raises(vidtune.UserError, match="pickled weights") as refusal:
         jobs.train("wan_t2v", f"model.path={wan}")
+    advice = str(refusal.value).rpartition(" ")[2]
+    jobs.adapter("wan_t2v", f"model.path={wan}", advice).parts.require_weights()
 
 
 def test_a_folder_cannot_name_code_to_run(jobs, wan):
@@ -121,6 +124,17 @@ def test_a_hub_id_loads_from_the_hub_cache(jobs, folder_of, tmp_path, monkeypatc
     assert diffusers.DiffusionPipeline.from_pretrained(jobs.export(run, "merged")).transformer
 
 
+def test_an_original_release_on_the_hub_is_to_be_downloaded_first(jobs, tmp_path, monkeypatch):
+    repo, commit = tmp_path / "hub" / "models--Wan-AI--Wan2.1-T2V-1.3B", "ab" * 20
+    (repo / "snapshots" / commit).mkdir(parents=True)
+    (repo / "snapshots" / commit / "config.json").write_text('{"_class_name": "WanModel"}')
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with pytest.raises(vidtune.UserError, match=r"hf download Wan-AI/Wan2\.1-T2V-1\.3B --local-dir"):
+        jobs.adapter("wan_t2v", "model.path=Wan-AI/Wan2.1-T2V-1.3B")
+
+
 def test_an_unreachable_hub_is_explained(jobs):
     with pytest.raises(vidtune.UserError, match=r"could not be fetched(.|\n)*model\.weights=random"):
         jobs.adapter("wan_t2v", "model.path=nobody/nothing")
@@ -141,16 +155,15 @@ def test_another_family_is_refused_with_its_presets(jobs, folder_of):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"Wan2.1_VAE.pth": ""}, "Wan's original format.*-Diffusers"),
-        ({"config.json": '{"_class_name": "WanModel"}'}, "Wan's original format"),
-        ({"transformer/1000/mp_rank_00_model_states.pt": ""}, "SAT format.*THUDM/CogVideoX-5b"),
-        ({"svd_xt.safetensors": ""}, "single-file format"),
+        ({"Wan2.1_VAE.pth": ""}, "Wan2.1_VAE.pth is empty"),
+        ({"config.json": '{"_class_name": "WanModel"}'}, "no model_index.json and no weights"),
+        ({"transformer/1000/mp_rank_00_model_states.pt": ""}, "model_states.pt is empty"),
+        ({"svd_xt.safetensors": ""}, "svd_xt.safetensors is empty"),
         ({"model_index.json": "{}", "transformer/config.json": '{"_class_name": "Transformer3DModel"}'}, "V2 or V4"),
-        ({"transformer/config.json": '{"_class_name": "EasyAnimateTransformer3DModel"}'}, "original.*-diffusers"),
         ({"notes.txt": ""}, "no model_index.json"),
     ],
 )
-def test_a_foreign_format_is_recognized(jobs, tmp_path, files, message):
+def test_a_folder_without_a_usable_model_is_explained(jobs, tmp_path, files, message):
     for name, text in files.items():
         (tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "model" / name).write_text(text)

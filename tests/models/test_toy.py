@@ -10,7 +10,8 @@ from mosaic import Mosaic, join, split
 from vidtune.data.sources.demo import COLOURS, DIRECTIONS, SUBJECTS
 from vidtune.loading.parts import bundled
 from vidtune.models.encoders import ModelEncoder
-from vidtune.models.factory import TOY, open_adapter
+from vidtune.models.factory import open_adapter
+from vidtune.models.sources import TOY
 from vidtune.utils.modules import CPU
 
 

@@ -11,6 +11,7 @@ from vidtune.data.fingerprint import fingerprint_names
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.loading.loras.merged import MergedLoraParts
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.claim import reopen_run
@@ -60,12 +61,15 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
             if len(found) != len(expected) or math.dist(found, expected) > 1e-6 * math.hypot(*expected):
                 raise UserError(
                     f"{parts.origin} is not the model that {checkpoint.folder} was trained from: {name} differs.\n"
-                    f"{_how_to_find_base(parts.origin, checkpoint.base)}"
+                    f"{_how_to_find_base(parts, checkpoint.base)}"
                 )
     return BaseModel(parts.origin, parts.commit, probe, loras)
 
 
-def _how_to_find_base(origin: str, base: BaseModel) -> str:
+def _how_to_find_base(parts: Parts, base: BaseModel) -> str:
+    origin = parts.origin
+    if not parts.is_stock:
+        return "Give model.path and model.components the files that the run began with, or use a new run.dir."
     if origin != base.origin or base.commit:
         return f"Point model.path and model.revision at the original ({base.origin}), or use a new run.dir."
     advice = "The files there have been replaced since. Add model.path= with the place of the original."

@@ -18,6 +18,7 @@ def run(config: Config) -> dict[str, object]:
         raise UserError("`vidtune cache` has nothing to do with data.cache=false. Remove that override.")
     dist = DistContext.initialize()
     adapter = open_adapter(config.model)
+    adapter.parts.say_notes()
     dataset = TrainingDataset.open(config, adapter, dist)
     if dataset.sources.streams and not config.data.shards_out:
         raise UserError("Shards are encoded into new shards, not into data.cache_dir. Add data.shards_out=DIR.")

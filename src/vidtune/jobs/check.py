@@ -8,7 +8,8 @@ from vidtune.errors import UserError
 from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.loading.pretrained import is_downloaded
 from vidtune.models.encoders import ModelEncoder
-from vidtune.models.factory import open_adapter, uses_preset_weights
+from vidtune.models.factory import open_adapter
+from vidtune.models.sources import uses_preset_weights
 from vidtune.utils import console
 from vidtune.utils.modules import CPU
 
@@ -41,6 +42,10 @@ def run(config: Config) -> dict[str, object]:
 def _use_miniature_unless_downloaded(model: ModelConfig) -> None:
     """Switch a preset to its miniature if its weights are not here, so that a check does not start a large download."""
     is_preset = model.weights == "pretrained" and model.miniature and uses_preset_weights(model)
-    if is_preset and not is_downloaded(str(model.path), "vae"):
-        console.say(f"{model.path} is not downloaded, so its miniature stands in. It has the same classes.")
-        model.weights = "miniature"
+    if not is_preset or "vae" in model.components or is_downloaded(str(model.path), "vae"):
+        return
+    console.say(f"{model.path} is not downloaded, so its miniature stands in. It has the same classes.")
+    if model.components or model.loras:
+        open_adapter(dataclasses.replace(model, weights="random"))  # This refuses a file that does not fit the preset.
+        console.say("model.components and model.loras fit the preset, but not its miniature, so they are left out.")
+    model.weights, model.components, model.loras = "miniature", {}, []

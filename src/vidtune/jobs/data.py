@@ -19,7 +19,8 @@ from vidtune.data.order import window_start
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import TokenCounter
-from vidtune.models.factory import open_adapter, uses_preset_weights
+from vidtune.models.factory import open_adapter
+from vidtune.models.sources import uses_preset_weights
 from vidtune.training.dataset import buckets_for
 from vidtune.types import Bucket
 from vidtune.utils import console

@@ -22,7 +22,7 @@ from vidtune.doctor.findings import PASSED, SKIPPED, WARNING, Finding
 from vidtune.doctor.machine import has_bf16
 from vidtune.jobs.train import TrainingJob
 from vidtune.memory import offload
-from vidtune.models.factory import TOY
+from vidtune.models.sources import TOY
 from vidtune.runs.claim import start_run
 from vidtune.runs.folder import Run
 from vidtune.training.callbacks import Callback

@@ -36,6 +36,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
 
     if not for_training:
         console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
+        planner.adapter.parts.say_notes()
         console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(config)}\n")
         _print_tables(plan)
         warn_of_idle_ranks(config, planner.adapter, machine.world_size)

@@ -92,6 +92,7 @@ def run(
         else:
             folder = scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         adapter = open_verified_base(config, saved) if saved else open_adapter(config.model)
+        adapter.parts.say_notes()
         config, requests = _plan_videos(config, adapter, dist, settings or {})
         sampler, loader = _divide_work(config, adapter, dist, requests, context_parallel)
         selections = {f"step {step}": saved.selection()} if saved else {}

@@ -276,6 +276,7 @@ class TrainingJob:
         """Print the model, the devices, the selection and the data, and return what result.json records of them."""
         config, adapter, dist, train = self.config, self.adapter, self.dist, self.config.train
         console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(meta_model).__name__})")
+        adapter.parts.say_notes()
         groups = f" in context-parallel groups of {dist.cp_size}" if dist.cp_size > 1 else ""
         console.say(f"Device: {dist.world_size} × {dist.device.type}{groups}; {self.precision}")
         console.say(f"Attention: {self.attention}")

@@ -1,7 +1,7 @@
 """The components of a diffusers pipeline, each of which can be described, built empty or loaded on its own.
 
-`Parts` is the interface. `pretrained.py` implements it for local folders and hub repositories, and `random_weights.py`
-for random weights.
+`Parts` is the interface. `pretrained.py` implements it for local folders and hub repositories, `random_weights.py` for
+random weights, and `component_files.py` for the user's own files.
 """
 
 import inspect
@@ -19,6 +19,7 @@ from diffusers.configuration_utils import FrozenDict
 from torch import nn
 
 from vidtune.errors import UserError, require_choice
+from vidtune.utils import console
 from vidtune.utils.files import read_json
 from vidtune.utils.modules import CPU, assign, prefetch_tensors, storage_dtype
 
@@ -77,6 +78,11 @@ class Parts(ABC):
 
     def __str__(self) -> str:
         return self.origin
+
+    def say_notes(self) -> None:
+        """Print `notes`."""
+        for note in self.notes:
+            console.say(note)
 
     def config(self, name: str) -> Any:
         """Read the config of a model or a scheduler.

@@ -64,7 +64,10 @@ class FolderParts(Parts):
         missing = [path for path in files if not path.is_file()]
         if missing:
             if any(path.suffix in _PICKLE_SUFFIXES for path in folder.glob("*")):
-                raise UserError(f"{folder} has pickled weights, which are never opened. Convert them to safetensors.")
+                raise UserError(
+                    f"{folder} has pickled weights, and no safetensors file. To read them, without running any of "
+                    f"their code, add model.components.{name}={folder}"
+                )
             raise UserError(f"{missing[0]} is missing. Download the model again, or set model.weights=random.")
         return files
 

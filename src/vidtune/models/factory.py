@@ -4,32 +4,32 @@ import importlib
 import inspect
 import types
 import typing
-from pathlib import Path
 from typing import Any
 
 from vidtune.config.loras import LoraEntry
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
 from vidtune.loading.loras.merged import MergedLoraParts
-from vidtune.loading.original_formats import require_diffusers_format
-from vidtune.loading.parts import Parts, bundled
-from vidtune.loading.pretrained import FolderParts, HubParts, download_configs, wrong_family
-from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
+from vidtune.loading.parts import Parts
+from vidtune.loading.pretrained import wrong_family
 from vidtune.models.adapter import Adapter
-from vidtune.models.easyanimate_v3 import release
-
-# The tiny pretrained model that ships with the package, and is used when `model.path` is unset. scripts/toy makes it.
-TOY = Path(__file__).parent / "toy"
+from vidtune.models.sources import Replacements, open_parts
 
 
-def open_adapter(config: ModelConfig) -> Adapter:
-    """Import the adapter's class, check its options, and construct it. For a hub model, this downloads the configs."""
-    adapter_class = _import_adapter_class(config.adapter)
-    _check_options(adapter_class, config.options)
-    parts = _open_parts(config)
-    if parts.pipeline not in adapter_class.pipelines:
-        raise wrong_family(parts, adapter_class.__name__)
-    adapter = adapter_class(parts, **config.options)
+def open_adapter(config: ModelConfig, replacements: Replacements | None = None) -> Adapter:
+    """Import the adapter's class, check its options, and construct it. For a hub model, this downloads the configs.
+
+    `replacements` are files that are already open, and that replace components as `model.components` does.
+    """
+    adapter_class = _checked_adapter_class(config)
+    parts = open_parts(config, lambda parts: _construct(adapter_class, parts, config).denoiser, replacements)
+    return adapter_around(parts, config)
+
+
+def adapter_around(parts: Parts, config: ModelConfig) -> Adapter:
+    """Construct the config's adapter around these components, with `model.loras` merged into them."""
+    adapter_class = _checked_adapter_class(config)
+    adapter = _construct(adapter_class, parts, config)
     if not config.loras:
         return adapter
     # Only an adapter knows which component trains, and so which one a LoRA is for.
@@ -37,39 +37,16 @@ def open_adapter(config: ModelConfig) -> Adapter:
     return adapter_class(MergedLoraParts(parts, entries, adapter.denoiser, adapter.denoisers()), **config.options)
 
 
-def uses_preset_weights(config: ModelConfig) -> bool:
-    """Return whether `model.path` is still the preset's, so that the bundled descriptions are of that model."""
-    if config.path is None:
-        return True
-    if config.architecture is None or config.revision is not None:
-        return False
-    return config.path == bundled("architecture", config.architecture).get("repo")
+def _construct(adapter_class: type[Adapter], parts: Parts, config: ModelConfig) -> Adapter:
+    if parts.pipeline not in adapter_class.pipelines:
+        raise wrong_family(parts, adapter_class.__name__)
+    return adapter_class(parts, **config.options)
 
 
-def _open_parts(config: ModelConfig) -> Parts:
-    """Choose the source of the components from `model.weights` and `model.path`."""
-    if config.weights == "miniature":
-        if not uses_preset_weights(config):
-            raise UserError(f"model.path={config.path} has no effect with model.weights=miniature. Remove one.")
-        return DescribedParts(f"the {config.miniature} miniature", bundled("miniature", config.miniature))
-    if config.weights == "random" and uses_preset_weights(config):
-        return DescribedParts(f"{config.architecture} (random weights)", bundled("architecture", config.architecture))
-    pretrained = _open_pretrained(config.path or str(TOY), config.revision)
-    if config.weights == "random":
-        return RandomisedFolder(pretrained)
-    return pretrained
-
-
-def _open_pretrained(path: str, revision: str | None) -> FolderParts:
-    # Composing the config has made every local path absolute, so any other is the name of a hub repository.
-    if not Path(path).is_absolute():
-        snapshot = download_configs(path, revision)
-        require_diffusers_format(snapshot, path)
-        return release.corrected(HubParts.open(snapshot, path))
-    if revision is not None:
-        raise UserError(f"model.revision={revision} has no effect on the folder {path}. Remove it.")
-    require_diffusers_format(Path(path), path)
-    return release.corrected(FolderParts.open(Path(path)))
+def _checked_adapter_class(config: ModelConfig) -> type[Adapter]:
+    adapter_class = _import_adapter_class(config.adapter)
+    _check_options(adapter_class, config.options)
+    return adapter_class
 
 
 def _import_adapter_class(path: str) -> type[Adapter]:

@@ -29,7 +29,7 @@ _OWN_PATTERNS = (
     "profile.json.gz",
 )
 # The job compares the weights that these lead to, so a finished run can be told where its base model has gone.
-_BASE_LOCATION = ("model.path", "model.revision", "model.loras")
+_BASE_LOCATION = ("model.path", "model.revision", "model.components", "model.loras")
 
 
 @contextmanager

@@ -1,0 +1,167 @@
+"""Chooses where each component of the base model comes from, by `model.path`, `model.components` and `model.weights`.
+
+The result is a `Parts`: a local folder, a hub repository or a bundled description, with the user's files laid over it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from vidtune.config.schema import ModelConfig
+from vidtune.errors import UserError, require_choice
+from vidtune.loading.component_files import ComponentFiles
+from vidtune.loading.original_formats import is_pipeline_folder, require_diffusers_format
+from vidtune.loading.parts import Parts, bundled
+from vidtune.loading.pretrained import FolderParts, HubParts, download_configs
+from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
+from vidtune.loading.releases import assign_components, find_tokenizer, holds_any_model, nothing_fits, open_all_weights
+from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer
+from vidtune.loading.weight_files import WeightFile, open_weights
+from vidtune.models.easyanimate_v3 import release
+
+# The tiny pretrained model that ships with the package, and is used when `model.path` is unset. scripts/toy makes it.
+TOY = Path(__file__).parent / "toy"
+
+# What replaces components, by their names: a file of weights for a model, and a folder for the tokenizer.
+Replacements = Mapping[str, WeightFile | Path]
+
+
+def open_parts(config: ModelConfig, denoiser_of: Callable[[Parts], str], extra: Replacements | None = None) -> Parts:
+    """Open the base model. This reads no weights, and from the hub it downloads only configs.
+
+    Args:
+        config: The `model` config.
+        denoiser_of: Returns the name of the denoiser that trains, given a pipeline.
+        extra: Replacements that are already open, besides those in `model.components`.
+    """
+    given = {name: _open_component(name, Path(path)) for name, path in config.components.items()}
+    replacements = {**(extra or {}), **given}
+    if config.weights == "miniature":
+        if not uses_preset_weights(config):
+            raise UserError(f"model.path={config.path} has no effect with model.weights=miniature. Remove one.")
+        return _replace(_miniature(config), replacements)
+    # Composing the config has made every local path absolute, so any other is the name of a hub repository.
+    if config.path and Path(config.path).is_absolute() and not is_pipeline_folder(Path(config.path)):
+        return _open_release(config, Path(config.path), denoiser_of, replacements)
+    if config.weights == "random" and uses_preset_weights(config):
+        return _replace(_architecture(config, f"{config.architecture} (random weights)"), replacements)
+    if replacements and config.path and uses_preset_weights(config):
+        return _complete_from_preset(config, _architecture(config, config.path), replacements)
+    pretrained = _open_pretrained(config.path or str(TOY), config.revision)
+    return _replace(RandomisedFolder(pretrained) if config.weights == "random" else pretrained, replacements)
+
+
+def uses_preset_weights(config: ModelConfig) -> bool:
+    """Return whether `model.path` is still the preset's, so that the bundled descriptions are of that model."""
+    if config.path is None:
+        return True
+    if config.architecture is None or config.revision is not None:
+        return False
+    return config.path == _preset_repository(config)
+
+
+def configs_for(config: ModelConfig, path: Path, files: Sequence[WeightFile]) -> DescribedParts:
+    """Return the bundled pipeline whose configs stand in for those that the files in `path` lack.
+
+    That is the preset's architecture, or its miniature if the files are of that size.
+    """
+    if config.miniature and holds_any_model(files, miniature := _miniature(config)):
+        return miniature
+    if config.architecture is None:
+        raise UserError(
+            f"{path} is not a pipeline in diffusers' format, and this model has no model.architecture to take the "
+            "configs from.\nGive a pipeline as model.path, and your files as model.components."
+        )
+    return _architecture(config, f"model={config.architecture}")
+
+
+def _open_component(name: str, path: Path) -> WeightFile | Path:
+    if (path / name).is_dir():  # It is a whole pipeline, or an export of a denoiser.
+        path = path / name
+    return path if name == TOKENIZER else open_weights(path)
+
+
+def _open_release(config: ModelConfig, path: Path, denoiser_of: Callable[[Parts], str], given: Replacements) -> Parts:
+    """Open an original release or a single file. The configs are the preset's, as is any component that it lacks."""
+    files = open_all_weights(path)
+    described = configs_for(config, path, files)
+    denoiser = denoiser_of(described)
+    found = assign_components(files, described, denoiser, skip=given)
+    if denoiser not in (*found, *given):
+        raise nothing_fits(path, files, denoiser, described)
+    replacements: dict[str, WeightFile | Path] = dict(found)
+    if TOKENIZER in described.names and (tokenizer := find_tokenizer(path)):
+        replacements[TOKENIZER] = tokenizer
+
+    if config.weights == "random":
+        ComponentFiles(described, found)  # This refuses the files that training would.
+        return _replace(described, given)
+    parts = _complete_from_preset(config, described, {**replacements, **given})
+    parts.origin = str(path)
+    used = {file.path for file in (*found.values(), *given.values()) if isinstance(file, WeightFile)}
+    parts.notes += [f"{file.path} is not used." for file in files if file.path not in used]
+    return parts
+
+
+def _complete_from_preset(config: ModelConfig, described: DescribedParts, replacements: Replacements) -> Parts:
+    """Lay the replacements over the preset's pretrained pipeline, which is opened only if anything is left to take."""
+    # The bundled configs let a wrong file be refused before anything is downloaded.
+    offline = _lay_over(described, replacements)
+    lacking = [*offline.incomplete]
+    if TOKENIZER in described.names and not isinstance(offline.base, ReplacedTokenizer):
+        lacking.append(TOKENIZER)
+    if not lacking or described.origin == _miniature_name(config):
+        if config.revision is not None:
+            raise UserError(f"model.revision={config.revision} has no effect, since nothing is downloaded. Remove it.")
+        if lacking:
+            offline.notes.append(f"These are random, as in {described}: {', '.join(lacking)}.")
+        return offline
+
+    source = _preset_repository(config) or str(TOY)
+    try:
+        pretrained = _open_pretrained(source, config.revision)
+    except UserError as error:
+        raise UserError(f"{error}\nYour files lack {', '.join(lacking)}, which model.components can give.") from error
+    parts = _replace(pretrained, replacements)
+    parts.notes.append(f"These come from {source}, when they are first needed: {', '.join(lacking)}.")
+    return parts
+
+
+def _replace(base: Parts, replacements: Replacements) -> Parts:
+    return _lay_over(base, replacements) if replacements else base
+
+
+def _lay_over(base: Parts, replacements: Replacements) -> ComponentFiles:
+    for name in replacements:
+        require_choice("model.components", name, [n for n in base.names if n == TOKENIZER or base.has_weights(n)])
+    files = {name: file for name, file in replacements.items() if isinstance(file, WeightFile)}
+    tokenizer = replacements.get(TOKENIZER)
+    # A bundled description has only a stand-in for the tokenizer.
+    if tokenizer is None and isinstance(base, DescribedParts) and EMBEDDED_VOCABULARY in files.get("text_encoder", ()):
+        tokenizer = files["text_encoder"]
+    return ComponentFiles(base if tokenizer is None else ReplacedTokenizer(base, tokenizer), files)
+
+
+def _open_pretrained(path: str, revision: str | None) -> FolderParts:
+    if not Path(path).is_absolute():
+        snapshot = download_configs(path, revision)
+        require_diffusers_format(snapshot, path)
+        return release.corrected(HubParts.open(snapshot, path))
+    if revision is not None:
+        raise UserError(f"model.revision={revision} has no effect on the folder {path}. Remove it.")
+    return release.corrected(FolderParts.open(Path(path)))
+
+
+def _architecture(config: ModelConfig, origin: str) -> DescribedParts:
+    return DescribedParts(origin, bundled("architecture", config.architecture))
+
+
+def _miniature(config: ModelConfig) -> DescribedParts:
+    return DescribedParts(_miniature_name(config), bundled("miniature", config.miniature))
+
+
+def _miniature_name(config: ModelConfig) -> str:
+    return f"the {config.miniature} miniature"
+
+
+def _preset_repository(config: ModelConfig) -> str | None:
+    return bundled("architecture", config.architecture).get("repo")
