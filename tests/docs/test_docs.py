@@ -7,11 +7,12 @@ import pytest
 import reference
 import vidtune
 from harness import ROOT
-from vidtune.cli import config_verbs, doctor_verb, run_verbs, split_verb
+from vidtune.cli import config_verbs, convert_verb, doctor_verb, run_verbs, split_verb
 from vidtune.cli.help import VERBS, overview
 from vidtune.config.compose import hydra_settings
 from vidtune.config.overrides import hydra_overrides, parse_override
 from vidtune.config.schema import KEYS, SECTIONS
+from vidtune.config.search import group_options
 from vidtune.doctor.checks import select_checks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,9 +42,16 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     for folder in ("clips", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "clips" / "metadata.csv").touch()
+    for file in re.findall(r"=(models/\S+)", line):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
     verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])
     if verb == "doctor":
         assert select_checks(doctor_verb.parse(arguments).only, under_launcher=False)
+        return
+    if verb == "convert":
+        options = convert_verb.parse(arguments)
+        assert options.model in group_options()["model"]
         return
     if verb in run_verbs.VERBS:
         run_verbs.parse(verb, arguments)

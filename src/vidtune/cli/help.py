@@ -122,6 +122,18 @@ VERBS = {
             "vidtune export runs/first --format merged model.path=/mnt/wan",
         ),
     ),
+    "convert": VerbHelp(
+        "Convert a checkpoint or a LoRA from elsewhere for diffusers or ComfyUI",
+        "Convert weights that vidtune did not train to diffusers' format or to ComfyUI's. The source may be a single "
+        "file (safetensors, fp8, GGUF or PyTorch), an original release, another trainer's ZeRO or FSDP checkpoint, or "
+        "a LoRA in any dialect. It needs no GPU, reads one tensor at a time, and never runs pickled code. Training "
+        "needs no conversion: model.components and select.init read these files as they are.",
+        (
+            "vidtune convert output/checkpoint-2000 --model wan14b --base /mnt/wan --out converted",
+            "vidtune convert last.ckpt --model wan1_3b --format comfyui --dtype bf16 --out tuned.safetensors",
+            "vidtune convert style.safetensors --model wan14b --out style-for-diffusers",
+        ),
+    ),
     "report": VerbHelp(
         "Write an HTML report on a run or a sweep",
         "Write one self-contained HTML page with the loss curves and sample videos of a run. For several runs, the "

@@ -19,9 +19,11 @@ from vidtune.export.lora import COMFYUI_LORA, load_lora, write_comfyui_lora, wri
 from vidtune.loading.parts import LazyWeights, Weights
 from vidtune.loading.pretrained import FolderParts
 from vidtune.models.adapter import Adapter
-from vidtune.utils.tensor_files import save_tensors, stream_tensors, write_shards
+from vidtune.utils.tensor_files import stream_tensors, write_shards
 
 COMFYUI_MODEL = "comfyui_model.safetensors"
+# Where the instructions expect a base model that diffusers can load only once `--format base` has written it.
+WRITTEN_BASE = "base"
 _IMPORTS = "import diffusers, torch"
 _WEIGHTS_STEM = "diffusion_pytorch_model"
 
@@ -56,6 +58,11 @@ class ExportFormat(ABC):
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return lines of Python that load the export in `folder` as a pipeline named `pipe`."""
 
+    @property
+    def base_source(self) -> str:
+        """The hub id or the folder from which `usage` loads the base model."""
+        return self.adapter.parts.origin if self.adapter.parts.is_stock else WRITTEN_BASE
+
     def _from_pretrained_line(self, source: str, dtype: torch.dtype, *overrides: str) -> str:
         """Return the line that loads a pipeline from `source`. A base model from the hub is pinned to its commit."""
         parts = self.adapter.parts
@@ -63,7 +70,7 @@ class ExportFormat(ABC):
         if parts.commit and source == parts.origin:
             arguments.append(f"revision={parts.commit!r}")
         arguments += [*overrides, f"dtype={dtype}"]
-        return f"pipe = {_public_name(self.adapter.pipeline_class())}.from_pretrained({', '.join(arguments)})"
+        return f"pipe = {public_name(self.adapter.pipeline_class())}.from_pretrained({', '.join(arguments)})"
 
     @property
     def _imports(self) -> str:
@@ -75,7 +82,7 @@ def _is_own(model_class: type) -> bool:
     return model_class.__module__.startswith("vidtune.")
 
 
-def _public_name(model_class: type) -> str:
+def public_name(model_class: type) -> str:
     """Return the name by which a user's code refers to the class of a pipeline or a denoiser."""
     return f"{'vidtune' if _is_own(model_class) else 'diffusers'}.{model_class.__name__}"
 
@@ -143,11 +150,11 @@ class DenoiserFormat(ExportFormat):
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its subfolder, and the base pipeline around it."""
         denoiser = self.adapter.denoiser
-        class_name = _public_name(self.adapter.parts.part_class(denoiser))
+        class_name = public_name(self.adapter.parts.part_class(denoiser))
         return [
             self._imports,
             f"model = {class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
-            self._from_pretrained_line(self.adapter.parts.origin, dtype, f"{denoiser}=model"),
+            self._from_pretrained_line(self.base_source, dtype, f"{denoiser}=model"),
         ]
 
 
@@ -186,7 +193,7 @@ class LoraFormat(ExportFormat):
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the base pipeline, and then the LoRA."""
-        lines = [self._imports, self._from_pretrained_line(self.adapter.parts.origin, dtype)]
+        lines = [self._imports, self._from_pretrained_line(self.base_source, dtype)]
         if not self._has_stock_loader:
             if not _is_own(self.adapter.pipeline_class()):
                 lines.insert(0, "import vidtune")
@@ -217,8 +224,8 @@ class ComfyModelFormat(ExportFormat):
         """Write the weights, and beside them the config that diffusers needs to load the file."""
         adapter = self.adapter
         weights = merged_weights(adapter, self.trained)
-        tensors = {str(adapter.original_name(name)): tensor for name, tensor in weights.items()}
-        save_tensors(tensors, folder / COMFYUI_MODEL)
+        names = {str(adapter.original_name(name)): name for name in weights}
+        stream_tensors(LazyWeights(names, lambda original: weights[names[original]]), folder / COMFYUI_MODEL)
         adapter.parts.empty(adapter.denoiser).save_config(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
@@ -234,7 +241,7 @@ class ComfyModelFormat(ExportFormat):
         return [
             _IMPORTS,
             f"model = diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})",
-            self._from_pretrained_line(self.adapter.parts.origin, dtype, f"{denoiser}=model"),
+            self._from_pretrained_line(self.base_source, dtype, f"{denoiser}=model"),
         ]
 
 

@@ -1,12 +1,13 @@
 """Writes an export's model card (README.md). Its YAML header records the checkpoint and the files, for `contents`."""
 
 import re
+from pathlib import Path
 
 import yaml
 
 from vidtune.config.schema import Config
 from vidtune.export.contents import ExportSource
-from vidtune.export.formats import ExportFormat, LoraFormat
+from vidtune.export.formats import WRITTEN_BASE, ExportFormat, LoraFormat
 
 FORMAT_VERSION = 1
 
@@ -35,6 +36,12 @@ def describe_dependence(export: ExportFormat, base: str) -> str:
     """Return sentences that say whether the export needs the files of its base model, which is called `base`."""
     if export.self_contained:
         return "The export is self-contained: it needs no file of the base model, and holds no link to one."
+    if not export.adapter.parts.is_stock:
+        return (
+            "The export is not self-contained: it loads only together with the weights that it was trained from, which "
+            f"are not a diffusers pipeline. `vidtune export RUN --format base --out {WRITTEN_BASE}` writes them as "
+            "one, for the code below. With `--format merged`, it writes a pipeline that needs no other files."
+        )
     return (
         f"The export is not self-contained: it loads only together with its base model, {base}. "
         "`vidtune export` with `--format merged` writes a pipeline that needs no other files."
@@ -59,7 +66,8 @@ def _header(export: ExportFormat, source: ExportSource, files: dict[str, int]) -
         tags.append("lora")
     header: dict[str, object] = {"library_name": "diffusers", "tags": tags}
     parts = export.adapter.parts
-    if parts.commit:  # The hub accepts only one of its own repositories as a base model.
+    # The hub accepts only one of its own repositories as a base model.
+    if parts.commit and not Path(parts.origin).is_absolute():
         header["base_model"] = parts.origin
     header["vidtune"] = {"format_version": FORMAT_VERSION, **source._asdict(), "files": files}
     return header
@@ -68,6 +76,10 @@ def _header(export: ExportFormat, source: ExportSource, files: dict[str, int]) -
 def _facts(config: Config, export: ExportFormat, source: ExportSource) -> list[str]:
     base = _code_span(export.adapter.parts.origin)
     facts = [f"Base model: {base}, part {_code_span(export.adapter.denoiser)}. Its licence applies."]
+    for name, path in config.model.components.items():
+        facts.append(f"Its {_code_span(name)} was replaced with {_code_span(path)}.")
+    for entry in config.model.loras:
+        facts.append(f"The LoRA {_code_span(entry['path'])} was merged into it, at strength {entry['strength']:g}.")
     lora = export.trained.lora
     if lora:
         kind = "DoRA" if lora.dora else "LoRA"

@@ -5,9 +5,12 @@ from pathlib import Path
 from vidtune.checkpoint.format import Checkpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
 from vidtune.config.schema import Config
+from vidtune.errors import UserError
 from vidtune.export.contents import find_damage, read_source
+from vidtune.export.conversion import write_untrained
 from vidtune.export.exporter import export_checkpoint, set_aside_export
 from vidtune.runs.folder import Run
+from vidtune.utils import console
 from vidtune.utils.outputs import Output, is_vacant
 
 
@@ -18,6 +21,8 @@ def run(config: Config, checkpoint: str, format: str | None, out: str, weights: 
     values of the flags of those names, or None for their defaults. `out` must be new or empty, unless it is the run's
     own `export/` and is damaged.
     """
+    if format == "base" and weights:
+        raise UserError("--weights has no effect with --format base, which writes nothing trained. Remove it.")
     saved = open_checkpoint(Path(checkpoint))
     folder = Path(out)
     damage = _damage_of_own_export(config, saved, folder)
@@ -26,7 +31,11 @@ def run(config: Config, checkpoint: str, format: str | None, out: str, weights: 
     adapter = open_verified_base(config, saved)
     if damage:
         set_aside_export(folder, damage=damage)
-    export_checkpoint(config, adapter, saved, format, folder, weights)
+    if format == "base":
+        write_untrained(adapter, "merged", folder)
+        console.say(f"Wrote the base model, without anything that the run trained, to {out}")
+    else:
+        export_checkpoint(config, adapter, saved, format, folder, weights)
     return {"out": out, "step": saved.step}
 
 
