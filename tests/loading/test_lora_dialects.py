@@ -236,7 +236,7 @@ def test_diffsynths_pickled_checkpoint_is_read(tmp_path, base):
 def test_a_lora_is_read_from_a_trainers_shards(tmp_path, base):
     frozen = {"pipe.dit.head.head.weight": noise(16, 24), "pipe.vae.conv1.bias": noise(4)}
     state = keyed("pipe.dit.{wan}.lora_{side}.default.weight") | frozen
-    checkpoints = [Shards(tmp_path / name, name, state, frozen=list(frozen)) for name in ("zero2", "zero3", "fsdp")]
+    checkpoints = [Shards(name, tmp_path / name, state, frozen=tuple(frozen)) for name in ("zero2", "zero3", "fsdp")]
     write_checkpoints(checkpoints, tmp_path)
     for shards in checkpoints:
         assert is_lora(open_weights(shards.folder))
