@@ -29,13 +29,14 @@ from vidtune.denoiser import lora
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.existing_lora import as_peft
 from vidtune.denoiser.precision import Precision
-from vidtune.denoiser.selection import resolve_selection
+from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.jobs import export
 from vidtune.loading.loras import LoraFile
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.wan import Wan
+from vidtune.planning.tracing import block_repeats
 from vidtune.utils.modules import CPU
 
 MIXED = factors(ranks=(2, 4, 8, 4))
@@ -151,6 +152,18 @@ def test_what_cannot_be_continued_is_refused_with_the_way_out(file):
             select(write(file, tensors), adapter)
     write(file, comfyui() | {"diffusion_model.blocks.0.norm3.diff": torch.zeros(24)})
     assert select(file, adapter).lora.targets == list(factors())
+
+
+def test_the_plan_does_not_take_blocks_of_different_ranks_for_repeats():
+    model = nn.ModuleDict({"blocks": nn.ModuleList(nn.ModuleDict({"q": nn.Linear(4, 4)}) for _ in range(6))})
+    policies = {f"blocks.{number}": "none" for number in range(6)}
+
+    def repeats(**settings):
+        adapted = lora.Lora([f"{block}.q" for block in policies], rank=2, alpha=2, **settings)
+        return list(block_repeats(model, policies, Selection([], adapted)).values())
+
+    assert repeats() == [1, 1, 3, 0, 0, 1]
+    assert repeats(ranks={"blocks.3.q": 4}) == [1] * 6
 
 
 # Whole jobs

@@ -376,15 +376,18 @@ def block_repeats(empty: nn.Module, policies: Mapping[str, str], selection: Sele
         For each block, the number of blocks that it stands for, which is 0 if it can be removed.
     """
     trained = set(selection.parameters)
-    if selection.lora:
-        trained.update(f"{layer}.weight" for layer in selection.lora.targets)
+    lora = selection.lora
+    ranks = {f"{layer}.weight": lora.rank_of(layer) for layer in lora.targets} if lora else {}
 
     def signature(name: str) -> object:
         parent = empty.get_submodule(name.rpartition(".")[0])
         if not isinstance(parent, nn.ModuleList):
             return name  # Only a member of a list can be removed, so this block equals no other.
         parameters = empty.get_submodule(name).named_parameters()
-        shapes = [(leaf, parameter.shape, f"{name}.{leaf}" in trained) for leaf, parameter in parameters]
+        shapes = [
+            (leaf, parameter.shape, f"{name}.{leaf}" in trained, ranks.get(f"{name}.{leaf}"))
+            for leaf, parameter in parameters
+        ]
         return parent, policies[name], shapes
 
     repeats = dict.fromkeys(policies, 1)

@@ -107,7 +107,8 @@ class LoraFile:
                     raise self._misfit(keys, f"its {component} has no such layer")
                 update = Update(parameter, self._file, keys)
                 if is_scaled and rank is not None:
-                    update = Update(parameter, self._file, keys, rank, alpha or self._alpha or rank, config.rslora)
+                    neutral = math.sqrt(rank) if config.rslora else rank
+                    update = Update(parameter, self._file, keys, rank, alpha or self._alpha or neutral, config.rslora)
                 if not update.fits(shapes[parameter]):
                     raise self._misfit(keys, f"{parameter} has the shape {list(shapes[parameter])}")
                 updates.append(update)
@@ -156,7 +157,7 @@ class LoraFile:
         if self._alpha is None and unrecorded:
             layers = "" if unrecorded == len(recorded) else f" for {unrecorded} of its {len(recorded)} layers"
             note = (
-                f"{self.path} records no alpha{layers}, so alpha is taken to equal the rank, which is a scale of 1. "
+                f"{self.path} records no alpha{layers}, so a scale of 1 is assumed, as if alpha equaled the rank. "
                 f"If it was trained with another alpha, give that as {self._alpha_setting}."
             )
             if note not in self.notes:
