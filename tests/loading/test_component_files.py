@@ -110,7 +110,7 @@ def test_the_tokenizer_inside_a_comfyui_text_encoder_is_used(wan, tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([text, "the sea rises"] * 20),
         model_writer=model,
-        vocab_size=20,
+        vocab_size=18,
         pad_id=0,
         eos_id=1,
         unk_id=2,
