@@ -42,7 +42,7 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     for folder in ("clips", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "clips" / "metadata.csv").touch()
-    for file in re.findall(r"=(models/\S+)", line):
+    for file in re.findall(r"models/[\w./]+\.\w+", line):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).touch()
     verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])

@@ -156,6 +156,13 @@ def test_a_file_that_is_not_the_component_is_refused(jobs, wan, tmp_path, change
         jobs.adapter("wan_t2v", f"model.components.{name}={owned.save(state, tmp_path / 'file')}")
 
 
+def test_a_foreign_checkpoint_with_one_familiar_name_is_not_filled_from_the_base(jobs, wan):
+    foreign = {f"unet.layers.{number}.weight": torch.ones(1) for number in range(9)}
+    file = names.in_memory(foreign | {"head.proj_out.bias": wan["transformer"]["proj_out.bias"]}, partial=True)
+    with pytest.raises(vidtune.UserError, match="is not the transformer of"):
+        open_adapter(jobs.config("wan_t2v").model, {"transformer": file})
+
+
 def test_what_is_left_out_of_a_file_is_named(jobs, wan, tmp_path):
     averaged = {name: tensor + 1 for name, tensor in wan["transformer"].items()}
     tensors = names.prefixed("ema.", averaged) | names.prefixed("pipe.dit.", wan["transformer"])

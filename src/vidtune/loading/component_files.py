@@ -37,7 +37,7 @@ def match_component(file: WeightFile, model: nn.Module, name: str) -> Match:
 
 def is_usable(file: WeightFile, found: Match) -> bool:
     """Return whether a file holds a model. A trainer's checkpoint may lack the weights that were frozen."""
-    return found.fits or (file.partial and bool(found.weights) and not (found.mismatched or found.unexpected))
+    return found.fits or (file.partial and found.is_subset)
 
 
 class ComponentFiles(PartsView):

@@ -121,14 +121,8 @@ def _match_all(file: WeightFile) -> list[tuple[_Known, Match]]:
 def _fits(file: WeightFile, matches: list[tuple[_Known, Match]]) -> list[Fit]:
     fitting = [known for known, found in matches if found.fits]
     if file.partial and not any(fit.component in _DENOISERS for known in fitting for fit in known.fits):
-        fitting += [known for known, found in matches if found.missing and _is_subset(found)]
+        fitting += [known for known, found in matches if found.missing and found.is_subset]
     return sorted(fit for known in fitting for fit in known.fits)
-
-
-def _is_subset(found: Match) -> bool:
-    """Return whether the file holds part of the model, and not just a few tensors with the same names by chance."""
-    is_substantial = len(found.weights) > min(len(found.left_out), len(found.missing))
-    return is_substantial and not (found.mismatched or found.unexpected)
 
 
 def _describe_fits(fits: list[Fit]) -> str:
@@ -157,7 +151,7 @@ def _describe_nearest(file: WeightFile, matches: list[tuple[_Known, Match]]) -> 
 
     def is_near(found: Match) -> bool:
         right = len(found.weights) - len(found.mismatched)
-        return _is_subset(found) or right >= _RESEMBLANCE * (len(found.weights) + len(found.missing))
+        return found.is_subset or right >= _RESEMBLANCE * (len(found.weights) + len(found.missing))
 
     near = [(known, found) for known, found in matches if is_near(found)]
     if not near:

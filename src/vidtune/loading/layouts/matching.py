@@ -93,6 +93,12 @@ class Match:
         """Whether the file holds exactly this model."""
         return not (self.missing or self.mismatched or self.unexpected)
 
+    @property
+    def is_subset(self) -> bool:
+        """Whether the file holds part of this model, and not just a few tensors with the same names by chance."""
+        is_substantial = len(self.weights) > min(len(self.left_out), len(self.missing))
+        return is_substantial and not (self.mismatched or self.unexpected)
+
 
 @dataclass
 class _Candidate:
