@@ -7,6 +7,7 @@ A set of tensors is either `{stem}.safetensors`, or numbered files such as `{ste
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open
@@ -19,6 +20,17 @@ from vidtune.utils.files import read_json
 SHARD_BYTES = 2**29
 # The room in a file's header for one tensor's dtype, shape and offsets. A tensor with five dimensions takes about 100.
 _HEADER_ENTRY_BYTES = 256
+
+
+def open_safetensors_file(path: Path) -> Any:
+    """Return safetensors' handle on a file, for `read_tensor`."""
+    # The default backend maps the whole file, which Linux refuses if it is larger than the machine's memory.
+    return safe_open(path, "pt", backend="pread")
+
+
+def read_tensor(file: Any, name: str) -> torch.Tensor:
+    """Read a tensor into memory that torch allocated. safetensors' own is less aligned, and cannot be resized."""
+    return file.get_tensor(name).clone()
 
 
 class StoredTensors(Mapping[str, torch.Tensor]):
@@ -39,7 +51,7 @@ class StoredTensors(Mapping[str, torch.Tensor]):
         shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
             try:
-                with safe_open(path, "pt") as file:
+                with open_safetensors_file(path) as file:
                     for name in file.offset_keys():
                         files[name] = path
                         shapes[name] = tuple(file.get_slice(name).get_shape())
@@ -48,9 +60,8 @@ class StoredTensors(Mapping[str, torch.Tensor]):
         return cls(files, shapes)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # The file is opened for each tensor, because its mapped pages count as this process's memory until it closes.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name).clone()
+        with open_safetensors_file(self._files[name]) as file:
+            return read_tensor(file, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files

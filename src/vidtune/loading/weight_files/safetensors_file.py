@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from vidtune.loading.weight_files.base import LazyTensor, WeightFile, damaged
 from vidtune.loading.weight_files.quantized import unsupported_packing
+from vidtune.utils.tensor_files import open_safetensors_file, read_tensor
 
 # The format's other dtypes, such as F4 and F8_E8M0, are found only in packed weights.
 _DTYPES = {
@@ -49,14 +50,13 @@ def open_safetensors(path: Path) -> WeightFile:
 
 def _read(path: Path, name: str) -> torch.Tensor:
     with _opened(path) as file:
-        return file.get_tensor(name)
+        return read_tensor(file, name)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        # The default backend maps the whole file, which Linux refuses if it is larger than the machine's memory.
-        with safe_open(path, "pt", backend="pread") as file:
+        with open_safetensors_file(path) as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise damaged(path, error) from error
