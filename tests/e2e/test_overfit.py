@@ -1,15 +1,15 @@
 """The end-to-end proof: overfit one clip by the command line, sample the export with the stock pipeline, and get the
-clip's latent back. Nothing on the sampling side comes from vidtune."""
+clip's latent back. Nothing on the sampling side comes from vidtune, but for EasyAnimate V3's pipeline."""
 
-import diffusers
 import pytest
 import torch
 from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import get_image_to_video_latent
 from PIL import Image
 
+import miniatures
 import vidtune
 from harness import FAULTS, exhaustive, forked_command, write_clip
-from miniatures import FAMILIES
+from miniatures import FAMILIES, V3
 from vidtune.data import video
 
 pytestmark = pytest.mark.slow
@@ -34,14 +34,14 @@ class Decoding(Exception):
 
 def recovery_error(jobs, miniature, *overrides):
     svd, side = miniature.startswith("svd"), 64 if "ti2v" in miniature else 32
-    frames = 4 if svd else 9
+    frames = miniatures.frames(miniature)
     clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
     forked_command(
         "--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder
     )
 
-    pipe = diffusers.DiffusionPipeline.from_pretrained(jobs.folder / "run" / "export")
+    pipe = miniatures.stock_pipeline(miniature, jobs.folder / "run" / "export")
     pixels = video.read(clip, [frame / 8 for frame in range(frames)], (side, side))
     tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     with torch.no_grad():
@@ -58,7 +58,7 @@ def sample_latents(pipe, image, frames):
         arguments |= {"image": image, "fps": 8, "max_guidance_scale": 1.0}
     else:
         arguments |= {"prompt": CAPTION, "guidance_scale": 1.0}
-    if "ImageToVideo" in kind:
+    if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = image
     if "Inpaint" in kind:
         arguments["video"], arguments["mask_video"] = get_image_to_video_latent([image], None, frames, image.size)
@@ -77,7 +77,7 @@ def sample_latents(pipe, image, frames):
     [
         "wan_t2v",
         *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v"),
-        *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint"),
+        *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint", V3),
     ],
 )
 def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
