@@ -1,6 +1,7 @@
 """Miniature pipelines, built and saved by the stock libraries."""
 
 import json
+import re
 from pathlib import Path
 
 import diffusers
@@ -57,6 +58,8 @@ def save(name, folder, wide=False):
         else:
             parts[part] = kind(kind.config_class(**config)).eval()
     _tame(parts["vae"])
+    if wide and name == V3:
+        _silence_ungated_branches(parts["transformer"])
     pipeline = EasyAnimateV3Pipeline if name == V3 else getattr(diffusers, description["pipeline"])
     pipeline(**parts, **description["pipeline_config"]).save_pretrained(folder)
     return folder
@@ -68,6 +71,13 @@ def _widen(config):
         config |= {"ffn_dim": 256, "freq_dim": 64} | ({"added_kv_proj_dim": 64} if "image_dim" in config else {})
     else:
         config |= {key: 64 for key in ("time_embed_dim", "ofs_embed_dim", "cross_attention_dim") if key in config}
+
+
+def _silence_ungated_branches(transformer):
+    """V3 adds these to its tokens with no gate. It learns far sooner if they start from zero."""
+    for name, parameter in transformer.named_parameters():
+        if re.search(r"temporal_transformer\.proj_out|attn2\.to_out|long_connect_fc", name):
+            parameter.data.zero_()
 
 
 @torch.no_grad()
