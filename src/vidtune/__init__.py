@@ -1,9 +1,10 @@
 """Fine-tune video diffusion models.
 
-Only the names in `__all__` are public. They serve two purposes:
+Only the names in `__all__` are public. They serve three purposes:
 
 - To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `load_runs`,
   `load_lora` and `UserError`. See docs/python.md.
+- To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`.
 - To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
 """
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from vidtune.export.lora import load_lora
     from vidtune.loading.parts import Parts
     from vidtune.models.adapter import Adapter, Encoders, Group, TokenPlan
+    from vidtune.models.easyanimate_v3.pipeline import EasyAnimateV3Pipeline
+    from vidtune.models.easyanimate_v3.transformer import EasyAnimateV3Transformer
     from vidtune.objectives import EDM, FlowMatching, Mix, Objective, VPrediction
     from vidtune.runs.folder import Run
     from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
@@ -28,6 +31,8 @@ __all__ = [
     "Bucket",
     "Clip",
     "Config",
+    "EasyAnimateV3Pipeline",
+    "EasyAnimateV3Transformer",
     "Encoders",
     "FlowMatching",
     "Geometry",
@@ -60,6 +65,8 @@ _MODULES = {
     "export.lora": ("load_lora",),
     "loading.parts": ("Parts",),
     "models.adapter": ("Adapter", "Encoders", "Group", "TokenPlan"),
+    "models.easyanimate_v3.pipeline": ("EasyAnimateV3Pipeline",),
+    "models.easyanimate_v3.transformer": ("EasyAnimateV3Transformer",),
     "objectives": ("EDM", "FlowMatching", "Mix", "Objective", "VPrediction"),
     "runs.folder": ("Run",),
     "types": ("Bucket", "Clip", "Geometry", "Shapes", "Tensors"),

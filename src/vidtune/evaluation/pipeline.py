@@ -146,6 +146,8 @@ class StockPipeline:
         settings = self._settings
         prompt = request.video.prompt or ""
         arguments = self._adapter.sampling_inputs(request.clip, prompt, settings.negative_prompt, settings.guidance)
+        if self._adapter.optional_image and request.video.image is None:
+            del arguments["image"]
         steps = steps or settings.inference_steps
         if steps:
             arguments["num_inference_steps"] = steps

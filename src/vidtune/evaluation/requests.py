@@ -75,7 +75,7 @@ def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
             raise UserError(f"validation.{key} has no effect: this model reads no text. Use validation.images.")
     if validation.images and not adapter.condition_parts:
         raise UserError("validation.images has no effect: this model takes no first frame. Use validation.prompts.")
-    if validation.prompts and adapter.condition_parts and not validation.images:
+    if validation.prompts and adapter.condition_parts and not (validation.images or adapter.optional_image):
         raise UserError("This model starts from a first frame, so validation.prompts needs validation.images.")
 
 

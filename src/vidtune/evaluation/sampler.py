@@ -168,6 +168,8 @@ class Sampler:
         code = (_EMBEDDINGS_VERSION, diffusers.__version__, self._adapter.pipeline_class().__name__)
         text = (request.video.prompt, validation.negative_prompt, validation.guidance)
         frame = hashlib.sha256(request.clip.pixels[0].numpy().tobytes()).hexdigest()
+        if self._adapter.optional_image and request.video.image is None:
+            frame = "none"  # The black frame that stands in for it must not share the entry of a real black one.
         return stable_hash(code, store.identity, text, frame, request.clip.bucket, request.video.seed)
 
     def _decode_video(self, latents: Latents, size: tuple[int, int]) -> np.ndarray:

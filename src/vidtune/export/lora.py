@@ -34,7 +34,8 @@ def write_comfyui_lora(folder: Path, tensors: Mapping[str, torch.Tensor], adapte
     The scale must be folded into the tensors. Not every loader reads an alpha key, but all of them apply a scale of 1
     if there is none.
     """
-    renamed = {f"diffusion_model.{adapter.original_name(name)}": tensor for name, tensor in tensors.items()}
+    renamed = adapter.original_lora(dict(tensors))
+    assert renamed is not None
     save_tensors(renamed, folder / COMFYUI_LORA, {"base_model": adapter.parts.origin})
 
 

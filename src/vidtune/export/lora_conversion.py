@@ -39,7 +39,7 @@ def convert_lora(source: Path, adapter: Adapter, format: str, folder: Path, alph
         UserError: The LoRA does not fit the model, or the format cannot hold it.
     """
     parts = adapter.parts
-    if format == "comfyui" and adapter.original_name("") is None:
+    if format == "comfyui" and adapter.original_lora({}) is None:
         raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format diffusers.")
     file = LoraFile(source, adapter.denoiser, alpha, "--alpha")
     file.require_components(parts.names)

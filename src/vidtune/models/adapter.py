@@ -115,6 +115,8 @@ class Adapter(ABC):
         noisy_condition: Whether `encode_condition` uses its `noise` argument.
         random_condition: Whether `encode_condition` draws anything else from `clip.generator`, such as a mask. Each
             variant of a clip then gets its own cache entry.
+        optional_image: Whether the pipeline can do without the `image` that `sampling_inputs` gives it. A video is then
+            sampled from its prompt alone if the user gives no first frame.
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
         given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
             `denoiser_inputs` has to put them in place.
@@ -138,6 +140,7 @@ class Adapter(ABC):
     condition_dropout = 0.1
     noisy_condition = False
     random_condition = False
+    optional_image = False
     metadata_keys: tuple[str, ...] = ()
     given_frames = 0
 
@@ -521,10 +524,24 @@ class Adapter(ABC):
             name: The name of a tensor of the denoiser or of its LoRA, in diffusers' format.
 
         Returns:
-            The original name. The default is None for every name, which refuses `vidtune export --format comfyui`.
+            The original name. The default is None for every name, which refuses `--format comfyui` for a whole model.
             A family that supports the format must return a string for every name, even the empty one.
         """
         return None
+
+    def original_lora(self, tensors: Tensors) -> Tensors | None:
+        """Translate a LoRA to the keys that the family's original code and ComfyUI read.
+
+        Args:
+            tensors: The LoRA, with its scale folded in, under keys such as `blocks.0.attn1.to_q.lora_A.weight`.
+
+        Returns:
+            The contents of the file, or None to refuse `--format comfyui` for any LoRA, even an empty one. By default
+            each key is its `original_name` after `diffusion_model.`, and a family without such names is refused.
+        """
+        if self.original_name("") is None:
+            return None
+        return {f"diffusion_model.{self.original_name(name)}": tensor for name, tensor in tensors.items()}
 
 
 def stock_denoiser_name(component_names: Collection[str]) -> str:

@@ -38,6 +38,7 @@ class EasyAnimateV3(Adapter):
     groups: Mapping[str, Group] = {"temporal": Group(r"\.attn_temporal\.", "the motion modules")}
     condition_parts = ("vae", "image_processor", "image_encoder")
     random_condition = True  # The mask is random, and so is the frame that CLIP sees.
+    optional_image = True
     shard_exports = False  # Upstream's loader reads one file.
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
@@ -156,6 +157,24 @@ class EasyAnimateV3(Adapter):
     def finish_export(self, folder: Path) -> None:
         """Give the export the layout and the class names of the release, so that upstream's code loads it."""
         restore_layout(folder)
+
+    def original_lora(self, tensors: Tensors) -> Tensors:
+        """Use the keys of upstream's `merge_lora`, such as `lora_unet__transformer_blocks_0_attn1_to_q.alpha`."""
+        translated = {}
+        for name, tensor in tensors.items():
+            layer, _, ending = name.rpartition(".lora_")
+            if ending not in ("A.weight", "B.weight"):
+                raise UserError(
+                    f"EasyAnimate V3's LoRA format holds only plain LoRAs, so it has no place for {name}.\n"
+                    "To train on this one, give it in model.loras."
+                )
+            stem = f"lora_unet__{layer.replace('.', '_')}"
+            if ending == "A.weight":
+                translated[f"{stem}.lora_down.weight"] = tensor
+                translated[f"{stem}.alpha"] = torch.tensor(float(len(tensor)))  # The rank, for a scale of 1.
+            else:
+                translated[f"{stem}.lora_up.weight"] = tensor
+        return translated
 
 
 def _random_frame(clip: Clip) -> Image.Image:

@@ -9,11 +9,18 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from vidtune.errors import UserError
+from vidtune.loading.layouts.matching import match
 from vidtune.loading.original_formats import is_easyanimate_v3
+from vidtune.loading.parts import Parts, Weights
 from vidtune.loading.pretrained import FolderParts, HubParts
+from vidtune.loading.weight_files import open_weights
 from vidtune.models.easyanimate_v3.objective import BETA_END, BETA_START, TIMESTEPS
 from vidtune.utils.files import read_json
+from vidtune.utils.modules import CPU
 
 # What the folder really holds.
 INDEX = {
@@ -63,12 +70,43 @@ class _Release(FolderParts):
         """Read a component's config. The scheduler's is fixed, since upstream never reads the folder's."""
         return dict(_SCHEDULER) if name == "scheduler" else super().stored_config(name)
 
+    def weight_files(self, name: str) -> list[Path]:
+        """List a model's safetensors files, or else its pickled weights, which upstream's loader reads too."""
+        try:
+            return super().weight_files(name)
+        except UserError:
+            pickled = self._pickle_file(name)
+            if not pickled.is_file():
+                raise
+            return [pickled]
+
+    def weights(self, name: str, model: nn.Module) -> Weights:
+        """Open a model's weights. A pickle is read without running any of its code."""
+        if not self._is_pickled(name):
+            return super().weights(name, model)
+        found = match(open_weights(self._pickle_file(name)), model)
+        self._require_match(name, found.missing, found.unexpected, found.mismatched)
+        return found.weights
+
+    def load_model(self, name: str, dtype: torch.dtype, device: torch.device = CPU) -> Any:
+        """Load a frozen model. A pickled one is filled from `weights`, so that transformers never unpickles it."""
+        loader = Parts.load_model if self._is_pickled(name) else FolderParts.load_model
+        return loader(self, name, dtype, device)
+
     def place(self, name: str, folder: Path) -> None:
         """Copy a component into an export. A scheduler that the folder lacks is written from its config."""
         if name == "scheduler" and not self._config_files(name):
             self.load(name).save_pretrained(folder)
         else:
             super().place(name, folder)
+
+    def _pickle_file(self, name: str) -> Path:
+        """Return the place of the model's pickled weights, whether or not it has any."""
+        stem = "diffusion_pytorch_model" if name in _RELEASED_CLASSES else "pytorch_model"
+        return self.folder / name / f"{stem}.bin"
+
+    def _is_pickled(self, name: str) -> bool:
+        return self.weight_files(name)[0].suffix == ".bin"
 
     def _load_processor(self, name: str) -> Any:
         if name != "image_processor":
@@ -87,6 +125,12 @@ class _Release(FolderParts):
 
 class _HubRelease(_Release, HubParts):
     """The components of a hub repository in the released layout."""
+
+    def _pickle_file(self, name: str) -> Path:
+        path = super()._pickle_file(name)
+        if not path.is_file():
+            self._download_files(name, [path.name])
+        return path
 
 
 def restore_layout(folder: Path) -> None:

@@ -1,0 +1,181 @@
+"""EasyAnimate V3's release opens with all of its oddities, and its exports are in the same layout."""
+
+import json
+import re
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file, save_file
+
+import diffusers
+import vidtune
+from miniatures import V3
+from vidtune.denoiser.selection import Selection
+from vidtune.export import formats
+from vidtune.export.exporter import predict_fixed_input
+from vidtune.loading.parts import bundled
+from vidtune.loading.random_weights import DescribedParts
+from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
+from vidtune.models.factory import open_adapter
+from vidtune.utils import tensor_files
+from vidtune.utils.modules import CPU, relative_error
+
+REPO = "alibaba-pai/EasyAnimateV3-XL-2-InP-512x512"
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+MODELS = ("text_encoder", "vae", "transformer", "image_encoder")
+LORA = ("select=lora", "select.rank=8", "select.alpha=2", "select.patterns=[.]", "optim.lr=1e-2")
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def take(path):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    path.unlink()
+    return tensors
+
+
+@pytest.fixture
+def release(folder_of, tmp_path):
+    """The miniature, with what the released folders have or may have."""
+    folder = shutil.copytree(folder_of(V3), tmp_path / "release")
+    diffusers.DPMSolverMultistepScheduler(beta_end=0.5).save_pretrained(folder / "scheduler")
+    config = folder / "transformer" / "config.json"
+    config.write_text(json.dumps(read(config) | {"decay": 0.9999}))
+
+    text = take(folder / "text_encoder" / "model.safetensors")
+    shard_of = {name: f"model.fp16-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(text)}
+    for shard in set(shard_of.values()):
+        save_file({name: text[name] for name in text if shard_of[name] == shard}, folder / "text_encoder" / shard)
+    index = {"metadata": {}, "weight_map": shard_of}
+    (folder / "text_encoder" / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    vae = take(folder / "vae" / "diffusion_pytorch_model.safetensors")
+    torch.save(vae | {"loss.logvar": torch.zeros(())}, folder / "vae" / "diffusion_pytorch_model.bin")
+    vision = take(folder / "image_encoder" / "model.safetensors")
+    positions = {"vision_model.embeddings.position_ids": torch.arange(5)[None]}
+    torch.save(vision | positions, folder / "image_encoder" / "pytorch_model.bin")
+    return folder
+
+
+def assert_same_pipeline(pipe, folder):
+    expected = vidtune.EasyAnimateV3Pipeline.from_pretrained(folder)
+    for name in MODELS:
+        torch.testing.assert_close(*(getattr(one, name).state_dict() for one in (pipe, expected)), rtol=0, atol=0)
+    assert pipe.image_processor.crop_size == expected.image_processor.crop_size
+    assert isinstance(pipe.scheduler, diffusers.EulerDiscreteScheduler) and pipe.scheduler.config.beta_end == 0.02
+
+
+def assert_released_layout(folder):
+    index = read(folder / "model_index.json")
+    assert index["_class_name"] == "PixArtAlphaPipeline" and "image_encoder" not in index
+    assert (index["transformer"], index["vae"]) == (["diffusers", "Transformer2DModel"], ["diffusers", "AutoencoderKL"])
+    assert read(folder / "transformer" / "config.json")["_class_name"] == "Transformer3DModel"
+    assert read(folder / "vae" / "config.json")["_class_name"] == "AutoencoderKL"
+    assert {path.name for path in folder.iterdir() if path.is_dir()} == {*MODELS, "tokenizer", "scheduler"}
+    assert {WEIGHTS, "image_encoder/preprocessor_config.json"} < files_in(folder)
+
+
+def follow_the_card(folder, monkeypatch):
+    code = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(folder)
+    exec(code.replace("torch.bfloat16", "torch.float32"), names := {})
+    return names["pipe"]
+
+
+def test_the_release_opens_as_it_is(release, folder_of):
+    assert_released_layout(folder_of(V3))
+    assert_same_pipeline(vidtune.EasyAnimateV3Pipeline.from_pretrained(release), folder_of(V3))
+
+
+def test_the_hub_gives_the_shards_that_the_index_names_and_the_pickles(release, folder_of, tmp_path, monkeypatch):
+    snapshot = tmp_path / "snapshots" / ("ab" * 20)
+
+    def download(repo, allow_patterns, ignore_patterns, **_):
+        for name in filter_repo_objects(files_in(release), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(release / name, snapshot / name)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    parts = open_adapter(vidtune.compose("model=easyanimate_v3_512").model).parts
+    assert (parts.origin, parts.commit) == (REPO, snapshot.name)
+    assert not [name for name in files_in(snapshot) if name.endswith((".safetensors", ".bin"))]
+    assert_same_pipeline(vidtune.EasyAnimateV3Pipeline.from_pretrained(REPO), folder_of(V3))
+
+
+def test_the_values_that_differ_between_releases_come_from_the_folder(jobs, release):
+    for name, change in (("vae", {"scaling_factor": 0.5}), ("transformer", {"sample_size": 128})):
+        (release / name / "config.json").write_text(json.dumps(read(release / name / "config.json") | change))
+    adapter = jobs.adapter(V3, f"model.path={release}")
+    assert adapter.vae.scaling_factor == 0.5
+    assert adapter.parts.empty("transformer").adaln_single.emb.use_additional_conditions
+
+
+def test_a_pickle_that_lacks_a_tensor_is_refused(jobs, release):
+    path = release / "vae" / "diffusion_pytorch_model.bin"
+    torch.save({name: value for name, value in torch.load(path).items() if name != "quant_conv.bias"}, path)
+    with pytest.raises(vidtune.UserError, match=r"1 missing \(such as quant_conv.bias"):
+        jobs.adapter(V3, f"model.path={release}").parts.load("vae")
+
+
+def test_another_family_is_told_apart_both_ways(jobs, folder_of):
+    with pytest.raises(vidtune.UserError, match="model=easyanimate_v3_512, easyanimate_v3_768, easyanimate_v3_960"):
+        jobs.adapter("easyanimate_t2v", f"model.path={folder_of(V3)}")
+    with pytest.raises(vidtune.UserError, match="holds a WanPipeline"):
+        vidtune.EasyAnimateV3Pipeline.from_pretrained(folder_of("wan_t2v"))
+
+
+def test_an_export_of_random_weights_has_the_released_layout_and_is_never_sharded(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files.write_shards, "__defaults__", (1000,))
+    formats.write_pipeline(tmp_path, EasyAnimateV3(DescribedParts(V3, bundled("miniature", V3))), Selection([]))
+    assert_released_layout(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rehearsed_run_exports_the_files_and_names_of_its_release(jobs, release, monkeypatch):
+    patterns = "select.patterns=[transformer_blocks,proj_out,pos_embed,long_connect_fc]"
+    job, model, _ = jobs.live(V3, f"model.path={release}", "select=regex", patterns, "run.rehearse=true")
+    export = job.run.export_dir
+    assert_released_layout(export)
+    assert files_in(export) == files_in(release) | {"README.md"}
+    assert read(export / "transformer" / "config.json").items() >= read(release / "transformer" / "config.json").items()
+    base, trained = load_file(release / WEIGHTS), load_file(export / WEIGHTS)
+    assert trained.keys() == base.keys() and any(name.endswith(".pe") for name in trained)
+
+    live = predict_fixed_input(model, job.adapter, CPU)
+    exported = predict_fixed_input(follow_the_card(export, monkeypatch).transformer, job.adapter, CPU)
+    assert relative_error(exported, live) < 1e-5
+    with pytest.raises(vidtune.UserError, match="--format merged"):
+        jobs.export(job.run, "comfyui")
+
+
+@pytest.mark.slow
+def test_a_lora_loads_in_every_format_and_in_upstreams_own(jobs, folder_of, monkeypatch):
+    job, model, _ = jobs.live(V3, *LORA, "run.rehearse=true")
+    live = predict_fixed_input(model, job.adapter, CPU)
+    folders = {kind: jobs.export(job.run, kind) for kind in ("denoiser", "comfyui")} | {"lora": job.run.export_dir}
+    for kind, folder in folders.items():
+        loaded = predict_fixed_input(follow_the_card(folder, monkeypatch).transformer, job.adapter, CPU)
+        assert relative_error(loaded, live) < 1e-5, kind
+    assert read(folders["denoiser"] / "transformer" / "config.json")["_class_name"] == "Transformer3DModel"
+
+    # Upstream adds alpha / rank · up · down to the weight of the layer whose name, with underscores, is in the key.
+    base = vidtune.EasyAnimateV3Pipeline.from_pretrained(folder_of(V3)).transformer
+    assert relative_error(predict_fixed_input(base, job.adapter, CPU), live) > 0.01
+    file = load_file(folders["comfyui"] / "comfyui_lora.safetensors")
+    for name, layer in base.named_modules():
+        stem = f"lora_unet__{name.replace('.', '_')}"
+        if f"{stem}.alpha" in file:
+            up, down, alpha = (file.pop(f"{stem}.{end}") for end in ("lora_up.weight", "lora_down.weight", "alpha"))
+            layer.weight.data += alpha / len(down) * up @ down
+    assert file == {}
+    assert relative_error(predict_fixed_input(base, job.adapter, CPU), live) < 1e-5
