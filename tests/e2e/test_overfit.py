@@ -26,6 +26,11 @@ UNET_RECIPE = (
     *("train.steps=1000", "train.batch_size=2", "train.micro_batch=2"),
     *("optim.lr=2e-3", "optim.betas=[0.9,0.95]", "objective.mean=0"),
 )
+# Sampling multiplies an error in the predicted noise by up to 157, so V3 has to fit more closely, and at all levels.
+V3_RECIPE = (
+    *("train.batch_size=12", "train.micro_batch=12"),
+    *("optim.betas=[0.9,0.95]", "optim.weight_decay=0", "objective.std=1.5"),
+)
 
 
 class Decoding(Exception):
@@ -37,6 +42,7 @@ def recovery_error(jobs, miniature, *overrides):
     frames = miniatures.frames(miniature)
     clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
+    settings += V3_RECIPE if miniature == V3 else ()
     forked_command(
         "--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder
     )

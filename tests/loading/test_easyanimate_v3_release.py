@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 
+import diffusers
 import huggingface_hub
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
-import diffusers
 import vidtune
 from miniatures import V3
 from vidtune.denoiser.selection import Selection
@@ -100,7 +100,9 @@ def test_the_hub_gives_the_shards_that_the_index_names_and_the_pickles(release, 
     snapshot = tmp_path / "snapshots" / ("ab" * 20)
 
     def download(repo, allow_patterns, ignore_patterns, **_):
-        for name in filter_repo_objects(files_in(release), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+        for name in filter_repo_objects(
+            files_in(release), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
             (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(release / name, snapshot / name)
         return snapshot

@@ -57,7 +57,8 @@ def test_the_bound_is_the_divergence_between_the_two_reverse_steps(row):
 
 def test_the_bound_keeps_the_values_that_matched_upstream():
     _, noise, noisy, prediction = example()
-    assert variational_bound(prediction, noise, noisy, TIMESTEPS).tolist() == pytest.approx(PINNED, rel=2e-5)
+    pinned = [1.180565, 0.1428591, 0.004405086, 0.001821356]
+    assert variational_bound(prediction, noise, noisy, TIMESTEPS).tolist() == pytest.approx(pinned, rel=2e-5)
 
 
 def test_the_loss_weights_both_terms_and_the_bound_trains_only_the_variance():
