@@ -28,7 +28,7 @@ UNET_RECIPE = (
 )
 # Sampling multiplies an error in the predicted noise by up to 157, so V3 has to fit more closely, and at all levels.
 V3_RECIPE = (
-    *("train.batch_size=12", "train.micro_batch=12"),
+    *("train.batch_size=16", "train.micro_batch=16"),
     *("optim.betas=[0.9,0.95]", "optim.weight_decay=0", "objective.std=1.5"),
 )
 

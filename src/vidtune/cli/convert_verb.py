@@ -78,8 +78,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--format",
         choices=["diffusers", "comfyui"],
         default="diffusers",
-        help="comfyui writes the denoiser or the LoRA as one file with the model's original key names, for Wan only "
-        "(default: diffusers)",
+        help="comfyui writes the denoiser or the LoRA as one file with the model's original key names, for Wan and "
+        "for EasyAnimate V3's LoRAs (default: diffusers)",
     )
     parser.add_argument(
         "--dtype",

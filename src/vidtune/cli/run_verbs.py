@@ -125,9 +125,9 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         choices=["diffusers", "merged", "denoiser", "comfyui", "base"],
         help="diffusers writes a LoRA file, or a pipeline if the run has no LoRA; merged always writes a pipeline, "
         "which needs no other files; denoiser writes that pipeline's denoiser alone; "
-        "comfyui writes one file with the model's original key names, for Wan only; base writes the pipeline that "
-        "the run began from, with its model.components and model.loras and nothing trained (default: what training "
-        "writes)",
+        "comfyui writes one file with the model's original key names, for Wan and for EasyAnimate V3's LoRAs; "
+        "base writes the pipeline that the run began from, with its model.components and model.loras and nothing "
+        "trained (default: what training writes)",
     )
     parser.add_argument(
         "--weights",

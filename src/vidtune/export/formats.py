@@ -94,7 +94,9 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
     was trained, and otherwise a pipeline.
     """
     lora_only = trained.lora is not None and not trained.parameters
-    if name == "comfyui" and adapter.original_name("") is None:
+    if name == "comfyui" and (adapter.original_lora({}) if lora_only else adapter.original_name("")) is None:
+        if adapter.original_lora({}) is not None:
+            raise UserError(f"For {type(adapter).__name__}, --format comfyui holds only a LoRA. Use --format merged.")
         raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format merged.")
     if name in ("diffusers", "comfyui") and trained.lora and not lora_only:
         raise UserError(
@@ -203,7 +205,7 @@ class LoraFormat(ExportFormat):
 
 
 class ComfyLoraFormat(LoraFormat):
-    """A LoRA file with the family's original tensor names, for ComfyUI. diffusers' loader reads it too."""
+    """A LoRA file with the family's original tensor names, for ComfyUI. The loader in `usage` reads it too."""
 
     file = COMFYUI_LORA
 

@@ -50,7 +50,7 @@ def describe_dependence(export: ExportFormat, base: str) -> str:
 
 def advice_for_comfyui(export: ExportFormat) -> str | None:
     """Return a warning if this is a LoRA in diffusers' names of a model that ComfyUI knows by other names."""
-    if type(export) is not LoraFormat or export.adapter.original_name("") is None:
+    if type(export) is not LoraFormat or export.adapter.original_lora({}) is None:
         return None
     assert export.trained.lora
     format = "merged" if export.trained.lora.dora else "comfyui"
