@@ -191,6 +191,13 @@ class LoraFormat(ExportFormat):
             pipeline.load_lora_weights(folder, weight_name=self.file, **adapter.lora_loader_options())
         else:
             load_lora(pipeline, folder)
+        # diffusers adds zeros for the image's projections of Wan's image-to-video model, and no magnitudes for them.
+        unfilled = [name for name, parameter in model.named_parameters() if ".lora_" in name and parameter.is_meta]
+        if unfilled:
+            raise UserError(
+                f"diffusers cannot load this LoRA: it adds {unfilled[0]} to it, and gives that no value.\n"
+                "No checkpoint is affected. Use `vidtune export` with --format merged."
+            )
         return model
 
     def usage(self, folder: str, dtype: torch.dtype) -> list[str]:

@@ -24,6 +24,12 @@ def write_lora(folder: Path, settings: lora.Lora, tensors: Mapping[str, torch.Te
     """Write a LoRA file into `folder`. `prefix` is `Adapter.lora_prefix`, and `base` names the base model."""
     # Without these settings in the file's metadata, diffusers would apply the LoRA at scale 1, whatever its alpha.
     recorded = dataclasses.replace(settings, dropout=0.0).peft_settings() | {"base_model_name_or_path": base}
+    if settings.ranks and not any("add_k_proj" in name for name in settings.targets):
+        # On Wan's image-to-video model, diffusers adds zeros for the image's projections, at the rank of `to_k`.
+        recorded["rank_pattern"] = {
+            pattern.replace(r"attn2\.to_k", r"attn2\.(to_k|add_[kv]_proj)"): rank
+            for pattern, rank in recorded["rank_pattern"].items()
+        }
     metadata = {METADATA_KEY: json.dumps({f"{prefix}.{key}": value for key, value in recorded.items()})}
     save_tensors({f"{prefix}.{name}": tensor for name, tensor in tensors.items()}, folder / lora.FILE_NAME, metadata)
 
