@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import ranks
 from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import exhaustive, largest_difference, trained_weights
+from miniatures import V3
 from vidtune import UserError
 from vidtune.denoiser import compile, precision
 from vidtune.distributed import parallelize
@@ -31,7 +32,7 @@ def test_the_fused_lora_layer_equals_pefts(jobs, monkeypatch, miniature, dtype, 
     assert calls.count("adapted_linear") and relative_difference(fused, Step(config).gradients()) < tolerance
 
 
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("miniature", [*FAMILIES, *exhaustive(V3)])
 def test_the_attention_setting_takes_effect(jobs, miniature, capsys):
     def run(kernel):
         step = Step(jobs.config(miniature, f"speed.attention={kernel}", "memory.checkpointing=none"))
@@ -109,7 +110,7 @@ def test_compiled_blocks_equal_plain_ones(jobs, miniature, select, degree):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("miniature", [FAMILIES[0], *exhaustive(FAMILIES[1])])
+@pytest.mark.parametrize("miniature", [FAMILIES[0], *exhaustive(FAMILIES[1], V3)])
 def test_a_compiled_block_calls_the_chosen_kernel(jobs, monkeypatch, miniature):
     def attend(*tensors):
         return 2 * scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in tensors)).transpose(1, 2)

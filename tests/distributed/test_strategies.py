@@ -7,7 +7,7 @@ import pytest
 
 import ranks
 from harness import Jobs, exhaustive, largest_difference, trained_weights
-from miniatures import FAMILIES
+from miniatures import FAMILIES, V3
 
 # The tests share their launches and their one-process runs, so they have to run in the same process.
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
@@ -53,6 +53,8 @@ USUAL = [
     ("cogvideox_t2v", "zero3", "select=full", SHARING),
     ("easyanimate_t2v", "fsdp", "select=lora", SHARING),
     ("wan_i2v", "ddp", SHARING),
+    # Three by three tokens in each of four frames, with two heads in space and four in the motion modules.
+    (V3, "fsdp", "select=full", SHARING, "data.frames=16"),
     ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
     ("wan_t2v", "zero3", "select=lora", *LEAN),
     ("cogvideox_t2v", "fsdp", "select=full", *LEAN),
@@ -76,6 +78,10 @@ CROSS_PRODUCT = [
     ("cogvideox_t2v_sincos", "ddp", SHARING),
     ("easyanimate_inpaint_12b", "zero3", "select=temporal"),
     ("svd_i2v", "zero3", "select=temporal"),
+    (V3, "ddp", "select=lora", SHARING, "data.frames=1"),
+    (V3, "zero2", "select=temporal"),
+    (V3, "zero3", "select=full", SHARING, *LEAN),
+    (V3, "fsdp_offload", "select=full", "memory.checkpointing=all", *LEAN),
 ]
 # The exhaustive tier runs these in a launch of their own.
 FURTHER = [case for case in CROSS_PRODUCT if case not in USUAL]
@@ -85,6 +91,7 @@ HALF = [
     ("cogvideox_t2v", "zero3", "select=full", "precision=bf16", "train.steps=4"),
 ]
 FURTHER_HALF = [("wan_t2v", name, "select=lora", "precision=bf16", "train.steps=4") for name in ("zero2", "zero3")]
+FURTHER_HALF += [(V3, "fsdp", "select=temporal", SHARING, "precision=bf16")]
 THREE = [
     ("wan_t2v", "zero3", "select=lora"),
     ("easyanimate_t2v", "fsdp", "select=full"),

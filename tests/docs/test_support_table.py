@@ -9,10 +9,17 @@ import torch
 
 import vidtune
 from harness import ROOT, moved, product
+from miniatures import V3
 from vidtune.config.search import group_options
 
 PAGE = ROOT / "docs" / "selection-and-precision.md"
-FAMILIES = {"Wan": "wan_t2v", "CogVideoX": "cogvideox_t2v", "EasyAnimate": "easyanimate_t2v", "SVD": "svd_i2v"}
+FAMILIES = {
+    "Wan": "wan_t2v",
+    "CogVideoX": "cogvideox_t2v",
+    "EasyAnimate": "easyanimate_t2v",
+    "EasyAnimate V3": V3,
+    "SVD": "svd_i2v",
+}
 SELECTIONS = {
     "full": ["select=full"],
     "temporal": ["select=temporal"],
@@ -29,6 +36,8 @@ USUAL_ROWS = [("Wan", "lora"), ("Wan", "full"), ("CogVideoX", "temporal")]
 def outcome(jobs, miniature, selection, precision):
     # A LoRA's first half moves only once its second has, and loss scaling may skip steps while it finds its scale.
     steps = 6 if precision == "fp16" else 2 if "lora" in selection else 1
+    if (miniature, selection) == (V3, "full"):
+        steps += 3  # The layers that read CLIP's embedding get a gradient in only half of the steps.
     settings = (f"precision={precision}", f"train.steps={steps}", "train.batch_size=1")
     overrides = (*SELECTIONS[selection], *settings, "optim.lr=1e-2", "run.export=false")
     try:

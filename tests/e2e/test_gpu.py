@@ -9,6 +9,7 @@ import torch
 import vidtune
 from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import dataloader, largest_difference, ready_job, trained_weights
+from miniatures import V3
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -23,7 +24,14 @@ def report(run):
 
 @pytest.mark.parametrize(
     ("model", "select"),
-    [("wan1_3b", "lora"), ("wan1_3b", "full"), ("cogvideox5b", "lora"), ("easyanimate7b", "lora"), ("svd", "temporal")],
+    [
+        ("wan1_3b", "lora"),
+        ("wan1_3b", "full"),
+        ("cogvideox5b", "lora"),
+        ("easyanimate7b", "lora"),
+        ("easyanimate_v3_512", "temporal"),
+        ("svd", "temporal"),
+    ],
 )
 def test_full_size_steps(model, select, tmp_path):
     overrides = (f"model={model}", f"select={select}", "experiment=smoke", "train.steps=8", "strategy.processes=1")
@@ -59,7 +67,7 @@ def test_each_strategy_on_every_gpu_resumes_and_equals_one_device(jobs, setting)
     assert largest_difference(trained_weights(run), trained_weights(plain)) < 1e-4
 
 
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("miniature", [*FAMILIES, V3])
 def test_optimizations_that_overlap_copies_give_the_same_gradients(jobs, miniature):
     def step(*optimizations):
         large = ("data.size=[256,256]", "select=lora", "precision=fp32")
@@ -127,7 +135,7 @@ def test_8_bit_state_follows_adamw(jobs, optimizer):
     assert losses(f"memory.optimizer={optimizer}") == pytest.approx(losses(), rel=0.02)
 
 
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("miniature", [*FAMILIES, V3])
 def test_a_step_never_waits_for_the_device(jobs, miniature):
     job = ready_job(jobs.config(miniature, "select=lora", "precision=bf16"))
     trainer = job.build_trainer(job.load_denoiser())

@@ -5,6 +5,7 @@ import torch
 
 from gradients import FAMILIES, Calls, Step, relative_difference
 from harness import largest_difference, product, trained_weights
+from miniatures import V3
 from vidtune import UserError
 from vidtune.memory.block_swap import frozen_parameters
 from vidtune.memory.gradient_checkpointing import checkpointed
@@ -25,7 +26,7 @@ EXACT = [
 USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
 
 
-@pytest.mark.parametrize(("miniature", "select"), product(FAMILIES, ["lora", "full"], usual=USUAL))
+@pytest.mark.parametrize(("miniature", "select"), product([*FAMILIES, V3], ["lora", "full"], usual=USUAL))
 @pytest.mark.slow
 def test_exact_optimizations_give_the_same_gradients(jobs, miniature, select):
     def step(*optimizations):

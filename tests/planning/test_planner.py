@@ -7,7 +7,8 @@ import torch
 
 import vidtune
 from gradients import FAMILIES, Step
-from harness import command, forked_command
+from harness import command, exhaustive, forked_command
+from miniatures import V3
 from vidtune import UserError
 from vidtune.config.search import group_options
 from vidtune.config.validate import with_overrides
@@ -32,7 +33,7 @@ def peak(trace):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("miniature", FAMILIES)
+@pytest.mark.parametrize("miniature", [*FAMILIES, *exhaustive(V3)])
 def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
     config = jobs.config(miniature, "select=lora", "data.size=[64,64]", "memory.checkpointing=attention")
     step = Step(config)
