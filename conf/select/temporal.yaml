@@ -1,3 +1,3 @@
-# Trains the weights through which frames exchange information: SVD's temporal blocks, or self-attention in the other
-# families.
+# Trains the weights through which frames exchange information: SVD's temporal blocks, EasyAnimate V3's motion
+# modules, or self-attention in the other families.
 mode: temporal
