@@ -17,7 +17,7 @@ EXHAUSTIVE = pytest.mark.exhaustive
 
 def assert_same_run(jobs, miniature, reference_folder, overrides, common=()):
     common = [*common, "ema.decay=0.9"]
-    reference = jobs.train(miniature, *common, f"model.path={reference_folder}")
+    reference = jobs.witnessed(jobs.config(miniature, *common, f"model.path={reference_folder}"))
     config = jobs.config(miniature, *common, *overrides)
     assert len(jobs.witnessed(config, stop=1).metrics) == 1
     run = jobs.witnessed(config)
