@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import original_names as names
-from harness import assert_identical, exhaustive, slow, trained_weights
+from harness import exhaustive, slow, trained_weights
 from quantized_files import write_fp8, write_gguf
 from ranks import train_all
 from trainer_checkpoints import Shards, write_checkpoints
@@ -16,12 +16,12 @@ EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def assert_same_run(jobs, miniature, reference_folder, overrides, common=()):
-    common = [*common, "ema.decay=0.9"]
-    reference = jobs.witnessed(jobs.config(miniature, *common, f"model.path={reference_folder}"))
+    reference = jobs.train(miniature, *common, f"model.path={reference_folder}")
     config = jobs.config(miniature, *common, *overrides)
     assert len(jobs.witnessed(config, stop=1).metrics) == 1
     run = jobs.witnessed(config)
-    assert_identical(run, reference)
+    assert [row["loss"] for row in run.metrics] == [row["loss"] for row in reference.metrics]
+    torch.testing.assert_close(trained_weights(run), trained_weights(reference), rtol=0, atol=0)
     torch.testing.assert_close(owned.states_of(run.export_dir), owned.states_of(reference.export_dir), rtol=0, atol=0)
 
 

@@ -18,9 +18,9 @@ from vidtune.errors import UserError, require_choice
 from vidtune.loading.loras.reader import LoraFile
 from vidtune.loading.loras.updates import Update
 from vidtune.loading.parts import LazyWeights, Parts, Weights
+from vidtune.loading.saving import save_model
 from vidtune.loading.view import PartsView
 from vidtune.utils.modules import CPU
-from vidtune.utils.tensor_files import write_shards
 
 
 class MergedLoraParts(PartsView):
@@ -110,8 +110,7 @@ class MergedLoraParts(PartsView):
             self.base.place(name, folder)
         elif issubclass(self.part_class(name), diffusers.ModelMixin):
             model = self.empty(name)
-            model.save_config(folder)
-            write_shards(folder, "diffusion_pytorch_model", self.weights(name, model).items())
+            save_model(model, self.weights(name, model), folder)
         else:
             with contextlib.redirect_stderr(io.StringIO()):  # transformers draws a progress bar.
                 self.load(name).save_pretrained(folder)
