@@ -272,3 +272,27 @@ def test_sharded_ranks_train_as_one_process_does(jobs, file, tmp_path, folder_of
     configs = [jobs.config("wan_t2v", *case, f"strategy={strategy}") for strategy, case in cases.items()]
     for run, case in zip(ranks.train_all(configs, jobs.folder, 2), cases.values(), strict=True):
         assert largest_difference(trained_weights(run), trained_weights(jobs.train("wan_t2v", *case))) < 1e-5
+
+
+def test_an_outside_familys_pipeline_translates_names_that_vidtune_does_not_know(tmp_path):
+    class Pipeline:
+        @staticmethod
+        def lora_state_dict(tensors):
+            return {key.replace("first.query", "transformer.blocks.0.attn1.to_q"): one for key, one in tensors.items()}
+
+    class Outside(Wan):
+        def pipeline_class(self):
+            return Pipeline
+
+    parts = DescribedParts("miniature", bundled("miniature", "wan_t2v"))
+    model = parts.empty("transformer")
+    width = model.blocks[0].attn1.to_q.in_features
+    down, up = torch.randn(2, width), torch.randn(width, 2)
+    torch.save({"first.query.lora_A.weight": down, "first.query.lora_B.weight": up}, tmp_path / "lora.pt")
+    config = SelectConfig(mode="lora", init=str(tmp_path / "lora.pt"))
+
+    assert torch.equal(
+        resolve_selection(config, Outside(parts), model).initial["blocks.0.attn1.to_q.lora_B.weight"], up
+    )
+    with pytest.raises(vidtune.UserError, match="has no such layer"):
+        resolve_selection(config, Wan(parts), model)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -114,7 +115,7 @@ def _continue_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, mat
     """Select the LoRA in `select.init`, with its own layers, ranks and alphas, and its tensors to start from."""
     source = f"select.init={config.init}"
     denoiser = adapter.denoiser
-    file = LoraFile(Path(str(config.init)), denoiser, config.alpha, "select.alpha")
+    file = _open_init(config, adapter, model)
     file.require_components(adapter.parts.names)
     way_out = "Give it in model.loras instead, which merges all of it into the base model, and train a new LoRA on top."
     if TEXT_ENCODER in file.components:
@@ -138,6 +139,24 @@ def _continue_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, mat
         if other != denoiser:
             notes.append(f"Its layers for {other} are not used. Continue them in a run that trains that expert.")
     return Selection([], dataclasses.replace(lora, dropout=config.dropout), initial=initial, notes=notes)
+
+
+def _open_init(config: SelectConfig, adapter: Adapter, model: nn.Module) -> LoraFile:
+    """Open `select.init`. vidtune has no key tables for an outside family, so its pipeline may translate the file."""
+    open_file = functools.partial(LoraFile, Path(str(config.init)), adapter.denoiser, config.alpha, "select.alpha")
+    convert = getattr(adapter.pipeline_class(), "lora_state_dict", None)
+    if convert is None or type(adapter).__module__.startswith("vidtune."):
+        return open_file()
+    try:
+        file = open_file()
+        if adapter.denoiser in file.components:
+            file.updates(adapter.denoiser, model)
+        return file
+    except UserError as error:
+        try:
+            return open_file(convert)
+        except (ValueError, KeyError):
+            raise error from None
 
 
 class _NameMatcher:

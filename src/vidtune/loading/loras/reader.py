@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from vidtune.errors import UserError
 from vidtune.loading.loras.keys import EXPERTS, TEXT_ENCODER, LayerNames, is_lora, parse_key
 from vidtune.loading.loras.peft_config import PeftConfig
 from vidtune.loading.loras.updates import DIFFERENCE, MAGNITUDES, METHODS, Update
-from vidtune.loading.weight_files import open_weights
+from vidtune.loading.weight_files import WeightFile, open_weights
+from vidtune.loading.weight_files.base import LazyTensor
 
 # The names that diffusers and peft give to the LoRA in a folder, which may hold other weights too.
 _USUAL_FILES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
@@ -27,6 +28,7 @@ _RANKED = ("down", "lokr_w2_b", "lokr_w1_b", "hada_w1_b")
 
 # The file's key for each tensor of one layer, by role.
 Roles = dict[str, str]
+Tensors = dict[str, Tensor]
 
 
 class LoraFile:
@@ -37,6 +39,7 @@ class LoraFile:
         denoiser: The component that the keys are for, unless they name an expert or the text encoder.
         alpha: The alpha of the layers that record none. None takes each layer's rank, which is a scale of 1.
         alpha_setting: How the user gives `alpha`, such as "select.alpha", for messages.
+        convert: Rewrites the whole state dict first, as a diffusers pipeline's `lora_state_dict` does.
 
     Attributes:
         components: The names of the pipeline's components that the file changes.
@@ -47,9 +50,18 @@ class LoraFile:
         UserError: The file cannot be read, or holds anything but a LoRA.
     """
 
-    def __init__(self, path: Path, denoiser: str, alpha: float | None = None, alpha_setting: str = "alpha") -> None:
+    def __init__(
+        self,
+        path: Path,
+        denoiser: str,
+        alpha: float | None = None,
+        alpha_setting: str = "alpha",
+        convert: Callable[[Tensors], Tensors] | None = None,
+    ) -> None:
         self.path = path
         self._file = open_weights(next((path / name for name in _USUAL_FILES if (path / name).is_file()), path))
+        if convert:
+            self._file = _converted(self._file, convert)
         self._alpha = alpha
         self._alpha_setting = alpha_setting
         self.notes = list(self._file.notes)
@@ -202,3 +214,10 @@ class LoraFile:
         return UserError(
             f"{self.path} does not fit this model at {tensors}: {reason}.\nUse the model that it was trained on."
         )
+
+
+def _converted(file: WeightFile, convert: Callable[[Tensors], Tensors]) -> WeightFile:
+    converted = convert(dict(file))
+    tensors = {key: LazyTensor(tuple(tensor.shape), tensor.dtype, tensor.clone) for key, tensor in converted.items()}
+    note = f"The {len(file)} tensors of {file.path} became {len(tensors)} in the pipeline's own `lora_state_dict`."
+    return WeightFile.of(file.path, tensors, file.files, metadata=file.metadata, notes=[*file.notes, note])
