@@ -24,7 +24,7 @@ from vidtune.models.factory import open_adapter
 from vidtune.planning.tracing import trace_attention_shape
 from vidtune.runs.claim import start_run
 from vidtune.types import Bucket
-from vidtune.utils.modules import CPU
+from vidtune.utils.modules import CPU, relative_error
 
 GIB = 2**30
 BRIEF = ("--prompt=a kite", "--size", 32, 48, "--frames=5", "--inference-steps=3", "--guidance=2.5", "--seed=7")
@@ -42,6 +42,24 @@ def test_a_base_model_gives_the_video_of_the_diffusers_pipeline(folder_of, tmp_p
     settings = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 3, "guidance_scale": 2.5}
     wanted = 255 * pipe("a kite", **settings, generator=torch.Generator().manual_seed(7)).frames[0]
     assert wanted.std() > 2 and np.abs(written[0] - wanted).max() < 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_base_model_takes_a_lora_and_a_component_from_other_files(jobs, folder_of):
+    def latents(name, *arguments):
+        seen = sample_here([*arguments, *BRIEF], jobs.folder / name)
+        assert seen.error is None
+        return [by_video[0] for by_video in seen.latents]
+
+    run = jobs.train("wan_t2v", "select=lora", "optim.lr=3e-2")
+    trained, base = latents("run", run.dir)
+    assert relative_error(base, trained) > 1e-3
+    model = ("model=wan1_3b", f"model.path={folder_of('wan_t2v')}")
+    merged = jobs.export(run, "merged") / "transformer"
+    overrides = {"lora": f"model.loras=[{{path:{run.export_dir}}}]", "file": f"model.components.transformer={merged}"}
+    for name, override in overrides.items():
+        assert relative_error(*latents(name, *model, override), trained) < 1e-5, name
 
 
 @pytest.mark.slow

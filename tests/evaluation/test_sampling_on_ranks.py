@@ -1,19 +1,16 @@
 """`vidtune sample --processes N` makes the videos that one process makes, and each rank holds only its share."""
 
 import json
-import os
-import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 from sampling_ranks import sample_here, sample_on_ranks
 
-from forking import Fork
+import miniatures
 from harness import FAULTS, Jobs, forked_command
 from ranks import ONE_NODE, TORCHRUN, train_all
-from vidtune.runs.records import SampleIndex
+from vidtune.runs.records import SampleIndex, sample_folder
 from vidtune.utils.modules import relative_error
 
 pytestmark = pytest.mark.slow
@@ -31,7 +28,7 @@ def base_model(jobs, miniature, *arguments, wide=False):
 
 def inputs(jobs, miniature):
     text = [] if "svd" in miniature else ["--prompt", "a kite"]
-    from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image", "_v3"))
+    from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image"))
     return [*text, *["--image", jobs.clips / "0.mp4"] * from_image, "--inference-steps=3", "--guidance=2.5"]
 
 
@@ -63,10 +60,10 @@ def assert_same_videos(alone, ranks, tolerance=1e-5):
 
 def assert_shared(alone, ranks):
     """Every rank has worked on a part of the tokens, with a part of the weights."""
-    assert set(alone.held.values()) == {1} or len(alone.held) > 1
+    assert alone.held["transformer"] == 1
     for rank in ranks:
         assert max(rank.tokens) < max(alone.tokens)
-        assert rank.held.keys() == alone.held.keys()
+        assert rank.held.keys() == alone.held.keys() == rank.called
         assert all(0 < share < 1.2 / len(ranks) for share in rank.held.values()), rank.held
 
 
@@ -128,8 +125,8 @@ OTHERS = [
     "wan_i2v_two_experts",
     "cogvideox_t2v",
     "cogvideox_i2v_1_5",
-    "easyanimate_t2v",
     "easyanimate_inpaint",
+    miniatures.V3,
 ]
 
 
@@ -180,6 +177,21 @@ def test_the_memory_settings_hold_on_two_ranks(jobs):
 
 
 @pytest.mark.exhaustive
+def test_a_quantized_runs_lora_and_a_sharded_dora_give_their_own_validation_samples(jobs):
+    asked = ("select=lora", "validation.prompts=[kite]", "validation.inference_steps=3", *LEARNS)
+    runs = {
+        "fp8": jobs.train("wan_t2v", *asked, "precision=fp8"),
+        "dora": jobs.train("wan_t2v", *asked, "select.dora=true"),
+    }
+    results = compare({name: [run.dir, "--no-base"] for name, run in runs.items()}, jobs.folder, ranks=2)
+    for name, (alone, ranks) in results.items():
+        assert_same_videos(alone, ranks)
+        validated = sample_folder(runs[name].dir, 2) / "00.mp4"
+        assert Path(alone.answer["videos"][0]).read_bytes() == validated.read_bytes()
+    assert_shared(*results["dora"])
+
+
+@pytest.mark.exhaustive
 def test_more_ranks_than_heads_form_groups_and_heads_need_not_divide(jobs):
     commands = {"groups": base_model(jobs, "wan_t2v_two_experts", "--samples=3"), "idle": base_model(jobs, "wan_t2v")}
     for alone, ranks in compare(commands, jobs.folder, ranks=4).values():
@@ -213,16 +225,8 @@ def test_a_rank_that_fails_ends_the_job_with_its_message(jobs):
 
 @pytest.mark.exhaustive
 def test_ctrl_c_stops_all_ranks_and_leaves_nothing(jobs):
-    arguments = base_model(jobs, "wan_t2v", "--inference-steps=999", "--samples=50", "--processes=2", "--out=out/new")
-    temporary = jobs.folder / "tmp"
-    temporary.mkdir()
-    with Fork(["-m", "vidtune", "sample", *arguments], jobs.folder, {"TMPDIR": str(temporary)}) as fork:
-        while not any("sampling" in path.read_text() for path in temporary.glob("*/activity-1")):
-            assert fork.poll() is None
-            time.sleep(0.1)
-        time.sleep(1)
-        os.killpg(fork.pid, signal.SIGINT)
-        done = fork.finish(timeout=60)
+    arguments = base_model(jobs, "wan_t2v", "model.adapter=failing_rank.CtrlCOnSecondRank", "--config-dir", FAULTS)
+    done = forked_command("sample", *arguments, "--processes=2", "--out=out/new", cwd=jobs.folder, check=False)
     assert done.returncode == 130 and "Traceback" not in done.stderr, done.stderr
     assert list(jobs.folder.glob("out/*")) == []
 

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -40,22 +41,30 @@ def sample_here(arguments, out):
 
     `latents` has, for each model sampled, the floats that this rank would decode, by video. `held` is the share of
     each denoiser's weights that is in this rank's device memory afterwards, and `tokens` are the numbers of tokens
-    that the feed-forward layers have seen.
+    that the blocks' feed-forward layers have seen.
     """
-    seen = SimpleNamespace(latents=[], held={}, tokens=set(), loaded=set(), types=set(), error=None, answer=None)
+    seen = SimpleNamespace(
+        latents=[], held={}, tokens=set(), loaded=set(), called=set(), types=set(), error=None, answer=None
+    )
+    earlier = []
     denoise, load, load_part = Sampler.denoise, DenoiserLoader.load, Parts.load
 
     def watched_load(loader, selection):
+        assert not any(parameter() is not None for parameter in earlier), "The previous model has not been freed."
         live = load(loader, selection)
-        for module in (module for model in live.models.values() for module in model.modules()):
+        earlier.extend(map(weakref.ref, live.model.parameters()))
+        blocks = [block for model in live.models.values() for block in _blocks(model, live.adapter)]
+        for module in (module for block in blocks for module in block.modules()):
             if type(module).__name__ == "FeedForward":
                 module.register_forward_pre_hook(lambda _, inputs: seen.tokens.add(inputs[0].shape[1]))
+        for name, model in live.models.items():
+            model.register_forward_hook(lambda *_, name=name: seen.called.add(name))
         return live
 
     def watched_denoise(sampler, live, **options):
         latents = denoise(sampler, live, **options)
         seen.latents.append({index: one.tensor for index, one in latents.items()})
-        seen.held = {name: _share_held(model) for name, model in live.models.items()}
+        seen.held = {name: _share_held(_blocks(model, live.adapter)) for name, model in live.models.items()}
         seen.types |= {type(value).__name__ for value in live.model.parameters()}
         return latents
 
@@ -80,10 +89,12 @@ def _run_job_here(verb, config, config_dirs, processes, **arguments):
     return sample.run(config, **json.loads(json.dumps(arguments)))
 
 
-def _share_held(model):
-    """The share of the bytes in the model's blocks that this rank holds. FSDP keeps the rest of a model gathered."""
-    blocks = [module for module in model.modules() if type(module).__name__.endswith("TransformerBlock")]
-    blocks = blocks or [module for module in model.modules() if type(module).__name__.endswith("Block")]
+def _blocks(model, adapter):
+    return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in adapter.blocks]
+
+
+def _share_held(blocks):
+    """The share of the blocks' bytes that this rank holds. FSDP keeps the rest of a model gathered."""
     parameters = {parameter for block in blocks for parameter in block.parameters()}
     local = [one.to_local() if isinstance(one, DTensor) else one for one in parameters if not one.is_meta]
     plain = [one for one in local if type(one) in (torch.Tensor, torch.nn.Parameter)]

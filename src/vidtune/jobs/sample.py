@@ -49,7 +49,8 @@ from vidtune.utils.outputs import Output
 
 # The keys of `validation` whose flags are not simply their own names.
 _FLAG_NAMES = {"prompts": "prompt", "images": "image"}
-_MEMORY_ADVICE = "If memory ran out, lower --size or --frames, or add --processes or memory.stream_frozen=true."
+_ENCODER_ADVICE = "If memory ran out, add memory.text_encoder=stream or memory.vae=tiled."
+_MEMORY_ADVICE = "If memory ran out, lower --size or --frames, or see the other settings in `vidtune sample --help`."
 
 
 class _VideoFiles(NamedTuple):
@@ -101,7 +102,7 @@ def run(
 
         activity.note("running the encoders")
         sampler.prepare(None)
-        _raise_first_failure(sampler.failures())
+        _raise_first_failure(sampler.failures(), _ENCODER_ADVICE)
 
         latents_by_model = []
         for name, selection in selections.items():
@@ -116,7 +117,7 @@ def run(
     failures = sampler.failures()
     if dist.rank != 0:
         return {}  # The first rank reports the failures, since it knows which videos were kept.
-    _raise_first_failure(failures, f"\nThe other videos are in {folder}." if paths else "")
+    _raise_first_failure(failures, _MEMORY_ADVICE + (f"\nThe other videos are in {folder}." if paths else ""))
     for path in paths:
         console.say(str(path))
     return {"out": str(folder), "step": step, "videos": [str(path) for path in paths]}
@@ -300,6 +301,6 @@ def _store_videos(
     return [samples.folder / name for index in sorted(stored) for name in stored[index]]
 
 
-def _raise_first_failure(failures: list[str], note: str = "") -> None:
+def _raise_first_failure(failures: list[str], advice: str) -> None:
     if failures:
-        raise UserError(f"{failures[0]} {_MEMORY_ADVICE}{note}")
+        raise UserError(f"{failures[0]} {advice}")

@@ -1,6 +1,8 @@
-"""An adapter whose denoiser runs out of memory on one rank only."""
+"""Adapters that disturb the second rank in the middle of a forward pass."""
 
 import os
+import signal
+import time
 
 import torch
 
@@ -11,6 +13,19 @@ class SecondRankFails(Wan):
     def adjust(self, model):
         if os.environ["RANK"] == "1":
             model.blocks[-1].register_forward_pre_hook(_run_out_of_memory)
+
+
+class CtrlCOnSecondRank(Wan):
+    def adjust(self, model):
+        if os.environ["RANK"] == "1":
+            model.blocks[-1].register_forward_pre_hook(_press_ctrl_c)
+
+
+def _press_ctrl_c(*_):
+    """Signal the job's process group, as a terminal does. The other rank is then waiting in a collective call."""
+    assert os.getsid(0) == os.getpgid(0) == os.getppid(), "The command must have a session of its own."
+    os.killpg(0, signal.SIGINT)
+    time.sleep(60)
 
 
 def _run_out_of_memory(*_):
