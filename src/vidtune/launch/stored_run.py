@@ -126,7 +126,7 @@ def no_run_folder(checkpoint: str) -> UserError:
 
 
 def _require_run(run: Run) -> None:
-    if recovery.stored_result(run) is None and not any(map(recovery.is_checkpoint, run.checkpoints)):
+    if not recovery.holds_run(run):
         raise UserError(f"{run.dir} is not a run folder: it has no result.json and no checkpoint.")
 
 

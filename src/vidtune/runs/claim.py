@@ -130,7 +130,7 @@ def _same_training(old: Config, new: Config) -> bool:
 def _refuse_foreign_files(run: Run) -> None:
     # The listing comes first. A job that starts meanwhile writes result.json before anything else.
     found = [path.relative_to(run.dir) for pattern in _OWN_PATTERNS for path in run.dir.glob(pattern)]
-    if found and recovery.stored_result(run) is None and not any(map(recovery.is_checkpoint, run.checkpoints)):
+    if found and not recovery.holds_run(run):
         raise UserError(f"run.dir={run.dir} holds a {found[0]} that is not from a run. Choose another folder.")
 
 

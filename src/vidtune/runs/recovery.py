@@ -24,6 +24,11 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / "state.json").is_file() and (folder / "SHA256SUMS").is_file()
 
 
+def holds_run(run: Run) -> bool:
+    """Return whether vidtune has trained in this folder, which its result.json or any one checkpoint shows."""
+    return stored_result(run) is not None or any(map(is_checkpoint, run.checkpoints))
+
+
 def stored_result(run: Run) -> dict[str, Any] | None:
     """Return result.json, or None if it is missing, damaged or another program's. A newer version is refused."""
     try:
