@@ -107,7 +107,7 @@ def choose_kernel(
 
     candidates = ["flash"]
     if device.type == "cuda":
-        installed = all_gather([name for name, library in _LIBRARIES.items() if _installed_modules(library)])
+        installed = all_gather([name for name in _LIBRARIES if library_is_installed(name)])
         candidates += ["cudnn", "efficient", *(name for name in _LIBRARIES if any(name in own for own in installed))]
     return _fastest_kernel({name: trial(name) for name in candidates})
 
@@ -154,7 +154,7 @@ def _time_kernel(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: 
     except Exception as error:  # A broken installation can raise anything.
         # All lines are kept, since a library's later ones often say how to mend it.
         reason = str(error).strip() or type(error).__name__
-        if name in _LIBRARIES and not _installed_modules(_LIBRARIES[name]):
+        if library_is_installed(name) is False:
             reason += f"\nTo install it: {_install_command(name)}"
         return reason
 
@@ -191,6 +191,11 @@ def _kernel_without_fallback(name: str) -> Kernel:
     module_names = _installed_modules(library) or library.modules
     module = importlib.import_module(module_names[0])
     return functools.partial(_library_attention, getattr(module, library.function))
+
+
+def library_is_installed(name: str) -> bool | None:
+    """Return whether the library of a value of `speed.attention` is installed, or None if the kernel is PyTorch's."""
+    return bool(_installed_modules(_LIBRARIES[name])) if name in _LIBRARIES else None
 
 
 def _installed_modules(library: _Library) -> list[str]:

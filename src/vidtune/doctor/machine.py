@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from vidtune.denoiser.attention import choose_kernel
+from vidtune.denoiser.attention import choose_kernel, library_is_installed
 from vidtune.denoiser.compile import has_compiler, prepare_compiler
 from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.devices import describe_build, driver_version, gpus_are_hidden, why_gpus_are_unused
@@ -27,8 +27,6 @@ from vidtune.utils.files import free_space
 from vidtune.utils.gpu_files import has_nvidia_gpu_on_bus
 
 _NEEDS_A_GPU = Finding(SKIPPED, "needs a GPU")
-# The attention libraries, each with the modules that provide it.
-_ATTENTION_LIBRARIES = {"xformers": ("xformers",), "flash_attn": ("flash_attn_interface", "flash_attn")}
 # Wan's heads are 128 wide, and the other families' 64. The number of tokens is no multiple of a kernel's tile.
 _ATTENTION_SHAPES = ((2, 4, 333, 64), (1, 2, 333, 128))
 # The relative error that rounding may cause in one kernel. In half precision, PyTorch's on a CPU has an eighth of it.
@@ -84,8 +82,8 @@ def check_attention(name: str, device: torch.device) -> Finding:
     """Compare a kernel's output and gradients with the definition of attention, computed in fp64 on the CPU."""
     if device.type != "cuda" and name != "flash":
         return _NEEDS_A_GPU
-    modules = _ATTENTION_LIBRARIES.get(name)
-    if modules and not any(map(importlib.util.find_spec, modules)):
+    installed = library_is_installed(name)
+    if installed is False:
         return Finding(SKIPPED, f"{name} is not installed", f"speed.attention={name} prints the command to install it")
 
     dtype = torch.float32 if device.type != "cuda" else torch.bfloat16 if has_bf16(device) else torch.float16
@@ -94,7 +92,7 @@ def check_attention(name: str, device: torch.device) -> Finding:
         try:
             kernel = choose_kernel(name, shape, dtype, device).kernel
         except UserError as refusal:
-            if modules:
+            if installed:
                 return Finding(WARNING, str(refusal), f"Install {name} again for this torch and GPU, or uninstall it.")
             before_ampere = device.type == "cuda" and not has_bf16(device)  # Flash and cuDNN need Ampere or later.
             if before_ampere or "No available kernel" in str(refusal) or "No viable backend" in str(refusal):
