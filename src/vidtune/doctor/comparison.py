@@ -17,6 +17,7 @@ from vidtune.checkpoint.format import OPTIMIZER, WEIGHTS, Checkpoint
 from vidtune.doctor.findings import FAILED, PASSED, Finding
 from vidtune.runs.folder import Run
 from vidtune.types import Tensors
+from vidtune.utils.modules import relative_error
 
 # The relative error that rounding may cause in each format. docs/doctor.md sets these beside the measured errors.
 ROUNDING = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 0.1, "fp8": 0.3, "nf4": 0.8}
@@ -46,13 +47,6 @@ class Outcome(NamedTuple):
         checkpoint.verify()
         weights, state = dict(checkpoint.tensors(WEIGHTS)), checkpoint.tensors(OPTIMIZER)
         return cls(losses, norms, {name: state[f"{name}/exp_avg"] for name in weights}, weights)
-
-
-def relative_error(value: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    """Return `‖value − expected‖ / max(‖expected‖, floor)`. It is infinite in place of NaN, so that it never passes."""
-    value, expected = value.cpu().double(), expected.cpu().double()
-    error = float((value - expected).norm() / expected.norm().clamp(min=floor))
-    return math.inf if math.isnan(error) else error
 
 
 def check_reference(outcome: Outcome, initial: Tensors) -> Finding:

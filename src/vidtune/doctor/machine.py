@@ -18,13 +18,13 @@ from vidtune.denoiser.attention import choose_kernel, library_is_installed
 from vidtune.denoiser.compile import has_compiler, prepare_compiler
 from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.devices import describe_build, driver_version, gpus_are_hidden, why_gpus_are_unused
-from vidtune.doctor.comparison import relative_error
 from vidtune.doctor.findings import FAILED, PASSED, SKIPPED, WARNING, Finding
 from vidtune.errors import UserError, import_extra
 from vidtune.memory.offload import CopyStream, pinned
 from vidtune.utils import randomness
 from vidtune.utils.files import free_space
 from vidtune.utils.gpu_files import has_nvidia_gpu_on_bus
+from vidtune.utils.modules import relative_error
 
 _NEEDS_A_GPU = Finding(SKIPPED, "needs a GPU")
 # Wan's heads are 128 wide, and the other families' 64. The number of tokens is no multiple of a kernel's tile.

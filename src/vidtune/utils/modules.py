@@ -1,6 +1,7 @@
 """Helpers for torch modules: filling one that was built on the meta device, and replacing its `forward`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -83,7 +84,8 @@ def _subclass_with_forward(base: type, forward: Callable[..., Any]) -> type:
     return type(base.__name__, (base,), {"forward": forward})
 
 
-def relative_error(value: torch.Tensor, reference: torch.Tensor) -> float:
-    """Return ‖value − reference‖ / ‖reference‖, computed in fp64."""
-    reference = reference.double()
-    return float((value.double() - reference).norm() / reference.norm().clamp_min(1e-12))
+def relative_error(value: torch.Tensor, reference: torch.Tensor, floor: float = 1e-12) -> float:
+    """Return ‖value − reference‖ / max(‖reference‖, floor), in fp64. NaN becomes infinity, which never passes."""
+    value, reference = value.cpu().double(), reference.cpu().double()
+    error = float((value - reference).norm() / reference.norm().clamp_min(floor))
+    return math.inf if math.isnan(error) else error
