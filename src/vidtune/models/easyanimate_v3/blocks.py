@@ -103,10 +103,8 @@ class _MotionBlock(nn.Module):
         self.ff_norm = nn.LayerNorm(width)
 
     def forward(self, y: torch.Tensor) -> torch.Tensor:
-        layers: zip[tuple[nn.Module, Attention, bool]] = zip(
-            self.norms, self.attention_blocks, self.is_global, strict=True
-        )
-        for norm, attention, is_global in layers:
+        attention: Attention
+        for norm, attention, is_global in zip(self.norms, self.attention_blocks, self.is_global, strict=True):
             sequences = attention.pos_encoder(norm(y).flatten(0, 1)).to(y.dtype)  # [B·N, T, D]
             if is_global:
                 sequences = sequences.view_as(y).flatten(1, 2)  # [B, N·T, D]

@@ -183,14 +183,16 @@ class EasyAnimateV3Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         sizes = None
         if self.config.sample_size == 128:
             height, width = (_PIXELS_PER_LATENT * side for side in latents.shape[-2:])
-            values = torch.tensor([height, width, height / width], device=latents.device).expand(batch, -1)
-            sizes = {"resolution": values[:, :2], "aspect_ratio": values[:, 2:]}
+            # These are filled in on the device, because copying a list there would wait for it.
+            ones = torch.ones(batch, 1, device=latents.device)
+            resolution = torch.cat([height * ones, width * ones], dim=1)
+            sizes = {"resolution": resolution, "aspect_ratio": height / width * ones}
         return self.adaln_single(timestep.expand(batch), sizes, batch_size=batch, hidden_dtype=latents.dtype)
 
     def _run_blocks(self, tokens: torch.Tensor, *conditioning: torch.Tensor) -> torch.Tensor:
         """Run the blocks. The last one also gets the first one's output, the second last the second's, and so on."""
         first_receiver = self.config.num_layers - len(self.long_connect_fc)
-        skips = []
+        skips: list[torch.Tensor] = []
         # The blocks are looked up by number, which tells the planner that none of them can stand for another.
         for index in range(self.config.num_layers):
             block = self.transformer_blocks[index]
