@@ -32,6 +32,8 @@ PIECES = {
     "1": ["wan14b_lora_1x16", "cogvideox5b_lora_1x8", "svd_temporal_1x12", "svd_xt_temporal_1x24"],
     "2": ["cogvideox5b_full_1x40", "cogvideox5b_full_1x16"],
     "3": ["easyanimate7b_inp_full_1x80"],
+    "4": ["easyanimate_v3_960_1x80"],
+    "5": ["easyanimate_v3_960_1x24"],
 }
 
 
