@@ -26,7 +26,7 @@ from vidtune.utils.modules import CPU, relative_error
 REPO = "alibaba-pai/EasyAnimateV3-XL-2-InP-512x512"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 MODELS = ("text_encoder", "vae", "transformer", "image_encoder")
-LORA = ("select=lora", "select.rank=8", "select.alpha=2", "select.patterns=[.]", "optim.lr=1e-2")
+LORA = ("select=lora", "select.rank=8", "select.alpha=2", "select.patterns=[to_v,long_connect_fc]", "optim.lr=3e-2")
 
 
 def read(path):

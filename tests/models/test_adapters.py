@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import vidtune
+from harness import exhaustive
 from miniatures import ALL, V3
 from vidtune.config.search import group_options
 from vidtune.data.buckets import Buckets
@@ -47,7 +48,13 @@ def test_every_preset_is_counted_here():
     assert set(group_options()["model"]) == {*PARAMETERS, "toy"}
 
 
-@pytest.mark.parametrize("preset", PARAMETERS)
+# V3 takes seconds to compute its position tables, and its presets share one architecture.
+SAME_AS_V3_960 = ("easyanimate_v3_512", "easyanimate_v3_768")
+
+
+@pytest.mark.parametrize(
+    "preset", [*(name for name in PARAMETERS if name not in SAME_AS_V3_960), *exhaustive(*SAME_AS_V3_960)]
+)
 @pytest.mark.slow
 def test_a_preset_builds_at_full_size_without_allocating(preset):
     config = vidtune.compose(f"model={preset}", "model.weights=random", "select=lora")
