@@ -69,6 +69,23 @@ def test_paths_and_tables_keep_their_text_their_numbers_and_their_interpolations
     assert config.validation.prompts == ["${ohwx} flies", "${data.trigger}"]
 
 
+def test_a_components_path_stays_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "1e-4").touch()
+    for override in ("model.components.vae=1e-4", "model.components={vae:1e-4}"):
+        assert vidtune.compose(override).model.components == {"vae": str(tmp_path / "1e-4")}
+
+
+@pytest.mark.parametrize("name", ["style (1).safetensors", "epoch=3,a.ckpt", "水墨.safetensors"])
+def test_the_quotes_that_are_suggested_for_a_table_work(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).touch()
+    with pytest.raises(vidtune.UserError, match="inner quotes") as caught:
+        vidtune.compose(f"model.loras=[{{path:{name},strength:0.8}},{{path:{name}}}]")
+    loras = vidtune.compose(str(caught.value).split('"')[1]).model.loras
+    assert loras == [{"path": str(tmp_path / name), "strength": strength} for strength in (0.8, 1.0)]
+
+
 @pytest.mark.parametrize("sweep", ["data.trigger=1.10,kite,7", "data.trigger=choice(1.10,kite,7)"])
 def test_a_sweeps_values_stay_text_and_the_others_keep_their_spelling(sweep):
     (prepared,) = hydra_overrides([sweep], [])

@@ -137,10 +137,20 @@ def _syntax_error(text: str) -> UserError:
 
 
 def _needs_inner_quotes(key: str, value: str) -> UserError:
-    quoted = f"['{value.strip('[]')}']" if value.startswith("[") else f"'{value}'"
+    if value.startswith(("{", "[{")):
+        # In a table, each value has its own quotes. It ends at the next key, or with the table.
+        quoted = re.sub(r"(\w+:\s*)(.*?)(?=,\s*\w+:|\})", _quote_table_value, value)
+    else:
+        quoted = f"['{value.strip('[]')}']" if value.startswith("[") else f"'{value}'"
     return UserError(
         f'{key}={value} cannot be parsed. Text with special characters needs inner quotes: "{key}={quoted}"'
     )
+
+
+def _quote_table_value(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    is_plain = re.fullmatch(r"['\[].*|[\w./+-]*", value, re.ASCII)
+    return match[0] if is_plain else f"{name}'{value}'"
 
 
 def _unquoted(value: Any) -> Any:

@@ -18,6 +18,7 @@ PROSE_KEYS = ("data.trigger", "validation.prompts", "validation.negative_prompt"
 # The keys that hold tables of mixed types, and the names of the numbers in those tables. All the rest is text.
 _NUMBERS_IN = {
     "data.mix": ("weight", "source_fps"),
+    "model.components": (),
     "model.loras": ("strength", "alpha"),
     "select.patterns": ("lr",),
     "select.modules": ("lr",),
@@ -51,7 +52,7 @@ def keep_as_text(key: str, spec: KeySpec, written: str) -> str:
         is_prose = spec.name in PROSE_KEYS or name == "trigger"
         return match[0].removesuffix(match["value"]) + _as_text(match["value"], is_prose)
 
-    return (_VALUE_IN_TABLE if numbers and "{" in written else _VALUE).sub(protect, written)
+    return (_VALUE_IN_TABLE if numbers is not None and "{" in written else _VALUE).sub(protect, written)
 
 
 def _as_text(written: str, is_prose: bool) -> str:
