@@ -13,10 +13,12 @@ import torch
 
 import original_names as names
 import vidtune
-from vidtune.jobs import export, plan
+from vidtune.jobs import check, data, export, plan
 from vidtune.loading import pretrained
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
+from vidtune.loading.tokenizer_files import has_users_tokenizer
+from vidtune.models import sources
 from vidtune.models.factory import open_adapter
 from vidtune.utils.tensor_files import StoredTensors
 
@@ -76,7 +78,7 @@ def test_a_comfyui_users_full_size_files_need_no_hub(tmp_path, downloads):
     assert not downloads and not parts.is_random and not parts.is_stock
     assert parts.config("vae").latents_mean[0] == pytest.approx(-0.7571)
 
-    with pytest.raises(vidtune.UserError, match=r"could not be fetched(.|\n)*Your files lack vae, which"):
+    with pytest.raises(vidtune.UserError, match=r"Your files lack vae, which(.|\n)*could not be fetched"):
         parts_of("model=wan1_3b", *owned.components(files | {"vae": "null"}))
 
 
@@ -123,6 +125,7 @@ def test_the_tokenizer_inside_a_comfyui_text_encoder_is_used(wan, tmp_path):
     parts = parts_of("model=wan1_3b", "model.weights=miniature", f"model.components.text_encoder={file}")
     expected = [*sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text), 1]
     assert parts.load("tokenizer")(text).input_ids == expected
+    assert has_users_tokenizer(parts) and not has_users_tokenizer(parts_of("model=wan1_3b", "model.weights=miniature"))
     parts.place("tokenizer", tmp_path / "placed")
     assert parts.part_class("tokenizer").from_pretrained(tmp_path / "placed")(text).input_ids == expected
 
@@ -142,7 +145,7 @@ def test_the_cache_key_follows_a_files_content_and_not_its_path(jobs, wan, tmp_p
     [
         (lambda state: state.pop("head.head.bias"), "transformer", r"1 missing \(such as proj_out.bias"),
         (lambda state: state.update(stray=torch.ones(1)), "transformer", r"1 unexpected \(such as stray"),
-        (lambda state: None, "vae", "is not the vae of .* It has none of its tensors"),
+        (lambda state: None, "vae", r"is not the vae of .* none of its tensors.\nIt holds the transformer\. Give"),
         (lambda state: None, "unet", "model.components=unet is not known"),
         (lambda state: None, "scheduler", "model.components=scheduler is not known"),
         (lambda state: None, "tokenizer", "is not a tokenizer"),
@@ -190,6 +193,68 @@ def test_a_lone_file_is_the_expert_that_trains(folder_of, tmp_path):
     parts = parts_of("model=wan22_a14b", f"model.path={file}", "model.options.expert=low_noise")
     torch.testing.assert_close(weights_of(parts, "transformer_2"), state, rtol=0, atol=0)
     assert "transformer" in parts.incomplete
+
+
+def test_a_folder_of_the_other_expert_is_not_mistaken_for_this_one(folder_of, tmp_path):
+    release = owned.wan_release(folder_of("wan_t2v_two_experts"), tmp_path / "release")
+    with pytest.raises(vidtune.UserError, match=r"holds the transformer_2.*model\.options\.expert"):
+        parts_of("model=wan22_a14b", f"model.path={release / 'low_noise_model'}")
+    file = next(release.glob("low_noise_model/*.safetensors"))
+    parts = parts_of("model=wan22_a14b", "model.weights=miniature", f"model.components.transformer={file}")
+    assert "that is the low_noise expert" in "".join(parts.notes)
+
+
+def test_files_that_are_gone_are_named_with_their_keys(wan, tmp_path):
+    denoiser = owned.save(wan["transformer"], tmp_path / "denoiser")
+    vae = owned.save(wan["vae"], tmp_path / "vae")
+    lora = owned.save({"proj_out.diff_b": wan["transformer"]["proj_out.bias"]}, tmp_path / "lora")
+    overrides = [f"model.path={denoiser}", f"model.components.vae={vae}", f"model.loras=[{lora}]"]
+    stored = vidtune.compose("model=wan1_3b", *overrides).model
+    lora.unlink()
+    with pytest.raises(vidtune.UserError, match=r"is gone\. Give model\.loras again"):
+        open_adapter(stored)
+    denoiser.unlink()
+    vae.unlink()
+    with pytest.raises(vidtune.UserError, match=r"Add model\.path=PATH model\.components\.vae=PATH"):
+        open_adapter(stored)
+
+
+@pytest.mark.slow
+def test_data_counts_tokens_with_a_given_tokenizer(jobs, folder_of, tmp_path, capsys, downloads):
+    tokenizer = f"model.components.tokenizer={folder_of('wan_t2v') / 'tokenizer'}"
+    preset = f"model.path={bundled('architecture', 'wan1_3b')['repo']}"
+    data.run(jobs.config("wan_t2v", "model=wan1_3b", preset, tokenizer, f"data.sheet={tmp_path / 'sheet.png'}"))
+    assert "Caption lengths were not checked" not in capsys.readouterr().out and not downloads
+
+
+@pytest.mark.exhaustive
+def test_a_check_with_only_a_vae_downloads_no_text_encoder(tmp_path, downloads):
+    vae = sparse_file(names.wan_vae(full_size("wan1_3b", "vae")), tmp_path / "vae")
+    result = check.run(vidtune.compose("model=wan1_3b", f"model.components.vae={vae}"))
+    assert "miniature" in result["weights"] and not downloads
+
+
+@pytest.mark.exhaustive
+def test_a_release_takes_what_it_lacks_from_the_hub_and_resumes(jobs, folder_of, tmp_path, monkeypatch, downloads):
+    # The preset gets the miniature's size, and its repository is in the hub cache with only the text encoder's weights.
+    folder, name, commit = folder_of("wan_t2v"), "owner/wan", "ab" * 20
+    monkeypatch.setattr(sources, "bundled", lambda kind, _: bundled("miniature", "wan_t2v") | {"repo": name})
+    repo = tmp_path / "hub" / "models--owner--wan"
+    owned.without_weights(folder, repo / "snapshots" / commit, "vae", "transformer")
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(pretrained.huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    release = owned.wan_release(folder, tmp_path / "release")
+    encoder = next(release.glob("models_t5*")).rename(tmp_path / "umt5.pth")
+    common = ["model=wan1_3b", "model.miniature=null", f"model.path={release}", f"run.dir={tmp_path / 'run'}"]
+
+    run = jobs.train("wan_t2v", *common, "train.steps=1")
+    exported = owned.states_of(run.export_dir)["text_encoder"]
+    torch.testing.assert_close(exported, owned.states_of(folder)["text_encoder"], rtol=0, atol=0)
+    (repo / "refs" / "main").write_text("cd" * 20)  # The repository moves on.
+    assert len(jobs.train("wan_t2v", *common, "train.steps=2").metrics) == 2
+    assert len(jobs.train("wan_t2v", *common, "train.steps=3", f"model.components.text_encoder={encoder}").metrics) == 3
+    assert not [pattern for pattern in downloads if pattern.startswith(("vae", "transformer"))]
 
 
 def test_a_release_is_read_by_its_keys_and_never_guessed_at(folder_of, wan, tmp_path):

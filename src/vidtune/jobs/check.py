@@ -6,6 +6,7 @@ import dataclasses
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.errors import UserError
 from vidtune.evaluation.adapter_check import compare_with_pipeline
+from vidtune.loading.parts import bundled
 from vidtune.loading.pretrained import is_downloaded
 from vidtune.models.encoders import ModelEncoder
 from vidtune.models.factory import open_adapter
@@ -39,10 +40,19 @@ def run(config: Config) -> dict[str, object]:
     return {"weights": str(adapter.parts), "findings": [dataclasses.asdict(finding) for finding in findings]}
 
 
+def _encoders_are_here(model: ModelConfig) -> bool:
+    """Return whether the preset is downloaded, or else `model.components` gives every encoder that is not."""
+    repository = str(model.path)
+    if "vae" not in model.components:
+        return is_downloaded(repository, "vae")
+    encoders = {"text_encoder", "image_encoder"} & bundled("architecture", model.architecture)["parts"].keys()
+    return all(name in model.components or is_downloaded(repository, name) for name in encoders)
+
+
 def _use_miniature_unless_downloaded(model: ModelConfig) -> None:
     """Switch a preset to its miniature if its weights are not here, so that a check does not start a large download."""
     is_preset = model.weights == "pretrained" and model.miniature and uses_preset_weights(model)
-    if not is_preset or "vae" in model.components or is_downloaded(str(model.path), "vae"):
+    if not is_preset or _encoders_are_here(model):
         return
     console.say(f"{model.path} is not downloaded, so its miniature stands in. It has the same classes.")
     if model.components or model.loras:

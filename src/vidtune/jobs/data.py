@@ -17,6 +17,7 @@ from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.order import window_start
 from vidtune.errors import UserError
+from vidtune.loading.tokenizer_files import has_users_tokenizer
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import TokenCounter
 from vidtune.models.factory import open_adapter
@@ -91,7 +92,8 @@ def _open_adapter_offline(model: ModelConfig) -> tuple[Adapter, bool]:
     index = huggingface_hub.try_to_load_from_cache(str(model.path), "model_index.json")
     if isinstance(index, str) and (Path(index).parent / "tokenizer").is_dir():
         return open_adapter(dataclasses.replace(model, path=str(Path(index).parent))), True
-    return open_adapter(dataclasses.replace(model, weights="random")), False
+    adapter = open_adapter(dataclasses.replace(model, weights="random"))
+    return adapter, has_users_tokenizer(adapter.parts)
 
 
 class _SheetBuilder:

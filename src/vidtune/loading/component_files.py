@@ -35,6 +35,11 @@ def match_component(file: WeightFile, model: nn.Module, name: str) -> Match:
     return found
 
 
+def folder_name(file: WeightFile) -> str:
+    """Return the name of the folder that holds the weights, which in a release says which expert they are."""
+    return (file.path if file.path.is_dir() else file.path.parent).name
+
+
 def is_usable(file: WeightFile, found: Match) -> bool:
     """Return whether a file holds a model. A trainer's checkpoint may lack the weights that were frozen."""
     return found.fits or (file.partial and found.is_subset)
@@ -117,8 +122,7 @@ class ComponentFiles(PartsView):
             kinds = {"missing": found.missing, "unexpected": found.unexpected, "of another shape": found.mismatched}
             faults = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in kinds.items() if keys]
             evidence = f"Its tensors do not fit: {'; '.join(faults)}" if found.weights else "It has none of its tensors"
-            advice = describe(file) or "Give a complete file of that model, or choose its preset with model=."
-            raise UserError(f"{file.path} is not the {name} of {self.base}. {evidence}.\n{advice}")
+            raise UserError(f"{file.path} is not the {name} of {self.base}. {evidence}.\n{self._advice(file, name)}")
         rivals = [prefix for prefix in found.other_prefixes if not _EMA.search(prefix)]
         if rivals and not _is_named(found.prefix, name):
             raise UserError(
@@ -126,6 +130,13 @@ class ComponentFiles(PartsView):
                 f"{', '.join(map(repr, [found.prefix, *rivals]))}.\nTake one out with `vidtune convert` and --prefix."
             )
         return found
+
+    def _advice(self, file: WeightFile, name: str) -> str:
+        """Say what to do about a file that is not the component `name`. It may be another one of this pipeline."""
+        for other in self.names:
+            if other != name and self.has_weights(other) and match(file, self.empty(other)).fits:
+                return f"It holds the {other}. Give the {name}'s own file as model.components.{name}."
+        return describe(file) or "Give a complete file of that model, or choose its preset with model=."
 
     def _notes_on_component(self, name: str) -> list[str]:
         file, found = self._files[name], self._matches[name]
@@ -144,7 +155,8 @@ class ComponentFiles(PartsView):
             copies = ", ".join(map(repr, found.other_prefixes))
             notes.append(f"Its prefix is {found.prefix!r}. `vidtune convert` with --prefix takes out {copies} instead.")
         for expert, component in EXPERTS.items():
-            if name in EXPERTS.values() and name != component and expert in file.path.name.lower():
+            is_named_so = expert in file.path.name.lower() or folder_name(file) == f"{expert}_model"
+            if name in EXPERTS.values() and name != component and is_named_so:
                 notes.append(f"Warning: by its name, that is the {expert} expert, which is Wan 2.2's {component}.")
         if differing := self._differing_config_keys(name):
             notes.append(

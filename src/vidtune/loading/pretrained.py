@@ -160,8 +160,8 @@ class FolderParts(Parts):
         if faults:
             raise UserError(
                 f"The tensors in {self.folder / name} do not fit {self.part_class(name).__name__}: "
-                f"{'; '.join(faults)}.\nUse complete weights in diffusers' format: original releases name their "
-                "tensors differently, and the converted repositories often end in -diffusers."
+                f"{'; '.join(faults)}.\nUse complete weights in diffusers' format. If these have the names of an "
+                f"original release, add model.components.{name}={self.folder / name}"
             )
 
 

@@ -3,11 +3,11 @@
 Each file is assigned to the component whose keys and shapes it has, so no table of released file names is needed.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from vidtune.errors import UserError
-from vidtune.loading.component_files import EXPERTS, is_usable, match_component
+from vidtune.loading.component_files import EXPERTS, folder_name, is_usable, match_component
 from vidtune.loading.layouts.identify import describe
 from vidtune.loading.parts import Parts
 from vidtune.loading.tokenizer_files import holds_tokenizer
@@ -61,6 +61,7 @@ def assign_components(
         UserError: Several files hold the same model.
     """
     assigned = {}
+    labels = _expert_labels(files) if set(EXPERTS.values()) <= set(parts.names) else {}
     for name in parts.names:
         if name in skip or not parts.has_weights(name):
             continue
@@ -68,7 +69,7 @@ def assign_components(
         fitting, similar = [], []
         for file in files:
             found = match_component(file, model, name)
-            if _is_other_expert(file, found.prefix, name, parts, denoiser):
+            if name in labels.values() and name != _expert_of(file, found.prefix, labels, default=denoiser):
                 continue
             if is_usable(file, found):
                 fitting.append(file)
@@ -91,10 +92,16 @@ def nothing_fits(path: Path, files: Sequence[WeightFile], wanted: str, parts: Pa
     return UserError(f"{path} holds no {wanted} of {parts}.\n{advice}")
 
 
-def _is_other_expert(file: WeightFile, prefix: str, name: str, parts: Parts, denoiser: str) -> bool:
-    """Return whether the pipeline has two experts, and the file is meant for the one that is not `name`."""
-    if not {name, "transformer_2"} <= set(EXPERTS.values()) & set(parts.names):
-        return False
-    folders = {f"{expert}_model": component for expert, component in EXPERTS.items()}
-    labels = [*prefix.split("."), folders.get(file.path.name, file.path.name)]
-    return name != next((label for label in labels if label in EXPERTS.values()), denoiser)
+def _expert_labels(files: Sequence[WeightFile]) -> dict[str, str]:
+    """Return the folder names and the prefixes that tell two experts apart in these files, with the expert of each."""
+    labels = {f"{expert}_model": component for expert, component in EXPERTS.items()}
+    labels["transformer_2"] = "transformer_2"
+    # Trainers save whichever expert they trained as `transformer`, so that name counts only beside the second's.
+    if any(folder_name(file) == "transformer_2" or any("transformer_2." in key for key in file) for file in files):
+        labels["transformer"] = "transformer"
+    return labels
+
+
+def _expert_of(file: WeightFile, prefix: str, labels: Mapping[str, str], default: str) -> str:
+    """Return the expert that the file holds under this prefix, going by the prefix or else by its folder's name."""
+    return next((labels[word] for word in (*prefix.split("."), folder_name(file)) if word in labels), default)

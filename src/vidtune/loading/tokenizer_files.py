@@ -23,6 +23,11 @@ def holds_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARIES)
 
 
+def has_users_tokenizer(parts: Parts) -> bool:
+    """Return whether the tokenizer of `parts` comes from one of the user's files."""
+    return isinstance(parts, ReplacedTokenizer) or (isinstance(parts, PartsView) and has_users_tokenizer(parts.base))
+
+
 class ReplacedTokenizer(PartsView):
     """The components of `base`, with the tokenizer read from a folder or from a text encoder's file."""
 

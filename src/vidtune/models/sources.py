@@ -8,13 +8,13 @@ from pathlib import Path
 
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
-from vidtune.loading.component_files import ComponentFiles
+from vidtune.loading.component_files import EXPERTS, ComponentFiles
 from vidtune.loading.original_formats import is_pipeline_folder, require_diffusers_format
 from vidtune.loading.parts import Parts, bundled
 from vidtune.loading.pretrained import FolderParts, HubParts, download_configs
 from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
 from vidtune.loading.releases import assign_components, find_tokenizer, holds_any_model, nothing_fits, open_all_weights
-from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer
+from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer, has_users_tokenizer
 from vidtune.loading.weight_files import WeightFile, open_weights
 from vidtune.models.easyanimate_v3 import release
 
@@ -33,6 +33,7 @@ def open_parts(config: ModelConfig, denoiser_of: Callable[[Parts], str], extra: 
         denoiser_of: Returns the name of the denoiser that trains, given a pipeline.
         extra: Replacements that are already open, besides those in `model.components`.
     """
+    _require_files(config)
     given = {name: _open_component(name, Path(path)) for name, path in config.components.items()}
     replacements = {**(extra or {}), **given}
     if config.weights == "miniature":
@@ -74,6 +75,17 @@ def configs_for(config: ModelConfig, path: Path, files: Sequence[WeightFile]) ->
     return _architecture(config, f"model={config.architecture}")
 
 
+def _require_files(config: ModelConfig) -> None:
+    """Refuse local paths that no longer exist, as those in a run's stored config may not."""
+    paths = {"model.path": config.path} | {f"model.components.{name}": path for name, path in config.components.items()}
+    gone = {key: path for key, path in paths.items() if path and Path(path).is_absolute() and not Path(path).exists()}
+    if gone:
+        raise UserError(
+            f"The base model's files are gone from {', '.join(gone.values())}.\n"
+            f"Add {' '.join(f'{key}=PATH' for key in gone)} to say where they are now."
+        )
+
+
 def _open_component(name: str, path: Path) -> WeightFile | Path:
     if (path / name).is_dir():  # It is a whole pipeline, or an export of a denoiser.
         path = path / name
@@ -87,6 +99,11 @@ def _open_release(config: ModelConfig, path: Path, denoiser_of: Callable[[Parts]
     denoiser = denoiser_of(described)
     found = assign_components(files, described, denoiser, skip=given)
     if denoiser not in (*found, *given):
+        if others := found.keys() & set(EXPERTS.values()):
+            raise UserError(
+                f"{path} holds the {others.pop()}, and this job is for the {denoiser}. "
+                "Choose its expert with model.options.expert."
+            )
         raise nothing_fits(path, files, denoiser, described)
     replacements: dict[str, WeightFile | Path] = dict(found)
     if TOKENIZER in described.names and (tokenizer := find_tokenizer(path)):
@@ -107,11 +124,12 @@ def _complete_from_preset(config: ModelConfig, described: DescribedParts, replac
     # The bundled configs let a wrong file be refused before anything is downloaded.
     offline = _lay_over(described, replacements)
     lacking = [*offline.incomplete]
-    if TOKENIZER in described.names and not isinstance(offline.base, ReplacedTokenizer):
+    if TOKENIZER in described.names and not has_users_tokenizer(offline):
         lacking.append(TOKENIZER)
     if not lacking or described.origin == _miniature_name(config):
         if config.revision is not None:
-            raise UserError(f"model.revision={config.revision} has no effect, since nothing is downloaded. Remove it.")
+            # This is no error, because a resumed run pins the commit that it took parts from before they were given.
+            offline.notes.append(f"Nothing is downloaded, so the hub revision {config.revision} is not used.")
         if lacking:
             offline.notes.append(f"These are random, as in {described}: {', '.join(lacking)}.")
         return offline
@@ -120,7 +138,10 @@ def _complete_from_preset(config: ModelConfig, described: DescribedParts, replac
     try:
         pretrained = _open_pretrained(source, config.revision)
     except UserError as error:
-        raise UserError(f"{error}\nYour files lack {', '.join(lacking)}, which model.components can give.") from error
+        raise UserError(
+            f"Your files lack {', '.join(lacking)}, which model.components can give. "
+            f"Failing that, the rest comes from {source}, but:\n{error}"
+        ) from error
     parts = _replace(pretrained, replacements)
     parts.notes.append(f"These come from {source}, when they are first needed: {', '.join(lacking)}.")
     return parts

@@ -45,7 +45,14 @@ class MergedLoraParts(PartsView):
                 require_choice("model.loras component", entry.component, denoisers)
             self._add(entry, entry.component or denoiser)
 
+    @property
+    def changed(self) -> list[str]:
+        """The names of the components that any LoRA is merged into."""
+        return list(self._updates)
+
     def _add(self, entry: LoraEntry, denoiser: str) -> None:
+        if not Path(entry.path).exists():  # A run's stored config is not checked again.
+            raise UserError(f"The LoRA {entry.path} is gone. Give model.loras again, with the place where it is now.")
         file = LoraFile(Path(entry.path), denoiser, entry.alpha, "`alpha` in its entry of model.loras")
         file.require_components(self.base.names)
         if entry.component and file.names_experts:
