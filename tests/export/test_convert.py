@@ -7,6 +7,7 @@ import diffusers
 import owned_weights as owned
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import original_names as names
@@ -105,6 +106,55 @@ def test_the_expert_and_the_prefix_choose_what_is_converted(folder_of, tmp_path)
         convert(source, tmp_path / "out", *arguments, model="wan22_a14b")
     convert(source, tmp_path / "out", *arguments, "--prefix", "generator", model="wan22_a14b")
     assert_equal(transformer_in(tmp_path / "out", "transformer_2"), states["transformer_2"])
+
+
+@pytest.mark.slow
+def test_a_trainers_transformer_is_the_expert_that_is_named(folder_of, tmp_path):
+    base = folder_of("wan_t2v_two_experts")
+    states, low = owned.states_of(base), "model.options.expert=low_noise"
+    tuned = {name: tensor + 0.01 for name, tensor in states["transformer_2"].items()}
+    owned.save(tuned, tmp_path / "checkpoint" / "transformer" / "diffusion_pytorch_model.safetensors")
+    convert(tmp_path / "checkpoint", tmp_path / "a", low, "--base", base, model="wan22_a14b")
+    assert_equal(owned.states_of(tmp_path / "a"), states | {"transformer_2": tuned})
+
+    # Beside `transformer_2`, it is the first expert.
+    both = names.prefixed("transformer.", tuned) | names.prefixed("transformer_2.", states["transformer"])
+    convert(owned.save(both, tmp_path / "both"), tmp_path / "b", low, "--base", base, model="wan22_a14b")
+    assert_equal(transformer_in(tmp_path / "b"), tuned)
+    assert_equal(transformer_in(tmp_path / "b", "transformer_2"), states["transformer"])
+    with pytest.raises(vidtune.UserError, match=r"only transformer_2\. Choose its expert"):
+        convert(base / "transformer_2", tmp_path / "c", "--format", "comfyui", model="wan22_a14b")
+
+
+def test_models_without_a_denoiser_get_a_subfolder_each(wan, tmp_path, capsys):
+    owned.pickle(names.wan_vae(wan["vae"]), tmp_path / "files" / "vae.pth")
+    owned.pickle(names.wan_umt5(wan["text_encoder"]), tmp_path / "files" / "umt5.pth")
+    written = convert(tmp_path / "files", tmp_path / "out")["components"]
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines() if ".from_pretrained(" in line]
+    loaded = [eval(line, {"diffusers": diffusers, "transformers": transformers}).state_dict() for line in lines]
+    assert_equal(dict(zip(written, loaded, strict=True)), {name: wan[name] for name in ("text_encoder", "vae")})
+
+
+@pytest.mark.slow
+def test_the_overrides_apply_to_what_is_converted(file, tuned, wan, folder_of, tmp_path):
+    base, vae = folder_of("wan_t2v"), owned.pickle(names.wan_vae(wan["vae"]), tmp_path / "vae.pth")
+    convert(vae, tmp_path / "a", "--base", base, "--dtype", "fp16")
+    stored = {name: load_file(next((tmp_path / "a" / name).glob("*.safetensors"))) for name in ("vae", "transformer")}
+    assert_equal(stored, {"vae": {k: v.half() for k, v in wan["vae"].items()}, "transformer": wan["transformer"]})
+
+    convert(owned.wan_release(base, tmp_path / "release"), tmp_path / "b", f"model.components.transformer={file}")
+    assert_equal(owned.states_of(tmp_path / "b"), wan | {"transformer": tuned})
+
+    lora = owned.save({"proj_out.diff_b": tuned["proj_out.bias"]}, tmp_path / "lora")
+    for source, arguments, message in [
+        (vae, [f"model.loras=[{lora}]"], "model.loras has no effect"),
+        (vae, [f"model.components.text_encoder={base}"], "model.components has no effect"),
+        (file, [f"model.components.vae={vae}", "--format", "comfyui"], "model.components has no effect"),
+        (file, [f"model.components.transformer={file}"], "Give the file to convert as the source"),
+        (file, ["model.revision=main"], "model.revision has no effect"),
+    ]:
+        with pytest.raises(vidtune.UserError, match=message):
+            convert(source, tmp_path / "c", *arguments)
 
 
 def test_a_lora_is_converted_or_merged(file, tuned, folder_of, tmp_path):

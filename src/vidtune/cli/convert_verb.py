@@ -84,8 +84,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--dtype",
         choices=["bf16", "fp16", "fp32"],
-        help="the dtype in which to write the denoiser, or the source's only model (default: as it is stored, and "
-        "fp32 for a quantized denoiser)",
+        help="the dtype in which to write the denoiser, or the source's other models if it has none (default: as they "
+        "are stored, and fp32 for a denoiser in scaled fp8 or GGUF)",
     )
     parser.add_argument("--alpha", type=float, help="the alpha that a LoRA was trained with, if it records none")
     parser.add_argument(

@@ -3,7 +3,7 @@
 It uses the formats of an export with nothing trained, so it too holds one tensor, or one small shard, at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,11 +33,13 @@ def write_untrained(adapter: Adapter, format: str, out: Path) -> ExportFormat:
     return export
 
 
-def write_component(adapter: Adapter, name: str, out: Path) -> None:
-    """Write one component as the subfolder `name` of the new folder `out`."""
+def write_components(adapter: Adapter, names: list[str], out: Path) -> None:
+    """Write each of these components as a subfolder of the new folder `out`."""
     with writing(out) as draft:
-        require_space(out, adapter.parts.placed_bytes(name), f"At the least, the {name}", _REMEDY)
-        adapter.parts.place(name, draft / name)
+        size = sum(map(adapter.parts.placed_bytes, names))
+        require_space(out, size, f"At the least, the {' and '.join(names)}", _REMEDY)
+        for name in names:
+            adapter.parts.place(name, draft / name)
         adapter.finish_export(draft)
 
 
@@ -76,7 +78,7 @@ def writing(out: Path) -> Iterator[Path]:
 class CastParts(PartsView):
     """The components of `base`, with the weights of the models in `names` cast to `dtype`."""
 
-    def __init__(self, base: Parts, names: list[str], dtype: torch.dtype) -> None:
+    def __init__(self, base: Parts, names: Collection[str], dtype: torch.dtype) -> None:
         super().__init__(base)
         self._names = names
         self._dtype = dtype

@@ -83,8 +83,9 @@ def _is_own(model_class: type) -> bool:
 
 
 def public_name(model_class: type) -> str:
-    """Return the name by which a user's code refers to the class of a pipeline or a denoiser."""
-    return f"{'vidtune' if _is_own(model_class) else 'diffusers'}.{model_class.__name__}"
+    """Return the name by which a user's code refers to the class of a pipeline or of one of its models."""
+    package = model_class.__module__.partition(".")[0]
+    return f"{package if package in ('vidtune', 'transformers') else 'diffusers'}.{model_class.__name__}"
 
 
 def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> ExportFormat:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.denoiser.precision import DTYPES
@@ -11,6 +12,7 @@ from vidtune.export.formats import COMFYUI_MODEL, public_name
 from vidtune.export.lora_conversion import convert_lora
 from vidtune.loading.component_files import ComponentFiles
 from vidtune.loading.loras import is_lora
+from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.original_formats import is_pipeline_folder
 from vidtune.loading.releases import assign_components, nothing_fits, open_all_weights
 from vidtune.loading.weight_files import WeightFile
@@ -19,6 +21,20 @@ from vidtune.models.factory import adapter_around, open_adapter
 from vidtune.models.sources import configs_for
 from vidtune.utils import console
 from vidtune.utils.console import activity
+
+
+class _Source(NamedTuple):
+    """The source, opened as a model.
+
+    Attributes:
+        adapter: The adapter around the source's weights.
+        models: The names of the models that the source holds.
+        is_pipeline: Whether the adapter has all the other components too. If not, they are random, and not written.
+    """
+
+    adapter: Adapter
+    models: list[str]
+    is_pipeline: bool
 
 
 def run(
@@ -50,53 +66,77 @@ def run(
     _refuse_unused("a model, rather than a LoRA", {"--alpha": alpha})
     if format == "diffusers" and target.suffix == conversion.SINGLE_FILE_SUFFIX:
         raise UserError(f"diffusers' format is a folder, so {out} cannot hold it. Give a folder, or --format comfyui.")
+    if format == "comfyui" and config.model.components:
+        raise UserError(
+            "model.components has no effect with --format comfyui, which writes only a denoiser. "
+            "Remove it, and give the denoiser's file as the source."
+        )
     if prefix is not None:
         files = [_under_prefix(path, files, prefix)]
-    adapter, converted, whole = _open_source(config.model, path, files, has_base, whole_wanted=format == "diffusers")
+    adapter, models, is_pipeline = _open_source(config.model, path, files, has_base, format)
+    if format == "comfyui":
+        _require_denoiser_for_comfyui(adapter, models)
+        written = [adapter.denoiser]
+    else:
+        written = list(adapter.parts.names) if is_pipeline else models
+    _require_loras_written(adapter, written)
     if dtype:
-        names = [name for name in adapter.denoisers() if whole] or converted
+        # The encoders around a denoiser keep their dtype, since a VAE needs more precision than the denoiser does.
+        names = adapter.denoisers() if set(models) & set(adapter.denoisers()) else models
         adapter = type(adapter)(conversion.CastParts(adapter.parts, names, DTYPES[dtype]), **config.model.options)
     adapter.parts.say_notes()
 
     if format == "comfyui":
-        written = _write_for_comfyui(adapter, converted, target)
+        _write_for_comfyui(adapter, models, target)
+    elif is_pipeline:
+        _write_pipeline(adapter, target)
     else:
-        written = _write_for_diffusers(adapter, converted, whole, target)
+        _write_models(adapter, models, target)
     return {"out": out, "format": format, "components": written}
 
 
-def _open_source(
-    model: ModelConfig, path: Path, files: list[WeightFile], has_base: bool, whole_wanted: bool
-) -> tuple[Adapter, list[str], bool]:
-    """Return an adapter with the source's weights, the models that the source holds, and whether there is a pipeline.
-
-    Without `--base`, a source with a single model needs only the preset's bundled configs, so nothing is downloaded.
-    """
+def _open_source(model: ModelConfig, path: Path, files: list[WeightFile], has_base: bool, format: str) -> _Source:
+    """Open a source that is not a LoRA. `files` is empty for a pipeline in diffusers' format that needs no base."""
+    as_model_path = dataclasses.replace(model, path=str(path))
     if not files:
-        adapter = open_adapter(dataclasses.replace(model, path=str(path)))
-        return adapter, [name for name in adapter.parts.names if adapter.parts.has_weights(name)], True
+        adapter = open_adapter(as_model_path)
+        return _Source(adapter, [name for name in adapter.parts.names if adapter.parts.has_weights(name)], True)
 
     configs = _open_configs(model, path, files, has_base)
     found = assign_components(files, configs.parts, configs.denoiser, skip=model.components)
+    if not found and model.components:
+        raise UserError(
+            f"{path} holds no component of {configs.parts} that model.components does not replace.\n"
+            "Give the file to convert as the source."
+        )
     if not found:
         raise nothing_fits(path, files, "component", configs.parts)
-    if has_base:
-        adapter = open_adapter(model, found)
-    elif model.components or (len(found) > 1 and whole_wanted):
-        if configs.denoiser in found:
-            return open_adapter(dataclasses.replace(model, path=str(path)), found), list(found), True
-        adapter = open_adapter(model, found)
-    else:
-        parts = ComponentFiles(configs.parts, found)
-        if partial := [name for name in found if name in parts.incomplete]:
-            raise UserError(
-                f"{path} lacks some of the {partial[0]}'s tensors, as a checkpoint does if they were frozen.\n"
-                "Give the model that it was trained from with --base, as a folder or a hub id."
-            )
-        adapter = adapter_around(parts, model)
+
+    models = [*found, *model.components]
+    if not has_base and format == "diffusers" and configs.denoiser in models and len(models) > 1:
+        # A denoiser and more is a release, which opens as it does for training.
+        return _Source(open_adapter(as_model_path, found), models, True)
+    adapter = open_adapter(model, found) if has_base else _open_alone(model, path, found, configs)
     used = {file.path for file in found.values()}
     adapter.parts.notes += [f"{file.path} is not used." for file in files if file.path not in used]
-    return adapter, list(found), has_base or bool(model.components)
+    return _Source(adapter, list(found), has_base)
+
+
+def _open_alone(model: ModelConfig, path: Path, found: dict[str, WeightFile], configs: Adapter) -> Adapter:
+    """Return an adapter in which only the models in `found` have their weights, so that nothing is downloaded."""
+    for key, value in {"model.components": model.components, "model.revision": model.revision}.items():
+        if value:
+            raise UserError(
+                f"{key} has no effect, since nothing but the source is written. Remove it, or add --base to write a "
+                "whole pipeline."
+            )
+    parts = ComponentFiles(configs.parts, found)
+    if partial := [name for name in found if name in parts.incomplete]:
+        raise UserError(
+            f"{path} lacks some of the {partial[0]}'s tensors, as a checkpoint does if they were frozen.\n"
+            "Give the model that it was trained from with --base, as a folder or a hub id."
+        )
+    return adapter_around(parts, model)
 
 
 def _open_configs(model: ModelConfig, path: Path, files: list[WeightFile], has_base: bool) -> Adapter:
@@ -105,37 +145,58 @@ def _open_configs(model: ModelConfig, path: Path, files: list[WeightFile], has_b
     return open_adapter(model) if has_base else adapter_around(configs_for(model, path, files), model)
 
 
-def _write_for_diffusers(adapter: Adapter, converted: list[str], whole: bool, out: Path) -> list[str]:
-    """Write the whole pipeline or else the one converted model, say how to load it, and return what was written."""
-    parts = adapter.parts
-    if whole:
-        conversion.write_untrained(adapter, "merged", out)
-        console.say(f"Wrote the whole pipeline to {out}. Load it with:\n")
-        console.say(f"    {public_name(adapter.pipeline_class())}.from_pretrained({str(out)!r})")
-        return list(parts.names)
-    (name,) = converted
-    if name == adapter.denoiser:
-        conversion.write_untrained(adapter, "denoiser", out)
-    else:
-        conversion.write_component(adapter, name, out)
-    console.say(f"Wrote the {name} to {out}. With --base, the result would be a whole pipeline. Load it with:\n")
-    console.say(f"    {public_name(parts.part_class(name))}.from_pretrained({str(out)!r}, subfolder={name!r})")
-    return [name]
-
-
-def _write_for_comfyui(adapter: Adapter, converted: list[str], out: Path) -> list[str]:
-    if adapter.denoiser not in converted:
-        raise UserError(
-            f"--format comfyui writes the {adapter.denoiser}, and the source holds only {', '.join(converted)}. "
-            "Use --format diffusers."
-        )
+def _require_denoiser_for_comfyui(adapter: Adapter, models: list[str]) -> None:
     if adapter.original_name("") is None:
         raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format diffusers.")
+    if adapter.denoiser not in models:
+        is_other_expert = set(models) & set(adapter.denoisers())
+        advice = "Choose its expert with model.options.expert." if is_other_expert else "Use --format diffusers."
+        raise UserError(
+            f"--format comfyui writes the {adapter.denoiser}, and the source holds only {', '.join(models)}. {advice}"
+        )
+
+
+def _require_loras_written(adapter: Adapter, written: list[str]) -> None:
+    """Refuse `model.loras` if it changes none of the models that are written, and note any that are left out."""
+    parts = adapter.parts
+    if not isinstance(parts, MergedLoraParts):
+        return
+    left_out = [name for name in parts.changed if name not in written]
+    if left_out == parts.changed:
+        raise UserError(
+            f"model.loras has no effect, since it changes the {left_out[0]}, and only the {' and '.join(written)} "
+            "would be written. Remove it, or convert the model that it is for."
+        )
+    parts.notes += [
+        f"The {name} is not written, and so neither is what model.loras changes in it." for name in left_out
+    ]
+
+
+def _write_pipeline(adapter: Adapter, out: Path) -> None:
+    conversion.write_untrained(adapter, "merged", out)
+    console.say(f"Wrote the whole pipeline to {out}. Load it with:\n")
+    console.say(f"    {public_name(adapter.pipeline_class())}.from_pretrained({str(out)!r})")
+
+
+def _write_models(adapter: Adapter, names: list[str], out: Path) -> None:
+    """Write each of these models as a subfolder, and say how to load it."""
+    if names == [adapter.denoiser]:
+        conversion.write_untrained(adapter, "denoiser", out)
+    else:
+        conversion.write_components(adapter, names, out)
+    console.say(
+        f"Wrote the {' and '.join(names)} to {out}. With --base, the result would be a whole pipeline. Load it with:\n"
+    )
+    for name in names:
+        class_name = public_name(adapter.parts.part_class(name))
+        console.say(f"    {class_name}.from_pretrained({str(out)!r}, subfolder={name!r})")
+
+
+def _write_for_comfyui(adapter: Adapter, models: list[str], out: Path) -> None:
     conversion.write_untrained(adapter, "comfyui", out)
     console.say(f"Wrote the {adapter.denoiser} to {out if out.is_file() else out / COMFYUI_MODEL}")
-    if others := [name for name in converted if name != adapter.denoiser]:
+    if others := [name for name in models if name != adapter.denoiser]:
         console.say(f"ComfyUI keeps each model in a file of its own, so these were not written: {', '.join(others)}.")
-    return [adapter.denoiser]
 
 
 def _convert_lora(
