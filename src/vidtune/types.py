@@ -39,6 +39,8 @@ class Geometry:
         only: The one size that the model accepts, or None if it accepts several.
         frame_offset: This is 1 for a VAE that encodes the first frame on its own, as most do, and otherwise 0. A still
             image is accepted in both cases, if `min_frames` is 1.
+        trial_side: The least height and width of the clip for trial runs and padding. Raise it if context parallelism
+            would find fewer than 8 tokens to split in that clip.
     """
 
     frame_step: int
@@ -47,6 +49,7 @@ class Geometry:
     max_size: tuple[int, int] | None = None
     only: Bucket | None = None
     frame_offset: int = 1
+    trial_side: int = 32
 
     def frames_within(self, frames: int) -> int:
         """Return the largest accepted frame count that is at most `frames`, but never less than `min_frames`."""
@@ -56,7 +59,7 @@ class Geometry:
         """Return a small accepted size for trial runs. It has several latent frames, with several tokens in each."""
         if self.only:
             return self.only
-        side = max(32, 2 * self.size_multiple)
+        side = max(self.trial_side, 2 * self.size_multiple)
         return Bucket(self.frames_within(max(5, self.frame_step + 1)), side, side)
 
     def nearest_side(self, pixels: float) -> int:

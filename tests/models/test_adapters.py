@@ -1,11 +1,14 @@
 """One contract for every miniature variant, and for every preset at full size."""
 
+import inspect
+
 import pytest
 import torch
 
 import vidtune
 from harness import exhaustive
 from miniatures import ALL, V3
+from vidtune.config.ranges import MAX_CONTEXT_PARALLEL
 from vidtune.config.search import group_options
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.attention import route_attention
@@ -115,6 +118,20 @@ def test_every_attention_goes_through_the_hook(jobs, miniature):
     ran = {event.key: event.count for event in profile.key_averages()}
     assert len(calls) == ran["aten::scaled_dot_product_attention"]
     assert len(calls) == ran["aten::_scaled_dot_product_flash_attention_for_cpu"]
+
+
+@pytest.mark.parametrize("miniature", [V3, *exhaustive(*(name for name in ALL if name != V3 and "svd" not in name))])
+def test_a_padding_sample_has_a_token_for_every_rank_of_the_largest_context_parallel_group(jobs, miniature):
+    adapter, given = jobs.adapter(miniature), []
+    meta = MetaDenoiser.create(adapter, Selection([]), Precision())
+    model = meta.materialize(CPU).requires_grad_(True)
+    block = next(iter(meta.blocks.values()))
+    block.register_forward_pre_hook(
+        lambda _, args, kwargs: given.append(inspect.signature(block.forward).bind(*args, **kwargs)), with_kwargs=True
+    )
+    backward_once(adapter, model)
+    video_tokens = given[0].arguments[adapter.token_plan().streams[0]]
+    assert video_tokens.shape[1] >= MAX_CONTEXT_PARALLEL
 
 
 def test_svd_takes_fps_and_motion_from_the_clip(jobs):

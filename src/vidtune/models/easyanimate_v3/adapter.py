@@ -54,7 +54,8 @@ class EasyAnimateV3(Adapter):
     def geometry(self) -> Geometry:
         """Accept any size in whole patches, and one frame or a multiple of 8."""
         size_multiple = EasyAnimateV3VAE.spatial_compression_ratio * self.config.patch_size
-        return Geometry(frame_step=FRAME_STEP, size_multiple=size_multiple, frame_offset=0)
+        # Context parallelism splits each frame among up to 8 ranks, so even a frame of padding needs 3 × 3 tokens.
+        return Geometry(FRAME_STEP, size_multiple, frame_offset=0, trial_side=3 * size_multiple)
 
     def objective(self) -> Objective:
         """Predict the noise. `loss` adds the term that trains the variance."""
