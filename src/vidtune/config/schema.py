@@ -527,7 +527,7 @@ class ObjectiveConfig:
     distribution: str | None = setting(
         None,
         "The distribution from which timesteps (noise levels) are sampled. Null means the family's own, which is "
-        "`logit_normal` for SVD and `uniform` for the others.",
+        "`logit_normal` for SVD and EasyAnimate V3, and `uniform` for the others.",
         example="logit_normal",
         choices=("uniform", "logit_normal"),
     )
