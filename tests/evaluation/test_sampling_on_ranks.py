@@ -224,6 +224,13 @@ def test_a_rank_that_fails_ends_the_job_with_its_message(jobs):
 
 
 @pytest.mark.exhaustive
+def test_a_rank_that_is_stopped_while_it_reports_an_error_prints_no_traceback(jobs):
+    arguments = base_model(jobs, "wan_t2v", "model.adapter=failing_rank.StoppedWhileFailing", "--config-dir", FAULTS)
+    done = forked_command("sample", *arguments, cwd=jobs.folder, check=False)
+    assert done.returncode == 1 and "The rank's own error." in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.exhaustive
 def test_ctrl_c_stops_all_ranks_and_leaves_nothing(jobs):
     arguments = base_model(jobs, "wan_t2v", "model.adapter=failing_rank.CtrlCOnSecondRank", "--config-dir", FAULTS)
     done = forked_command("sample", *arguments, "--processes=2", "--out=out/new", cwd=jobs.folder, check=False)

@@ -49,7 +49,11 @@ def main(job_folder: Path) -> int:
         for number in stop_signals():
             # Ctrl-C reaches the parent too, which passes it on as SIGTERM.
             signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _raise_interrupted)
-        _run_job(job_folder)
+        try:
+            _run_job(job_folder)
+        finally:
+            # When one rank fails the parent stops the others, which must not break into the report of an error.
+            _ignore_stop_signals()
     except Interrupted as stop:
         _exit_with_reason(job_folder, str(int(stop.number)), "", RESUMABLE)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Adapters that disturb the second rank in the middle of a forward pass."""
+"""Adapters that make one rank of a job fail or stop at an awkward moment."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from vidtune.errors import UserError
 from vidtune.models.wan import Wan
 
 
@@ -19,6 +20,19 @@ class CtrlCOnSecondRank(Wan):
     def adjust(self, model):
         if os.environ["RANK"] == "1":
             model.blocks[-1].register_forward_pre_hook(_press_ctrl_c)
+
+
+class StoppedWhileFailing(Wan):
+    def adjust(self, model):
+        raise _StopsWhenShown("The rank's own error.")
+
+
+class _StopsWhenShown(UserError):
+    @property
+    def __notes__(self):
+        """The parent stops a rank as soon as another has failed, and this one may be reporting its own error then."""
+        signal.raise_signal(signal.SIGTERM)
+        return []
 
 
 def _press_ctrl_c(*_):
