@@ -13,6 +13,7 @@ from harness import exhaustive
 from vidtune.cli import run_verbs
 from vidtune.data import video
 from vidtune.denoiser import attention
+from vidtune.denoiser.batch import padding_bucket
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection
@@ -93,6 +94,20 @@ def test_the_kernels_are_timed_on_one_ranks_share_of_the_largest_attention(jobs)
     adapter = open_adapter(config.model)
     shape = trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), Precision()), config, Bucket(9, 64, 64))
     assert shape == (1, 1, 3 * 4 * 4, adapter.config.attention_head_dim)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_eight_ranks_can_share_the_dummy_pass_of_a_model_that_splits_each_frame():
+    config = vidtune.compose("model=easyanimate_v3_512", "model.weights=random", "strategy.context_parallel=8")
+    adapter = open_adapter(config.model)
+
+    def trace(bucket):
+        return trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), Precision()), config, bucket)
+
+    with pytest.raises(vidtune.UserError, match="too few tokens"):
+        trace(padding_bucket(adapter, 1))
+    assert trace(padding_bucket(adapter, 8)) != attention.SMALL_SHAPE
 
 
 @pytest.fixture
