@@ -13,12 +13,15 @@ from safetensors.torch import load_file, save_file
 
 import vidtune
 from miniatures import V3
+from vidtune.cli import convert_verb
 from vidtune.denoiser.selection import Selection
 from vidtune.export import formats
 from vidtune.export.exporter import predict_fixed_input
+from vidtune.jobs import convert
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
+from vidtune.models.easyanimate_v3.transformer import EasyAnimateV3Transformer
 from vidtune.models.factory import open_adapter
 from vidtune.utils import tensor_files
 from vidtune.utils.modules import CPU, relative_error
@@ -66,6 +69,23 @@ def release(folder_of, tmp_path):
     return folder
 
 
+@pytest.fixture
+def snapshot(release, tmp_path, monkeypatch):
+    """The folder that a stand-in for the hub downloads the release to."""
+    snapshot = tmp_path / "snapshots" / ("ab" * 20)
+
+    def download(repo, allow_patterns, ignore_patterns, **_):
+        for name in filter_repo_objects(
+            files_in(release), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(release / name, snapshot / name)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return snapshot
+
+
 def assert_same_pipeline(pipe, folder):
     expected = vidtune.EasyAnimateV3Pipeline.from_pretrained(folder)
     for name in MODELS:
@@ -96,30 +116,55 @@ def test_the_release_opens_as_it_is(release, folder_of):
     assert_same_pipeline(vidtune.EasyAnimateV3Pipeline.from_pretrained(release), folder_of(V3))
 
 
-def test_the_hub_gives_the_shards_that_the_index_names_and_the_pickles(release, folder_of, tmp_path, monkeypatch):
-    snapshot = tmp_path / "snapshots" / ("ab" * 20)
-
-    def download(repo, allow_patterns, ignore_patterns, **_):
-        for name in filter_repo_objects(
-            files_in(release), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
-        ):
-            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(release / name, snapshot / name)
-        return snapshot
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+def test_the_hub_gives_the_shards_that_the_index_names_and_the_pickles(snapshot, folder_of):
     parts = open_adapter(vidtune.compose("model=easyanimate_v3_512").model).parts
     assert (parts.origin, parts.commit) == (REPO, snapshot.name)
     assert not [name for name in files_in(snapshot) if name.endswith((".safetensors", ".bin"))]
     assert_same_pipeline(vidtune.EasyAnimateV3Pipeline.from_pretrained(REPO), folder_of(V3))
 
 
-def test_the_values_that_differ_between_releases_come_from_the_folder(jobs, release):
-    for name, change in (("vae", {"scaling_factor": 0.5}), ("transformer", {"sample_size": 128})):
+@pytest.fixture
+def unlike_bundled(release, tmp_path):
+    """Give the release other values than the bundled configs assume, and return a file of a transformer with those."""
+    # A size's embedding takes a third of the width.
+    transformer = {"sample_size": 128, "num_attention_heads": 6, "cross_attention_dim": 96}
+    for name, change in (("vae", {"scaling_factor": 0.5}), ("transformer", transformer)):
         (release / name / "config.json").write_text(json.dumps(read(release / name / "config.json") | change))
-    adapter = jobs.adapter(V3, f"model.path={release}")
+    model = EasyAnimateV3Transformer.from_config(read(release / "transformer" / "config.json"))
+    save_file(model.state_dict(), tmp_path / "tuned.safetensors")
+    return tmp_path / "tuned.safetensors"
+
+
+def assert_values_of_the_release(adapter):
     assert adapter.vae.scaling_factor == 0.5
     assert adapter.parts.empty("transformer").adaln_single.emb.use_additional_conditions
+
+
+def test_the_values_that_differ_between_releases_come_from_the_folder(jobs, release, unlike_bundled):
+    assert_values_of_the_release(jobs.adapter(V3, f"model.path={release}"))
+
+
+@pytest.mark.slow
+def test_they_come_from_the_repository_for_the_users_own_files(unlike_bundled, snapshot, folder_of, tmp_path):
+    component = f"model.components.transformer={unlike_bundled}"
+    others = [
+        f"model.components.{name}={folder_of(V3)}" for name in ("vae", "text_encoder", "image_encoder", "tokenizer")
+    ]
+    # The memory plan of every job opens the model with random weights.
+    cases = [[component], [component, *others], [component, "model.weights=random"], [f"model.path={unlike_bundled}"]]
+    for overrides in cases:
+        assert_values_of_the_release(open_adapter(vidtune.compose("model=easyanimate_v3_512", *overrides).model))
+
+    options = convert_verb.parse([str(unlike_bundled), "--model=easyanimate_v3_512", f"--out={tmp_path / 'out'}"])
+    convert.run(**convert_verb.job_arguments(options))
+    assert read(tmp_path / "out" / "transformer" / "config.json")["sample_size"] == 128
+    assert not [name for name in files_in(snapshot) if name.endswith((".safetensors", ".bin"))]
+
+
+def test_without_the_hub_the_users_files_are_refused_and_get_no_assumed_values(folder_of):
+    config = vidtune.compose("model=easyanimate_v3_512", f"model.components.vae={folder_of(V3)}")
+    with pytest.raises(vidtune.UserError, match=f"sample_size and scaling_factor in the configs of {REPO}"):
+        open_adapter(config.model)
 
 
 def test_a_pickle_that_lacks_a_tensor_is_refused(jobs, release):

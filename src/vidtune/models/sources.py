@@ -9,10 +9,11 @@ from pathlib import Path
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
 from vidtune.loading.component_files import EXPERTS, ComponentFiles
+from vidtune.loading.loras import is_lora
 from vidtune.loading.original_formats import is_pipeline_folder, require_diffusers_format
 from vidtune.loading.parts import Parts, bundled
 from vidtune.loading.pretrained import FolderParts, HubParts, download_configs
-from vidtune.loading.random_weights import DescribedParts, RandomisedFolder
+from vidtune.loading.random_weights import DescribedParts, RandomisedFolder, RandomParts
 from vidtune.loading.releases import assign_components, find_tokenizer, holds_any_model, nothing_fits, open_all_weights
 from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer, has_users_tokenizer
 from vidtune.loading.weight_files import WeightFile, open_weights
@@ -44,9 +45,10 @@ def open_parts(config: ModelConfig, denoiser_of: Callable[[Parts], str], extra: 
     if config.path and Path(config.path).is_absolute() and not is_pipeline_folder(Path(config.path)):
         return _open_release(config, Path(config.path), denoiser_of, replacements)
     if config.weights == "random" and uses_preset_weights(config):
-        return _replace(_architecture(config, f"{config.architecture} (random weights)"), replacements)
+        describe = _preset_configs if replacements else _architecture
+        return _replace(describe(config, f"{config.architecture} (random weights)"), replacements)
     if replacements and config.path and uses_preset_weights(config):
-        return _complete_from_preset(config, _architecture(config, config.path), replacements)
+        return _complete_from_preset(config, _preset_configs(config, config.path), replacements)
     pretrained = _open_pretrained(config.path or str(TOY), config.revision)
     return _replace(RandomisedFolder(pretrained) if config.weights == "random" else pretrained, replacements)
 
@@ -60,10 +62,10 @@ def uses_preset_weights(config: ModelConfig) -> bool:
     return config.path == _preset_repository(config)
 
 
-def configs_for(config: ModelConfig, path: Path, files: Sequence[WeightFile]) -> DescribedParts:
-    """Return the bundled pipeline whose configs stand in for those that the files in `path` lack.
+def configs_for(config: ModelConfig, path: Path, files: Sequence[WeightFile]) -> RandomParts:
+    """Return the pipeline whose configs stand in for those that the files in `path` lack.
 
-    That is the preset's architecture, or its miniature if the files are of that size.
+    That is the preset's, or its miniature if the files are of that size.
     """
     if config.miniature and holds_any_model(files, miniature := _miniature(config)):
         return miniature
@@ -72,7 +74,9 @@ def configs_for(config: ModelConfig, path: Path, files: Sequence[WeightFile]) ->
             f"{path} is not a pipeline in diffusers' format, and this model has no model.architecture to take the "
             "configs from.\nGive a pipeline as model.path, and your files as model.components."
         )
-    return _architecture(config, f"model={config.architecture}")
+    # A LoRA needs only the names and shapes of its layers, which the bundled configs have right.
+    describe = _architecture if all(map(is_lora, files)) else _preset_configs
+    return describe(config, f"model={config.architecture}")
 
 
 def _require_files(config: ModelConfig) -> None:
@@ -119,14 +123,14 @@ def _open_release(config: ModelConfig, path: Path, denoiser_of: Callable[[Parts]
     return parts
 
 
-def _complete_from_preset(config: ModelConfig, described: DescribedParts, replacements: Replacements) -> Parts:
+def _complete_from_preset(config: ModelConfig, described: RandomParts, replacements: Replacements) -> Parts:
     """Lay the replacements over the preset's pretrained pipeline, which is opened only if anything is left to take."""
-    # The bundled configs let a wrong file be refused before anything is downloaded.
+    # This refuses a wrong file before any weights are downloaded.
     offline = _lay_over(described, replacements)
     lacking = [*offline.incomplete]
     if TOKENIZER in described.names and not has_users_tokenizer(offline):
         lacking.append(TOKENIZER)
-    if not lacking or described.origin == _miniature_name(config):
+    if isinstance(described, DescribedParts) and (not lacking or described.origin == _miniature_name(config)):
         if config.revision is not None:
             # This is no error, because a resumed run pins the commit that it took parts from before they were given.
             offline.notes.append(f"Nothing is downloaded, so the hub revision {config.revision} is not used.")
@@ -143,7 +147,8 @@ def _complete_from_preset(config: ModelConfig, described: DescribedParts, replac
             f"Failing that, the rest comes from {source}, but:\n{error}"
         ) from error
     parts = _replace(pretrained, replacements)
-    parts.notes.append(f"These come from {source}, when they are first needed: {', '.join(lacking)}.")
+    if lacking:
+        parts.notes.append(f"These come from {source}, when they are first needed: {', '.join(lacking)}.")
     return parts
 
 
@@ -170,6 +175,26 @@ def _open_pretrained(path: str, revision: str | None) -> FolderParts:
     if revision is not None:
         raise UserError(f"model.revision={revision} has no effect on the folder {path}. Remove it.")
     return release.corrected(FolderParts.open(Path(path)))
+
+
+def _preset_configs(config: ModelConfig, origin: str) -> RandomParts:
+    """Return the preset's pipeline with random weights, and with configs that are right for real weights.
+
+    Those are the bundled configs, unless they list values that are only `assumed`. Then they are the repository's.
+    """
+    description = bundled("architecture", config.architecture)
+    if "assumed" not in description:
+        return _architecture(config, origin)
+    try:
+        parts = RandomisedFolder(_open_pretrained(description["repo"], config.revision))
+    except UserError as error:
+        raise UserError(
+            f"Your files need the {' and '.join(description['assumed'])} in the configs of {description['repo']}, "
+            "which could not be fetched.\nCheck the connection. To work offline, give a folder with those configs as "
+            "model.path, and your files as model.components. For `vidtune convert`, give it as --base."
+        ) from error
+    parts.origin = origin
+    return parts
 
 
 def _architecture(config: ModelConfig, origin: str) -> DescribedParts:
