@@ -124,15 +124,19 @@ def test_a_hub_id_loads_from_the_hub_cache(jobs, folder_of, tmp_path, monkeypatc
     assert diffusers.DiffusionPipeline.from_pretrained(jobs.export(run, "merged")).transformer
 
 
-def test_an_original_release_on_the_hub_is_to_be_downloaded_first(jobs, tmp_path, monkeypatch):
-    repo, commit = tmp_path / "hub" / "models--Wan-AI--Wan2.1-T2V-1.3B", "ab" * 20
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("Wan-AI/Wan2.1-T2V-1.3B", "config.json"), ("alibaba-pai/EasyAnimateV5.1-7b-zh", "model_index.json")],
+)
+def test_an_original_release_on_the_hub_is_to_be_downloaded_first(jobs, tmp_path, monkeypatch, name, file):
+    repo, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "ab" * 20
     (repo / "snapshots" / commit).mkdir(parents=True)
-    (repo / "snapshots" / commit / "config.json").write_text('{"_class_name": "WanModel"}')
+    (repo / "snapshots" / commit / file).write_text("{}")
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text(commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    with pytest.raises(vidtune.UserError, match=r"hf download Wan-AI/Wan2\.1-T2V-1\.3B --local-dir"):
-        jobs.adapter("wan_t2v", "model.path=Wan-AI/Wan2.1-T2V-1.3B")
+    with pytest.raises(vidtune.UserError, match=f"hf download {name} --local-dir"):
+        jobs.adapter("wan_t2v", f"model.path={name}")
 
 
 def test_an_unreachable_hub_is_explained(jobs):

@@ -23,7 +23,8 @@ COMFYUI_LORA = "comfyui_lora.safetensors"
 def write_lora(folder: Path, settings: lora.Lora, tensors: Mapping[str, torch.Tensor], prefix: str, base: str) -> None:
     """Write a LoRA file into `folder`. `prefix` is `Adapter.lora_prefix`, and `base` names the base model."""
     # Without these settings in the file's metadata, diffusers would apply the LoRA at scale 1, whatever its alpha.
-    recorded = dataclasses.replace(settings, dropout=0.0).peft_settings() | {"base_model_name_or_path": base}
+    recorded = dataclasses.replace(settings, dropout=0.0).peft_settings()
+    recorded["base_model_name_or_path"] = base
     if settings.ranks and not any("add_k_proj" in name for name in settings.targets):
         # On Wan's image-to-video model, diffusers adds zeros for the image's projections, at the rank of `to_k`.
         recorded["rank_pattern"] = {

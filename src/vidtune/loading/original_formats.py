@@ -3,6 +3,7 @@
 This is not part of any adapter, because it must work whichever `model=` the user chose, and before that is opened.
 """
 
+import re
 from pathlib import Path
 
 from vidtune.errors import UserError
@@ -12,6 +13,8 @@ from vidtune.utils.tensor_files import StoredTensors
 # EasyAnimate V5.1's original release has diffusers' folders and a model_index.json. Only its tensors' names differ.
 _EASYANIMATE_CLASS = "EasyAnimateTransformer3DModel"
 _ORIGINAL_EASYANIMATE_TENSOR = "transformer_blocks.0.attn2.to_q.weight"
+# On the hub, only the name tells before the weights have been downloaded.
+_ORIGINAL_EASYANIMATE_REPOSITORY = re.compile(r"alibaba-pai/EasyAnimateV5.*(?<!-diffusers)", re.IGNORECASE)
 
 
 def is_pipeline_folder(path: Path) -> bool:
@@ -27,9 +30,9 @@ def is_pipeline_folder(path: Path) -> bool:
 def require_diffusers_format(snapshot: Path, repo: str) -> None:
     """Raise `UserError` unless a hub repository holds a diffusers pipeline. `snapshot` has only its configs."""
     _refuse_old_easyanimate(snapshot, repo)
-    if not (snapshot / "model_index.json").is_file():
+    if not (snapshot / "model_index.json").is_file() or _ORIGINAL_EASYANIMATE_REPOSITORY.fullmatch(repo):
         raise UserError(
-            f"{repo} has no model_index.json, so it is not a pipeline in diffusers' format.\n"
+            f"{repo} is not a pipeline in diffusers' format.\n"
             f"If it is an original release, fetch it with `hf download {repo} --local-dir FOLDER`, and give that "
             "folder. Or remove model.path, to use the preset's own repository."
         )

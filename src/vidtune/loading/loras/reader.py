@@ -152,6 +152,7 @@ class LoraFile:
             rank = int(config.rank(layer) or 0)  # Unlike LyCORIS, peft scales even a LoKr of two whole factors.
         if rank is None:
             return None, None
+        alpha: float | None
         if "alpha" in roles:
             stored = self._file[roles["alpha"]]
             alpha = float(stored) if stored.numel() == 1 else math.nan
