@@ -27,10 +27,12 @@ UNET_RECIPE = (
     *("optim.lr=2e-3", "optim.betas=[0.9,0.95]", "objective.mean=0"),
 )
 # Sampling multiplies an error in the predicted noise by up to 157, so V3 has to fit more closely, and at all levels.
+# The last thing that it learns is noise with unusually large values, which only some seeds draw.
 V3_RECIPE = (
-    *("train.batch_size=16", "train.micro_batch=16"),
+    *("train.steps=1600", "train.batch_size=16", "train.micro_batch=16"),
     *("optim.betas=[0.9,0.95]", "optim.weight_decay=0", "objective.std=1.5"),
 )
+V3_SEEDS = range(16)
 
 
 class Decoding(Exception):
@@ -52,11 +54,12 @@ def recovery_error(jobs, miniature, *overrides):
     tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     with torch.no_grad():
         wanted = pipe.vae.encode(tensor if svd else tensor.transpose(0, 1)[None]).latent_dist.mode()
-    sampled = sample_latents(pipe, Image.fromarray(pixels[0]), frames)
-    return float((sampled - wanted).norm() / wanted.norm())
+    seeds = V3_SEEDS if miniature == V3 else [0]
+    samples = [sample_latents(pipe, Image.fromarray(pixels[0]), frames, seed) for seed in seeds]
+    return max(float((sampled - wanted).norm() / wanted.norm()) for sampled in samples)
 
 
-def sample_latents(pipe, image, frames):
+def sample_latents(pipe, image, frames, seed):
     """What the pipeline hands its VAE, after undoing its own normalization."""
     arguments = {"num_frames": frames, "height": image.height, "width": image.width, "num_inference_steps": 20}
     kind = type(pipe).__name__
@@ -74,7 +77,7 @@ def sample_latents(pipe, image, frames):
 
     pipe.vae.decode = decode
     with pytest.raises(Decoding) as reached:
-        pipe(**arguments, generator=torch.Generator().manual_seed(0))
+        pipe(**arguments, generator=torch.Generator().manual_seed(seed))
     return reached.value.args[0]
 
 
