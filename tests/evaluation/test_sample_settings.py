@@ -13,7 +13,6 @@ from harness import exhaustive
 from vidtune.cli import run_verbs
 from vidtune.data import video
 from vidtune.denoiser import attention
-from vidtune.denoiser.batch import padding_bucket
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection
@@ -106,8 +105,8 @@ def test_eight_ranks_can_share_the_dummy_pass_of_a_model_that_splits_each_frame(
         return trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), Precision()), config, bucket)
 
     with pytest.raises(vidtune.UserError, match="too few tokens"):
-        trace(padding_bucket(adapter, 1))
-    assert trace(padding_bucket(adapter, 8)) != attention.SMALL_SHAPE
+        trace(Bucket(8, 32, 32))
+    assert trace(adapter.geometry().smallest()) != attention.SMALL_SHAPE
 
 
 @pytest.fixture

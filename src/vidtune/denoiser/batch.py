@@ -114,14 +114,6 @@ def padding_sample(adapter: Adapter, objective: Objective, bucket: Bucket | None
     return noised_sample(adapter, objective, zeros, level, weight=0.0, generator=randomness.generator("padding"))
 
 
-def padding_bucket(adapter: Adapter, cp_size: int) -> Bucket:
-    """Return the cheapest bucket that `cp_size` ranks can share, even if the model splits each frame on its own."""
-    geometry = adapter.geometry()
-    smallest = geometry.smallest()
-    # A frame of the smallest bucket has at least two tokens on each side.
-    return geometry.only or smallest._replace(width=smallest.width * math.ceil(cp_size / 4))
-
-
 def collate(rows: list[Tensors], device: torch.device) -> Tensors:
     """Concatenate rows of one shape, each [1, ...], into [B, ...].
 

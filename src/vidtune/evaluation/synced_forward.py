@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from vidtune.denoiser.batch import MicroBatch, padding_bucket, padding_sample
+from vidtune.denoiser.batch import MicroBatch, padding_sample
 from vidtune.distributed.context import DistContext
 from vidtune.models.adapter import Adapter
 
@@ -65,6 +65,5 @@ class SyncedForward:
         All ranks must gather the same denoiser's weights, so of those that they ask for, the last one goes first.
         """
         while (turn := self.dist.all_reduce_max(wanted)[0]) != wanted:
-            bucket = padding_bucket(self.adapter, self.dist.cp_size)
-            dummy = MicroBatch([], padding_sample(self.adapter, self.adapter.objective(), bucket))
+            dummy = MicroBatch([], padding_sample(self.adapter, self.adapter.objective()))
             dummy.loss(list(self.models.values())[turn], self.adapter, self.dist.device, self.compute)

@@ -17,7 +17,7 @@ from vidtune.data.cache import stable_hash
 from vidtune.data.order import OrderPosition, SampleSpec
 from vidtune.data.store import Fetched
 from vidtune.data.streams.dataset import Cursors, StreamOrder
-from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_bucket, padding_sample
+from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.objectives import TimestepSampler
@@ -190,8 +190,7 @@ class DataLoader:
                 levels.append(level)
                 rows.append(self._noised(fetched.spec, sample, level))
         if not rows:
-            bucket = padding_bucket(self._adapter, self._dist.cp_size)
-            rows.append(padding_sample(self._adapter, self._timesteps.objective, bucket))
+            rows.append(padding_sample(self._adapter, self._timesteps.objective))
         return MicroBatch(specs, collate(rows, self._dist.device), levels)
 
     def _noised(self, spec: SampleSpec, sample: Tensors, level: float) -> Tensors:
