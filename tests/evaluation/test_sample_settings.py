@@ -88,6 +88,17 @@ def test_the_kernel_and_the_memory_settings_take_effect_and_keep_the_video(folde
         torch.testing.assert_close(other.latents, usual.latents)
 
 
+@pytest.mark.slow
+def test_a_run_is_sampled_on_a_machine_that_lacks_its_kernel(jobs, capsys):
+    run = jobs.train("wan_t2v", "select=lora", "speed.attention=flash", "run.export=false")
+    # A CPU cannot train with a kernel for GPUs, so the run is only made to say that it did.
+    run.config_file.write_text(run.config_file.read_text().replace("attention: flash", "attention: cudnn"))
+    sampled = sample_here([run.dir, *BRIEF, "--no-base"], jobs.folder / "out")
+    assert sampled.error is None and "cudnn, cannot run here" in sampled.said + capsys.readouterr().err
+    asked = sample_here([run.dir, *BRIEF, "speed.attention=cudnn"], jobs.folder / "asked")
+    assert "speed.attention=cudnn cannot run here" in asked.error
+
+
 def test_the_kernels_are_timed_on_one_ranks_share_of_the_largest_attention(jobs):
     config = jobs.config("wan_t2v", "strategy.context_parallel=2")
     adapter = open_adapter(config.model)

@@ -67,6 +67,7 @@ def run(
     base: bool = True,
     settings: Mapping[str, Any] | None = None,
     context_parallel: int | None = None,
+    trained_kernel: str | None = None,
 ) -> dict[str, object]:
     """Sample from a checkpoint, or from a base model.
 
@@ -79,6 +80,7 @@ def run(
         base: Whether to make each video with the base model too, and a third that shows both side by side.
         settings: Values that replace keys of `config.validation`.
         context_parallel: The number of ranks that share each video. By default, as many as the model allows.
+        trained_kernel: The attention kernel that the run named, which `speed.attention=auto` keeps if it runs here.
 
     Returns:
         The fields that `--json` prints, on the first rank.
@@ -95,7 +97,7 @@ def run(
         adapter = open_verified_base(config, saved) if saved else open_adapter(config.model)
         adapter.parts.say_notes()
         config, requests = _plan_videos(config, adapter, dist, settings or {})
-        sampler, loader = _divide_work(config, adapter, dist, requests, context_parallel)
+        sampler, loader = _divide_work(config, adapter, dist, requests, context_parallel, trained_kernel)
         selections = {f"step {step}": saved.selection()} if saved else {}
         if base or not saved:
             selections["the base model"] = Selection([])
@@ -201,7 +203,12 @@ def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count
 
 
 def _divide_work(
-    config: Config, adapter: Adapter, dist: DistContext, requests: list[SampleRequest], context_parallel: int | None
+    config: Config,
+    adapter: Adapter,
+    dist: DistContext,
+    requests: list[SampleRequest],
+    context_parallel: int | None,
+    trained_kernel: str | None,
 ) -> tuple[Sampler, DenoiserLoader]:
     """Settle the precision, what each rank does and the attention kernel, and say what they are. No model is loaded."""
     precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
@@ -211,7 +218,7 @@ def _divide_work(
     config = dataclasses.replace(config, strategy=chosen.strategy)
     dist = dataclasses.replace(dist, cp_size=chosen.strategy.context_parallel)
 
-    attention = _choose_attention(config, adapter, dist, precision, max(buckets, key=math.prod))
+    attention = _choose_attention(config, adapter, dist, precision, max(buckets, key=math.prod), trained_kernel)
     loader = DenoiserLoader(config, adapter, dist, precision, attention.kernel, len(requests), chosen.fits)
     sampler = Sampler(config, adapter, dist, requests, progress=dist.rank == 0)
     lines = [f"Device: {dist.world_size} × {dist.device.type}; {precision}", f"Attention: {attention}"]
@@ -220,7 +227,7 @@ def _divide_work(
 
 
 def _choose_attention(
-    config: Config, adapter: Adapter, dist: DistContext, precision: Precision, bucket: Bucket
+    config: Config, adapter: Adapter, dist: DistContext, precision: Precision, bucket: Bucket, previous: str | None
 ) -> KernelChoice:
     """Choose the attention kernel as training does: on a GPU, for the shape of the largest self-attention."""
     shape = SMALL_SHAPE
@@ -228,7 +235,7 @@ def _choose_attention(
         # An outside model may do what fake tensors cannot, and still sample.
         with suppress(Exception):
             shape = trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), precision), config, bucket)
-    return choose_kernel(config.speed.attention, shape, precision.compute, dist.device, dist.all_gather)
+    return choose_kernel(config.speed.attention, shape, precision.compute, dist.device, dist.all_gather, previous)
 
 
 @torch.no_grad()

@@ -19,6 +19,8 @@ from vidtune.utils.files import absolute_path
 # The flags of `vidtune sample` that replace the `validation.*` key of the same name.
 SETTINGS = ("prompts", "images", "negative_prompt", "samples", "seed", "inference_steps", "guidance", "size", "frames")
 _MEMORY_SETTINGS = ("stream_frozen", "chunks", "text_encoder", "vae")
+# The values of `speed.attention` that work on every machine.
+_PORTABLE_ATTENTION = ("auto", "sdpa", "math")
 # The keys that have an effect on sampling. An override of any other is refused.
 _KEYS = (
     *("model", "data", "precision", "strategy", "speed.attention", "hardware.host_gib"),
@@ -72,6 +74,10 @@ def sample(
         strategy = config.strategy
         if strategy.backend == "deepspeed":
             raise UserError("ZeRO is only for training. To shard the weights, use strategy=fsdp or fsdp_offload.")
+        # A run may be sampled on a machine that lacks its kernel, so only a kernel that is asked for now must run.
+        trained_kernel = None
+        if "speed.attention" not in _keys_of(overrides) and config.speed.attention not in _PORTABLE_ATTENTION:
+            trained_kernel, config.speed.attention = config.speed.attention, "auto"
         return run_job(
             "sample",
             config,
@@ -82,6 +88,7 @@ def sample(
             base=base,
             settings=settings,
             context_parallel=strategy.context_parallel if "strategy.context_parallel" in _keys_of(overrides) else None,
+            trained_kernel=trained_kernel,
         )
     except UserError as error:
         if processes is not None:
