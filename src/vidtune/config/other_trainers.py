@@ -27,11 +27,12 @@ EQUIVALENTS = (
         "model_id_with_origin_paths diffusers_path",
     ),
     Equivalent(
-        "model.path",
+        "model.components",
         "dit dit_path transformer_path transformer_id pretrain_unet vae_path vae_id t5 llm_path clip_path "
         "text_encoder_path text_encoder_id",
-        "All components come from that one pipeline, which is a hub id or a folder in diffusers' format.",
+        "Name the component, as in model.components.transformer=FILE, or vae, text_encoder, image_encoder or unet.",
     ),
+    Equivalent("model.loras", "preset_lora_path base_weights merge_adapters"),
     Equivalent(
         "model.options",
         "min_timestep max_timestep min_timestep_boundary max_timestep_boundary timestep_boundary expert",
