@@ -1,4 +1,4 @@
-"""A fifth family from outside the package: examples/ltx, by --config-dir and as an installed plugin."""
+"""A family from outside the package: examples/ltx, by --config-dir and as an installed plugin."""
 
 import shutil
 
