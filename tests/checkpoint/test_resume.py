@@ -78,6 +78,7 @@ def contents(run):
     return {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_lora_checkpoint_holds_no_frozen_weight_and_no_pickle(stopped):
     folder = stopped.checkpoints[-1]
     names = ["SHA256SUMS", "config.yaml", "optimizer.safetensors", "state.json", "weights.safetensors"]

@@ -72,6 +72,7 @@ def test_every_clip_is_drawn_once_an_epoch_in_an_order_of_the_seed(jobs, batch_s
     assert drawn == names("train.batch_size=4") != names("train.seed=1")
 
 
+@pytest.mark.slow
 def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
     for number in range(32):
         write_clip(tmp_path / "mixed" / f"{number}.mp4", "a clip", frames=(5, 17)[number % 2], seed=number)
@@ -115,6 +116,7 @@ def test_only_what_the_run_draws_is_cached(jobs, own, tmp_path):
     assert entries(tmp_path) == {"text": 2, "video": 2}
 
 
+@pytest.mark.slow
 def test_a_change_encodes_only_what_changed(jobs, own, tmp_path, folder_of):
     def encode(*overrides):
         before = entries(tmp_path)

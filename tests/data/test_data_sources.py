@@ -189,6 +189,7 @@ def test_too_many_broken_clips_stop_the_run(jobs, tmp_path):
     assert len(draws(dataset(jobs, f"data.path={tmp_path / 'set'}", "data.max_skipped=0.7"), 2)) == 4
 
 
+@pytest.mark.slow
 def test_truncated_captions_are_reported(jobs, tmp_path, capsys):
     write_clip(tmp_path / "set" / "a.mp4", "a kite " * 400)
     write_clip(tmp_path / "set" / "b.mp4", "a kite")

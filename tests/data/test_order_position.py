@@ -47,6 +47,7 @@ def test_the_order_goes_on_from_any_step_as_if_replayed(jobs, settings):
         assert list(stored.steps_with_positions(60, after=step)) == unbroken[step:]
 
 
+@pytest.mark.slow
 def test_a_late_resume_replays_no_more_than_eight_steps(jobs, settings, monkeypatch):
     def loader():
         return dataloader(dataset(jobs, *settings, "train.steps=3000", "data.cache=false"))

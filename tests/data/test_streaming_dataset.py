@@ -138,6 +138,7 @@ def test_every_way_to_name_shards_gives_the_order_of_the_seed(jobs, shards, serv
 
 
 @pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.slow
 def test_a_failing_network_changes_nothing(jobs, shards, server, ranges):
     server.faults, server.ranges = ["drop", "busy", "drop"], ranges
     data = dataset(jobs, *shards, server.path)

@@ -87,6 +87,7 @@ def test_nothing_runs_backward_before_the_first_block_that_trains(jobs):
     assert sum("attention" in name and "backward" in name for name in calls.names) == 2
 
 
+@pytest.mark.slow
 def test_a_run_logs_its_speed_and_writes_a_profile(jobs):
     run = jobs.train("wan_t2v", "speed.profile_step=2", "data.buckets=[[32,32]]", "run.export=false")
     # Two clips of three latent frames, each of 2 × 2 patches.

@@ -75,6 +75,7 @@ def test_lora_combines_with_fully_trained_modules(jobs):
     assert (job.run.export_dir / "model_index.json").is_file()
 
 
+@pytest.mark.slow
 def test_lora_dropout_takes_effect(jobs):
     plain, dropped = (jobs.train("wan_t2v", "select=lora", f"select.dropout={share}") for share in (0, 0.5))
     assert largest_difference(trained_weights(plain), trained_weights(dropped)) > 1e-4
@@ -95,6 +96,7 @@ def test_training_can_start_from_an_existing_lora(jobs, kind, format):
     assert second.metrics[0]["loss"] != first.metrics[0]["loss"]
 
 
+@pytest.mark.slow
 def test_an_existing_lora_that_does_not_fit_is_refused(jobs, tmp_path):
     other = jobs.train("cogvideox_t2v", "select=lora").export_dir
     with pytest.raises(vidtune.UserError, match="does not fit this model"):

@@ -61,6 +61,7 @@ def losses(run):
     return {one.step: {clip.id: clip.losses for clip in one.clips} for one in records.held_out_records(run.dir)}
 
 
+@pytest.mark.slow
 def test_a_video_keeps_its_side_as_the_dataset_grows_is_copied_or_is_packed(jobs, many, tmp_path):
     held, trained = sides(jobs, f"data.path={many}")
     assert held and not held & trained and len(held | trained) == 16

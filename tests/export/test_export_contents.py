@@ -51,6 +51,7 @@ def drop_the_list_of_files(folder):
     (folder / "README.md").write_text(f"---\n{yaml.safe_dump(stored)}---\n{body}")
 
 
+@pytest.mark.slow
 def test_a_write_into_an_export_leaves_the_base_as_it_was(jobs, folder_of, tmp_path):
     # As in the hub's cache, the base's own files are links.
     blobs = shutil.copytree(folder_of("wan_t2v"), tmp_path / "blobs")

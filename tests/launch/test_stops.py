@@ -177,6 +177,7 @@ class Unmount(Callback):
             self.folder.rename(self.folder.with_name("away"))
 
 
+@pytest.mark.slow
 def test_the_steps_before_the_clips_vanished_are_saved_and_the_run_resumes_exactly(jobs, clips, tmp_path):
     mount = shutil.copytree(clips, tmp_path / "mount")
     # Even a run that may skip any share of its clips must not go on to train on nothing.

@@ -257,6 +257,7 @@ def test_a_release_takes_what_it_lacks_from_the_hub_and_resumes(jobs, folder_of,
     assert not [pattern for pattern in downloads if pattern.startswith(("vae", "transformer"))]
 
 
+@pytest.mark.slow
 def test_a_release_is_read_by_its_keys_and_never_guessed_at(folder_of, wan, tmp_path):
     release = owned.wan_release(folder_of("wan_t2v"), tmp_path / "release")
     (release / "Wan2.1_VAE.pth").rename(release / "renamed.pth")

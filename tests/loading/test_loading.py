@@ -108,6 +108,7 @@ def test_our_shards_load_in_diffusers(folder_of, tmp_path):
     torch.testing.assert_close(dict(read_shards(tmp_path, "diffusion_pytorch_model")), stock.state_dict())
 
 
+@pytest.mark.slow
 def test_a_hub_id_loads_from_the_hub_cache(jobs, folder_of, tmp_path, monkeypatch):
     repo, commit = tmp_path / "hub" / "models--THUDM--CogVideoX-5b", "ab" * 20
     shutil.copytree(folder_of("cogvideox_t2v"), repo / "snapshots" / commit)

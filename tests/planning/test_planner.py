@@ -170,6 +170,7 @@ def test_auto_keeps_what_was_set_and_advice_drops_what_is_in_the_way():
     assert fastest(*sharded, keep=False)[:1] == ("strategy=ddp",)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_traced_still_trains(jobs, monkeypatch, capsys):
     inputs = Wan.denoiser_inputs
     monkeypatch.setattr(Wan, "denoiser_inputs", lambda self, x, t, *rest: t.numpy().all() and inputs(self, x, t, *rest))

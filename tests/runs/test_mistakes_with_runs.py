@@ -78,6 +78,7 @@ def test_a_folder_with_files_that_a_job_would_touch_is_refused_and_left_alone(jo
     assert files_in(tmp_path / "theirs") == {path: b"mine"}
 
 
+@pytest.mark.slow
 def test_only_vidtunes_own_records_of_unsaved_steps_are_deleted(stopped):
     folder = records.sample_folder(stopped.dir, 9)
     records.SampleIndex(folder, 9, [records.SampleVideo("00.mp4", "a kite", None, 0, 8)]).write()
@@ -141,6 +142,7 @@ def test_damage_to_a_small_file_changes_neither_the_settings_nor_the_best_checkp
     assert open_checkpoint(stopped.dir).step == 5
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_keeps_its_best_checkpoint_without_any_small_file(jobs, stopped, finished, capsys):
     best = finished.result["best_step"]
     assert best < 5

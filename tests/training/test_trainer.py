@@ -125,6 +125,7 @@ def test_the_given_frame_of_ti2v_is_left_out_of_the_loss(jobs):
     assert loss_with_target_changed_at(0) == loss_with_target_changed_at(0) < loss_with_target_changed_at(1)
 
 
+@pytest.mark.slow
 def test_fp16_really_scales_the_loss(jobs, capsys):
     job, model, before = jobs.live("wan_t2v", "precision=fp16", "select=lora", "train.steps=6")
     exact = jobs.train("wan_t2v", "precision=fp32", "select=lora", "train.steps=1")
