@@ -114,6 +114,10 @@ def test_the_documented_script_survives_slow_ranks_and_a_requeue(
     log.write_text("")
     assert sbatch().wait(timeout=600) == 0, log.read_text()
     said = log.read_text()
+    # Once all ranks have ended, the torchrun that hosts the store can exit while the other still reads from it. That
+    # one logs the lost connection at once, and succeeds. A barrier that fails after waiting still counts.
+    if re.search(r"Error waiting on exit barrier\. Elapsed: 0\.", said):
+        said = re.sub(r".* torch/distributed/elastic/agent/server/api\.py:\d+\] .*\n", "", said)
     assert "Slowing down write_file" in said and "Slowing down export_last" in said and "Traceback" not in said, said
     assert (tmp_path / "requests").read_text().count("requeue") == 1
     assert (run.result["status"], run.result["resumed_from"]) == ("completed", 1) and engine in run.result["engine"]
