@@ -105,6 +105,7 @@ def test_text_stays_text_in_a_saved_config(tmp_path):
         (["--experimental-rerun=config.pickle"], 2, ("unrecognized",)),
     ],
 )
+@pytest.mark.slow
 def test_help_and_errors_answer_without_torch(arguments, status, said, tmp_path):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "vidtune", *arguments], cwd=tmp_path, capture_output=True, text=True

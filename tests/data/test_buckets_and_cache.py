@@ -62,6 +62,7 @@ def test_illegal_sizes_are_snapped_with_a_notice():
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 7])
+@pytest.mark.slow
 def test_every_clip_is_drawn_once_an_epoch_in_an_order_of_the_seed(jobs, batch_size):
     def names(*overrides):
         draws = itertools.chain.from_iterable(dataset(jobs, *overrides).order.steps(20))

@@ -38,6 +38,7 @@ def cached(folder):
     return {path.name for path in folder.rglob("*.safetensors")}
 
 
+@pytest.mark.slow
 def test_the_order_goes_on_from_any_step_as_if_replayed(jobs, settings):
     counting, stored = dataset(jobs, *settings).order, dataset(jobs, *settings).order
     unbroken = list(counting.steps_with_positions(60, after=0))

@@ -33,6 +33,7 @@ def test_the_fused_lora_layer_equals_pefts(jobs, monkeypatch, miniature, dtype, 
 
 
 @pytest.mark.parametrize("miniature", [*FAMILIES, *exhaustive(V3)])
+@pytest.mark.slow
 def test_the_attention_setting_takes_effect(jobs, miniature, capsys):
     def run(kernel):
         step = Step(jobs.config(miniature, f"speed.attention={kernel}", "memory.checkpointing=none"))
@@ -53,6 +54,7 @@ def outside_library(monkeypatch, function):
 
 
 @pytest.mark.parametrize(("miniature", "kernel"), list(zip(FAMILIES, ["xformers", "flash_attn"] * 2, strict=True)))
+@pytest.mark.slow
 def test_an_outside_kernel_gets_every_call(jobs, monkeypatch, miniature, kernel):
     calls = []
 

@@ -37,6 +37,7 @@ def jobs_of(overrides):
 
 
 @pytest.mark.parametrize("line", dict.fromkeys(LINES))
+@pytest.mark.slow
 def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("clips", "raw", "encoded", "data/webvid"):

@@ -64,6 +64,7 @@ def test_check_finds_a_planted_fault(jobs, fault, miniature):
 
 
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_i2v", "easyanimate_inpaint"])
+@pytest.mark.slow
 def test_check_passes_with_a_text_encoder_in_bf16_as_real_ones_are(jobs, miniature):
     config = jobs.config(miniature, "train.condition_noise=0")
     encoder = ModelEncoder.create(open_adapter(config.model), config, CPU)

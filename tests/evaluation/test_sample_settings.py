@@ -147,6 +147,7 @@ def started(monkeypatch, tmp_path):
         ("sweep/select=lora", "is not a run folder"),
     ],
 )
+@pytest.mark.slow
 def test_a_setting_that_cannot_be_honored_is_refused_before_any_job(started, arguments, message):
     with pytest.raises(vidtune.UserError, match=message):
         run_verbs.run("sample", arguments.split())

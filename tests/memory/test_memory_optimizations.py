@@ -83,6 +83,7 @@ def test_streaming_holds_two_blocks_at_a_time(jobs):
 @pytest.mark.parametrize(
     "optimizations", [("memory.optimizer=paged",), ("memory.step_in_backward=true", OFFLOAD, CHUNKS)]
 )
+@pytest.mark.slow
 def test_exact_optimizers_give_the_same_weights(jobs, optimizations):
     common = ("train.steps=3", "train.batch_size=1", "optim.max_grad_norm=0", "optim.eps=1e-4", "run.export=false")
     plain, lean = (jobs.train("wan_t2v", *common, "optim.schedule=cosine", *extra) for extra in ((), optimizations))
@@ -93,6 +94,7 @@ def test_exact_optimizers_give_the_same_weights(jobs, optimizations):
 
 
 @pytest.mark.parametrize("miniature", FAMILIES[:3])
+@pytest.mark.slow
 def test_a_streamed_text_encoder_gives_the_same_states(jobs, miniature):
     def encoder(*overrides):
         return ModelEncoder.create(jobs.adapter(miniature), jobs.config(miniature, *overrides), torch.device("cpu"))

@@ -134,6 +134,7 @@ def test_a_checkpoint_is_not_pruned_while_it_is_being_read(stopped):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["config.yaml", "result.json", "metrics.jsonl"])
+@pytest.mark.slow
 def test_damage_to_a_small_file_changes_neither_the_settings_nor_the_best_checkpoint(stopped, name, damage):
     config, best = stopped.config, stopped.best_checkpoint
     DAMAGE[damage](stopped.dir / name)
