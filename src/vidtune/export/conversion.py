@@ -12,9 +12,9 @@ from torch import nn
 
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
-from vidtune.export.formats import ExportFormat, choose_format
-from vidtune.loading.parts import Parts, Weights
-from vidtune.loading.saving import cast_weights, save_model
+from vidtune.export.formats import choose_format
+from vidtune.loading.parts import Parts, Weights, cast_weights
+from vidtune.loading.saving import save_model
 from vidtune.loading.view import PartsView
 from vidtune.models.adapter import Adapter
 from vidtune.utils.files import require_space
@@ -24,13 +24,12 @@ SINGLE_FILE_SUFFIX = ".safetensors"
 _REMEDY = "Free some space there, or choose another place with --out."
 
 
-def write_untrained(adapter: Adapter, format: str, out: Path) -> ExportFormat:
-    """Write the adapter's model as it is, in the export format of that name, and return that format."""
+def write_untrained(adapter: Adapter, format: str, out: Path) -> None:
+    """Write the adapter's model as it is, in the export format of that name."""
     export = choose_format(format, adapter, Selection([]))
     with writing(out) as draft:
         require_space(out, export.least_bytes(), "At the least, the model", _REMEDY)
         export.write(draft)
-    return export
 
 
 def write_components(adapter: Adapter, names: list[str], out: Path) -> None:

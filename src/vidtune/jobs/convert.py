@@ -14,7 +14,7 @@ from vidtune.loading.component_files import ComponentFiles
 from vidtune.loading.loras import is_lora
 from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.original_formats import is_pipeline_folder
-from vidtune.loading.releases import assign_components, nothing_fits, open_all_weights
+from vidtune.loading.releases import assign_components, notes_on_unused_files, nothing_fits, open_all_weights
 from vidtune.loading.weight_files import WeightFile
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import adapter_around, open_adapter
@@ -117,8 +117,7 @@ def _open_source(model: ModelConfig, path: Path, files: list[WeightFile], has_ba
         # A denoiser and more is a release, which opens as it does for training.
         return _Source(open_adapter(as_model_path, found), models, True)
     adapter = open_adapter(model, found) if has_base else _open_alone(model, path, found, configs)
-    used = {file.path for file in found.values()}
-    adapter.parts.notes += [f"{file.path} is not used." for file in files if file.path not in used]
+    adapter.parts.notes += notes_on_unused_files(files, found.values())
     return _Source(adapter, list(found), has_base)
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,15 @@ from torch import nn
 
 from vidtune.errors import UserError
 from vidtune.loading.layouts.identify import describe
-from vidtune.loading.layouts.matching import Match, match
-from vidtune.loading.parts import LazyWeights, Parts, Weights
-from vidtune.loading.saving import cast_weights, save_model
+from vidtune.loading.layouts.matching import Match, is_ema, match
+from vidtune.loading.layouts.wan import EXPERTS
+from vidtune.loading.parts import LazyWeights, Parts, Weights, cast_weights, describe_misfit
+from vidtune.loading.saving import save_model
 from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY
 from vidtune.loading.view import PartsView
 from vidtune.loading.weight_files import WeightFile
 from vidtune.utils.files import read_json
 from vidtune.utils.modules import CPU
-
-# Wan 2.2's two experts have the same keys and shapes, so only a file's name can tell them apart.
-EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
-_EMA = re.compile(r"(?<![a-z])ema(?![a-z])")
 
 
 def match_component(file: WeightFile, model: nn.Module, name: str) -> Match:
@@ -119,11 +115,10 @@ class ComponentFiles(PartsView):
         file = self._files[name]
         found = match_component(file, self.empty(name), name)
         if not is_usable(file, found):
-            kinds = {"missing": found.missing, "unexpected": found.unexpected, "of another shape": found.mismatched}
-            faults = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in kinds.items() if keys]
-            evidence = f"Its tensors do not fit: {'; '.join(faults)}" if found.weights else "It has none of its tensors"
+            faults = describe_misfit(found.missing, found.unexpected, found.mismatched)
+            evidence = f"Its tensors do not fit: {faults}" if found.weights else "It has none of its tensors"
             raise UserError(f"{file.path} is not the {name} of {self.base}. {evidence}.\n{self._advice(file, name)}")
-        rivals = [prefix for prefix in found.other_prefixes if not _EMA.search(prefix)]
+        rivals = [prefix for prefix in found.other_prefixes if not is_ema(prefix)]
         if rivals and not _is_named(found.prefix, name):
             raise UserError(
                 f"{file.path} holds several models like the {name}, under the prefixes "
@@ -154,6 +149,7 @@ class ComponentFiles(PartsView):
         if found.other_prefixes:
             copies = ", ".join(map(repr, found.other_prefixes))
             notes.append(f"Its prefix is {found.prefix!r}. `vidtune convert` with --prefix takes out {copies} instead.")
+        # Wan 2.2's two experts have the same keys and shapes, so only a file's name can tell them apart.
         for expert, component in EXPERTS.items():
             is_named_so = expert in file.path.name.lower() or folder_name(file) == f"{expert}_model"
             if name in EXPERTS.values() and name != component and is_named_so:

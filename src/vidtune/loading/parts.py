@@ -7,7 +7,7 @@ random weights, and `component_files.py` for the user's own files.
 import inspect
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -151,13 +151,8 @@ class Parts(ABC):
             A new model, frozen and in eval mode.
         """
         model = self.empty(name)
-        weights = self.weights(name, model)
-
-        def read_and_cast(key: str) -> torch.Tensor:
-            tensor = weights[key]
-            return tensor.to(storage_dtype(model, key, tensor, dtype))
-
-        for key, tensor in prefetch_tensors(read_and_cast, list(weights)):
+        weights = cast_weights(model, self.weights(name, model), dtype)
+        for key, tensor in prefetch_tensors(weights.__getitem__, list(weights)):
             assign(model, key, tensor.to(device))
         if hasattr(model, "tie_weights"):
             model.tie_weights()
@@ -290,6 +285,27 @@ class LazyWeights(Weights):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def cast_weights(model: nn.Module, weights: Weights, dtype: torch.dtype) -> Weights:
+    """Return `weights` in `dtype`, except for those that are not floats or that the model's class keeps in fp32."""
+
+    def read_and_cast(name: str) -> torch.Tensor:
+        tensor = weights[name]
+        return tensor.to(storage_dtype(model, name, tensor, dtype))
+
+    return LazyWeights(weights, read_and_cast)
+
+
+def describe_misfit(missing: Collection[str], unexpected: Collection[str], mismatched: Collection[str]) -> str:
+    """Count each kind of tensor that does not fit a model, with an example, for a message. Return "" if all fit."""
+    kinds = {"missing": missing, "unexpected": unexpected, "of another shape": mismatched}
+    return "; ".join(f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in kinds.items() if keys)
+
+
+def weights_stem(model_class: type) -> str:
+    """Return the name that a model's library gives its file of weights, without any suffix."""
+    return "diffusion_pytorch_model" if issubclass(model_class, diffusers.ModelMixin) else "model"
 
 
 def bundled(kind: str, name: str | None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch import nn
 
 from vidtune.config.search import bundled_pipelines, group_options
 from vidtune.errors import UserError
-from vidtune.loading.parts import LazyWeights, Parts, Weights, bundled
+from vidtune.loading.parts import LazyWeights, Parts, Weights, bundled, describe_misfit, weights_stem
 from vidtune.utils.files import copy_file, read_json
 from vidtune.utils.modules import CPU
 from vidtune.utils.tensor_files import StoredTensors, index_name, shard_files
@@ -54,7 +54,7 @@ class FolderParts(Parts):
     def weight_files(self, name: str) -> list[Path]:
         """List a model's safetensors files. A half-precision variant is used only if the plain file is missing."""
         folder = self.folder / name
-        stem = self._stem(name)
+        stem = weights_stem(self.part_class(name))
         files = shard_files(folder, stem)
         if len(files) == 1 and not files[0].is_file():
             for precision in ("bf16", "fp16"):
@@ -139,13 +139,9 @@ class FolderParts(Parts):
             raise UserError(f"{self.folder / name} is missing. Download the model again.")
         return self.part_class(name).from_pretrained(self.folder / name)
 
-    def _stem(self, name: str) -> str:
-        """Return the name that the model's library gives its file of weights, without any suffix."""
-        return "diffusion_pytorch_model" if issubclass(self.part_class(name), diffusers.ModelMixin) else "model"
-
     def _is_sharded(self, name: str) -> bool:
         """Return whether an index lists the model's files. They keep the names that it gives, even a variant's."""
-        return (self.folder / name / index_name(self._stem(name))).is_file()
+        return (self.folder / name / index_name(weights_stem(self.part_class(name)))).is_file()
 
     def _config_files(self, name: str) -> list[Path]:
         """List the component's files that are not weights: its configs and vocabularies."""
@@ -155,12 +151,10 @@ class FolderParts(Parts):
     def _require_match(
         self, name: str, missing: Collection[str], unexpected: Collection[str], mismatched: Collection[str]
     ) -> None:
-        kinds = {"missing": missing, "unexpected": unexpected, "of another shape": mismatched}
-        faults = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in kinds.items() if keys]
-        if faults:
+        if faults := describe_misfit(missing, unexpected, mismatched):
             raise UserError(
                 f"The tensors in {self.folder / name} do not fit {self.part_class(name).__name__}: "
-                f"{'; '.join(faults)}.\nUse complete weights in diffusers' format. If these have the names of an "
+                f"{faults}.\nUse complete weights in diffusers' format. If these have the names of an "
                 f"original release, add model.components.{name}={self.folder / name}"
             )
 
@@ -179,7 +173,8 @@ class HubParts(FolderParts):
         try:
             return super().weight_files(name)
         except UserError:
-            self._download_files(name, [path.name for path in shard_files(self.folder / name, self._stem(name))])
+            files = shard_files(self.folder / name, weights_stem(self.part_class(name)))
+            self._download_files(name, [path.name for path in files])
             return super().weight_files(name)
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:

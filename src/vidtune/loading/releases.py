@@ -3,12 +3,13 @@
 Each file is assigned to the component whose keys and shapes it has, so no table of released file names is needed.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from vidtune.errors import UserError
-from vidtune.loading.component_files import EXPERTS, folder_name, is_usable, match_component
+from vidtune.loading.component_files import folder_name, is_usable, match_component
 from vidtune.loading.layouts.identify import describe
+from vidtune.loading.layouts.wan import EXPERTS
 from vidtune.loading.parts import Parts
 from vidtune.loading.tokenizer_files import holds_tokenizer
 from vidtune.loading.weight_files import WeightFile, is_trainer_checkpoint, open_weights, weight_sources
@@ -83,6 +84,12 @@ def assign_components(
         if fitting or similar:
             assigned[name] = (fitting or similar)[0]
     return assigned
+
+
+def notes_on_unused_files(files: Sequence[WeightFile], used: Iterable[WeightFile | Path]) -> list[str]:
+    """Return a sentence for each of the files that no component is read from."""
+    used_paths = {file.path for file in used if isinstance(file, WeightFile)}
+    return [f"{file.path} is not used." for file in files if file.path not in used_paths]
 
 
 def nothing_fits(path: Path, files: Sequence[WeightFile], wanted: str, parts: Parts) -> UserError:

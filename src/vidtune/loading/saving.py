@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
-from vidtune.loading.parts import LazyWeights, Weights
-from vidtune.utils.modules import storage_dtype
+from vidtune.loading.parts import Weights, weights_stem
 from vidtune.utils.tensor_files import write_shards
 
 
@@ -17,21 +15,9 @@ def save_model(model: Any, weights: Weights, folder: Path) -> None:
     if isinstance(model, transformers.PreTrainedModel):
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        stem = "model"
     else:
         model.save_config(folder)
-        stem = "diffusion_pytorch_model"
-    write_shards(folder, stem, ((name, weights[name]) for name in _untied_names(model)))
-
-
-def cast_weights(model: nn.Module, weights: Weights, dtype: torch.dtype) -> Weights:
-    """Return `weights` in `dtype`, except for those that are not floats or that the model's class keeps in fp32."""
-
-    def read_and_cast(name: str) -> torch.Tensor:
-        tensor = weights[name]
-        return tensor.to(storage_dtype(model, name, tensor, dtype))
-
-    return LazyWeights(weights, read_and_cast)
+    write_shards(folder, weights_stem(type(model)), ((name, weights[name]) for name in _untied_names(model)))
 
 
 def _untied_names(model: nn.Module) -> list[str]:

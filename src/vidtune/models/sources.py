@@ -8,13 +8,21 @@ from pathlib import Path
 
 from vidtune.config.schema import ModelConfig
 from vidtune.errors import UserError, require_choice
-from vidtune.loading.component_files import EXPERTS, ComponentFiles
+from vidtune.loading.component_files import ComponentFiles
+from vidtune.loading.layouts.wan import EXPERTS
 from vidtune.loading.loras import is_lora
 from vidtune.loading.original_formats import is_pipeline_folder, require_diffusers_format
 from vidtune.loading.parts import Parts, bundled
 from vidtune.loading.pretrained import FolderParts, HubParts, download_configs
 from vidtune.loading.random_weights import DescribedParts, RandomisedFolder, RandomParts
-from vidtune.loading.releases import assign_components, find_tokenizer, holds_any_model, nothing_fits, open_all_weights
+from vidtune.loading.releases import (
+    assign_components,
+    find_tokenizer,
+    holds_any_model,
+    notes_on_unused_files,
+    nothing_fits,
+    open_all_weights,
+)
 from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer, has_users_tokenizer
 from vidtune.loading.weight_files import WeightFile, open_weights
 from vidtune.models.easyanimate_v3 import release
@@ -118,8 +126,7 @@ def _open_release(config: ModelConfig, path: Path, denoiser_of: Callable[[Parts]
         return _replace(described, given)
     parts = _complete_from_preset(config, described, {**replacements, **given})
     parts.origin = str(path)
-    used = {file.path for file in (*found.values(), *given.values()) if isinstance(file, WeightFile)}
-    parts.notes += [f"{file.path} is not used." for file in files if file.path not in used]
+    parts.notes += notes_on_unused_files(files, [*found.values(), *given.values()])
     return parts
 
 

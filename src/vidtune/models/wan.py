@@ -7,7 +7,7 @@ import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
 from vidtune.errors import UserError, require_choice
-from vidtune.loading.layouts.wan import original_denoiser_name
+from vidtune.loading.layouts.wan import EXPERTS, original_denoiser_name
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import tokenize
@@ -16,9 +16,6 @@ from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512
-
-# The component that each value of `model.options.expert` trains.
-_EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
 
 
 class Wan(Adapter):
@@ -43,10 +40,10 @@ class Wan(Adapter):
         # The noise level at which the pipeline changes experts, or None if there is only one.
         self.boundary = parts.settings.get("boundary_ratio")
         if expert is not None:
-            require_choice("model.options.expert", expert, _EXPERTS)
+            require_choice("model.options.expert", expert, EXPERTS)
             if self.boundary is None:
                 raise UserError(f"model.options.expert={expert} needs Wan 2.2's two experts, and {parts} has one.")
-            self.denoiser = _EXPERTS[expert]
+            self.denoiser = EXPERTS[expert]
         self.vae = parts.config("vae")
         self.task = self._resolve_task(task)
         if self.config.pos_embed_seq_len:
@@ -77,7 +74,7 @@ class Wan(Adapter):
         """Use flow matching. An expert trains only on its own side of the boundary."""
         if self.boundary is None:
             bounds = (0.0, 1.0)
-        elif self.denoiser == _EXPERTS["high_noise"]:
+        elif self.denoiser == EXPERTS["high_noise"]:
             bounds = (self.boundary, 1.0)
         else:
             bounds = (0.0, self.boundary)
@@ -175,7 +172,7 @@ class Wan(Adapter):
 
     def lora_loader_options(self) -> dict[str, Any]:
         """Direct the low-noise expert's LoRA to the second transformer."""
-        if self.denoiser == _EXPERTS["low_noise"]:
+        if self.denoiser == EXPERTS["low_noise"]:
             return {"load_into_transformer_2": True}
         return {}
 

@@ -141,7 +141,7 @@ def match(file: WeightFile, model: nn.Module, prefix: str | None = None) -> Matc
             one.mismatched = {name for name, shape in shapes.items() if shape != state[name].shape}
     best = max(
         (one for one in allowed if len(one.sources) >= enough),
-        key=lambda one: (one.fitting, len(one.sources), not re.search(r"(?<![a-z])ema(?![a-z])", one.prefix)),
+        key=lambda one: (one.fitting, len(one.sources), not is_ema(one.prefix)),
     )
     used = best.keys
     copies = [
@@ -171,6 +171,11 @@ def match(file: WeightFile, model: nn.Module, prefix: str | None = None) -> Matc
         used={name: best.sources[name].key for name in found},
         other_prefixes=sorted({one.prefix for one in copies} - {best.prefix}),
     )
+
+
+def is_ema(prefix: str) -> bool:
+    """Return whether a prefix, such as `model_ema.`, marks a trainer's moving average of the weights."""
+    return re.search(r"(?<![a-z])ema(?![a-z])", prefix) is not None
 
 
 def _unwrapped_keys(file: WeightFile) -> dict[str, str]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from vidtune.loading.layouts.base import Layout, Source, rename
 
+# The pipeline's component for each of Wan 2.2's experts, by the name that Wan and `model.options.expert` give it.
+EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
 # Substitutions that turn diffusers' tensor names into those of Wan's own code. They are applied in this order.
 _DENOISER_NAMES = {
     r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",

@@ -194,12 +194,7 @@ class _Encoder(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, widths: list[int], layers: int, groups: int) -> None:
         super().__init__()
         self.conv_in = _conv(in_channels, widths[0])
-        self.down_blocks = nn.Sequential()
-        for level, width in enumerate(widths):
-            block = _level(widths[max(level - 1, 0)], width, layers, groups)
-            if level < len(widths) - 1:
-                block.add_module("downsampler", _Downsampler(width, in_time=level > 0))
-            self.down_blocks.append(block)
+        self.down_blocks = _levels(widths, layers, groups, "downsampler", _Downsampler)
         self.mid_block = _MidBlock(widths[-1], groups)
         self.conv_norm_out = _norm(widths[-1], groups)
         self.conv_out = _conv(widths[-1], out_channels)
@@ -216,12 +211,7 @@ class _Decoder(nn.Module):
         super().__init__()
         self.conv_in = _conv(in_channels, widths[0])
         self.mid_block = _MidBlock(widths[0], groups)
-        self.up_blocks = nn.Sequential()
-        for level, width in enumerate(widths):
-            block = _level(widths[max(level - 1, 0)], width, layers, groups)
-            if level < len(widths) - 1:
-                block.add_module("upsampler", _Upsampler(width, in_time=level > 0))
-            self.up_blocks.append(block)
+        self.up_blocks = _levels(widths, layers, groups, "upsampler", _Upsampler)
         self.conv_norm_out = _norm(widths[-1], groups)
         self.conv_out = _conv(widths[-1], out_channels)
 
@@ -290,6 +280,17 @@ class _Upsampler(nn.Module):
         if self.in_time and x.shape[2] > 1:
             x = functional.interpolate(x, scale_factor=(2, 1, 1), mode="trilinear")
         return x
+
+
+def _levels(widths: list[int], layers: int, groups: int, name: str, resampler: type[nn.Module]) -> nn.Sequential:
+    """Make a level of each width. All but the last end in a resampler called `name`, and the first keeps the frames."""
+    levels = nn.Sequential()
+    for index, width in enumerate(widths):
+        level = _level(widths[max(index - 1, 0)], width, layers, groups)
+        if index < len(widths) - 1:
+            level.add_module(name, resampler(width, in_time=index > 0))
+        levels.append(level)
+    return levels
 
 
 def _level(in_channels: int, width: int, layers: int, groups: int) -> nn.Sequential:
