@@ -378,6 +378,12 @@ class DataConfig:
         "a notice.",
         example="shift_jis",
     )
+    conventions: bool = setting(
+        True,
+        "Whether to follow what a dataset says about itself: time ranges, crops, splits, repeats, lists of captions, "
+        "`[trigger]` and side files such as masks. If false, every listed file trains whole and equally often.",
+        example="false",
+    )
     trigger: str | None = setting(
         None, "A trigger word to put before each caption that does not already start with it.", example="ohwx"
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vidtune.config.changes import changes
+from vidtune.config.class_paths import class_paths
 from vidtune.config.compose import compose
 from vidtune.config.overrides import parse_override
 from vidtune.config.schema import Config
@@ -41,7 +42,7 @@ def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequen
             f"{run.config_file} is missing or damaged, and no checkpoint has a copy.\n"
             f"Repeat the training command with run.dir={shlex.quote(str(folder))}, which writes it again."
         )
-    _require_trusted(config.model.adapter, config_dirs)
+    _require_trusted(config, config_dirs)
     config.run.dir = str(folder)  # The folder may have been moved.
     return override_stored(config, overrides, config_dirs) if overrides else config
 
@@ -115,7 +116,7 @@ def config_for(
         stored = compose(*composed, config_dirs=config_dirs)
         overrides = [text for text in overrides if text not in composed]
     else:
-        _require_trusted(stored.model.adapter, config_dirs)
+        _require_trusted(stored, config_dirs)
     config = adapt(stored) if adapt else stored
     return override_stored(config, overrides, config_dirs) if overrides else config
 
@@ -130,14 +131,15 @@ def _require_run(run: Run) -> None:
         raise UserError(f"{run.dir} is not a run folder: it has no result.json and no checkpoint.")
 
 
-def _require_trusted(adapter: str, config_dirs: Sequence[str | Path]) -> None:
-    """Refuse an adapter that is neither built in nor a plugin, unless the user has given a `--config-dir`.
+def _require_trusted(config: Config, config_dirs: Sequence[str | Path]) -> None:
+    """Refuse a class that is neither built in nor part of a plugin, unless the user has given a `--config-dir`.
 
     Importing a module runs its code, and a run folder may come from anyone.
     """
     packages = ("vidtune.models", *plugin_packages())
-    if not config_dirs and not adapter.startswith(tuple(f"{package}." for package in packages)):
-        raise UserError(
-            f"This run names the adapter {adapter}, which is neither built in nor an installed plugin.\n"
-            "If you trust that code, add --config-dir with the folder that holds its module."
-        )
+    for key, path in class_paths(config):
+        if not config_dirs and not path.startswith(tuple(f"{package}." for package in packages)):
+            raise UserError(
+                f"This run names {path} in {key}, which is neither built in nor an installed plugin.\n"
+                "If you trust that code, add --config-dir with the folder that holds its module."
+            )

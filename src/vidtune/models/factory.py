@@ -1,14 +1,8 @@
 """Builds the adapter that the `model` config names, around the model's components. No weights are read."""
 
-import importlib
-import inspect
-import types
-import typing
-from typing import Any
-
+from vidtune.config.class_paths import check_options, import_class
 from vidtune.config.loras import LoraEntry
 from vidtune.config.schema import ModelConfig
-from vidtune.errors import UserError, require_choice
 from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.parts import Parts
 from vidtune.loading.pretrained import wrong_family
@@ -44,46 +38,6 @@ def _construct(adapter_class: type[Adapter], parts: Parts, config: ModelConfig) 
 
 
 def _checked_adapter_class(config: ModelConfig) -> type[Adapter]:
-    adapter_class = _import_adapter_class(config.adapter)
-    _check_options(adapter_class, config.options)
+    adapter_class = import_class("model.adapter", config.adapter, Adapter, "vidtune.Adapter")  # type: ignore[type-abstract]
+    check_options("model.options", adapter_class, config.options, given=1)  # The first argument is `parts`.
     return adapter_class
-
-
-def _import_adapter_class(path: str) -> type[Adapter]:
-    module, _, name = path.rpartition(".")
-    try:
-        found = getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"model.adapter={path} cannot be imported: {error}.\n"
-            "Install it, or put its module in a --config-dir folder."
-        ) from error
-    if not (inspect.isclass(found) and issubclass(found, Adapter)):
-        raise UserError(f"model.adapter={path} is not a subclass of vidtune.Adapter.")
-    if inspect.isabstract(found):
-        raise UserError(f"model.adapter={path} still has to define {', '.join(sorted(found.__abstractmethods__))}.")
-    return found
-
-
-def _check_options(adapter_class: type[Adapter], options: dict[str, Any]) -> None:
-    """Refuse `model.options` that the constructor does not take, or that do not match its annotations."""
-    accepted = list(inspect.signature(adapter_class).parameters)[1:]  # The first parameter is `parts`.
-    hints = typing.get_type_hints(adapter_class.__init__)
-    for name, value in options.items():
-        require_choice("model.options", name, accepted)
-        if name in hints and not _matches_hint(value, hints[name]):
-            wanted = getattr(hints[name], "__name__", hints[name])
-            raise UserError(f"model.options.{name}={value} has the wrong type. It must be {wanted}.")
-
-
-def _matches_hint(value: Any, hint: Any) -> bool:
-    """Check a value against the outermost type of an annotation. An annotation that is not a class accepts anything."""
-    origin = typing.get_origin(hint)
-    if origin in (types.UnionType, typing.Union):
-        return any(_matches_hint(value, option) for option in typing.get_args(hint))
-    expected = origin or hint
-    if expected is Any or not inspect.isclass(expected):
-        return True
-    if expected is float:
-        return isinstance(value, int | float)
-    return isinstance(value, expected)

@@ -6,10 +6,29 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from vidtune.data.sources.own_output import own_names
-from vidtune.data.video import Media
+from vidtune.data.video import Crop, Media
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of a video as its dataset gives it.
+
+    It is compared with the file when that is probed. A file that is as long as its range was already cut from a longer
+    video, so all of it is used.
+
+    Attributes:
+        start: Where the clip begins, counted from the file's first frame.
+        end: Where it ends, which is excluded, or None for the end of the file.
+        unit: What both count. Frames are the file's own, counted from 0. None means that the dataset does not say,
+            and then the range is used only if one of the two units fits the file.
+    """
+
+    start: float
+    end: float | None
+    unit: Literal["seconds", "frames"] | None = "seconds"
 
 
 @dataclass(frozen=True)
@@ -23,6 +42,11 @@ class DatasetEntry:
         metadata: Its row in the manifest, or the content of its .json file.
         problem: Why it is unusable, if the source can already tell. It is worded to follow the clip's name.
         absent: Whether the dataset itself says that it was never downloaded. That is normal, and no sign of damage.
+        span: The part of the file that is the clip, or None for the whole file.
+        crop: The part of the picture that is the clip, or None for the whole picture.
+        repeats: How many times it is drawn in an epoch. It may be a fraction.
+        split: The side of the held-out split on which the dataset itself puts it, or None to let `data.holdout` decide.
+        group: A name that it shares with its near-duplicates, which all stay on one side of the held-out split.
     """
 
     path: Media
@@ -30,6 +54,11 @@ class DatasetEntry:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
     absent: bool = False
+    span: Span | None = None
+    crop: Crop | None = None
+    repeats: float = 1
+    split: Literal["train", "held_out"] | None = None
+    group: str | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ all three for stills and folders of frames. `media` has the types that they shar
 
 from vidtune.data.video.container import VIDEO_SUFFIXES
 from vidtune.data.video.images import IMAGE_SUFFIXES, frame_files, natural_order
-from vidtune.data.video.media import Blob, Media, UnusableVideo
+from vidtune.data.video.media import Blob, Crop, Media, UnusableVideo
 from vidtune.data.video.reader import VideoInfo, probe, read
 from vidtune.data.video.writer import write
 
@@ -21,6 +21,7 @@ __all__ = [
     "MEDIA_SUFFIXES",
     "VIDEO_SUFFIXES",
     "Blob",
+    "Crop",
     "Media",
     "UnusableVideo",
     "VideoInfo",

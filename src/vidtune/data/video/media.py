@@ -4,7 +4,7 @@ import io
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 
 class UnusableVideo(Exception):
@@ -23,6 +23,15 @@ class Blob:
 
 
 Media = Path | Blob
+
+
+class Crop(NamedTuple):
+    """A rectangle of a picture as it is displayed, in pixels from its top left corner."""
+
+    x: int
+    y: int
+    width: int
+    height: int
 
 
 def open_media(media: Media) -> BinaryIO:

@@ -1,5 +1,6 @@
 """Measures a video, an image or a folder of frames, and reads clips from it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,8 @@ import numpy as np
 
 from vidtune.data.video import images
 from vidtune.data.video.decoding import decode_frames, index_video
-from vidtune.data.video.media import Media, UnusableVideo
-from vidtune.data.video.picture import Renderer
+from vidtune.data.video.media import Crop, Media, UnusableVideo
+from vidtune.data.video.picture import Renderer, check_size
 
 
 @dataclass(frozen=True)
@@ -52,33 +53,44 @@ def probe(path: Media) -> VideoInfo:
     return VideoInfo(geometry.width, geometry.height, len(timeline.starts), timeline.duration)
 
 
-def read(path: Media, times: Sequence[float], size: tuple[int, int]) -> np.ndarray:
+def read(path: Media, times: Sequence[float], size: tuple[int, int], crop: Crop | None = None) -> np.ndarray:
     """Return the frame on display at each of `times`, as uint8 RGB [len(times), height, width, 3].
 
-    `times` are ascending seconds from the first frame, or frame numbers for a folder of frames. The picture is scaled
-    to cover `size`, which is (height, width), and cropped about its centre. Raises `UnusableVideo` unless every frame
-    arrives whole.
+    `times` are ascending seconds from the first frame, or frame numbers for a folder of frames. The picture, or its
+    part `crop`, is scaled to cover `size`, which is (height, width), and cropped about its centre. Raises
+    `UnusableVideo` unless every frame arrives whole.
     """
     seconds = np.asarray(times, np.float64)
     if not (np.diff(seconds, prepend=0) >= 0).all():
         raise ValueError("times must be ascending and not negative")
     if min(size) < 1:
         raise ValueError(f"size must be positive, not {size}")
+    whole, top, left = _place_crop(probe(path), crop, size) if crop else (size, 0, 0)
+    rows, columns = slice(top, top + size[0]), slice(left, left + size[1])
     if isinstance(path, Path) and path.is_dir():
-        return images.read_frames(path, seconds, size)
+        return np.ascontiguousarray(images.read_frames(path, seconds, whole)[:, rows, columns])
     if images.is_image(path):
-        return images.read_image(path, seconds, size)
-    return _read_video(path, seconds, size)
+        return np.ascontiguousarray(images.read_image(path, seconds, whole)[:, rows, columns])
 
-
-def _read_video(path: Media, seconds: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     geometry, timeline = index_video(path)
     numbers = timeline.frames_at(seconds)
-    renderer = Renderer(geometry, size)
+    renderer = Renderer(geometry, whole)
     clip = np.empty((len(numbers), *size, 3), np.uint8)
     try:
         for number, frame in decode_frames(path, timeline, np.unique(numbers).tolist()):
-            clip[numbers == number] = renderer.render(frame)
+            clip[numbers == number] = renderer.render(frame)[rows, columns]
     except av.FFmpegError as error:
         raise UnusableVideo(f"its frames cannot be converted to RGB ({error.strerror})") from error
     return clip
+
+
+def _place_crop(info: VideoInfo, crop: Crop, size: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
+    """Return the size to scale the whole picture to so that `crop` covers `size`, and the clip's top and left in it."""
+    height, width = size
+    # The scaling filter reaches past the crop, where it would pick up the black bars that were cut off.
+    scale = max((height + 2) / crop.height, (width + 2) / crop.width)
+    whole = (math.ceil(info.height * scale), math.ceil(info.width * scale))
+    check_size(whole[1], whole[0])
+    top = round((crop.y + crop.height / 2) * whole[0] / info.height - height / 2)
+    left = round((crop.x + crop.width / 2) * whole[1] / info.width - width / 2)
+    return whole, top, left
