@@ -70,12 +70,26 @@ class Listing:
         entries: The clips, in a fixed order.
         absent: The rows whose videos were never downloaded. They are not in `entries`.
         notices: Warnings about what was left out or guessed, for the caller to print.
+        repeats: The `repeats` of each entry, or None if all are 1.
+        held_out: The indices of the entries whose `split` is "held_out".
+
+    The last two let a run start without building every entry. A source must give them only with `LazyEntries`.
     """
 
     layout: str
     entries: Sequence[DatasetEntry]
     absent: Sequence[DatasetEntry] = ()
     notices: Sequence[str] = ()
+    repeats: Sequence[float] | None = None
+    held_out: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.entries, LazyEntries):
+            return
+        repeats = [entry.repeats for entry in self.entries]
+        held_out = [index for index, entry in enumerate(self.entries) if entry.split == "held_out"]
+        object.__setattr__(self, "repeats", repeats if any(count != 1 for count in repeats) else None)
+        object.__setattr__(self, "held_out", held_out)
 
 
 class LazyEntries(Sequence[DatasetEntry]):

@@ -1,0 +1,25 @@
+"""Puts the trigger word, `data.trigger`, into captions and sample prompts."""
+
+import re
+
+# ai-toolkit's captions mark the place of the trigger word with one of these.
+PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.IGNORECASE)
+
+
+def with_trigger(text: str, trigger: str | None) -> str:
+    """Return a prompt with the trigger word in place of `[trigger]`, or in front of it if it has neither."""
+    word = (trigger or "").strip()
+    if not word:
+        return text
+    filled = PLACEHOLDER.sub(lambda _: word, text)
+    if filled != text or re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", text):
+        return filled
+    return starting_with(text, word)
+
+
+def starting_with(caption: str, word: str) -> str:
+    """Return the caption with `word` in front, unless it starts with that word already."""
+    next_character = caption[len(word) : len(word) + 1]
+    if caption.startswith(word) and not next_character.isalnum():
+        return caption
+    return f"{word} {caption}".strip()
