@@ -75,8 +75,7 @@ CLEAN = 'video,caption\nclips/1.mp4,"Café, at night"\nclips/2.mp4,A kite\n'
 SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "semicolons": lambda text: text.replace(",", ";").replace("; at", ", at").replace('"', "").encode(),

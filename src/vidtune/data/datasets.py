@@ -46,22 +46,30 @@ class Datasets:
         buckets: The bucket table that they share.
     """
 
-    def __init__(self, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None) -> None:
+    def __init__(
+        self, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None, metadata_keys: Sequence[str]
+    ) -> None:
         self.buckets = buckets
         self._memo = memo
         self._identity = identity
         self._ranks = ranks
+        self._metadata_keys = metadata_keys
         self.all: list[MapDataset | StreamingDataset] = []
         self.weights: list[float] = []
         self.map_datasets: list[MapDataset] = []
         self.streams: list[StreamingDataset] = []
         self._validation_set: MapDataset | StreamingDataset | None = None
-        self._decoders: list[Decoder] = []
         self._warned: set[str] = set()
 
     @classmethod
     def open(
-        cls, data: DataConfig, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None = None
+        cls,
+        data: DataConfig,
+        buckets: Buckets,
+        memo: Memo,
+        identity: EncoderIdentity,
+        ranks: Ranks | None = None,
+        metadata_keys: Sequence[str] = (),
     ) -> Self:
         """List the files or tar shards of every dataset, and print any warnings about them. No video is opened.
 
@@ -73,8 +81,9 @@ class Datasets:
                 `settings`, when an encoded shard is read or written.
             ranks: The ranks that divide the probing of files among them, or None if this process works alone. They
                 must all call this, and `held_out` and `examples` too.
+            metadata_keys: The columns of a manifest that the model reads, which are thus not reported as unused.
         """
-        self = cls(buckets, memo, identity, ranks)
+        self = cls(buckets, memo, identity, ranks, metadata_keys)
         for config, weight in datasets(data):
             dataset = self._open_one(config)
             self.all.append(dataset)
@@ -117,12 +126,11 @@ class Datasets:
         return _interleave([dataset.examples(held_out=False) for dataset in self.all], self.weights, count)
 
     def warn(self) -> None:
-        """Print the warnings about buckets, layouts and text encodings that have come up since the last call."""
+        """Print the warnings about buckets and layouts that have come up since the last call."""
         notices = list(self.buckets.notices)
         for dataset in self.map_datasets:
             notices.extend(dataset.listing.notices)
-        for decoder in self._decoders:
-            notices.extend(decoder.notices())
+            notices.extend(dataset.listing.unused_columns_notice(self._metadata_keys))
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)
@@ -143,7 +151,6 @@ class Datasets:
 
     def _open_one(self, data: DataConfig) -> MapDataset | StreamingDataset:
         decoder = Decoder(data.encoding)
-        self._decoders.append(decoder)
         source = open_source(data, decoder)
         if isinstance(source, Listing):
             if self._ranks:

@@ -70,6 +70,8 @@ class Listing:
         entries: The clips, in a fixed order.
         absent: The rows whose videos were never downloaded. They are not in `entries`.
         notices: Warnings about what was left out or guessed, for the caller to print.
+        unused_columns: The columns of its manifest that the source made no use of. Each is given as its key in an
+            entry's `metadata`, with its name as it is written.
         repeats: The `repeats` of each entry, or None if all are 1.
         held_out: The indices of the entries whose `split` is "held_out".
 
@@ -80,6 +82,7 @@ class Listing:
     entries: Sequence[DatasetEntry]
     absent: Sequence[DatasetEntry] = ()
     notices: Sequence[str] = ()
+    unused_columns: Mapping[str, str] = field(default_factory=dict)
     repeats: Sequence[float] | None = None
     held_out: Sequence[int] = ()
 
@@ -90,6 +93,14 @@ class Listing:
         held_out = [index for index, entry in enumerate(self.entries) if entry.split == "held_out"]
         object.__setattr__(self, "repeats", repeats if any(count != 1 for count in repeats) else None)
         object.__setattr__(self, "held_out", held_out)
+
+    def unused_columns_notice(self, metadata_keys: Sequence[str]) -> list[str]:
+        """Return one notice of the columns that neither the source nor the model reads, or none if there are none."""
+        names = [name for key, name in self.unused_columns.items() if key not in metadata_keys]
+        if not names:
+            return []
+        columns = f"the column {names[0]} is" if len(names) == 1 else f"the columns {', '.join(names)} are"
+        return [f"{self.layout}: {columns} not used."]
 
 
 class LazyEntries(Sequence[DatasetEntry]):

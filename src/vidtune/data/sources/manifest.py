@@ -11,9 +11,9 @@ from vidtune.config.validate_data import is_url
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
 from vidtune.data.sources.own_output import own_names
 from vidtune.data.sources.tables import ColumnRoles, normalize_column, read_table
-from vidtune.data.sources.text import Decoder
 from vidtune.errors import UserError
 from vidtune.utils.console import printable
+from vidtune.utils.text import Decoder
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 _USUAL_NAMES = (*(f"metadata{suffix}" for suffix in _TABLE_SUFFIXES), "captions.json")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from vidtune.config.schema import DataConfig
-from vidtune.data.sources.text import Decoder
 from vidtune.data.video import MEDIA_SUFFIXES
 from vidtune.errors import UserError, suggest
+from vidtune.utils.text import Decoder
 
 DELIMITED_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

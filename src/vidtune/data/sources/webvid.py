@@ -29,10 +29,10 @@ from vidtune.data.sources.tables import (
     require_column,
     sniff_header,
 )
-from vidtune.data.sources.text import Decoder
 from vidtune.data.video import VIDEO_SUFFIXES
 from vidtune.errors import UserError
 from vidtune.utils.files import atomic, require_space
+from vidtune.utils.text import Decoder
 
 EXPECTED_LAYOUT = (
     "Expected a CSV with the columns videoid and name (such as results_2M_train.csv) beside "
