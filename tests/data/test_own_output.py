@@ -54,7 +54,7 @@ def test_a_run_inside_its_own_dataset_resumes_on_the_same_clips(jobs, mine, tmp_
     run = jobs.witnessed(config, stop=2)
     sample.run(config, str(run.dir), out=str(mine / "tried"))
     sample.run(config, str(run.dir))
-    assert len(list(mine.rglob("*.mp4"))) == 5 + 1 + 3 + 3
+    assert len(list(mine.rglob("*.mp4"))) == 5 + 1 + 1 + 3 + 3  # The clips, a sample, its real clip and two samplings.
     capsys.readouterr()
     assert_identical(jobs.witnessed(config), unbroken)
     said = capsys.readouterr().out

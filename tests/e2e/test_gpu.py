@@ -47,7 +47,7 @@ def test_each_precision_trains_samples_and_exports(jobs, precision):
     )
     print(f"\nminiature: {report(run)}")
     assert (run.export_dir / "pytorch_lora_weights.safetensors").is_file()
-    assert len(list(run.dir.glob("samples/*/*.mp4"))) == 2 and math.isfinite(run.result["val_loss"])
+    assert len(list(run.dir.glob("samples/step-*/*.mp4"))) == 2 and math.isfinite(run.result["val_loss"])
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_wandb_gets_a_sweeps_job_and_the_same_run_after_a_resume(jobs, wandb):
         (2, PROMPT),
     ]
     kept = {path.read_bytes() for path in run.dir.glob("wandb/offline-run-*/files/media/videos/**/*.mp4")}
-    assert kept == {path.read_bytes() for path in run.dir.glob("samples/*/*.mp4")}
+    assert kept == {path.read_bytes() for path in run.dir.glob("samples/step-*/*.mp4")}
     assert not [path for path in run.dir.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 

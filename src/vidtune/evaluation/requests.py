@@ -28,10 +28,12 @@ class SampleRequest:
     Attributes:
         video: Its file name, prompt and seed, as the index of the samples stores them.
         clip: Its first frame, or a black one, repeated to the size of the video.
+        source: The dataset's clip that gave it its caption or first frame, unless the user gave those.
     """
 
     video: SampleVideo
     clip: Clip
+    source: DatasetItem | None = None
 
 
 def plan_requests(
@@ -48,6 +50,7 @@ def plan_requests(
         return []
 
     builder = _ConditioningBuilder(config, adapter, _sampling_buckets(config, adapter))
+    sources: list[DatasetItem] = []
     if validation.prompts or validation.images:
         prompts: Sequence[str | None] = [*validation.prompts] or [None]
         images: Sequence[str | None] = [*validation.images] or [None]
@@ -55,7 +58,8 @@ def plan_requests(
         for index in range(max(len(prompts), len(images))):  # The shorter list is repeated.
             conditionings.append(builder.from_user(prompts[index % len(prompts)], images[index % len(images)]))
     else:
-        conditionings = [builder.from_dataset(item) for item in examples(count)]
+        sources = examples(count)
+        conditionings = [builder.from_dataset(item) for item in sources]
     if not conditionings:
         raise UserError("The dataset has no clip to base a sample on. Set validation.prompts or validation.images.")
 
@@ -63,7 +67,7 @@ def plan_requests(
     for index in range(count):
         prompt, image, clip = conditionings[index % len(conditionings)]
         record = SampleVideo(f"{index:02d}.mp4", prompt, image, validation.seed + index, clip.fps)
-        requests.append(SampleRequest(record, clip))
+        requests.append(SampleRequest(record, clip, sources[index % len(sources)] if sources else None))
     return requests
 
 

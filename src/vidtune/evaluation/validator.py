@@ -17,6 +17,7 @@ from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.held_out import HeldOutLoss, describe_schedule
+from vidtune.evaluation.real_clips import save_real_clips
 from vidtune.evaluation.requests import plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.evaluation.synced_forward import SyncedForward
@@ -54,6 +55,7 @@ class Validator:
     dtype: torch.dtype  # The dtype that the denoiser computes in.
     held_out_loss: HeldOutLoss | None  # From `prepare_held_out_loss`.
     sampler: Sampler | None  # From `prepare_sampler`.
+    _has_real_clips: bool = field(default=False, init=False)
 
     def due(self, step: int) -> bool:
         """Return whether the held-out loss or the samples are due after `step`."""
@@ -137,6 +139,9 @@ class Validator:
         except OSError as error:
             console.warn(f"at step {step}: {describe_failure('Writing the samples', error)} Training goes on.")
             return []
+        if not self._has_real_clips:
+            save_real_clips(self.run.dir, sampler.requests)
+            self._has_real_clips = True
         console.say(f"Samples at step {step}: {folder}")
         return [(folder / record.file, record.prompt or record.image or "") for record in samples.videos]
 

@@ -37,6 +37,7 @@ class Run:
         checkpoints/step-N/        A checkpoint. N has eight digits.
         validation/step-N.json     The held-out loss of each clip at each noise level.
         samples/step-N/            Sample videos, with an index.json that lists them.
+        samples/real/              The dataset's clips whose captions or first frames the samples use.
         export/                    The trained weights, as a LoRA file or a diffusers pipeline.
 
     Attributes:

@@ -17,9 +17,13 @@ from vidtune.errors import UserError
 from vidtune.runs.folder import Run, step_name
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils.files import read_json, remove_temporaries, set_aside, write_text
+from vidtune.utils.outputs import is_vacant
 
 SWEEP_JOB_FILE = "job.json"
+# A held-out loss on fewer clips than this is said to rest on too few. It is a rule of thumb.
+FEW_CLIPS = 8
 _SAMPLE_INDEX_FILE = "index.json"
+_REAL_CLIPS_FOLDER = "real"
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,31 @@ def sample_records(run_dir: Path) -> list[SampleIndex]:
 def sample_folder(run_dir: Path, step: int) -> Path:
     """Return the folder for the videos that training samples at `step`."""
     return Run(run_dir).samples_dir / step_name(step)
+
+
+def real_clips(run_dir: Path) -> SampleIndex | None:
+    """Return the index of the dataset's clips that the samples imitate, or None if the run has saved none.
+
+    Each clip is listed with the prompt, the image and the seed of its sample.
+    """
+    try:
+        return SampleIndex.open(Run(run_dir).samples_dir / _REAL_CLIPS_FOLDER)
+    except UserError:
+        return None
+
+
+def list_real_clips(run_dir: Path, videos: list[SampleVideo]) -> Path:
+    """Replace the run's real clips by an index of `videos`, and return the folder in which to write their files.
+
+    The index comes first, so that the files are known to be vidtune's even if the job is killed between two of them.
+    """
+    folder = Run(run_dir).samples_dir / _REAL_CLIPS_FOLDER
+    if real_clips(run_dir):
+        _delete_samples(folder)
+    if not is_vacant(folder):
+        raise UserError(f"{folder} holds files that vidtune did not write, which are kept.")
+    SampleIndex(folder, 0, videos).write()
+    return folder
 
 
 def delete_after_step(run_dir: Path, step: int) -> None:

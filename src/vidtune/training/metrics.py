@@ -13,10 +13,13 @@ from typing import Any, BinaryIO
 import torch
 
 from vidtune.config.schema import Config
+from vidtune.errors import UserError
 from vidtune.evaluation.validator import ValidationResult
 from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
+from vidtune.runs.records import HeldOutRecord, held_out_records
 from vidtune.runs.recovery import stored_metrics
 from vidtune.training.callbacks import StepMetrics, StepOutput
+from vidtune.training.closing_line import closing_line
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
 from vidtune.utils import console
@@ -116,9 +119,8 @@ class MetricsLogger:
         """Print how the loss changed over the run, and add the final and the best held-out loss to result.json."""
         if not self._is_first_rank:
             return
-        if losses := self._losses:
-            tenth = max(1, len(losses) // 10)
-            console.say(f"Loss: {fmean(losses[:tenth]):.4f} at the start, {fmean(losses[-tenth:]):.4f} at the end")
+        if line := closing_line(self._held_out_up_to_the_end(), self._losses):
+            console.say(line)
         skipped = sum("skipped" in line for line in self._history)
         if skipped:
             console.say(f"Skipped steps: {skipped}")
@@ -130,6 +132,14 @@ class MetricsLogger:
             best_val_loss=min(held_out.values(), default=None),
             best_step=best_step(held_out, held_out.keys()),
         )
+
+    def _held_out_up_to_the_end(self) -> list[HeldOutRecord]:
+        """Return the run's held-out losses, or none if the last step has none, as when a resume turned them off."""
+        try:
+            held_out = held_out_records(self._run.dir)
+        except UserError:
+            return []  # A damaged record must not fail a run that has finished. The report names the file.
+        return held_out if held_out and held_out[-1].step == self._config.train.steps else []
 
     def _write(self, line: Line) -> None:
         if self._file is None or self._progress is None:
