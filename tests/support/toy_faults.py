@@ -1,4 +1,4 @@
-"""Runs of the toy model with a fault planted in each, and healthy ones, for testing the scores of `vidtune evaluate`."""
+"""Runs of the toy model, healthy or with a planted fault, for testing the scores of `vidtune evaluate`."""
 
 import random
 import shutil
