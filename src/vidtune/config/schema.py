@@ -398,7 +398,8 @@ class DataConfig:
         None,
         "Several datasets to train on together, in place of `data.path`. Each entry has a `path`, and a `weight` that "
         "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
-        "`caption_suffix`, `encoding`, `trigger` and `source_fps`. Tar shards mix only with other tar shards.",
+        "`caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` of its own. Tar shards "
+        "mix only with other tar shards.",
         example="[{path:cats,weight:3},{path:dogs}]",
         limit=VAST,
     )

@@ -5,8 +5,18 @@ import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import Any
 
-from vidtune.config.ranges import ABOVE_ZERO, MAX_SOURCE_FPS, bucket_rows
+from vidtune.config.ranges import (
+    ABOVE_ZERO,
+    MAX_FRAMES,
+    MAX_SIDE,
+    MAX_SOURCE_FPS,
+    SIZE,
+    Range,
+    bucket_rows,
+    within_limit,
+)
 from vidtune.config.schema import SOURCES, DataConfig
 from vidtune.errors import UserError, require_choice
 from vidtune.utils.files import absolute_path, user_cache_dir
@@ -22,6 +32,13 @@ _USED_BY = {
     "encoding": _FILE_SOURCES,
     "trigger": SOURCES,
     "source_fps": ("folder", "manifest"),
+}
+# The numeric keys of an entry of data.mix, each with its types, its range and its limit.
+_NUMBERS_OF_MIX: dict[str, tuple[tuple[type, ...], Range, int | None]] = {
+    "weight": ((int, float), ABOVE_ZERO, None),
+    "source_fps": ((int, float), ABOVE_ZERO, MAX_SOURCE_FPS),
+    "size": ((list,), SIZE, MAX_SIDE),
+    "frames": ((int,), ABOVE_ZERO, MAX_FRAMES),
 }
 # What data.path must be, for the sources that need one.
 _PATH_IS = {
@@ -54,6 +71,8 @@ def datasets(data: DataConfig) -> list[tuple[DataConfig, float]]:
     weighted = []
     for entry in data.mix:
         keys = {key: value for key, value in entry.items() if key != "weight"}
+        if "size" in keys:
+            keys["buckets"] = None  # The table would take the place of the size.
         weighted.append((dataclasses.replace(data, mix=None, **keys), float(entry.get("weight", 1))))
     return weighted
 
@@ -105,20 +124,35 @@ def _resolve_mix(data: DataConfig) -> None:
     if not data.mix or not all(isinstance(entry, dict) and "path" in entry for entry in data.mix):
         raise UserError("data.mix needs a path in each entry, as in 'data.mix=[{path:cats,weight:3},{path:dogs}]'.")
     for entry in data.mix:
-        for key, value in entry.items():
-            require_choice("data.mix key", key, ("source", "weight", *_USED_BY))
-            if key not in ("weight", "source_fps"):
-                entry[key] = None if value is None else str(value)
-            elif type(value) not in (int, float) or not ABOVE_ZERO.contains(value):
-                raise UserError(f"data.mix: {key}={value} for {entry['path']} must be a number above 0.")
-            elif key == "source_fps" and value > MAX_SOURCE_FPS:
-                raise UserError(f"data.mix: {key}={value} for {entry['path']} is past the limit of {MAX_SOURCE_FPS:,}.")
+        _resolve_mix_entry(entry, data)
     for entry, (dataset, _) in zip(data.mix, datasets(data), strict=True):
         _resolve_dataset(dataset)
         if dataset.path:
             entry["path"] = dataset.path
         if dataset.root:
             entry["root"] = dataset.root
+
+
+def _resolve_mix_entry(entry: dict[str, Any], data: DataConfig) -> None:
+    for key, value in entry.items():
+        require_choice("data.mix key", key, [*dict.fromkeys(("source", *_NUMBERS_OF_MIX, *_USED_BY))])
+        if key not in _NUMBERS_OF_MIX:
+            entry[key] = None if value is None else str(value)
+            continue
+        types, allowed, limit = _NUMBERS_OF_MIX[key]
+        setting = f"data.mix: {key}={value} for {entry['path']}"
+        if type(value) not in types or not allowed.contains(value):
+            kind = {"size": "", "frames": "a whole number "}.get(key, "a number ")
+            raise UserError(f"{setting} must be {kind}{allowed.description}.")
+        if limit and not within_limit(value, limit):
+            raise UserError(f"{setting} is past the limit of {limit:,}.")
+    if "size" in entry:
+        entry["size"] = list(map(round, entry["size"]))
+    elif "frames" in entry and any(len(row) == 3 for row in data.buckets or ()):
+        raise UserError(
+            f"data.mix: frames={entry['frames']} for {entry['path']} has no effect on rows of data.buckets that have "
+            "frames of their own. Give that entry a size too."
+        )
 
 
 def _resolve_holdout(data: DataConfig) -> None:

@@ -41,6 +41,9 @@ def read_yaml(path: Path) -> Config:
     values = read_yaml_values(path)
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a vidtune config.")
+    # A run from before this key existed read its dataset without the conventions, and must keep its data order.
+    if isinstance(values.get("data"), dict):
+        values["data"].setdefault("conventions", False)
     try:
         return from_values(values)
     except UserError as error:

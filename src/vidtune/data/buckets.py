@@ -25,6 +25,7 @@ class Buckets:
         config: The `data` section of the config.
         geometry: The sizes that the model accepts.
         stills: Whether to derive one-frame buckets for still images, if the table has none of its own.
+        image_to_video: Whether the model is always shown a clip's first frame, so that a still is its own answer.
         section: The section of the config in which the size and the frames were set, for messages.
 
     Attributes:
@@ -34,8 +35,17 @@ class Buckets:
         notices: A warning for each size that had to be changed, for the caller to print.
     """
 
-    def __init__(self, config: DataConfig, geometry: Geometry, stills: bool = True, section: str = "data") -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        geometry: Geometry,
+        stills: bool = True,
+        image_to_video: bool = False,
+        section: str = "data",
+    ) -> None:
         self._geometry = geometry
+        self._derives_stills = stills
+        self._skips_stills = image_to_video and config.conventions
         self.notices: list[str] = []
         self.all = self._table(config, section)
         one_frame = [bucket for bucket in self.all if bucket.frames == 1]
@@ -55,7 +65,15 @@ class Buckets:
 
     def choose_still(self, height: int, width: int) -> Bucket | None:
         """Return the bucket for a still image, or None if the model cannot train on one frame."""
-        return _least_cropping(self.stills, height, width)
+        return None if self._skips_stills else _least_cropping(self.stills, height, width)
+
+    def for_dataset(self, config: DataConfig) -> "Buckets":
+        """Return the same model's buckets for an entry of `data.mix`, which may have a size and frames of its own."""
+        return Buckets(config, self._geometry, self._derives_stills, self._skips_stills)
+
+    def cost(self, bucket: Bucket) -> int:
+        """Return a number in proportion to a bucket's tokens. The VAE compresses a video in time, and a still not."""
+        return math.ceil(bucket.frames / self._geometry.frame_step) * bucket.height * bucket.width
 
     def _table(self, config: DataConfig, section: str) -> list[Bucket]:
         table = []

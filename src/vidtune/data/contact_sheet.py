@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from vidtune.data import video
 from vidtune.data.items import DatasetItem
 from vidtune.data.sources.own_output import is_contact_sheet
 from vidtune.utils.outputs import Output
@@ -33,7 +32,7 @@ def draw_strip(item: DatasetItem) -> Image.Image:
     bucket = item.bucket
     times = item.times(0)
     indices = np.linspace(0, len(times) - 1, min(_FRAMES_PER_STRIP, len(times))).round().astype(int)
-    frames = video.read(item.entry.path, [times[index] for index in indices], (bucket.height, bucket.width))
+    frames = item.read([times[index] for index in indices])
 
     scale = min(_CELL_HEIGHT / bucket.height, _CELL_WIDTH / bucket.width)
     thumbnail_size = (max(1, round(bucket.width * scale)), max(1, round(bucket.height * scale)))
@@ -68,7 +67,7 @@ def write_sheet(path: Path, strips: Sequence[Image.Image]) -> None:
 
 
 def _label(item: DatasetItem) -> str:
-    name = f"{'x'.join(map(str, item.bucket))}  {str(item.entry.path)[-150:]}"
+    name = f"{'x'.join(map(str, item.bucket))}  {item.entry.name[-150:]}"
     caption = " ".join(item.entry.captions[0].split())[:200] if item.entry.captions else "(no caption)"
     # A file name that is not valid UTF-8 holds surrogates, which are shown as escapes.
     return f"{name}\n{caption}".encode(errors="backslashreplace").decode()

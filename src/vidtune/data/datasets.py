@@ -14,13 +14,15 @@ from vidtune.config.schema import Config, DataConfig
 from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Memo, stable_hash
-from vidtune.data.items import DatasetItem, Prober
+from vidtune.data.clip_warnings import clip_warnings
+from vidtune.data.items import DatasetItem, Prober, unfilled_placeholder
 from vidtune.data.map_dataset import MapDataset
 from vidtune.data.order import Choices, Order
 from vidtune.data.ranks import Ranks
 from vidtune.data.sources import Decoder, Listing, TarShards, open_source
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
+from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -28,6 +30,8 @@ from vidtune.utils.console import printable
 DRAWS_SURVEYED = 2000
 # The summary reads this many clips from the start of each streaming dataset.
 _CLIPS_PEEKED = 16
+# This many clips from the start of each listing are searched for `[trigger]`.
+_CAPTIONS_PEEKED = 256
 
 # Returns a hash of the encoders of each stage ("text", "video" and "condition"), as `SampleStore.identity` does.
 EncoderIdentity = Callable[[], Mapping[str, str]]
@@ -43,7 +47,7 @@ class Datasets:
         weights: The sampling weight of each of them. The weights need not add up to 1.
         map_datasets: Those of `all` that are map datasets, whose clips are files on disk.
         streams: Those of `all` that are streamed from tar shards.
-        buckets: The bucket table that they share.
+        buckets: The bucket table of the `data` section. An entry of `data.mix` may have another.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class Datasets:
         self.map_datasets: list[MapDataset] = []
         self.streams: list[StreamingDataset] = []
         self._validation_set: MapDataset | StreamingDataset | None = None
+        self._tables: list[Buckets] = []
         self._warned: set[str] = set()
 
     @classmethod
@@ -110,6 +115,11 @@ class Datasets:
         shards = [TarShards(stream.layout, stream.addresses) for stream in self.streams]
         return [*(dataset.listing for dataset in self.map_datasets), *shards]
 
+    @property
+    def all_buckets(self) -> list[Bucket]:
+        """Every bucket that any dataset's videos may fall into."""
+        return [bucket for table in self._tables for bucket in table.all]
+
     def held_out(self, count: int) -> list[DatasetItem]:
         """Return up to `count` clips that are never trained on. They are the same in every run.
 
@@ -127,7 +137,7 @@ class Datasets:
 
     def warn(self) -> None:
         """Print the warnings about buckets and layouts that have come up since the last call."""
-        notices = list(self.buckets.notices)
+        notices = [notice for table in self._tables for notice in table.notices]
         for dataset in self.map_datasets:
             notices.extend(dataset.listing.notices)
             notices.extend(dataset.listing.unused_columns_notice(self._metadata_keys))
@@ -141,9 +151,10 @@ class Datasets:
 
         The result is stored in each encoded shard's header, so its keys must not be reworded.
         """
+        buckets = self.buckets.for_dataset(data)
         return {
             **{f"{stage} encoder": identity for stage, identity in self._identity().items()},
-            "bucket table (data.size, data.frames, data.buckets)": stable_hash(self.buckets.all, self.buckets.stills),
+            "bucket table (data.size, data.frames, data.buckets)": stable_hash(buckets.all, buckets.stills),
             "data.fps": data.fps,
             "data.variants": data.variants,
             "data.trigger": data.trigger,
@@ -152,13 +163,26 @@ class Datasets:
     def _open_one(self, data: DataConfig) -> MapDataset | StreamingDataset:
         decoder = Decoder(data.encoding)
         source = open_source(data, decoder)
+        buckets = self.buckets.for_dataset(data)
+        self._tables.append(buckets)
         if isinstance(source, Listing):
             if self._ranks:
                 _require_same_listing(source, self._ranks)
-            return MapDataset(source, Prober(data, self.buckets, self._memo), self._ranks)
+            _refuse_unfilled_placeholders(source, data)
+            return MapDataset(source, Prober(data, buckets, self._memo), self._ranks)
         # A streamed clip comes round too seldom to be worth remembering its measurements on disk.
-        prober = Prober(data, self.buckets, Memo(None))
+        prober = Prober(data, buckets, Memo(None))
         return StreamingDataset(source, prober, decoder, functools.partial(self.settings, data))
+
+
+def _refuse_unfilled_placeholders(listing: Listing, data: DataConfig) -> None:
+    """Refuse captions with `[trigger]` if there is no trigger word. Later clips that have one are skipped."""
+    for entry in itertools.islice(listing.entries, _CAPTIONS_PEEKED):
+        if placeholder := unfilled_placeholder(entry, data):
+            raise UserError(
+                f"The caption of {printable(entry.name)} has the placeholder {placeholder}, and there is no trigger "
+                "word to put there.\nSet data.trigger=WORD, or data.conventions=false to train on it as text."
+            )
 
 
 def _require_same_listing(listing: Listing, ranks: Ranks) -> None:
@@ -216,6 +240,9 @@ def describe_data(config: Config, sources: Datasets, order: Order, choices: Choi
     else:
         steps = min(config.train.steps, math.ceil(DRAWS_SURVEYED / choices.batch_size))
         _describe_map_datasets(sources.map_datasets, order, steps, text, sampling)
+        probed = [result for dataset in sources.map_datasets for result in dataset.probed_so_far()]
+        for warning in clip_warnings(probed, choices.variants, text):
+            console.warn(printable(warning))
     sources.warn()
 
 
@@ -236,16 +263,16 @@ def _describe_map_datasets(
     map_datasets: Sequence[MapDataset], order: Order, steps: int, needs_captions: bool, sampling: str
 ) -> None:
     listings = [dataset.listing for dataset in map_datasets]
-    drawn = {draw.item.entry.path: draw.item for batch in order.steps(steps) for draw in batch}
+    drawn = {draw.item.entry.name: draw.item for batch in order.steps(steps) for draw in batch}
     uncaptioned = [path for path, item in drawn.items() if not item.entry.captions]
     if needs_captions and uncaptioned:
         entries = itertools.chain.from_iterable(listing.entries for listing in listings)
         if len(uncaptioned) == len(drawn) and not any(entry.captions for entry in entries):
-            example = printable(Path(str(uncaptioned[0])).with_suffix(".txt"))
+            example = printable(Path(str(drawn[uncaptioned[0]].entry.path)).with_suffix(".txt"))
             raise UserError(
                 f"No video has a caption. Write one in {example} and so on, "
                 "or set data.caption_column, data.caption_suffix or data.trigger.\n"
-                "An empty file trains with no text."
+                "An empty file trains with no text, and `vidtune prepare --captioner` writes captions."
             )
         console.warn(
             f"{len(uncaptioned)} without a caption will train with no text, such as {printable(uncaptioned[0])}."

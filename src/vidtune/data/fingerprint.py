@@ -9,7 +9,7 @@ from typing import Any
 from vidtune.config.validate_data import is_url
 from vidtune.data.cache import stable_hash
 from vidtune.data.ranks import map_over_ranks
-from vidtune.data.sources import Listing, TarShards
+from vidtune.data.sources import DatasetEntry, Listing, TarShards
 from vidtune.data.video import UnusableVideo, frame_files
 
 _NAMES_HASHED = 64
@@ -44,7 +44,11 @@ def _hash_sample(source: Listing | TarShards, count: int) -> str:
             address = source.addresses[index]
             return stable_hash(_shard_name(address), None if is_url(address) else _glance_at(Path(address)))
         entry = source.entries[index]
-        return stable_hash(_name(entry.path), entry.captions, _glance_at(Path(str(entry.path))))
+        described = [_name(entry.path), entry.captions, _glance_at(Path(str(entry.path)))]
+        # A clip that says nothing more about itself must hash as it always has, since result.json stores the hash.
+        if entry != DatasetEntry(entry.path, entry.captions, entry.metadata, entry.problem, entry.absent):
+            described += [repr(entry.span), entry.crop, float(entry.repeats), entry.split, entry.group]
+        return stable_hash(*described)
 
     evenly_spaced = range(0, count, math.ceil(count / _FILES_SAMPLED))
     return stable_hash(map_over_ranks(hash_one, evenly_spaced, ranks=None))

@@ -2,21 +2,22 @@
 
 import dataclasses
 import math
-import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+
+import numpy as np
 
 from vidtune.config.schema import DataConfig
 from vidtune.data import video
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Memo, stable_hash
 from vidtune.data.sources import DatasetEntry
-from vidtune.data.video import Media
+from vidtune.data.spans import Excerpt, locate
+from vidtune.data.trigger import PLACEHOLDER, starting_with, with_trigger
 from vidtune.errors import UserError
 from vidtune.types import Bucket
-from vidtune.utils import console, randomness
+from vidtune.utils import console
 from vidtune.utils.console import printable
 
 MAX_CAPTION_CHARACTERS = 20_000
@@ -35,11 +36,13 @@ class DatasetItem:
 
     Attributes:
         entry: Its path, captions and metadata. The captions include the trigger word, if there is one.
-        digest: A hash of its content, which stays the same when the file is renamed or moved.
+        digest: A hash of its file's content, its span and its crop. Renaming or moving the file does not change it.
         bucket: The size (frames, height, width) at which it is trained on.
         fps: The frame rate to which it is resampled.
         frames: The number of frames that the whole clip has at `fps`. This is at least `bucket.frames`.
         interval: The distance between two of those frames, in seconds for a video and in files for a folder of frames.
+        excerpt: The frames of its file that it has, or None if it has all. The times are in the unit of `interval`.
+        file_digest: A hash of its whole file's content, if that is not `digest`.
         encoded: Its serialized cache entries by cache key, if it came from an encoded shard.
     """
 
@@ -49,11 +52,18 @@ class DatasetItem:
     fps: float
     frames: int
     interval: float
+    excerpt: Excerpt | None = None
+    file_digest: str | None = None
     encoded: Mapping[str, bytes] | None = field(default=None, repr=False)
 
     def times(self, start: int, frames: int | None = None) -> list[float]:
         """Return the times to give `video.read` for `frames` frames from `start`, or else for one bucket's length."""
-        return [(start + frame) * self.interval for frame in range(frames or self.bucket.frames)]
+        first, last = (self.excerpt.start, self.excerpt.last) if self.excerpt else (0, math.inf)
+        return [min(last, first + (start + frame) * self.interval) for frame in range(frames or self.bucket.frames)]
+
+    def read(self, times: Sequence[float], size: tuple[int, int] | None = None) -> np.ndarray:
+        """Decode the frames at some of its `times`, at `size` or else at its bucket's size. See `video.read`."""
+        return video.read(self.entry.path, times, size or (self.bucket.height, self.bucket.width), self.entry.crop)
 
 
 @dataclass(frozen=True)
@@ -62,15 +72,17 @@ class ProbeResult:
 
     Attributes:
         entry: The clip that was probed.
-        info: Its size and length, if it could be measured.
+        info: Its size and length, within its crop and its span, if it could be measured.
         item: The clip with its bucket, if it is usable.
         reason: Why it is not usable, worded to follow its name, as in "it is empty".
+        has_empty_caption: Whether its dataset gives it a caption with no text. `entry` may have the trigger word.
     """
 
     entry: DatasetEntry
     info: video.VideoInfo | None = None
     item: DatasetItem | None = None
     reason: str | None = None
+    has_empty_caption: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,7 @@ class Measurement:
     digest: str = ""
     info: video.VideoInfo | None = None
     reason: str | None = None
+    excerpt: Excerpt | None = None
 
 
 @dataclass(frozen=True)
@@ -108,10 +121,13 @@ class Prober:
             return Measurement(reason=reason)
         if entry.problem:
             return Measurement(reason=entry.problem)
+        if placeholder := unfilled_placeholder(entry, self.config):
+            return Measurement(reason=f"its caption has the placeholder {placeholder}. Set data.trigger")
         try:
             digest = self.memo.digest(entry.path)
             key = stable_hash("probe", _PROBE_VERSION, digest)
             info = video.VideoInfo(**self.memo.get_or_compute(key, lambda: dataclasses.asdict(video.probe(entry.path))))
+            excerpt = self._locate(entry, digest, info)
         except video.UnusableVideo as error:
             return Measurement(reason=str(error))
         except OSError as error:
@@ -119,92 +135,113 @@ class Prober:
             if not str(error.filename).startswith(str(entry.path)):
                 raise
             return Measurement(reason=f"it cannot be read ({error.strerror})")
-        return Measurement(digest, info)
+        return Measurement(digest, info, excerpt=excerpt)
+
+    def _locate(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> Excerpt | None:
+        span = entry.span
+        if span is None:
+            return None
+        # A folder of frames counts its time in files, and a span may be in seconds.
+        per_second = 1.0 if info.timed else self._folder_fps()
+
+        def find() -> Excerpt | None:
+            found = locate(span, video.frame_boundaries(entry.path) / per_second)
+            if found is None or info.timed:
+                return found
+            first = round(found.start * per_second)
+            return Excerpt(first, first + found.frames - 1, first + found.frames, found.frames)
+
+        key = stable_hash("span", _PROBE_VERSION, digest, dataclasses.astuple(span), per_second)
+        stored = self.memo.get_or_compute(key, find)
+        return Excerpt(*stored) if stored else None
+
+    def _folder_fps(self) -> float:
+        if fps := self.config.source_fps or self.config.fps:
+            return fps
+        raise video.UnusableVideo("it is a folder of frames, which has no frame rate. Set data.source_fps")
 
     def assign_bucket(self, entry: DatasetEntry, measured: Measurement) -> ProbeResult:
         """Do the rest of `probe`, which reads no file."""
+        has_empty_caption = entry.captions == ("",)
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in entry.captions):
             entry = dataclasses.replace(entry, captions=())  # The reason says enough, and reports print captions.
         else:
-            entry = _with_trigger(entry, self.config.trigger)
-        if measured.info is None:
+            entry = _with_trigger(entry, self.config)
+        info, excerpt = measured.info, measured.excerpt
+        if info is None:
             return ProbeResult(entry, reason=measured.reason)
-        if measured.info.frames == 1:
-            return self._bucket_still(entry, measured.digest, measured.info)
-        return self._bucket_video(entry, measured.digest, measured.info)
+        is_still = info.frames == 1
+        if excerpt:
+            info = dataclasses.replace(info, frames=excerpt.frames, duration=excerpt.end - excerpt.start)
+        try:
+            if entry.crop:
+                entry = dataclasses.replace(entry, crop=_checked_crop(entry.crop, info))
+            if entry.crop:
+                info = dataclasses.replace(info, width=entry.crop.width, height=entry.crop.height)
+            item = (
+                self._as_still(entry, measured.digest, info)
+                if is_still
+                else self._as_video(entry, measured.digest, info)
+            )
+        except video.UnusableVideo as error:
+            return ProbeResult(entry, info, reason=str(error))
+        if excerpt or entry.crop:
+            digest = stable_hash(measured.digest, excerpt, entry.crop)
+            item = dataclasses.replace(item, digest=digest, excerpt=excerpt, file_digest=measured.digest)
+        return ProbeResult(entry, info, item, has_empty_caption=has_empty_caption)
 
-    def _bucket_still(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> ProbeResult:
+    def _as_still(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> DatasetItem:
         bucket = self.buckets.choose_still(info.height, info.width)
         if bucket is None:
-            return ProbeResult(entry, info, reason="it is a still, and this model cannot train on a single frame")
-        item = DatasetItem(entry, digest, bucket, fps=self.config.fps or info.fps, frames=1, interval=0)
-        return ProbeResult(entry, info, item)
+            raise video.UnusableVideo("it is a still, and this model cannot train on a single frame")
+        return DatasetItem(entry, digest, bucket, fps=self.config.fps or info.fps, frames=1, interval=0)
 
-    def _bucket_video(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> ProbeResult:
+    def _as_video(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> DatasetItem:
         if info.timed:
             fps = self.config.fps or info.fps
             interval = 1 / fps
         else:
-            source_fps = self.config.source_fps or self.config.fps
-            if source_fps is None:
-                reason = "it is a folder of frames, which has no frame rate. Set data.source_fps"
-                return ProbeResult(entry, info, reason=reason)
-            fps = self.config.fps or source_fps
-            interval = source_fps / fps
+            fps = self.config.fps or self._folder_fps()
+            interval = self._folder_fps() / fps
         # The margin keeps a duration that was rounded up from promising one more frame.
         frames = math.ceil(info.duration / interval - 0.05)
         if bucket := self.buckets.choose(frames, info.height, info.width):
-            return ProbeResult(entry, info, DatasetItem(entry, digest, bucket, fps, frames, interval))
+            return DatasetItem(entry, digest, bucket, fps, frames, interval)
         reason = f"it has {frames} frames at {fps:g} fps, and the shortest bucket takes {self.buckets.shortest}"
         if info.frames >= self.buckets.shortest:
             reason += f"; data.fps=null would keep its own {info.frames}"
-        return ProbeResult(entry, info, reason=reason)
+        raise video.UnusableVideo(reason)
 
 
-def _with_trigger(entry: DatasetEntry, trigger: str | None) -> DatasetEntry:
-    """Put the trigger word before each caption that does not start with it. It also stands in for a missing caption."""
-    word = (trigger or "").strip()
+def _checked_crop(crop: video.Crop, info: video.VideoInfo) -> video.Crop | None:
+    """Return a crop that lies within the picture, or None if it is the whole picture."""
+    x, y, width, height = crop
+    if min(x, y) < 0 or min(width, height) < 1 or x + width > info.width or y + height > info.height:
+        raise video.UnusableVideo(
+            f"its crop of {width}x{height} at x={x}, y={y} is not within its {info.width}x{info.height} picture"
+        )
+    return None if (width, height) == (info.width, info.height) else crop
+
+
+def _with_trigger(entry: DatasetEntry, config: DataConfig) -> DatasetEntry:
+    """Put the trigger word in place of `[trigger]`, or else first. It also stands in for a missing caption."""
+    word = (config.trigger or "").strip()
     if not word:
         return entry
-    captions = []
-    for caption in entry.captions or ("",):
-        next_character = caption[len(word) : len(word) + 1]
-        if caption.startswith(word) and not next_character.isalnum():
-            captions.append(caption)
-        else:
-            captions.append(f"{word} {caption}".strip())
+    captions = [
+        with_trigger(caption, word)
+        if config.conventions and PLACEHOLDER.search(caption)
+        else starting_with(caption, word)
+        for caption in entry.captions or ("",)
+    ]
     return dataclasses.replace(entry, captions=tuple(captions))
 
 
-@dataclass(frozen=True)
-class HoldoutSplit:
-    """The split of a dataset into training clips and held-out clips. It does not depend on the seed.
-
-    Attributes:
-        share: The share of clips to hold out.
-        group: A regular expression. Clips whose paths give the same match were cut from one video, and stay together.
-    """
-
-    share: float
-    group: str | None
-
-    @classmethod
-    def from_config(cls, config: DataConfig) -> Self:
-        """Return the configured split, which holds nothing out if there is a separate validation set."""
-        return cls(0.0 if config.holdout_path else config.holdout, config.holdout_group)
-
-    def applies_to(self, clips: int) -> bool:
-        """Return whether the held-out share of a dataset with that many clips is at least one whole clip."""
-        return clips * self.share >= 1
-
-    def holds_out(self, path: Media, digest: str) -> bool:
-        """Return whether a clip is held out.
-
-        Its content decides unless `group` matches its path, so a copy or a new name cannot move it across the split.
-        """
-        match = re.search(self.group, str(path)) if self.group else None
-        origin = (match.groups() or match[0]) if match else digest
-        return randomness.uniform("held out", origin) < self.share
+def unfilled_placeholder(entry: DatasetEntry, config: DataConfig) -> str | None:
+    """Return the placeholder in a clip's captions, such as "[trigger]", if there is no trigger word to put there."""
+    if not config.conventions or (config.trigger or "").strip():
+        return None
+    return next((match[0] for caption in entry.captions if (match := PLACEHOLDER.search(caption))), None)
 
 
 class SkipLog:

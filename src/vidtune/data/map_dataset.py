@@ -1,13 +1,17 @@
 """The map-style dataset, whose clips are files that can be read in any order."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 import torch
 
-from vidtune.data.items import DatasetItem, HoldoutSplit, Measurement, Prober, ProbeResult, SkipLog
+from vidtune.config.schema import DataConfig
+from vidtune.data.holdout import HoldoutSplit, group_of_each_file
+from vidtune.data.items import DatasetItem, Measurement, Prober, ProbeResult, SkipLog
 from vidtune.data.ranks import THREADS, Ranks, map_over_ranks
 from vidtune.data.sources import DatasetEntry, Listing
 from vidtune.data.video import UnusableVideo
@@ -19,6 +23,8 @@ from vidtune.utils.prefetch import prefetch
 _PROBE_BATCH = 64
 # Validation clips are looked for among this many entries, so that a huge listing is not walked in full.
 _ENTRIES_SEARCHED = 20_000
+# An epoch's order is held in memory, at eight bytes for each draw.
+_MAX_REPEATED_DRAWS = 100_000_000
 
 
 class EpochPosition(NamedTuple):
@@ -55,14 +61,36 @@ class MapDataset:
         self._probe_batch = max(_PROBE_BATCH, THREADS * ranks.world_size if ranks else 0)
         self._split = HoldoutSplit.from_config(prober.config)
         self._probed: dict[int, ProbeResult] = {}
+        self._repeats = None if listing.repeats is None else torch.tensor(listing.repeats, dtype=torch.float64)
+        if self._repeats is not None and self._repeats.sum() > _MAX_REPEATED_DRAWS:
+            raise UserError(
+                f"The repeats in {self.layout} make an epoch of {self._repeats.sum():,.0f} clips, over the limit of "
+                f"{_MAX_REPEATED_DRAWS:,}. Only their proportions matter, so divide them all by the same number."
+            )
+
+    @property
+    def config(self) -> DataConfig:
+        """This dataset's `data` settings."""
+        return self._prober.config
+
+    @property
+    def smallest_share(self) -> float:
+        """The share of the draws that goes to the clip with the fewest repeats, if every clip trains."""
+        if self._repeats is None:
+            return 1 / len(self.listing.entries)
+        return float(self._repeats.min() / self._repeats.sum())
+
+    def epoch_length(self) -> int:
+        """Return the number of training clips in an epoch, with their repeats. This probes the whole dataset."""
+        return max(1, round(sum(item.entry.repeats for item in self.usable_items() if not self.holds_out(item))))
 
     def epochs(self, key: tuple[int, ...], start: EpochPosition) -> Iterator[tuple[EpochPosition, DatasetItem]]:
         """Yield the training clips after `start` without end, each with the position after it.
 
-        Each epoch has every training clip once, in an order that `key` seeds.
+        Each epoch has every training clip as often as its `repeats` say, in an order that `key` seeds.
         """
         for epoch in itertools.count(start.epoch):
-            order = torch.randperm(len(self.listing.entries), generator=randomness.generator(*key, "epoch", epoch))
+            order = self._shuffled(key, epoch)
             first = start.entries_read if epoch == start.epoch else 0
             epoch_is_empty = first == 0
             for batch_start in range(first, len(order), self._probe_batch):
@@ -73,14 +101,35 @@ class MapDataset:
                     if item and not self.holds_out(item):
                         epoch_is_empty = False
                         yield EpochPosition(epoch, entries_read), item
-            if epoch_is_empty:
-                raise UserError(f"Every usable clip of {self.layout} is held out. Lower data.holdout, or set it to 0.")
+            if epoch_is_empty and not self._has_training_clips():
+                advice = "Lower data.holdout, or set it to 0."
+                if len(self.listing.held_out):
+                    advice = "Give it a training split, or set data.conventions=false to train on every split."
+                raise UserError(f"Every usable clip of {self.layout} is held out. {advice}")
+
+    def _shuffled(self, key: tuple[int, ...], epoch: int) -> torch.Tensor:
+        """Return the index of the entry at each place of an epoch."""
+        generator = randomness.generator(*key, "epoch", epoch)
+        if self._repeats is None:
+            return torch.randperm(len(self.listing.entries), generator=generator)
+        # A fraction carries over from epoch to epoch, so that a clip with 0.5 repeats is in every second one.
+        phase = torch.rand(len(self._repeats), generator=randomness.generator(*key, "repeats")).double()
+        counts = (phase + self._repeats * (epoch + 1)).floor() - (phase + self._repeats * epoch).floor()
+        indices = torch.repeat_interleave(counts.long())
+        return indices[torch.randperm(len(indices), generator=generator)]
+
+    def _has_training_clips(self) -> bool:
+        return any(item.entry.repeats > 0 and not self.holds_out(item) for item in self.usable_items())
 
     def position_after(self, key: tuple[int, ...], clips: int) -> EpochPosition:
-        """Return the position of `epochs` once it has yielded that many clips. This reads at most two epochs."""
+        """Return the position of `epochs` once it has yielded that many clips.
+
+        This reads at most two epochs, unless fractional repeats make the epochs differ in length.
+        """
+        equal_epochs = self._repeats is None or not self._repeats.frac().any()
         position = EpochPosition()
         for taken, (following, _) in enumerate(itertools.islice(self.epochs(key, position), clips)):
-            if following.epoch > 0:
+            if following.epoch > 0 and equal_epochs:
                 # The first epoch had `taken` clips, and so has every other.
                 epoch, offset = divmod(clips - 1, taken)
                 position, _ = next(itertools.islice(self.epochs(key, EpochPosition(epoch)), offset, None))
@@ -105,6 +154,10 @@ class MapDataset:
         self._probe_new(indices, ranks=None)
         return [self._probed[index] for index in indices if self._probed[index].item]
 
+    def probed_so_far(self) -> list[ProbeResult]:
+        """Return the results of the entries that have been probed for training, in the listing's order."""
+        return [self._probed[index] for index in sorted(self._probed)]
+
     def probe_all(self) -> Iterator[ProbeResult]:
         """Probe every entry in the listing's order, and then those that were never downloaded.
 
@@ -114,14 +167,48 @@ class MapDataset:
         yield from prefetch(lambda index: self._prober.probe(entries[index]), range(len(entries)), THREADS)
         yield from map(self._prober.probe, self.listing.absent)
 
-    @property
+    @functools.cached_property
     def has_holdout(self) -> bool:
-        """Whether the dataset is large enough for clips to be held out."""
-        return self._split.applies_to(len(self.listing.entries))
+        """Whether the dataset names clips to hold out, or has enough videos for a share of them to be."""
+        if len(self.listing.held_out):
+            return True
+        entries = self.listing.entries
+        if not self._split.applies_to(len(entries)):
+            return False
+        if len(entries) > _ENTRIES_SEARCHED or not any(entry.span or entry.group for entry in self._first_entries):
+            return True
+        # A video's spans are held out together, so a few long videos count as few however many clips they give.
+        return self._split.applies_to(len({self._groups.get(entry.path, entry.path) for entry in self._first_entries}))
 
     def holds_out(self, item: DatasetItem) -> bool:
         """Return whether a clip is kept out of training, for validation."""
-        return self.has_holdout and self._split.holds_out(item.entry.path, item.digest)
+        return self._holds_out(item.entry, item.file_digest or item.digest)
+
+    def with_split(self, result: ProbeResult) -> ProbeResult:
+        """Return a usable clip with what decides its side of the split written into its entry, for an encoded shard."""
+        assert result.item
+        entry = dataclasses.replace(result.entry, group=self._group_of(result.entry), split=None)
+        if len(self.listing.held_out):
+            entry = dataclasses.replace(entry, split="held_out" if self.holds_out(result.item) else "train")
+        elif result.item.file_digest and not self.has_holdout:
+            entry = dataclasses.replace(entry, split="train")  # A stream counts clips, and cannot count their videos.
+        return dataclasses.replace(result, entry=entry, item=dataclasses.replace(result.item, entry=entry))
+
+    def _holds_out(self, entry: DatasetEntry, file_digest: str) -> bool:
+        if len(self.listing.held_out):
+            return entry.split == "held_out"
+        return self.has_holdout and self._split.holds_out(entry.path, self._group_of(entry) or file_digest)
+
+    def _group_of(self, entry: DatasetEntry) -> str | None:
+        return self._groups.get(entry.path, entry.group) if entry.span or entry.group else None
+
+    @functools.cached_property
+    def _first_entries(self) -> Sequence[DatasetEntry]:
+        return self.listing.entries[:_ENTRIES_SEARCHED]
+
+    @functools.cached_property
+    def _groups(self) -> Mapping[object, str]:
+        return group_of_each_file(self._first_entries)
 
     def examples(self, held_out: bool) -> Iterator[DatasetItem]:
         """Yield the held-out clips, or any usable clips if `held_out` is false, in a fixed shuffled order.
@@ -130,12 +217,16 @@ class MapDataset:
         """
         if held_out and not self.has_holdout:
             return
-        entries = self.listing.entries[:_ENTRIES_SEARCHED]
+        entries: Mapping[int, DatasetEntry]
+        if held_out and len(self.listing.held_out):
+            entries = {int(index): self.listing.entries[index] for index in self.listing.held_out[:_ENTRIES_SEARCHED]}
+        else:
+            entries = dict(enumerate(self._first_entries))
 
         def measure(index: int) -> Measurement | None:
             return self._measure_example(entries[index], held_out)
 
-        for batch in self._in_batches(sorted(range(len(entries)), key=lambda index: _example_order(entries[index]))):
+        for batch in self._in_batches(sorted(entries, key=lambda index: _example_order(entries[index]))):
             new = [index for index in batch if index not in self._probed]
             measurements = dict(zip(new, map_over_ranks(measure, new, self._ranks), strict=True))
             for index in batch:
@@ -149,13 +240,13 @@ class MapDataset:
 
     def _probe_new(self, indices: Iterable[int], ranks: Ranks | None) -> None:
         """Probe those entries that have not been probed. The unusable go to `skips`, which raises if there are many."""
-        new = [index for index in indices if index not in self._probed]
+        new = [index for index in dict.fromkeys(indices) if index not in self._probed]
         # Every rank makes all the entries, since a node may keep its copy of the dataset at a path of its own.
         entries = dict(zip(new, map_over_ranks(self.listing.entries.__getitem__, new, ranks=None), strict=True))
         measurements = map_over_ranks(lambda index: self._prober.measure(entries[index]), new, ranks)
         for index, measured in zip(new, measurements, strict=True):
             self._probed[index] = result = self._prober.assign_bucket(entries[index], measured)
-            self.skips.note(result.entry.path, result.reason)
+            self.skips.note(result.entry.name, result.reason)
         if new:
             # A rank also counts the clips that only it failed to decode, so each gives its verdict and all raise.
             map_over_ranks(lambda _: self.skips.check(), range(ranks.world_size if ranks else 1), ranks)
@@ -163,7 +254,7 @@ class MapDataset:
     def _measure_example(self, entry: DatasetEntry, held_out: bool) -> Measurement | None:
         try:
             # A hash costs less than a probe, and rules out most videos.
-            if held_out and not self._split.holds_out(entry.path, self._prober.memo.digest(entry.path)):
+            if held_out and not self._holds_out(entry, self._prober.memo.digest(entry.path)):
                 return None
         except (OSError, UnusableVideo):
             return None  # Training reports the problem when it reaches this clip.
@@ -171,5 +262,5 @@ class MapDataset:
 
 
 def _example_order(entry: DatasetEntry) -> float:
-    """Return a random sort key. It depends on the file's name alone, since folders differ from machine to machine."""
-    return randomness.uniform("example", PurePath(str(entry.path)).name)
+    """Return a random sort key. It ignores the file's folder, since that differs from machine to machine."""
+    return randomness.uniform("example", PurePath(entry.name).name)

@@ -162,7 +162,7 @@ class Order:
         """Return each variant and caption of every training clip, or None if `draws` are too few to cover them."""
         choices = self.choices
         draws_per_clip = [
-            draws * weight / sum(choices.weights) / len(dataset.listing.entries)
+            draws * weight / sum(choices.weights) * dataset.smallest_share
             for dataset, weight in zip(self.map_datasets, choices.weights, strict=True)
         ]
         if min(draws_per_clip) < _DRAWS_TO_COVER * choices.variants:

@@ -293,7 +293,7 @@ class SampleStore:
         length = item.bucket.frames
         times = item.times(first.start, jobs[-1].spec.start - first.start + length)
         try:
-            pixels = torch.from_numpy(video.read(item.entry.path, times, (item.bucket.height, item.bucket.width)))
+            pixels = torch.from_numpy(item.read(times))
         except video.UnusableVideo as error:
             if len(jobs) > 1:  # The damage may have spared some of the windows.
                 return [self._decode(job) for job in jobs]
@@ -322,7 +322,7 @@ class SampleStore:
         else:
             assert fetched.clip
             tensors = self.encoder.encode_clip(stage, fetched.clip)
-        _require_finite(tensors, fetched.spec.item.entry.path)
+        _require_finite(tensors, fetched.spec.item.entry.name)
         return tensors
 
 

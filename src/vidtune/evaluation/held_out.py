@@ -52,7 +52,7 @@ class HeldOutLoss:
         own = {}
         for index, (item, sample) in self.clips.items():
             losses = [self._loss(model, item, sample, level) for level in self.levels]
-            own[index] = ClipLoss(item.digest[:_ID_LENGTH], str(item.entry.path), losses)
+            own[index] = ClipLoss(item.digest[:_ID_LENGTH], item.entry.name, losses)
         model.finish()
         by_index = model.dist.all_gather_dict(own)
         return HeldOutRecord(step, self.levels, [by_index[index] for index in sorted(by_index)])
@@ -144,7 +144,7 @@ def encode_held_out_clips(
     own_skips: dict[str, str] = {}
 
     def skip(spec: SampleSpec, reason: str) -> None:
-        own_skips[str(spec.item.entry.path)] = reason
+        own_skips[spec.item.entry.name] = reason
 
     held_out_store = SampleStore(encoder, None if pre_encoded else store.cache, memo, skip)
     if store.cache:

@@ -13,6 +13,7 @@ from vidtune.config.schema import Config, ModelConfig
 from vidtune.data import contact_sheet, video
 from vidtune.data.buckets import crop_loss
 from vidtune.data.cache import Memo
+from vidtune.data.clip_warnings import clip_warnings
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.order import window_start
@@ -58,6 +59,7 @@ def run(config: Config) -> dict[str, Any]:
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
 
     reports: list[ClipReport] = []
+    usable: list[ProbeResult] = []
     sheet = _SheetBuilder()
     complete = True
     for dataset in datasets.all:
@@ -67,7 +69,10 @@ def run(config: Config) -> dict[str, Any]:
             result = sheet.offer(probed)
             report = _report(result, data.variants, counter)
             report["held_out"] = result.item is not None and dataset.holds_out(result.item)
+            report["split"] = "held_out" if report["held_out"] or result.entry.split == "held_out" else "train"
             reports.append(report)
+            if result.item:  # Only what the warnings need is kept, since a streamed clip holds its whole file.
+                usable.append(_without_content(result))
         if next(results, None) is not None:
             complete = False
 
@@ -76,6 +81,8 @@ def run(config: Config) -> dict[str, Any]:
     datasets.warn()
     if adapter.text_parts:
         _print_caption_warnings(reports, tokens_counted=counter is not None)
+    for warning in clip_warnings(usable, data.variants, bool(adapter.text_parts)):
+        console.warn(printable(warning))
     _print_summary(reports, data.max_skipped)
     if not complete:
         console.warn(
@@ -119,11 +126,34 @@ class _SheetBuilder:
         return result
 
 
+def _without_content(result: ProbeResult) -> ProbeResult:
+    assert result.item
+    entry = dataclasses.replace(result.entry, path=Path(str(result.entry.path)))
+    return dataclasses.replace(result, entry=entry, item=dataclasses.replace(result.item, entry=entry, encoded=None))
+
+
+def _seconds(result: ProbeResult) -> tuple[float | None, float | None]:
+    """Return the times in its file at which a clip starts and ends. Both are None for a whole file."""
+    span, item = result.entry.span, result.item
+    if item and item.excerpt:
+        # A folder of frames counts its time in files, of which there are `interval * fps` in a second.
+        per_second = item.interval * item.fps
+        return round(item.excerpt.start / per_second, 6), round(item.excerpt.end / per_second, 6)
+    if span and span.unit == "seconds" and not item:
+        return span.start, span.end
+    return None, None
+
+
 def _report(result: ProbeResult, variants: int, counter: TokenCounter | None) -> ClipReport:
     """Return the report on a clip. What is not known about it, or does not apply to a skipped clip, is None."""
     entry, info, item = result.entry, result.info, result.item
+    start, end = _seconds(result)
     return {
         "path": str(entry.path),
+        "start": start,
+        "end": end,
+        "crop": entry.crop._asdict() if entry.crop else None,
+        "repeats": entry.repeats,
         "caption": entry.captions[0] if entry.captions else None,
         "captions": list(entry.captions),
         "width": info.width if info else None,
@@ -141,7 +171,8 @@ def _report(result: ProbeResult, variants: int, counter: TokenCounter | None) ->
 
 def _print_clips(reports: list[ClipReport]) -> None:
     for report in reports[:_CLIPS_PRINTED]:
-        console.say(printable(f"{report['path']}: {_describe(report)}"))
+        span = "" if report["end"] is None else f" [{report['start']:g}-{report['end']:g} s]"
+        console.say(printable(f"{report['path']}{span}: {_describe(report)}"))
     if len(reports) > _CLIPS_PRINTED:
         console.say(f"… and {len(reports) - _CLIPS_PRINTED} more. --json lists them all.")
 
@@ -155,6 +186,8 @@ def _describe(report: ClipReport) -> str:
         facts.append(f"{report['resampled_frames']} frames once resampled")
     if report["windows"] > 1:
         facts.append(f"{report['windows']} windows")
+    if report["repeats"] != 1:
+        facts.append(f"{report['repeats']:g} repeats")
     if report["held_out"]:
         facts.append("held out")
     return ", ".join(facts)

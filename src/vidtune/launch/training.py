@@ -15,7 +15,7 @@ from vidtune.export.contents import find_damage
 from vidtune.launch import cluster
 from vidtune.launch.environment import process_count
 from vidtune.launch.launcher import run_job
-from vidtune.runs.claim import claim_run, is_finished
+from vidtune.runs.claim import claim_run, is_finished, keep_data_conventions
 from vidtune.runs.folder import Run, step_of, update_result
 from vidtune.runs.recovery import stored_config, stored_result
 from vidtune.utils import console
@@ -40,6 +40,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         raise UserError("strategy=auto needs to start the ranks itself. Use the overrides that `vidtune plan` prints.")
     config.run.dir = config.run.dir or new_run_dir()
     run = Run(Path(config.run.dir))
+    keep_data_conventions(run, config)
 
     if cluster.rank() != 0:
         # Only rank 0 touches the run folder, so the ranks need not agree on its name.

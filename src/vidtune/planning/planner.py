@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from vidtune.config.schema import Config, MemoryConfig
+from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
 from vidtune.denoiser.lora import Lora
@@ -432,8 +433,9 @@ class Planner:
 
 
 def largest_configured_bucket(config: Config, adapter: Adapter) -> Bucket:
-    """Return the bucket with the most pixels of all that `data.*` allows, whether or not any clip falls into it."""
-    return max(Buckets(config.data, adapter.geometry()).all, key=math.prod)
+    """Return the bucket with the most tokens of all that `data.*` allows, whether or not any clip falls into it."""
+    tables = [Buckets(data, adapter.geometry()) for data, _ in datasets(config.data)]
+    return max((bucket for table in tables for bucket in table.all), key=tables[0].cost)
 
 
 def _encodes_while_training(config: Config) -> bool:

@@ -36,8 +36,19 @@ _BASE_LOCATION = ("model.path", "model.revision", "model.components", "model.lor
 def start_run(config: Config) -> Iterator[Run]:
     """Claim `config.run.dir` as `claim_run` does and yield its `Run`, for a job that trains in this process."""
     run = Run(Path(str(config.run.dir)))
+    keep_data_conventions(run, config)
     with claim_run(run, config):
         yield run
+
+
+def keep_data_conventions(run: Run, config: Config) -> None:
+    """Turn `data.conventions` off in `config`, in place, if the run has trained without them.
+
+    Runs from before that key did so by default, and the command that began one has to resume it in the same order.
+    """
+    if config.data.conventions and run.checkpoints:
+        previous = recovery.stored_config(run)
+        config.data.conventions = previous is None or previous.data.conventions
 
 
 @contextmanager

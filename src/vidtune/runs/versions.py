@@ -21,7 +21,8 @@ MIGRATIONS: dict[str, list[Migration]] = {
     "held-out losses": [],
     "samples": [],
     "sweep job": [],
-    "encoded shard": [],
+    # Version 2 may give a clip a span, a split and a group. A vidtune that ignored them would train on held-out clips.
+    "encoded shard": [dict],
 }
 
 

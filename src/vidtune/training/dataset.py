@@ -1,6 +1,5 @@
 """The data of a run, joined to one model's encoders and to the cache of their results."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +25,9 @@ from vidtune.utils.console import printable
 def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
     """Return the aspect-ratio buckets of `data`, at sizes that the model can take."""
     # A model that is given its first frame clean would have nothing to learn from a still image.
-    return Buckets(data, adapter.geometry(), stills=not adapter.given_frames)
+    # An inpainting model has, since its random masks hide a part of it.
+    image_to_video = bool(adapter.condition_parts) and not adapter.random_condition
+    return Buckets(data, adapter.geometry(), stills=not adapter.given_frames, image_to_video=image_to_video)
 
 
 @dataclass
@@ -65,7 +66,7 @@ class TrainingDataset:
             cache = None  # A stream is too large for the cache. Pre-encoded shards take its place.
 
         def skip(spec: SampleSpec, reason: str) -> None:
-            sources.all[spec.dataset].skips.fail(spec.item.entry.path, reason)
+            sources.all[spec.dataset].skips.fail(spec.item.entry.name, reason)
 
         store: SampleStore = SampleStore(encoder, cache, memo, skip)
         dropout = adapter.condition_dropout if train.condition_dropout is None else train.condition_dropout
@@ -90,8 +91,8 @@ class TrainingDataset:
         elif listed and sum(len(dataset.listing.entries) for dataset in listed) <= DRAWS_SURVEYED:
             buckets = [item.bucket for dataset in listed for item in dataset.usable_items()]
         else:
-            buckets = self.sources.buckets.all
-        return max(buckets, key=lambda bucket: (math.prod(bucket), *bucket))
+            buckets = self.sources.all_buckets
+        return max(buckets, key=lambda bucket: (self.sources.buckets.cost(bucket), *bucket))
 
     def needs_encoding(self, after_step: int = 0) -> bool:
         """Return whether `precompute` would run an encoder on any rank."""

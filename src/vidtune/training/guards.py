@@ -83,7 +83,7 @@ class Guards(Callback):
             # A bad loss points to its micro-batch. A bad gradient cannot be traced, so every clip is a suspect.
             if loss_is_finite or not math.isfinite(loss):
                 for spec, level in zip(batch.specs, batch.levels, strict=True):
-                    suspects.append(f"{printable(spec.item.entry.path)} (noise level {level:.3f})")
+                    suspects.append(f"{printable(spec.item.entry.name)} (noise level {level:.3f})")
         names = list(dict.fromkeys(name for of_rank in self._backend.dist.all_gather(suspects) for name in of_rank))
 
         message = f"step {result.step} was skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite"

@@ -60,6 +60,15 @@ class DatasetEntry:
     split: Literal["train", "held_out"] | None = None
     group: str | None = None
 
+    @property
+    def name(self) -> str:
+        """What to call the clip in a message: its path, and its range if it has one."""
+        if self.span is None:
+            return str(self.path)
+        end = "end" if self.span.end is None else f"{self.span.end:.10g}"
+        unit = {"seconds": " s", "frames": " frames", None: ""}[self.span.unit]
+        return f"{self.path} [{self.span.start:.10g}-{end}{unit}]"
+
 
 @dataclass(frozen=True)
 class Listing:

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vidtune.data.items import DatasetItem, HoldoutSplit, Prober, ProbeResult, SkipLog
+from vidtune.data.holdout import HoldoutSplit
+from vidtune.data.items import DatasetItem, Prober, ProbeResult, SkipLog
 from vidtune.data.order import Choices, SampleSpec
 from vidtune.data.sources import Decoder, TarShards
 from vidtune.data.sources.tar_shards import redact_url
@@ -120,13 +121,15 @@ class StreamingDataset:
         usable = result.item is not None
         if first_pass and usable and not result.entry.captions:
             self.uncaptioned += 1
-        self.skips.note(result.entry.path, result.reason)
+        self.skips.note(result.entry.name, result.reason)
         self.skips.check()
         return usable
 
     @functools.cached_property
     def has_holdout(self) -> bool:
-        """Whether the dataset is large enough for clips to be held out. Finding that out reads its first samples."""
+        """Whether the dataset names clips to hold out, or is large enough for a share. This reads its first samples."""
+        if self._has_own_split():
+            return True
         if not self._split.share:
             return False
         samples = itertools.chain.from_iterable(map(self.samples, self.addresses))
@@ -135,9 +138,18 @@ class StreamingDataset:
                 return True
         return False
 
+    def _has_own_split(self) -> bool:
+        """Return whether the shards were encoded from a dataset with a validation split."""
+        with closing(read_samples(self.addresses[0], self.config.retries)) as stored:
+            first = next(stored, None)
+        return bool(first and encoded.is_encoded(first) and encoded.read_header(first)[0].get("has_held_out"))
+
     def holds_out(self, item: DatasetItem) -> bool:
         """Return whether a clip is kept out of training, for validation."""
-        return self._split.holds_out(item.entry.path, item.digest) and self.has_holdout
+        entry = item.entry
+        if entry.split:
+            return entry.split == "held_out"
+        return self._split.holds_out(entry.path, entry.group or item.file_digest or item.digest) and self.has_holdout
 
     def examples(self, held_out: bool) -> Iterator[DatasetItem]:
         """Yield the held-out clips, or any usable clips if `held_out` is false, in their stored order."""

@@ -5,7 +5,7 @@ sample has a JSON description, and a safetensors member for each cache entry, wh
 
     header.vidtune.json        the format's version, the settings, and what the shard was made from
     header.<key>.safetensors   the empty caption, which all the clips share
-    000000.vidtune.json        a clip's name, captions, size and bucket
+    000000.vidtune.json        a clip's name, captions, size and bucket, and any span, split and group
     000000.<key>.safetensors   its captions, windows and conditions
 """
 
@@ -19,7 +19,8 @@ from typing import Any
 from webdataset.writer import TarWriter
 
 from vidtune.data.items import DatasetItem, ProbeResult
-from vidtune.data.sources import DatasetEntry
+from vidtune.data.sources.entry import DatasetEntry, Span
+from vidtune.data.spans import Excerpt
 from vidtune.data.streams.tar import TarSample, read_samples
 from vidtune.data.video import Blob, VideoInfo
 from vidtune.errors import UserError
@@ -57,6 +58,14 @@ def write_shard(
 def _describe_clip(result: ProbeResult) -> dict[str, Any]:
     item, entry = result.item, result.entry
     assert item and result.info
+    # These are left out for a clip that is a whole file and has no place of its own in the split.
+    optional = {
+        "span": entry.span and dataclasses.asdict(entry.span),
+        "excerpt": item.excerpt,
+        "file_digest": item.file_digest,
+        "split": entry.split,
+        "group": entry.group,
+    }
     return {
         "name": str(entry.path),
         "captions": entry.captions,
@@ -67,6 +76,7 @@ def _describe_clip(result: ProbeResult) -> dict[str, Any]:
         "fps": item.fps,
         "frames": item.frames,
         "interval": item.interval,
+        **{key: value for key, value in optional.items() if value is not None},
     }
 
 
@@ -135,6 +145,8 @@ def read_clip(sample: TarSample, shared: Packed) -> ProbeResult:
     try:
         stored = json.loads(sample.fields[_DESCRIPTION])
         entry = DatasetEntry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
+        span = Span(**stored["span"]) if "span" in stored else None
+        entry = dataclasses.replace(entry, span=span, split=stored.get("split"), group=stored.get("group"))
         item = DatasetItem(
             entry,
             digest=stored["digest"],
@@ -142,6 +154,8 @@ def read_clip(sample: TarSample, shared: Packed) -> ProbeResult:
             fps=stored["fps"],
             frames=int(stored["frames"]),
             interval=stored["interval"],
+            excerpt=Excerpt(*stored["excerpt"]) if "excerpt" in stored else None,
+            file_digest=stored.get("file_digest"),
             encoded={**shared, **_packed_entries(sample)},
         )
         return ProbeResult(entry, VideoInfo(**stored["source"]), item)

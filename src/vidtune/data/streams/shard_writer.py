@@ -37,6 +37,12 @@ class ShardWriter:
         self._data = data
         self._settings = sources.settings(data)
         self._source = sources.all[0]
+        repeats = self._source.listing.repeats if isinstance(self._source, MapDataset) else None
+        if repeats is not None and min(repeats) != max(repeats):
+            raise UserError(
+                f"Some clips of {self._source.layout} repeat more than others, and a shard holds each clip once.\n"
+                "Encode each part alone and weight the results in data.mix, or set data.conventions=false."
+            )
         self._store = store
         self._folder = Path(str(data.shards_out))
         count = self._shard_count()
@@ -138,7 +144,9 @@ class ShardWriter:
     def _write_shard(self, index: int) -> int:
         path = self._paths[index]
         origin, clips = self._inputs_of(index)
-        header = {"settings": self._settings, "origin": origin}
+        header: dict[str, object] = {"settings": self._settings, "origin": origin}
+        if isinstance(self._source, MapDataset) and len(self._source.listing.held_out):
+            header["has_held_out"] = True
         with Output(path, "data.shards_out").writing_file() as draft:
             count = encoded.write_shard(draft, header, self._store.pack_empty_caption(), self._encode(clips))
             # Hours may have passed since the first look, in which another job could have written here.
@@ -160,12 +168,14 @@ class ShardWriter:
         source, data = self._source, self._data
         if isinstance(source, MapDataset):
             start = index * _CLIPS_PER_SHARD
-            clips = source.usable(range(len(source.listing.entries))[start : start + _CLIPS_PER_SHARD])
-            contents = [
+            usable = source.usable(range(len(source.listing.entries))[start : start + _CLIPS_PER_SHARD])
+            clips = [source.with_split(clip) for clip in usable]
+            contents: list[object] = [
                 (clip.item.digest, clip.item.interval, clip.entry.captions, str(clip.entry.metadata))
                 for clip in clips
                 if clip.item
             ]
+            contents += [(clip.entry.split, clip.entry.group) for clip in clips if clip.entry.split or clip.entry.group]
             return stable_hash(contents), clips
         address = source.addresses[index]
         version = version_of(Path(address)) if Path(address).is_file() else redact_url(address)

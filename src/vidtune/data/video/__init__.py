@@ -11,7 +11,7 @@ all three for stills and folders of frames. `media` has the types that they shar
 from vidtune.data.video.container import VIDEO_SUFFIXES
 from vidtune.data.video.images import IMAGE_SUFFIXES, frame_files, natural_order
 from vidtune.data.video.media import Blob, Crop, Media, UnusableVideo
-from vidtune.data.video.reader import VideoInfo, probe, read
+from vidtune.data.video.reader import VideoInfo, frame_boundaries, probe, read
 from vidtune.data.video.writer import write
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
@@ -25,6 +25,7 @@ __all__ = [
     "Media",
     "UnusableVideo",
     "VideoInfo",
+    "frame_boundaries",
     "frame_files",
     "natural_order",
     "probe",

@@ -53,6 +53,16 @@ def probe(path: Media) -> VideoInfo:
     return VideoInfo(geometry.width, geometry.height, len(timeline.starts), timeline.duration)
 
 
+def frame_boundaries(path: Media) -> np.ndarray:
+    """Return the time at which each frame begins and then the time at which the last ends, as `read` counts time."""
+    if isinstance(path, Path) and path.is_dir():
+        return np.arange(len(images.frame_files(path)) + 1, dtype=np.float64)
+    if images.is_image(path):
+        return np.append(0.0, images.measure(path)[2])
+    timeline = index_video(path).timeline
+    return np.append(timeline.starts, timeline.duration)
+
+
 def read(path: Media, times: Sequence[float], size: tuple[int, int], crop: Crop | None = None) -> np.ndarray:
     """Return the frame on display at each of `times`, as uint8 RGB [len(times), height, width, 3].
 

@@ -1,0 +1,62 @@
+"""Warnings about clips that are usable, but that would train worse than their owner expects."""
+
+from collections.abc import Iterator, Sequence
+
+from vidtune.data.items import DatasetItem, ProbeResult
+from vidtune.data.order import window_start
+
+# Warn if the windows cover less than this share of the footage.
+_LOW_COVERAGE = 0.5
+# Warn of clips that are scaled up by at least this factor.
+_MUCH_ENLARGED = 1.5
+
+
+def clip_warnings(results: Sequence[ProbeResult], variants: int, reads_text: bool) -> Iterator[str]:
+    """Yield a warning for each kind of problem that the usable clips among `results` have."""
+    items = [result.item for result in results if result.item]
+    videos = [item for item in items if item.bucket.frames > 1]
+    covered, total = sum(frames_covered(item, variants) for item in videos), sum(item.frames for item in videos)
+    if covered < _LOW_COVERAGE * total:
+        worst = min(videos, key=lambda item: frames_covered(item, variants) / item.frames)
+        least = frames_covered(worst, variants) / worst.frames
+        yield (
+            f"only {covered / total:.0%} of the footage ever trains, and {least:.0%} "
+            f"of {worst.entry.name}, because a clip gives at most data.variants={variants} windows. "
+            "`vidtune prepare` splits long videos into clips."
+        )
+
+    if enlarged := [result for result in results if enlargement(result) >= _MUCH_ENLARGED]:
+        most = max(enlarged, key=enlargement)
+        yield (
+            f"{len(enlarged)} of {len(items)} clips are enlarged {_MUCH_ENLARGED:g} times or more, such as "
+            f"{most.entry.name} ({enlargement(most):.1f} times), which teaches the model blur. Lower data.size, or "
+            "review them with `vidtune prepare`."
+        )
+
+    if reads_text and (empty := [result for result in results if result.item and result.has_empty_caption]):
+        yield (
+            f"{len(empty)} of {len(items)} clips have an empty caption, such as {empty[0].entry.name}. "
+            "`vidtune prepare --captioner` writes captions."
+        )
+
+
+def cuts_warning(crossing: Sequence[str], checked: int) -> str:
+    """Return the warning for the windows that cross a cut, which are given by their clips' names."""
+    return (
+        f"{len(crossing)} of the {checked} checked windows seem to cross a cut, such as one of {crossing[0]}, "
+        "which teaches the model to cut. `vidtune prepare` splits videos into their shots."
+    )
+
+
+def frames_covered(item: DatasetItem, variants: int) -> int:
+    """Return how many of a clip's resampled frames lie in at least one of its windows."""
+    return min(
+        item.frames, item.bucket.frames * len({window_start(item, number, variants) for number in range(variants)})
+    )
+
+
+def enlargement(result: ProbeResult) -> float:
+    """Return the factor by which a clip is scaled to cover its bucket, or 0 if it is not usable."""
+    if not (result.item and result.info):
+        return 0
+    return max(result.item.bucket.height / result.info.height, result.item.bucket.width / result.info.width)
