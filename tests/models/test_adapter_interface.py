@@ -9,7 +9,6 @@ from safetensors import safe_open
 
 import vidtune
 from harness import ROOT
-from vidtune.config.schema import ValidationConfig
 from vidtune.denoiser.lora import FILE_NAME, Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.evaluation.adapter_check import sample_clip
@@ -87,7 +86,7 @@ def test_the_pipeline_is_called_with_an_adapters_own_sampling_inputs():
             return super().sampling_inputs(clip, prompt, negative_prompt, guidance) | {"max_sequence_length": 7}
 
     adapter = ShortPrompts(miniature("wan_t2v"))
-    pipeline = StockPipeline(adapter, ValidationConfig(), CPU, progress=False)
+    pipeline = StockPipeline(adapter, CPU, progress=False)
     pipeline.build_stubs()
     request = SampleRequest(SampleVideo("00.mp4", "a kite", None, 0, 8), sample_clip(adapter.geometry().smallest()))
     embeddings = {}

@@ -20,7 +20,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Mi
 
 from vidtune.config.diagnosis import diagnose, search_folders
 from vidtune.config.mistakes import as_override, unresolved
-from vidtune.config.overrides import hydra_overrides, parse_override, values_of
+from vidtune.config.overrides import hydra_overrides, parse_override, values_of, warn_of_split_prompts
 from vidtune.config.schema import Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.validate import resolve_config
@@ -47,7 +47,9 @@ def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
     Raises:
         UserError: If a key is unknown, a value is invalid, or a setting conflicts with another or has no effect.
     """
-    return to_config(compose_unresolved(hydra_overrides(overrides, outside_dirs(config_dirs))))
+    arguments = hydra_overrides(overrides, outside_dirs(config_dirs))
+    warn_of_split_prompts(overrides)
+    return to_config(compose_unresolved(arguments))
 
 
 def to_config(composed: DictConfig, skip: Collection[str] = ()) -> Config:
@@ -93,6 +95,7 @@ def check_sweep(arguments: Sequence[str], settings: DictConfig) -> None:
     sweeper: Any = OmegaConf.to_container(settings.sweeper)
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     hydra_overrides(params, folders)
+    warn_of_split_prompts(arguments)
     if sweeper["_target_"].endswith(".BasicSweeper"):
         _check_grid_size([*params, *arguments], groups)
     # Overrides of single keys are left out, because they can depend on an option of another swept group.

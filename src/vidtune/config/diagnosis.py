@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
-from vidtune.config.mistakes import as_override, split_optional
-from vidtune.config.overrides import is_hydra_key, parse_override
+from vidtune.config.mistakes import as_override
+from vidtune.config.overrides import advice_on_commas, is_hydra_key, parse_override
 from vidtune.config.schema import KEYS
 from vidtune.config.search import group_options
 from vidtune.config.suggestions import example_of
@@ -92,14 +92,10 @@ def _single_values(override: Override) -> list[str]:
 
 
 def _needs_multirun(override: Override) -> UserError:
-    text = str(override.input_line)
-    key, _, values = text.partition("=")
-    spec = KEYS.get(override.key_or_group)
-    message = f"{text} gives several values. To sweep over them, add --multirun on the command line."
-    takes_text = spec is not None and split_optional(spec.type)[0] is str and not spec.choices
-    if takes_text and override.value_type == ValueType.SIMPLE_CHOICE_SWEEP:
-        message += f"\nFor one text with commas in it, add inner quotes: \"{key}='{values}'\""
-    return UserError(message)
+    return UserError(
+        f"{override.input_line} gives several values. To sweep over them, add --multirun on the command line."
+        f"{advice_on_commas(override)}"
+    )
 
 
 def _explain(override: Override, cause: Exception, before: DictConfig, folders: Sequence[Path]) -> UserError:

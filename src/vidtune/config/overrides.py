@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, Override, QuotedString, RangeSweep
+from hydra.core.override_parser.types import (
+    ChoiceSweep,
+    Glob,
+    IntervalSweep,
+    Override,
+    QuotedString,
+    RangeSweep,
+    ValueType,
+)
 from hydra.errors import HydraException
 
 from vidtune.config.mistakes import as_override, check_type, check_value, split_optional, wrong_type
@@ -18,6 +26,7 @@ from vidtune.config.search import group_options
 from vidtune.config.suggestions import example_of, flag_advice, unknown_key
 from vidtune.config.text_values import PROSE_KEYS, keep_as_text
 from vidtune.errors import UserError, require_choice
+from vidtune.utils import console
 
 _HYDRA_PLUGINS = {"hydra/sweeper=optuna": "hydra-optuna-sweeper", "hydra/launcher=submitit": "hydra-submitit-launcher"}
 
@@ -61,6 +70,32 @@ def values_of(override: Override) -> list[Any]:
     if isinstance(value, IntervalSweep):
         return [value.start]
     return [value]
+
+
+def warn_of_split_prompts(overrides: Sequence[str]) -> None:
+    """Warn if unquoted commas have made several prompts of what may be one, as in `[a kite, rising]`."""
+    for text in overrides:
+        override, written = parse_override(text), text.partition("=")[2].strip()
+        prompts = override.value()
+        if override.key_or_group != "validation.prompts" or not isinstance(prompts, list) or len(prompts) < 2:
+            continue
+        if " " in written and not re.search("['\"]", written):
+            console.warn(
+                f"{text} gives {len(prompts)} prompts, since each comma ends one. For one prompt with commas in it, "
+                f"add inner quotes: \"validation.prompts=['{written[1:-1]}']\""
+            )
+
+
+def advice_on_commas(override: Override) -> str:
+    """Return a line on how to quote a text that Hydra took for a sweep because of its commas, or an empty string."""
+    spec = KEYS.get(override.key_or_group)
+    takes_text = spec is not None and split_optional(spec.type)[0] is str and not spec.choices
+    if not takes_text or override.value_type != ValueType.SIMPLE_CHOICE_SWEEP:
+        return ""
+    key, _, written = str(override.input_line).partition("=")
+    # `keep_as_text` has quoted the parts that look like numbers, so the text is put together from its values.
+    text = ", ".join(map(as_override, values_of(override))) if "'" in written else written
+    return f"\nFor one text with commas in it, add inner quotes: \"{key}='{text}'\""
 
 
 def _prepare(override: Override, groups: dict[str, dict[str, Path]]) -> str:

@@ -951,8 +951,15 @@ class ValidationConfig:
     )
     prompts_file: str | None = setting(
         None,
-        "A UTF-8 text file with one prompt on each line. Its prompts are added to `validation.prompts`.",
+        "A text file with one prompt on each line, or another trainer's JSON, TOML or CSV file of prompts. Its prompts "
+        "are added to `validation.prompts`, and their own sizes, seeds and images to `validation.prompt_settings`.",
         example="prompts.txt",
+    )
+    prompt_settings: list[Any] = setting(
+        [],
+        "A table for each of `validation.prompts`, with the settings in which it differs from the other keys: "
+        "`height`, `width`, `frames`, `seed`, `inference_steps`, `guidance`, `negative_prompt` and `image`.",
+        example="[{seed:7},{height:832,width:480}]",
     )
     images: list[str] = setting(
         [],

@@ -11,7 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vidtune.config.compose import compose_unresolved, to_config
-from vidtune.config.overrides import hydra_overrides, is_hydra_key, parse_override
+from vidtune.config.overrides import (
+    advice_on_commas,
+    hydra_overrides,
+    is_hydra_key,
+    parse_override,
+    warn_of_split_prompts,
+)
 from vidtune.config.schema import KEYS, SECTIONS, Config
 from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.values import literal
@@ -39,6 +45,9 @@ def override_stored(config: Config, overrides: Sequence[str], config_dirs: Itera
 
     stored = OmegaConf.merge(OmegaConf.structured(Config), literal(dataclasses.asdict(config)))
     assert isinstance(stored, DictConfig)
+    if any(parse_override(text).key_or_group == "validation.prompts" for text in settings):
+        stored.validation.prompt_settings = []  # They belong to the prompts that are replaced.
+    warn_of_split_prompts(settings)
     if choices:
         _choose_options(stored, choices, folders)
     ConfigStore.instance().store(name="stored", node=stored)
@@ -57,7 +66,7 @@ def _require_applicable(text: str) -> None:
     override = parse_override(text)
     key = override.key_or_group
     if override.is_sweep_override():
-        raise UserError(f"{text} gives several values, but a run has one config. Give one.")
+        raise UserError(f"{text} gives several values, but a run has one config. Give one.{advice_on_commas(override)}")
     if is_hydra_key(key) or key == "run.dir":
         raise UserError(f"{text} has no effect on a run that is given by its folder. Remove it.")
     if key in group_options() and key not in _CHANGEABLE_GROUPS:

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from vidtune.config.mistakes import split_optional
+from vidtune.config.prompt_settings import NUMBERS
 from vidtune.config.schema import KeySpec
 
 # The keys whose values are words for the text encoder. A `${...}` in them is text too.
@@ -22,6 +23,7 @@ _NUMBERS_IN = {
     "model.loras": ("strength", "alpha"),
     "select.patterns": ("lr",),
     "select.modules": ("lr",),
+    "validation.prompt_settings": NUMBERS,
 }
 
 # One value in an override, after its name if it is in a table. What lies between two matches is punctuation.
@@ -49,7 +51,7 @@ def keep_as_text(key: str, spec: KeySpec, written: str) -> str:
         name = match.groupdict().get("name") or key.rpartition(".")[2]
         if name in (numbers or ()) or not match["value"].strip():
             return match[0]
-        is_prose = spec.name in PROSE_KEYS or name == "trigger"
+        is_prose = spec.name in PROSE_KEYS or name in ("trigger", "negative_prompt")
         return match[0].removesuffix(match["value"]) + _as_text(match["value"], is_prose)
 
     return (_VALUE_IN_TABLE if numbers is not None and "{" in written else _VALUE).sub(protect, written)

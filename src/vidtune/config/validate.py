@@ -14,6 +14,8 @@ import yaml
 from vidtune.config.loras import resolve_loras
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.patterns import parse_rules
+from vidtune.config.prompt_files import read_prompt_file
+from vidtune.config.prompt_settings import resolve_prompt_settings
 from vidtune.config.ranges import MAX_SAMPLES
 from vidtune.config.schema import (
     Config,
@@ -27,7 +29,9 @@ from vidtune.config.search import BUILT_IN, bundled_pipelines
 from vidtune.config.validate_data import resolve_data
 from vidtune.config.validate_resources import resolve_resources
 from vidtune.errors import UserError
+from vidtune.utils import console
 from vidtune.utils.files import absolute_path
+from vidtune.utils.text import Decoder
 
 DEFAULT_RANK = 32
 
@@ -64,7 +68,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     if config.run.dir is not None:
         config.run.dir = str(absolute_path(config.run.dir))
     if "validation" not in skip:
-        resolve_validation(config.validation)
+        resolve_validation(config.validation, config.data.encoding)
     _check_logger(config.logger)
     return config
 
@@ -160,12 +164,16 @@ def _resolve_select(select: SelectConfig) -> None:
         select.alpha = select.alpha or float(select.rank)
 
 
-def resolve_validation(validation: ValidationConfig) -> None:
-    """Check the `validation` keys, make the paths of the images absolute and read the prompts file, all in place."""
+def resolve_validation(validation: ValidationConfig, encoding: str | None = None) -> None:
+    """Check the `validation` keys, make the paths of the images absolute and read the prompts file, all in place.
+
+    `encoding` is the code page of a prompts file that is not Unicode.
+    """
     check_ranges(validation, prefix="validation.")
+    resolve_prompt_settings(validation)
     if validation.prompts_file is not None:
         # The run's config then holds the prompts themselves, and no longer needs the file.
-        validation.prompts = [*validation.prompts, *_read_prompts(validation.prompts_file)]
+        _add_prompts(validation, absolute_path(validation.prompts_file), Decoder(encoding))
         validation.prompts_file = None
     validation.images = [str(absolute_path(image)) for image in validation.images]
     for image in validation.images:
@@ -191,16 +199,16 @@ def resolve_validation(validation: ValidationConfig) -> None:
         )
 
 
-def _read_prompts(name: str) -> list[str]:
+def _add_prompts(validation: ValidationConfig, path: Path, decoder: Decoder) -> None:
     try:
-        text = absolute_path(name).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise UserError(f"validation.prompts_file={name} cannot be read: {reason}.") from error
-    prompts = [line.strip() for line in text.splitlines() if line.strip()]
-    if not prompts:
-        raise UserError(f"validation.prompts_file={name} is empty. Write one prompt on each line.")
-    return prompts
+        found = read_prompt_file(path, decoder)
+    except UserError as error:
+        raise UserError(f"validation.prompts_file: {error}") from error
+    if found.unused:
+        console.warn(f"{path}: the samples are made without {', '.join(found.unused)}, which vidtune cannot apply.")
+    settings = [*(validation.prompt_settings or ({} for _ in validation.prompts)), *found.settings]
+    validation.prompt_settings = settings if any(settings) else []
+    validation.prompts = [*validation.prompts, *found.prompts]
 
 
 def _check_logger(logger: LoggerConfig) -> None:

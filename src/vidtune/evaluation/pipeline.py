@@ -20,7 +20,6 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import nn
 
-from vidtune.config.schema import ValidationConfig
 from vidtune.errors import UserError
 from vidtune.evaluation.requests import SampleRequest
 from vidtune.loading.parts import Parts
@@ -57,9 +56,8 @@ class StockPipeline:
         stages: The stages of encoding that `record` must be called for, in order, with the components of each.
     """
 
-    def __init__(self, adapter: Adapter, settings: ValidationConfig, device: torch.device, progress: bool) -> None:
+    def __init__(self, adapter: Adapter, device: torch.device, progress: bool) -> None:
         self._adapter = adapter
-        self._settings = settings
         self._device = device
         self._progress = progress
         self._stubs: dict[str, Any] = {}
@@ -85,7 +83,7 @@ class StockPipeline:
             self._call(request, _EmbeddingRecorder(embeddings, self._device, stage), loaded, stop, steps=None)
 
     def run(self, request: SampleRequest, embeddings: Tensors, denoise: Denoise, steps: int | None = None) -> Latents:
-        """Denoise one video from its recorded embeddings. `steps` overrides `validation.inference_steps`."""
+        """Denoise one video from its recorded embeddings. `steps` overrides the request's own number."""
         latents = self._call(request, _EmbeddingRecorder(embeddings, self._device, None), {}, denoise, steps)
         if latents is None:
             raise UserError(f"{self._adapter.parts.pipeline} encodes or decodes in a way that sampling cannot follow.")
@@ -143,16 +141,17 @@ class StockPipeline:
         return pipeline
 
     def _arguments(self, request: SampleRequest, steps: int | None) -> dict[str, Any]:
-        settings = self._settings
-        prompt = request.video.prompt or ""
-        arguments = self._adapter.sampling_inputs(request.clip, prompt, settings.negative_prompt, settings.guidance)
-        if self._adapter.optional_image and request.video.image is None:
+        video = request.video
+        arguments = self._adapter.sampling_inputs(
+            request.clip, video.prompt or "", video.negative_prompt, video.guidance
+        )
+        if self._adapter.optional_image and video.image is None:
             del arguments["image"]
-        steps = steps or settings.inference_steps
+        steps = steps or video.inference_steps
         if steps:
             arguments["num_inference_steps"] = steps
         # On the CPU, a seed gives the same noise whatever device samples.
-        arguments["generator"] = torch.Generator().manual_seed(request.video.seed)
+        arguments["generator"] = torch.Generator().manual_seed(video.seed)
         return arguments
 
 

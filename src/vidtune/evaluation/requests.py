@@ -1,15 +1,17 @@
 """Decides which videos to sample: from the user's prompts and first frames, or else from clips of the dataset."""
 
 import dataclasses
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from vidtune.config.schema import Config
+from vidtune.config.prompt_settings import REPLACED_KEYS
+from vidtune.config.schema import Config, ValidationConfig
 from vidtune.data import video
 from vidtune.data.buckets import Buckets
 from vidtune.data.items import DatasetItem
@@ -26,7 +28,7 @@ class SampleRequest:
     """One video to sample.
 
     Attributes:
-        video: Its file name, prompt and seed, as the index of the samples stores them.
+        video: Its file name, prompt, seed and other settings, as the index of the samples stores them.
         clip: Its first frame, or a black one, repeated to the size of the video.
         source: The dataset's clip that gave it its caption or first frame, unless the user gave those.
     """
@@ -42,7 +44,8 @@ def plan_requests(
     """Return `count` videos to sample, from `validation.prompts` and `validation.images`.
 
     If neither is set, `examples(count)` is called for clips of the dataset, and their captions and first frames are
-    used. If there are fewer of these than `count`, they are repeated with other seeds.
+    used. If there are fewer of these than `count`, they are repeated with other seeds. A prompt's own settings
+    take the place of the `validation` keys.
     """
     validation = config.validation
     _require_supported_inputs(config, adapter)
@@ -51,12 +54,15 @@ def plan_requests(
 
     builder = _ConditioningBuilder(config, adapter, _sampling_buckets(config, adapter))
     sources: list[DatasetItem] = []
+    own_settings = _applicable_settings(validation, adapter) or [{}]
     if validation.prompts or validation.images:
         prompts: Sequence[str | None] = [*validation.prompts] or [None]
         images: Sequence[str | None] = [*validation.images] or [None]
         conditionings = []
         for index in range(max(len(prompts), len(images))):  # The shorter list is repeated.
-            conditionings.append(builder.from_user(prompts[index % len(prompts)], images[index % len(images)]))
+            own = own_settings[index % len(own_settings)]
+            image = own.get("image", images[index % len(images)])
+            conditionings.append(builder.resized(own).from_user(prompts[index % len(prompts)], image))
     else:
         sources = examples(count)
         conditionings = [builder.from_dataset(item) for item in sources]
@@ -66,9 +72,51 @@ def plan_requests(
     requests = []
     for index in range(count):
         prompt, image, clip = conditionings[index % len(conditionings)]
-        record = SampleVideo(f"{index:02d}.mp4", prompt, image, validation.seed + index, clip.fps)
+        own = own_settings[index % len(own_settings)]
+        # A prompt's own seed grows by one each time that the prompt comes round again.
+        seed = own["seed"] + index // len(own_settings) if "seed" in own else validation.seed + index
+        record = SampleVideo(
+            f"{index:02d}.mp4",
+            prompt,
+            image,
+            seed,
+            clip.fps,
+            *clip.bucket,
+            inference_steps=own.get("inference_steps", validation.inference_steps),
+            guidance=own.get("guidance", validation.guidance),
+            negative_prompt=own.get("negative_prompt", validation.negative_prompt),
+        )
         requests.append(SampleRequest(record, clip, sources[index % len(sources)] if sources else None))
     return requests
+
+
+def describe_sizes(requests: Sequence[SampleRequest]) -> str:
+    """Return the distinct sizes of the videos, for messages."""
+    return " or ".join(dict.fromkeys(str(request.clip.bucket) for request in requests))
+
+
+def largest_buckets(buckets: Iterable[Bucket]) -> list[Bucket]:
+    """Return the bucket with the most pixels, and then the one with the largest frames if that is another.
+
+    The first needs the most memory to denoise. The second may need more to decode, since a VAE takes a few frames at a
+    time.
+    """
+    by_area = sorted(buckets, key=lambda bucket: (bucket.height * bucket.width, bucket.frames))
+    return list(dict.fromkeys(sorted(by_area, key=math.prod)[-1:] + by_area[-1:]))
+
+
+def _applicable_settings(validation: ValidationConfig, adapter: Adapter) -> list[dict[str, Any]]:
+    """Return each prompt's own settings, and warn of any setting or key that has no effect on the videos."""
+    tables = validation.prompt_settings
+    if not adapter.condition_parts and (images := [table["image"] for table in tables if "image" in table]):
+        console.warn(f"this model takes no first frame, so the prompts' images are not used, such as {images[0]}.")
+        tables = [{name: value for name, value in table.items() if name != "image"} for table in tables]
+    defaults = ValidationConfig()
+    for key in dict.fromkeys(REPLACED_KEYS.values()):
+        names = {name for name, replaced in REPLACED_KEYS.items() if replaced == key}
+        if tables and getattr(validation, key) != getattr(defaults, key) and all(names <= set(own) for own in tables):
+            console.warn(f"validation.{key} has no effect, since every prompt sets its own.")
+    return tables
 
 
 def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
@@ -80,7 +128,14 @@ def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
     if validation.images and not adapter.condition_parts:
         raise UserError("validation.images has no effect: this model takes no first frame. Use validation.prompts.")
     if validation.prompts and adapter.condition_parts and not (validation.images or adapter.optional_image):
-        raise UserError("This model starts from a first frame, so validation.prompts needs validation.images.")
+        has_image = ["image" in table for table in validation.prompt_settings]
+        if not any(has_image):
+            raise UserError("This model starts from a first frame, so validation.prompts needs validation.images.")
+        if not all(has_image):
+            raise UserError(
+                f"This model starts from a first frame, and prompt {has_image.index(False) + 1} has no image. "
+                "Give it one, or set validation.images for the prompts that have none."
+            )
 
 
 def _sampling_buckets(config: Config, adapter: Adapter) -> Buckets:
@@ -97,6 +152,22 @@ def _sampling_buckets(config: Config, adapter: Adapter) -> Buckets:
     return buckets
 
 
+def _buckets_for_prompt(config: Config, adapter: Adapter, frames: int, size: list[int], warned: set[str]) -> Buckets:
+    """Return the buckets of a prompt's own size. A warning is printed unless it is in `warned`, and then added."""
+
+    def about_prompt(message: object) -> str:
+        return f"A prompt's own size: {str(message).partition(': ')[2]}"  # Buckets begins it with config keys.
+
+    try:
+        buckets = Buckets(dataclasses.replace(config.data, size=size, frames=frames, buckets=None), adapter.geometry())
+    except UserError as error:
+        raise UserError(about_prompt(error)) from error
+    for notice in set(buckets.notices) - warned:
+        console.warn(about_prompt(notice))
+        warned.add(notice)
+    return buckets
+
+
 class _Conditioning(NamedTuple):
     """What a video is generated from. `prompt` and `image`, a path, are None if the model does not take them."""
 
@@ -109,11 +180,25 @@ class _ConditioningBuilder:
     """Reads first frames, and chooses a size for each video."""
 
     def __init__(self, config: Config, adapter: Adapter, buckets: Buckets) -> None:
+        self._config = config
+        self._warned: set[str] = set()
         self._adapter = adapter
         self._buckets = buckets
         self._size = config.validation.size or config.data.size
         self._size_is_fixed = bool(config.validation.size)
         self._fps = config.data.fps or config.model.native.fps
+
+    def resized(self, own: Mapping[str, Any]) -> "_ConditioningBuilder":
+        """Return the builder for a prompt that may have its own height, width or number of frames."""
+        if not own.keys() & {"height", "width", "frames"}:
+            return self
+        config, validation = self._config, self._config.validation
+        frames = own.get("frames") or validation.frames or config.data.frames
+        size = [own.get("height", self._size[0]), own.get("width", self._size[1])]
+        buckets = _buckets_for_prompt(config, self._adapter, frames, size, self._warned)
+        if own.keys() & {"height", "width"}:
+            config = dataclasses.replace(config, validation=dataclasses.replace(validation, size=size))
+        return _ConditioningBuilder(config, self._adapter, buckets)
 
     def from_user(self, prompt: str | None, image: str | None) -> _Conditioning:
         """Build the conditioning for a prompt and an image file that the user gave."""
@@ -124,7 +209,8 @@ class _ConditioningBuilder:
             info = video.probe(Path(image))
             return _Conditioning(prompt, image, self._clip(Path(image), (info.height, info.width), {}))
         except video.UnusableVideo as error:
-            raise UserError(f"validation.images: {image} cannot be used, as {error}.") from error
+            key = "validation.images" if image in self._config.validation.images else "A prompt's image"
+            raise UserError(f"{key}: {image} cannot be used, as {error}.") from error
 
     def from_dataset(self, item: DatasetItem) -> _Conditioning:
         """Build the conditioning from a clip's first caption and first frame."""

@@ -22,7 +22,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.frozen_experts import FrozenExperts
 from vidtune.evaluation.pipeline import Latents, StockPipeline
-from vidtune.evaluation.requests import SampleRequest
+from vidtune.evaluation.requests import SampleRequest, largest_buckets
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
@@ -59,7 +59,7 @@ class Sampler:
         self._config = config
         self._adapter = adapter
         self._dist = dist
-        self._pipeline = StockPipeline(adapter, config.validation, dist.device, progress)
+        self._pipeline = StockPipeline(adapter, dist.device, progress)
         # This is not the dataset's encoder, which may be in use for training.
         self._encoder = ModelEncoder.create(adapter, config, dist.device)
         # The recorded embeddings of each video that this rank samples.
@@ -92,7 +92,7 @@ class Sampler:
     def denoise(self, live: SyncedForward, rehearsal: bool = False, keep_going: bool = True) -> dict[int, Latents]:
         """Run the denoising loop for this rank's videos, and return the latents that this rank should decode, by index.
 
-        A rehearsal takes only a few steps of this rank's largest video, to find out early whether sampling fits.
+        A rehearsal takes only a few steps of this rank's largest videos, to find out early whether sampling fits.
         Without `keep_going`, the first failure is raised as a UserError.
         """
         experts = FrozenExperts(self._config, self._adapter, self._dist, live.compute, len(self.requests))
@@ -100,8 +100,8 @@ class Sampler:
         indices = list(self._embeddings)
         steps = None
         if rehearsal:
-            indices.sort(key=lambda index: self.requests[index].clip.pixels.numel())
-            indices = indices[-1:]
+            by_bucket = {self.requests[index].clip.bucket: index for index in indices}
+            indices = [by_bucket[bucket] for bucket in largest_buckets(by_bucket)]
             steps = _REHEARSAL_STEPS
 
         latents = {}
@@ -164,9 +164,8 @@ class Sampler:
 
     def _cache_key(self, index: int, store: SampleStore) -> str:
         request = self.requests[index]
-        validation = self._config.validation
         code = (_EMBEDDINGS_VERSION, diffusers.__version__, self._adapter.pipeline_class().__name__)
-        text = (request.video.prompt, validation.negative_prompt, validation.guidance)
+        text = (request.video.prompt, request.video.negative_prompt, request.video.guidance)
         frame = hashlib.sha256(request.clip.pixels[0].numpy().tobytes()).hexdigest()
         if self._adapter.optional_image and request.video.image is None:
             frame = "none"  # The black frame that stands in for it must not share the entry of a real black one.

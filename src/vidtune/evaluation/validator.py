@@ -18,7 +18,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.held_out import HeldOutLoss, describe_schedule
 from vidtune.evaluation.real_clips import save_real_clips
-from vidtune.evaluation.requests import plan_requests
+from vidtune.evaluation.requests import describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
@@ -174,7 +174,7 @@ def prepare_sampler(
     if not requests:
         return None
     sampler = Sampler(config, adapter, dist, requests)
-    console.say(f"Samples: {count} of {requests[0].clip.bucket}, {describe_schedule(settings.sample_every_steps)}")
+    console.say(f"Samples: {count} of {describe_sizes(requests)}, {describe_schedule(settings.sample_every_steps)}")
     if store.cache:
         store.share_identity(dist)
     sampler.prepare(store)
@@ -187,8 +187,6 @@ def prepare_sampler(
 def _give_up_sampling(settings: ValidationConfig, reason: str) -> None:
     """Refuse a run whose config asks for samples that cannot be made. If they are only the default, just warn."""
     if settings.asks_for_samples:
-        raise UserError(
-            f"{reason}\nIf memory ran out, lower validation.size or validation.frames. "
-            "validation.samples=0 trains without samples."
-        )
+        sizes = "the sizes of the prompts" if settings.prompt_settings else "validation.size or validation.frames"
+        raise UserError(f"{reason}\nIf memory ran out, lower {sizes}. validation.samples=0 trains without samples.")
     console.warn(f"this run will have no samples. {reason}")

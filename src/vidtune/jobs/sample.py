@@ -20,6 +20,7 @@ import torch
 
 from vidtune.checkpoint.format import Checkpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
+from vidtune.config.prompt_settings import REPLACED_KEYS
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_validation
 from vidtune.data import video
@@ -33,7 +34,7 @@ from vidtune.errors import UserError
 from vidtune.evaluation.denoisers import DenoiserLoader
 from vidtune.evaluation.parallelism import choose_parallelism, room_for_weights
 from vidtune.evaluation.pipeline import Latents
-from vidtune.evaluation.requests import SampleRequest, plan_requests
+from vidtune.evaluation.requests import SampleRequest, describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
@@ -108,7 +109,7 @@ def run(
 
         latents_by_model = []
         for name, selection in selections.items():
-            console.say(f"Sampling {len(requests)} of {requests[0].clip.bucket} from {name}")
+            console.say(f"Sampling {len(requests)} of {describe_sizes(requests)} from {name}")
             activity.note(f"sampling from {name}")
             latents_by_model.append(_denoise(loader, selection, sampler))
             free_memory()
@@ -176,7 +177,14 @@ def _plan_videos(
     samples = config.validation.samples or None
     if "prompts" in settings or "images" in settings:
         samples = None
-    validation = dataclasses.replace(config.validation, **{"samples": samples, **settings})
+    # A flag also replaces what a prompt sets for itself, and other prompts do not inherit that.
+    own_settings = [
+        {name: value for name, value in table.items() if REPLACED_KEYS[name] not in settings}
+        for table in ([] if "prompts" in settings else config.validation.prompt_settings)
+    ]
+    validation = dataclasses.replace(
+        config.validation, **{"samples": samples, "prompt_settings": own_settings, **settings}
+    )
     config = dataclasses.replace(config, validation=validation)
     try:
         resolve_validation(validation)

@@ -23,6 +23,7 @@ from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJ
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
 from vidtune.evaluation import frozen_experts
+from vidtune.evaluation.requests import largest_buckets
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
@@ -185,14 +186,20 @@ class Planner:
         validation = config.validation
         if not (validation.enabled and validation.sample_count(config.train.steps)):
             return []
-        frames = self.adapter.geometry().frames_within(validation.frames or self.bucket.frames)
         height, width = validation.size or (self.bucket.height, self.bucket.width)
-        bucket = Bucket(frames, height, width)
+        buckets = largest_buckets(
+            Bucket(
+                self.adapter.geometry().frames_within(own.get("frames") or validation.frames or self.bucket.frames),
+                own.get("height", height),
+                own.get("width", width),
+            )
+            for own in validation.prompt_settings or [{}]
+        )
 
         denoising = self._phase_between_steps("sampling", config)
         # The trace is of the training bucket, and is scaled to the size of the samples.
         traced_peak = self._inference_peak(config)
-        denoising.on_device("activations", traced_peak * math.prod(bucket) / math.prod(self.bucket), TRACED)
+        denoising.on_device("activations", traced_peak * math.prod(buckets[0]) / math.prod(self.bucket), TRACED)
         denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         if len(self.adapter.denoisers()) > 1:
             # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.
@@ -202,10 +209,14 @@ class Planner:
             denoising.on_device("the other expert, a block at a time in fp32", size, MODELLED)
         items = denoising.finish()
 
-        decoding = self._phase_between_steps("decoding samples", config)
-        self._add_components(decoding, config, ["vae"])
-        self._add_vae_activations(decoding, config, bucket, decoding=True)
-        return items + self._frozen_experts_on_host(config, items) + decoding.finish()
+        decodings = []
+        for bucket in buckets:
+            decoding = self._phase_between_steps("decoding samples", config)
+            self._add_components(decoding, config, ["vae"])
+            self._add_vae_activations(decoding, config, bucket, decoding=True)
+            decodings.append(decoding.finish())
+        largest = max(decodings, key=lambda phase: sum(item.size for item in phase))
+        return items + self._frozen_experts_on_host(config, items) + largest
 
     def _frozen_experts_on_host(self, config: Config, sampling: list[PlanItem]) -> list[PlanItem]:
         """Return the item for the other expert's weights, if the host has room for them beside the `sampling` items."""

@@ -94,6 +94,14 @@ class SampleVideo:
     image: str | None
     seed: int
     fps: float
+    # The indexes of earlier releases lack the rest.
+    frames: int | None = None
+    height: int | None = None
+    width: int | None = None
+    # For these two, None stands for the pipeline's own default.
+    inference_steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str = ""
 
 
 @dataclass(frozen=True)

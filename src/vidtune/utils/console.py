@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 from types import TracebackType
@@ -52,6 +52,13 @@ def alert(text: str) -> None:
 def warn(text: str) -> None:
     """Print `text` after "Warning: "."""
     say(f"Warning: {text}")
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drop the messages that this thread prints meanwhile."""
+    with _console.capture():
+        yield
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,0 +1,206 @@
+"""Reads `validation.prompts_file`: lines of text with flags, or the JSON, TOML and CSV files of other trainers.
+
+Every format is first turned into one record for each prompt, whose fields have the names that the file gives them.
+"""
+
+import csv
+import io
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from vidtune.config.prompt_settings import checked_setting
+from vidtune.errors import UserError
+from vidtune.utils.files import absolute_path
+from vidtune.utils.text import Decoder
+
+MAX_PROMPT_FILE_BYTES = 2**25
+
+# What other trainers call the prompt and each setting, as a field or as a flag. Of two names, the earlier one wins.
+_TEXT_NAMES = ("prompt", "caption", "text", "prompts", "captions")
+_SETTING_NAMES = {
+    "height": ("h", "height"),
+    "width": ("w", "width"),
+    "frames": ("f", "frames", "num_frames", "frame_count", "video_length"),
+    "seed": ("d", "seed"),
+    "inference_steps": ("s", "steps", "inference_steps", "num_inference_steps", "sample_steps"),
+    "guidance": ("l", "cfg", "cfg_scale", "guidance", "guidance_scale"),
+    "negative_prompt": ("n", "neg", "negative", "negative_prompt"),
+    "image": ("i", "image", "image_path", "input_image", "ref", "ctrl_img", "video_path"),
+}
+_FLAG = re.compile(r"(?:^|\s)--([A-Za-z][\w-]*)(?:\s+|=|$)")
+# Word processors turn the two hyphens of a flag into a dash.
+_DASH_OF_A_FLAG = re.compile(r"(?<=\s)[\u2013\u2014](?=[whfdsl]\s+\d|n\s)")
+
+# Where a prompt is in its file, for messages, and its fields.
+_Record = tuple[str, dict[str, Any]]
+
+
+class PromptFile(NamedTuple):
+    """The prompts in a file, the settings of each, and the names of the flags and fields that cannot be applied."""
+
+    prompts: list[str]
+    settings: list[dict[str, Any]]
+    unused: list[str]
+
+
+def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
+    """Read a file of prompts, whose suffix decides its format. Raises UserError for a value that cannot be read."""
+    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
+        raise UserError(f"{path} is past the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
+    found = PromptFile([], [], [])
+    unused: dict[str, None] = {}
+    for place, fields in _records(decoder.read(path), path):
+        where = f"{path}, {place}"
+        fields = {name: value for name, value in fields.items() if value not in (None, "")}
+        name = _find(fields, _TEXT_NAMES)
+        text, flags = _split_flags(fields.pop(name), where) if name and isinstance(fields[name], str) else ("", {})
+        if not text:
+            raise UserError(f"{where}, has no prompt. Give it one text, which a field must call prompt or caption.")
+        settings = _take_settings(fields, where) | _take_settings(flags, where)
+        if "image" in settings:
+            settings["image"] = _locate_image(settings["image"], path)
+        found.prompts.append(text)
+        found.settings.append(settings)
+        unused |= dict.fromkeys(map(str, [*fields, *flags]))
+    if not found.prompts:
+        raise UserError(f"{path} is empty. Write one prompt on each line.")
+    return found._replace(unused=list(unused))
+
+
+def _split_flags(line: str, where: str) -> tuple[str, dict[str, str]]:
+    """Return the text of a line such as `a kite --w 832 --n blurry`, and its flags by name."""
+    text, *rest = _FLAG.split(_DASH_OF_A_FLAG.sub("--", line))
+    flags: dict[str, str] = {}
+    for name, value in zip(rest[::2], rest[1::2], strict=True):
+        flag = f"--{name}"
+        is_known = any(_find({flag: value}, names) for names in _SETTING_NAMES.values())
+        if not (flags or is_known or len(name) <= 2 or value[:1].isdigit()):
+            text += f" {flag} {value}"  # This is prose, as in "a kite --slowly rising".
+        elif flag in flags and is_known:
+            raise UserError(f"{where}, has {flag} twice. Remove one, or put each prompt on its own line.")
+        else:
+            flags[flag] = value.strip()
+    return text.strip(), flags
+
+
+def _take_settings(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    """Remove the fields or flags that are settings from `fields`, and return them under vidtune's names."""
+    settings = {}
+    # Only musubi-tuner writes frame_count, and its guidance_scale is the embedded guidance of distilled models.
+    other_meaning = "guidance_scale" if "frame_count" in fields else None
+    for setting, names in _SETTING_NAMES.items():
+        if name := _find(fields, tuple(name for name in names if name != other_meaning)):
+            settings[setting] = checked_setting(setting, fields.pop(name), f"{where}: {name}")
+    return settings
+
+
+def _find(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """Return the field that has the earliest of `names`, whatever its case and its separators."""
+    by_letters = {re.sub(r"[\W_]", "", str(field)).lower(): field for field in fields}
+    return next((by_letters[key] for name in names if (key := name.replace("_", "")) in by_letters), None)
+
+
+def _locate_image(written: str, prompt_file: Path) -> str:
+    """Return an image's path. Other trainers start from the working folder, so the file's own is tried second."""
+    name = written.strip().strip("\"'").replace("\\", "/")
+    candidates = (absolute_path(name), prompt_file.parent / name)
+    return str(next((path for path in candidates if path.exists()), candidates[0]))
+
+
+# The formats.
+
+
+def _records(text: str, path: Path) -> Iterator[_Record]:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _csv_records(text, path)
+    try:
+        if suffix == ".toml":
+            return _document_records(tomllib.loads(text), path)
+        if suffix in (".yaml", ".yml"):
+            return _document_records(yaml.safe_load(text), path)
+        # A prompt may begin with a bracket too, as in "[wide shot] a kite".
+        if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', text):
+            return _document_records(_parse_json(text), path)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be parsed: {' '.join(str(error).split())}. Fix that place.") from error
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    return ((f"line {number}", {"prompt": line}) for number, line in lines if line and not line.startswith("#"))
+
+
+def _parse_json(text: str) -> Any:
+    """Return the value in a JSON file, or the list of values in a JSONL file. People give either the other's suffix."""
+    values, position = [], 0
+    parser, start_of_value = json.JSONDecoder(strict=False), re.compile(r"\S")
+    while start := start_of_value.search(text, position):
+        value, position = parser.raw_decode(text, start.start())
+        values.append(value)
+    return values[0] if len(values) == 1 else values
+
+
+def _document_records(document: Any, path: Path) -> Iterator[_Record]:
+    items, defaults = _items_and_defaults(document)
+    if not isinstance(items, list):
+        raise UserError(f'{path} holds no list of prompts, such as [{{"prompt": "a kite rises", "seed": 7}}].')
+    for number, item in enumerate(items, start=1):
+        yield f"prompt {number}", defaults | (item if isinstance(item, dict) else {"prompt": item})
+
+
+def _items_and_defaults(document: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the list of prompts in a JSON, TOML or YAML document, and the fields that apply to all of them."""
+    if not isinstance(document, dict):
+        return document, {}
+    name = _find(document, _TEXT_NAMES)
+    if name and isinstance(document[name], dict):  # [prompt] and its [[prompt.subset]] tables.
+        return _items_and_defaults({key: value for key, value in document.items() if key != name} | document[name])
+    lists = [key for key, value in document.items() if isinstance(value, list) and value]
+    of_prompts = [key for key in lists if key == name or isinstance(document[key][0], dict)]
+    if not (of_prompts or name):
+        of_prompts = [key for key in lists if isinstance(document[key][0], str)]
+    if len(of_prompts) == 1:  # {"data": [...]}
+        return document[of_prompts[0]], {key: value for key, value in document.items() if key not in of_prompts}
+    if name and not of_prompts:
+        return [document], {}
+    if {type(value) for value in document.values()} in ({str}, {dict}):  # {"short name": "a kite rises", ...}
+        return list(document.values()), {}
+    return None, {}
+
+
+def _csv_records(text: str, path: Path) -> Iterator[_Record]:
+    """Yield the rows below the first one that names a column of prompts. That row also shows the delimiter."""
+    lines = io.StringIO(text).readlines()
+    headers = (
+        (number, delimiter, [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])])
+        for number, line in enumerate(lines[:30], start=1)
+        for delimiter in ",;\t|"
+    )
+    found = next((header for header in headers if _find(dict.fromkeys(header[2]), _TEXT_NAMES)), None)
+    if found is None:
+        raise UserError(f"{path} has no column called prompt, caption or text. Name one so in its first line.")
+    skipped, delimiter, header = found
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
+    width = max(index + 1 for index, name in enumerate(header) if name)
+    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            place, cells = f"line {skipped + reader.line_num}", [cell.strip() for cell in row]
+            if any(cells[width:]):
+                raise UserError(
+                    f"{path}, {place}, has more cells than its header. "
+                    f"Put double quotes around any prompt that holds {delimiter!r}."
+                )
+            # Files that were joined repeat their header, and pandas writes its index under an empty name.
+            if any(cells) and cells != header and not cells[0].startswith("# "):
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {skipped + reader.line_num}, has a quote out of place ({error}). "
+            'Write a quote inside a prompt as "".'
+        ) from error
