@@ -1,6 +1,7 @@
 """Decides which videos to sample: from the user's prompts and first frames, or else from clips of the dataset."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from vidtune.config.prompt_settings import REPLACED_KEYS
@@ -21,6 +23,9 @@ from vidtune.runs.records import SampleVideo
 from vidtune.types import Bucket, Clip
 from vidtune.utils import console
 from vidtune.utils.console import printable
+
+# Decodes a first frame at a height and width, as uint8 [1, H, W, 3].
+_FrameReader = Callable[[tuple[int, int]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -207,7 +212,8 @@ class _ConditioningBuilder:
             return _Conditioning(prompt, None, self._clip(None, self._size, {}))
         try:
             info = video.probe(Path(image))
-            return _Conditioning(prompt, image, self._clip(Path(image), (info.height, info.width), {}))
+            read = functools.partial(video.read, Path(image), [0])
+            return _Conditioning(prompt, image, self._clip(read, (info.height, info.width), {}))
         except video.UnusableVideo as error:
             key = "validation.images" if image in self._config.validation.images else "A prompt's image"
             raise UserError(f"{key}: {image} cannot be used, as {error}.") from error
@@ -225,17 +231,18 @@ class _ConditioningBuilder:
             raise UserError("Pre-encoded shards hold no first frames to sample from. Set validation.images.")
         metadata = {key: value for key, value in entry.metadata.items() if key in adapter.metadata_keys}
         try:
-            return _Conditioning(prompt, str(entry.path), self._clip(entry.path, item.bucket[1:], metadata))
+            read = functools.partial(item.read, item.times(0, 1))
+            return _Conditioning(prompt, entry.name, self._clip(read, item.bucket[1:], metadata))
         except video.UnusableVideo as error:
             raise UserError(
-                f"{printable(entry.path)} cannot be sampled from, as {error}. Set validation.images."
+                f"{printable(entry.name)} cannot be sampled from, as {error}. Set validation.images."
             ) from error
 
-    def _clip(self, media: video.Media | None, source_size: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
-        """Repeat the first frame of `media`, or a black one, to fill the longest bucket that suits `source_size`."""
+    def _clip(self, read: _FrameReader | None, source_size: Sequence[int], metadata: Mapping[str, Any]) -> Clip:
+        """Repeat the frame that `read` gives, or a black one, to fill the longest bucket that suits `source_size`."""
         height, width = self._size if self._size_is_fixed else source_size
         bucket = self._buckets.choose(sys.maxsize, height, width)
         assert isinstance(bucket, Bucket)
         size = (bucket.height, bucket.width)
-        frame = torch.from_numpy(video.read(media, [0], size)) if media else torch.zeros(1, *size, 3, dtype=torch.uint8)
+        frame = torch.from_numpy(read(size)) if read else torch.zeros(1, *size, 3, dtype=torch.uint8)
         return Clip(frame.expand(*bucket, 3), self._fps, metadata)
