@@ -39,6 +39,7 @@ from vidtune.config.ranges import (
 DTYPES = ("fp32", "bf16", "fp16")
 QUANTIZED = ("fp8", "nf4")
 SOURCES = ("demo", "folder", "manifest", "webvid", "webdataset")
+RANGE_UNITS = ("seconds", "milliseconds", "frames", "ignore")
 _DEFAULT_SAMPLE_COUNT = 2
 
 
@@ -369,13 +370,20 @@ class DataConfig:
         "looks for the usual names.",
         example="prompt",
     )
+    range_unit: str | None = setting(
+        None,
+        "What the ranges in a manifest count. With null, their columns' names and values must tell. `ignore` trains "
+        "on whole files.",
+        example="frames",
+        choices=RANGE_UNITS,
+    )
     caption_suffix: str | None = setting(
         None, "The extension of caption files. Null means `.txt` or `.caption`.", example=".cap"
     )
     encoding: str | None = setting(
         None,
-        "The code page of captions and manifests that are not in UTF-8 or UTF-16. With null, Windows-1252 is read with "
-        "a notice.",
+        "The code page of captions and manifests that are not in UTF-8 and have no byte-order mark. With null, such a "
+        "file stops the job.",
         example="shift_jis",
     )
     conventions: bool = setting(
@@ -398,8 +406,8 @@ class DataConfig:
         None,
         "Several datasets to train on together, in place of `data.path`. Each entry has a `path`, and a `weight` that "
         "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
-        "`caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` of its own. Tar shards "
-        "mix only with other tar shards.",
+        "`range_unit`, `caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` of its own. "
+        "Tar shards mix only with other tar shards.",
         example="[{path:cats,weight:3},{path:dogs}]",
         limit=VAST,
     )
