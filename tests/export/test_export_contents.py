@@ -73,10 +73,10 @@ def test_an_export_says_whether_it_needs_its_base(jobs, folder_of, tmp_path, cap
     out = jobs.export(run, kind)
     shutil.rmtree(base)
     assert find_damage(out) is None
-    for text in (capsys.readouterr().out, (out / "README.md").read_text()):
+    for text, name in ((capsys.readouterr().out, str(base)), ((out / "README.md").read_text(), "` base `")):
         (sentence,) = [line for line in text.splitlines() if "self-contained" in line]
         assert ("is self-contained" in sentence) == (kind == "merged")
-        assert (str(base) in sentence and "--format merged" in sentence) == (kind != "merged")
+        assert (name in sentence and "--format merged" in sentence) == (kind != "merged")
     if kind == "merged":
         assert diffusers.DiffusionPipeline.from_pretrained(out).vae
 

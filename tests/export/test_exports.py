@@ -17,9 +17,10 @@ from vidtune.utils.modules import CPU, relative_error
 LORA = ("select=lora", "select.rank=8", "select.alpha=2", "optim.lr=3e-2", "train.steps=3")
 
 
-def follow_the_card(folder, monkeypatch):
-    """Runs the lines that the model card gives, in fp32."""
+def follow_the_card(folder, monkeypatch, base=None):
+    """Runs the lines that the model card gives, in fp32, with the base's folder in place of its placeholder."""
     code = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    code = code.replace(f"path/to/{base.name}", str(base)) if base else code
     monkeypatch.chdir(folder)
     exec(re.sub(r"torch\.b?float16", "torch.float32", code), names := {})
     return names["pipe"]
@@ -43,6 +44,7 @@ def output_of(pipe, adapter):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:::peft.*")
 def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypatch, miniature, extra, kinds):
     job, model, _ = jobs.live(miniature, *LORA, *extra)
     live = predict_fixed_input(model, job.adapter, CPU)
@@ -50,7 +52,7 @@ def test_a_lora_gives_the_live_output_in_every_format(jobs, folder_of, monkeypat
     assert relative_error(base, live) > 0.01
     assert {path.name for path in job.run.export_dir.iterdir()} == {"pytorch_lora_weights.safetensors", "README.md"}
     for kind in kinds:
-        pipe = follow_the_card(jobs.export(job.run, kind), monkeypatch)
+        pipe = follow_the_card(jobs.export(job.run, kind), monkeypatch, folder_of(miniature))
         assert relative_error(output_of(pipe, job.adapter), live) < 1e-5, kind
 
 
@@ -74,7 +76,7 @@ def test_half_precision_training_exports_frozen_weights_unrounded(jobs, folder_o
 
 
 @pytest.mark.slow
-def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
+def test_comfyui_files_have_wans_original_names(jobs, folder_of, monkeypatch):
     lora = load_file(jobs.export(jobs.train("wan_t2v", *LORA), "comfyui") / "comfyui_lora.safetensors")
     assert {
         "diffusion_model.blocks.0.self_attn.o.lora_A.weight",
@@ -85,7 +87,7 @@ def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
     folder = jobs.export(job.run, "comfyui")
     names = load_file(folder / "comfyui_model.safetensors").keys()
     assert {"blocks.0.norm3.weight", "blocks.0.cross_attn.k_img.bias", "head.modulation", "img_emb.proj.4.bias"} < names
-    reloaded = output_of(follow_the_card(folder, monkeypatch), job.adapter)
+    reloaded = output_of(follow_the_card(folder, monkeypatch, folder_of("wan_i2v")), job.adapter)
     assert relative_error(reloaded, predict_fixed_input(model, job.adapter, CPU)) < 1e-5
 
 
@@ -94,12 +96,13 @@ def test_comfyui_files_have_wans_original_names(jobs, monkeypatch):
     [
         ("cogvideox_t2v", "select.rank=2", "comfyui", "does not know CogVideoX's key names"),
         ("wan_t2v", "select.dora=true", "comfyui", "DoRA"),
+        pytest.param("wan_i2v", "select.dora=true", "diffusers", "add_k_proj", marks=pytest.mark.exhaustive),
         ("wan_t2v", "select.modules=[proj_out]", "diffusers", "trained in full"),
     ],
 )
 @pytest.mark.slow
 def test_what_a_format_cannot_express_is_refused(jobs, miniature, extra, kind, message):
-    run = jobs.train(miniature, "select=lora", extra)
+    run = jobs.train(miniature, "select=lora", extra, "run.export=false")
     with pytest.raises(vidtune.UserError, match=f"{message}.*--format merged"):
         jobs.export(run, kind)
 

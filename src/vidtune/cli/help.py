@@ -115,10 +115,12 @@ VERBS = {
     "export": VerbHelp(
         "Write the weights of a run's checkpoint for diffusers or ComfyUI",
         "Write the weights of a run's checkpoint as a LoRA file, a diffusers pipeline or a ComfyUI file, and verify "
-        "them by reading them back. It needs only a CPU, whichever strategy trained the run.",
+        "them by reading them back. It needs only a CPU, whichever strategy trained the run. It can also average "
+        "checkpoints, set the strength, cut a LoRA's rank and write half precision, in that order.",
         (
             "vidtune export runs/first --format merged --out merged",
             "vidtune export runs/first --best --format comfyui",
+            "vidtune export runs/first --average 2 --strength 0.8 --rank 16 --dtype bf16",
             "vidtune export runs/first --format merged model.path=/mnt/wan",
         ),
     ),

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 from vidtune.cli import config_verbs
 from vidtune.cli.help import verb_parser
+from vidtune.config.schema import DTYPES
 from vidtune.config.search import outside_dirs
-from vidtune.launch import launcher, sampling
-from vidtune.launch.stored_run import choose_checkpoint, config_to_resume, no_run_folder
+from vidtune.launch import exporting, sampling
+from vidtune.launch.stored_run import config_to_resume
 from vidtune.reporting.page import write_report
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
-# The keys that have an effect on an export. An override of any other is refused.
-_EXPORT_KEYS = ("model",)
 _CHECKPOINT_HELP = "a run folder, which stands for its newest intact checkpoint, or the folder of one checkpoint in it"
 
 
@@ -118,7 +117,7 @@ def _sample(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=absolute_path, help=_CHECKPOINT_HELP)
+    parser.add_argument("run", type=absolute_path, help=f"{_CHECKPOINT_HELP}; several checkpoints are averaged")
     _add_checkpoint_flags(parser)
     parser.add_argument(
         "--format",
@@ -135,25 +134,47 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         help="export the moving average of the weights, or the trained weights themselves (default: ema, if the run "
         "has one)",
     )
+    parser.add_argument("--average", type=int, metavar="N", help="average the run's N newest checkpoints")
+    parser.add_argument(
+        "--strength",
+        type=float,
+        metavar="S",
+        help="multiply the change that training made to the weights by S (default: 1)",
+    )
+    parser.add_argument(
+        "--rank",
+        type=int,
+        metavar="N",
+        help="cut the LoRA to this rank by SVD, and measure what that costs in held-out loss",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="the dtype in which to write the LoRA or the denoiser (default: nothing is rounded)",
+    )
     parser.add_argument(
         "--out",
         type=absolute_path,
         metavar="DIR",
-        help="a new or empty folder for the export (default: export or export-FORMAT in the run folder)",
+        help="a new or empty folder for the export (default: export in the run folder, followed by the options, as in "
+        "export-comfyui-rank-16)",
     )
 
 
 def _export(options: argparse.Namespace) -> dict[str, Any]:
-    run, checkpoint, config = choose_checkpoint(
-        "export", options.run, options.best, options.overrides, options.config_dir, _EXPORT_KEYS
+    return exporting.export(
+        options.run,
+        options.overrides,
+        best=options.best,
+        format=options.format,
+        weights=options.weights,
+        average=options.average,
+        strength=options.strength,
+        rank=options.rank,
+        dtype=options.dtype,
+        out=options.out,
+        config_dirs=options.config_dir,
     )
-    out = options.out
-    if out is None:
-        if run is None:
-            raise no_run_folder(checkpoint)
-        out = run.dir / (f"export-{options.format}" if options.format else "export")
-    arguments = {"checkpoint": checkpoint, "format": options.format, "weights": options.weights, "out": str(out)}
-    return launcher.run_job("export", config, options.config_dir, **arguments)
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,17 @@
 
 import re
 
+from vidtune.config.schema import DataConfig
+from vidtune.config.validate_data import datasets
+
 # ai-toolkit's captions mark the place of the trigger word with one of these.
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.IGNORECASE)
+
+
+def trigger_words(data: DataConfig) -> list[str]:
+    """Return the trigger words of a run's datasets, without repeats. Each entry of `data.mix` may have its own."""
+    words = ((dataset.trigger or "").strip() for dataset, _ in datasets(data))
+    return list(dict.fromkeys(filter(None, words)))
 
 
 def with_trigger(text: str, trigger: str | None) -> str:

@@ -1,13 +1,17 @@
-"""Loads the denoisers for `vidtune sample`, through the same wrappers and backends as training."""
+"""Loads the denoisers for inference, through the same wrappers and backends as training."""
 
 import copy
 import dataclasses
 
+import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vidtune.config.schema import Config
 from vidtune.denoiser.attention import Kernel
 from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.lora import adapter_parameters
 from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import backend_class, create_backend
@@ -19,6 +23,7 @@ from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.utils import console
+from vidtune.utils.host_memory import free_memory
 
 
 class DenoiserLoader:
@@ -59,11 +64,33 @@ class DenoiserLoader:
         self._videos = videos
         self._fits = fits
         self._context = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
+        self._keeps_model = False
+        self._in_use: SyncedForward | None = None
+        # The denoiser that was loaded last and the names of its trained tensors, if `use` can overwrite those.
+        self._writable: tuple[MetaDenoiser, list[str]] | None = None
         self._is_sharded = backend_class(config).shards_parameters(config)
         self.is_collective = dist.world_size > 1 and (self._is_sharded or dist.cp_size > 1)
         create_backend(config, dist, precision)  # This refuses a strategy that does not suit the number of ranks.
         if precision.quantized:
             quantizer(precision.quantized)  # This refuses the job if the quantization library is missing.
+
+    def use(self, selection: Selection) -> SyncedForward:
+        """Like `load`, but keep the model, so that the next call has only to overwrite its trained tensors.
+
+        That works for the checkpoints of one run at any strength, and for the base model after them. For other weights
+        the model is loaded again, so drop the previous result before each call, and call `release` after the last.
+        """
+        if not (self._in_use and self._overwrite(selection)):
+            self.release()
+            self._keeps_model = True
+            self._in_use = self.load(selection)
+        return self._in_use
+
+    def release(self) -> None:
+        """Free the model that `use` has kept."""
+        self._keeps_model = False
+        self._in_use = self._writable = None
+        free_memory()
 
     def load(self, selection: Selection) -> SyncedForward:
         """Load the adapter's denoiser with the weights in `selection`, and any other expert. All ranks must call it."""
@@ -88,6 +115,29 @@ class DenoiserLoader:
         in_step = dist if self._is_sharded else DistContext(dist.device)
         return SyncedForward(model, adapter, in_step, self._precision.compute, experts)
 
+    @torch.no_grad()
+    def _overwrite(self, selection: Selection) -> bool:
+        """Give the loaded denoiser the values in `selection`, and return False if it cannot hold them."""
+        if not self._writable:
+            return False
+        meta, names = self._writable
+        loaded = meta.selection
+        has_same_layers = (selection.parameters, selection.lora) == (loaded.parameters, loaded.lora)
+        # The values that training began with are the base model, but a DoRA's are so only to rounding.
+        is_base = not (selection.parameters or selection.lora or (loaded.lora and loaded.lora.dora))
+        if not (has_same_layers or is_base):
+            return False
+        meta.selection = dataclasses.replace(loaded, initial=selection.initial)
+        for module in meta.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # The outermost unit stays gathered after a forward pass.
+        for name in names:
+            parameter, value = meta.model.get_parameter(name), meta.value(name)
+            if isinstance(parameter, DTensor):
+                value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            parameter.copy_(value)
+        return True
+
     def _host_has_room(self, names: list[str]) -> bool:
         """Return whether every node has room for its ranks' copies of these models. This is a collective call."""
         config, dist = self._config, self._dist
@@ -106,13 +156,22 @@ class DenoiserLoader:
         adapter = copy.copy(self._adapter)
         adapter.denoiser = name
         meta = MetaDenoiser.create(adapter, selection, precision)
+        trained = [key for key, parameter in meta.model.named_parameters() if parameter.requires_grad]
         # Block swap and quantization take only frozen weights. Where a run trained a LoRA or some of the layers, those
         # stay out of the quantization, as they did in training.
         if not (precision.quantized and (selection.lora or meta.quantizable())):
             meta.model.requires_grad_(False)
+        if config.memory.stream_frozen and not from_disk:
+            # A LoRA is small enough to stay on the device, as it did in training, where `use` can overwrite it.
+            for parameter in adapter_parameters(meta.model).values():
+                parameter.requires_grad_(True)
         parallelize(meta, config, dist.device, self._kernel, self._context, dict.fromkeys(meta.blocks, "none"))
 
-        if dist.dp_rank >= self._videos and not self._is_sharded:
+        is_idle = dist.dp_rank >= self._videos and not self._is_sharded
+        if self._keeps_model and name == self._adapter.denoiser:
+            packed = selection.parameters and (precision.quantized or config.memory.stream_frozen)
+            self._writable = None if packed or (swapped and from_disk) else (meta, [] if is_idle else trained)
+        if is_idle:
             return meta.model  # This rank has no video and holds no shard, so it never calls the model.
         if swapped and from_disk:
             load_blocks_on_demand(meta.model, meta.blocks, meta.value, dist.device)

@@ -1,20 +1,22 @@
 """Exports a checkpoint: writes it in one of the formats, reloads it, and keeps it only if it predicts the same."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from vidtune.checkpoint.format import EMA, Checkpoint
+from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
-from vidtune.data.cache import stable_hash
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import DTYPES, Precision
+from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
-from vidtune.export.contents import CARD, ExportSource, file_sizes, find_damage, read_source
+from vidtune.export.contents import CARD, file_sizes, find_damage, read_source
 from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
 from vidtune.export.model_card import advice_for_comfyui, describe_dependence, model_card
+from vidtune.export.trained import TrainedWeights
 from vidtune.memory.block_swap import load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.runs.folder import Run, step_name
@@ -37,16 +39,17 @@ def export_last(config: Config, adapter: Adapter, run: Run) -> None:
     checkpoint = Checkpoint.open(run.checkpoints[-1])
     out = run.export_dir
     try:
+        trained = TrainedWeights.of(checkpoint)
         if not is_vacant(out):
             earlier = read_source(out)
             if earlier and (damage := find_damage(out)):
                 set_aside_export(out, damage=damage)
-            elif earlier == _source_of(checkpoint, None):
+            elif earlier == trained.source:
                 console.say(f"Step {checkpoint.step} is already exported to {out}")
                 return
             else:
                 set_aside_export(out, step=earlier.step if earlier else None)
-        export_checkpoint(config, adapter, checkpoint, None, out)
+        export_weights(config, adapter, trained, None, out, run.dir)
     except Exception as error:
         error.add_note(f"Training is complete and saved. To export it: vidtune export {shlex.quote(str(run.dir))}")
         raise
@@ -69,51 +72,57 @@ def set_aside_export(folder: Path, step: int | None = None, damage: str | None =
     console.say(f"The earlier export{state} is kept as {moved}")
 
 
-def export_checkpoint(
-    config: Config, adapter: Adapter, checkpoint: Checkpoint, name: str | None, out: Path, weights: str | None = None
+def export_weights(
+    config: Config,
+    adapter: Adapter,
+    trained: TrainedWeights,
+    name: str | None,
+    out: Path,
+    run_dir: Path,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """Export a checkpoint with `write_export`, and tell the user how to load the result."""
-    activity.note(f"exporting step {checkpoint.step}")
-    export, verdict = write_export(config, adapter, checkpoint, name, out, weights)
-    subject = f"step {checkpoint.step}"
-    if checkpoint.stem_for(weights) == EMA:
-        subject = f"the EMA of {subject}"
-    console.say(f"Exported {subject} to {out}\n{verdict}")
+    """Export weights of the run in `run_dir` with `write_export`, and tell the user how to load the result."""
+    activity.note(f"exporting {trained.describe()}")
+    export, verdict = write_export(config, adapter, trained, name, out, dtype)
+    console.say("\n".join([f"Exported {trained.describe()} to {out}", *trained.notes, verdict]))
     if adapter.parts.is_random and not export.self_contained:
-        command = f"vidtune export {shlex.quote(str(checkpoint.folder.parents[1]))} --format merged"
+        command = f"vidtune export {shlex.quote(str(run_dir))} --format merged"
         console.say(f"Its base has random weights that are stored nowhere. For a pipeline that loads:\n\n    {command}")
     else:
         console.say(describe_dependence(export, adapter.parts.origin))
-        if advice := advice_for_comfyui(export):
+        if advice := advice_for_comfyui(config, export):
             console.say(advice)
-        usage = export.usage(str(out), _inference_dtype(config))
+        if trigger := export.metadata.get("trigger"):
+            console.say(console.printable(f"Its prompts need the trigger: {trigger}"))
+        usage = export.usage(str(out), export.base_source(), _inference_dtype(config))
         console.say("Load it with:\n\n" + "\n".join(f"    {line}" for line in usage))
 
 
 def write_export(
     config: Config,
     adapter: Adapter,
-    checkpoint: Checkpoint,
+    trained: TrainedWeights,
     name: str | None,
     out: Path,
-    weights: str | None = None,
+    dtype: torch.dtype | None = None,
     device: torch.device | None = None,
 ) -> tuple[ExportFormat, str]:
     """Write an export and its model card. Nothing appears at `out` unless it reloads and matches the trained model.
 
     Args:
         config: The run's config.
-        adapter: The adapter around the base model that the checkpoint was trained from.
-        checkpoint: The checkpoint to export.
+        adapter: The adapter around the base model that the weights were trained from.
+        trained: The weights to export.
         name: The value of `--format`, or None for the default.
         out: The folder to write. It must not exist, or be empty.
-        weights: The value of `--weights`, which chooses between the trained weights and their EMA.
+        dtype: The dtype to write the LoRA or the denoiser in, or None to round nothing.
         device: Where to compare the two models. The default is the GPU if there is one.
 
     Returns:
-        The format that was written, and a sentence that gives the result of the comparison.
+        The format that was written, and sentences that give the result of the comparison.
     """
-    export = choose_format(name, adapter, checkpoint.selection(weights))
+    export = choose_format(name, adapter, trained.selection)
+    export = dataclasses.replace(export, dtype=dtype, metadata=trained.metadata(config, adapter))
     with Output(out, "--out").writing_folder() as draft:
         remedy = "Free some space there, or choose another place with --out."
         if export.self_contained:
@@ -121,8 +130,8 @@ def write_export(
         require_space(out, export.least_bytes(), "At the least, the export", remedy)
         export.write(draft)
         verdict = _verify(export, draft, device)
-        usage = export.usage(".", _inference_dtype(config))
-        card = model_card(config, export, _source_of(checkpoint, weights), file_sizes(draft), usage, verdict)
+        usage = export.usage(".", export.base_source(for_sharing=True), _inference_dtype(config))
+        card = model_card(config, export, trained, file_sizes(draft), usage, verdict)
         (draft / CARD).write_text(card, encoding="utf-8")
     return export, verdict
 
@@ -139,19 +148,42 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
         use_gpu = torch.cuda.is_available() and not isinstance(export, ComfyModelFormat)
         device = torch.device("cuda") if use_gpu else CPU
 
-    trained = MetaDenoiser.create(adapter, export.trained, Precision())
-    load_blocks_on_demand(trained.model, trained.blocks, trained.value, device)
-    expected = predict_fixed_input(trained.model, adapter, device)
-    del trained
-    free_memory()
+    expected = _predict_with(export.trained, adapter, device)
+    reloaded = predict_fixed_input(export.reload(folder, device), adapter, device)
+    if export.dtype in (None, torch.float32):
+        return f"Reloaded, it matches the trained model to a relative error of {_require_same(reloaded, expected):.0e}."
 
-    error = relative_error(predict_fixed_input(export.reload(folder, device), adapter, device), expected)
+    # A tolerance that allowed for half precision would let a wrong scale through. So the values are checked before they
+    # are rounded, and the files are checked against the rounded values.
+    _require_same(_predict_with(dataclasses.replace(export, dtype=None).stored(), adapter, device), expected)
+    error = _require_same(reloaded, _predict_with(export.stored(), adapter, device))
+    rounding = relative_error(reloaded, expected)
+    training = relative_error(_predict_with(Selection([]), adapter, device), expected)
+    return (
+        f"Reloaded, it matches the rounded weights to a relative error of {error:.0e}. Rounding them to "
+        f"{str(export.dtype).removeprefix('torch.')} moves the prediction by {rounding:.1e}, where training moved it "
+        f"by {training:.1e}."
+    )
+
+
+def _predict_with(selection: Selection, adapter: Adapter, device: torch.device) -> torch.Tensor:
+    meta = MetaDenoiser.create(adapter, selection, Precision())
+    load_blocks_on_demand(meta.model, meta.blocks, meta.value, device)
+    prediction = predict_fixed_input(meta.model, adapter, device)
+    del meta
+    free_memory()
+    return prediction
+
+
+def _require_same(prediction: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the relative error between two predictions, and raise unless fp32 rounding explains it."""
+    error = relative_error(prediction, expected)
     if not error <= TOLERANCE:  # Written this way so that NaN fails.
         raise UserError(
             f"The export, reloaded, differs from the trained model by {error:.1e}, so it was not kept.\n"
             "No checkpoint is affected. Try `vidtune export` with --format merged."
         )
-    return f"Reloaded, it matches the trained model to a relative error of {error:.0e}."
+    return error
 
 
 @torch.no_grad()
@@ -173,12 +205,6 @@ def predict_fixed_input(model: nn.Module, adapter: Adapter, device: torch.device
     # TF32 convolutions would use up the whole tolerance.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return adapter.predict(model.eval(), inputs, noisy.shape).float().cpu()
-
-
-def _source_of(checkpoint: Checkpoint, weights: str | None) -> ExportSource:
-    stem = checkpoint.stem_for(weights)
-    checksums = [checksum for file, checksum in checkpoint.sums.items() if file.startswith(stem)]
-    return ExportSource(checkpoint.step, stem, stable_hash(checksums))
 
 
 def _inference_dtype(config: Config) -> torch.dtype:

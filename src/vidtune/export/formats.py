@@ -1,9 +1,10 @@
 """The export formats: what each can hold, how it is written, and how a user loads it."""
 
+import dataclasses
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,8 +16,9 @@ from vidtune.denoiser.build import open_on_demand
 from vidtune.denoiser.lora import FILE_NAME, Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
+from vidtune.export.local_paths import is_local, public_name_of, remove_from_configs
 from vidtune.export.lora import COMFYUI_LORA, load_lora, write_comfyui_lora, write_lora
-from vidtune.loading.parts import LazyWeights, Weights
+from vidtune.loading.parts import LazyWeights, Weights, cast_weights, weights_stem
 from vidtune.loading.pretrained import FolderParts
 from vidtune.models.adapter import Adapter
 from vidtune.utils.tensor_files import stream_tensors, write_shards
@@ -25,7 +27,6 @@ COMFYUI_MODEL = "comfyui_model.safetensors"
 # Where the instructions expect a base model that diffusers can load only once `--format base` has written it.
 WRITTEN_BASE = "base"
 _IMPORTS = "import diffusers, torch"
-_WEIGHTS_STEM = "diffusion_pytorch_model"
 
 
 @dataclass
@@ -35,16 +36,27 @@ class ExportFormat(ABC):
     Attributes:
         adapter: The adapter around the base model.
         trained: What was trained. Its `initial` holds the checkpoint's tensors.
+        dtype: The dtype in which to write the LoRA or the denoiser. With None, no value is rounded.
+        metadata: What to record in the header of each file of trained weights.
     """
 
     adapter: Adapter
     trained: Selection
+    dtype: torch.dtype | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
     # Whether the export loads without the base model's files.
     self_contained: ClassVar[bool] = False
 
     def least_bytes(self) -> int:
         """Return a lower bound on the export's size, which takes the denoiser to be stored in half precision."""
         return 2 * self.adapter.parts.size(self.adapter.denoiser)
+
+    def stored(self) -> Selection:
+        """Return the values that the files hold. By default those are the whole denoiser's, with any LoRA merged in."""
+        weights = merged_weights(self.adapter, self.trained)
+        if self.dtype:
+            weights = cast_weights(self.adapter.parts.empty(self.adapter.denoiser), weights, self.dtype)
+        return dataclasses.replace(self.trained, lora=None, initial=weights)
 
     @abstractmethod
     def write(self, folder: Path) -> None:
@@ -55,13 +67,29 @@ class ExportFormat(ABC):
         """Load the denoiser from the written files, in fp32. A LoRA is applied by the loader that `usage` names."""
 
     @abstractmethod
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
-        """Return lines of Python that load the export in `folder` as a pipeline named `pipe`."""
+    def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
+        """Return lines of Python that load the export in `folder` as a pipeline named `pipe`.
 
-    @property
-    def base_source(self) -> str:
-        """The hub id or the folder from which `usage` loads the base model."""
-        return self.adapter.parts.origin if self.adapter.parts.is_stock else WRITTEN_BASE
+        `base` is where they find the base model, from `base_source`.
+        """
+
+    def base_source(self, for_sharing: bool = False) -> str:
+        """Return the hub id or the folder of the base model. `for_sharing` puts a placeholder for a local path."""
+        parts = self.adapter.parts
+        if not parts.is_stock:
+            return WRITTEN_BASE
+        return f"path/to/{public_name_of(parts.origin)}" if for_sharing and is_local(parts.origin) else parts.origin
+
+    def _write_denoiser(self, folder: Path) -> None:
+        """Write the denoiser's subfolder of a pipeline."""
+        adapter, weights = self.adapter, self.stored().initial
+        model = adapter.parts.empty(adapter.denoiser)
+        subfolder, stem = folder / adapter.denoiser, weights_stem(type(model))
+        model.save_config(subfolder)
+        if adapter.shard_exports:
+            write_shards(subfolder, stem, weights.items(), metadata=self.metadata)
+        else:
+            stream_tensors(weights, subfolder / f"{stem}.safetensors", self.metadata)
 
     def _from_pretrained_line(self, source: str, dtype: torch.dtype, *overrides: str) -> str:
         """Return the line that loads a pipeline from `source`. A base model from the hub is pinned to its commit."""
@@ -69,7 +97,9 @@ class ExportFormat(ABC):
         arguments = [repr(source)]
         if parts.commit and source == parts.origin:
             arguments.append(f"revision={parts.commit!r}")
-        arguments += [*overrides, f"dtype={dtype}"]
+        dtypes = {name: torch.float32 for name in self.adapter.fp32_parts if name in parts.names}
+        by_component = {"default": dtype, **dtypes} if dtypes and dtype != torch.float32 else dtype
+        arguments += [*overrides, f"dtype={by_component}"]
         return f"pipe = {public_name(self.adapter.pipeline_class())}.from_pretrained({', '.join(arguments)})"
 
     @property
@@ -111,9 +141,14 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
         return ComfyLoraFormat(adapter, trained) if lora_only else ComfyModelFormat(adapter, trained)
     if name == "denoiser":
         return DenoiserFormat(adapter, trained)
-    if lora_only and name != "merged":
-        return LoraFormat(adapter, trained)
-    return PipelineFormat(adapter, trained)
+    if not lora_only or name == "merged":
+        return PipelineFormat(adapter, trained)
+    if trained.lora and trained.lora.dora and (added := adapter.lora_loader_additions(trained.lora.targets)):
+        raise UserError(
+            f"diffusers cannot load this DoRA: it adds {min(added)} to it, and gives that layer no magnitudes. "
+            "Use --format merged."
+        )
+    return LoraFormat(adapter, trained)
 
 
 class PipelineFormat(ExportFormat):
@@ -127,13 +162,25 @@ class PipelineFormat(ExportFormat):
 
     def write(self, folder: Path) -> None:
         """Write the trained denoiser, and copy the other components."""
-        write_pipeline(folder, self.adapter, self.trained)
+        adapter, parts = self.adapter, self.adapter.parts
+        for name in parts.names:
+            if name != adapter.denoiser:
+                parts.place(name, folder / name)
+        self._write_denoiser(folder)
+        index = {
+            **parts.index,
+            "_class_name": adapter.pipeline_class().__name__,
+            "_diffusers_version": diffusers.__version__,
+        }
+        (folder / "model_index.json").write_text(json.dumps(index, indent=2))
+        remove_from_configs(folder)
+        adapter.finish_export(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Read the exported denoiser a block at a time."""
         return _open_denoiser(folder, self.adapter, device)
 
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+    def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the folder with `from_pretrained`."""
         return [self._imports, self._from_pretrained_line(folder, dtype)]
 
@@ -143,21 +190,21 @@ class DenoiserFormat(ExportFormat):
 
     def write(self, folder: Path) -> None:
         """Write the trained denoiser, with any LoRA merged in."""
-        _write_denoiser(folder, self.adapter, self.trained)
+        self._write_denoiser(folder)
         self.adapter.finish_export(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Read the exported denoiser a block at a time."""
         return _open_denoiser(folder, self.adapter, device)
 
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+    def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its subfolder, and the base pipeline around it."""
         denoiser = self.adapter.denoiser
         class_name = public_name(self.adapter.parts.part_class(denoiser))
         return [
             self._imports,
             f"model = {class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
-            self._from_pretrained_line(self.base_source, dtype, f"{denoiser}=model"),
+            self._from_pretrained_line(base, dtype, f"{denoiser}=model"),
         ]
 
 
@@ -172,12 +219,22 @@ class LoraFormat(ExportFormat):
 
     def least_bytes(self) -> int:
         """Return the size of the LoRA's tensors, which are few enough to read."""
-        return sum(tensor.nbytes for tensor in self.trained.initial.values())
+        return sum(tensor.nbytes for tensor in self.stored().initial.values())
+
+    def stored(self) -> Selection:
+        """Return the LoRA's tensors, unmerged."""
+        tensors = self.trained.initial
+        cast = LazyWeights(tensors, lambda name: tensors[name].to(self.dtype))
+        return dataclasses.replace(self.trained, initial=cast)
 
     def write(self, folder: Path) -> None:
+        """Write the one file."""
+        self.write_file(folder / self.file)
+
+    def write_file(self, path: Path) -> None:
         """Write the LoRA's tensors and settings."""
         assert self.trained.lora
-        write_lora(folder, self.trained.lora, self.trained.initial, self.adapter.lora_prefix, self.adapter.parts.origin)
+        write_lora(path, self.trained.lora, self.stored().initial, self.adapter, self.metadata)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Read the base model a block at a time, and load the LoRA onto it as a user would."""
@@ -192,18 +249,11 @@ class LoraFormat(ExportFormat):
             pipeline.load_lora_weights(folder, weight_name=self.file, **adapter.lora_loader_options())
         else:
             load_lora(pipeline, folder)
-        # diffusers adds zeros for the image's projections of Wan's image-to-video model, and no magnitudes for them.
-        unfilled = [name for name, parameter in model.named_parameters() if ".lora_" in name and parameter.is_meta]
-        if unfilled:
-            raise UserError(
-                f"diffusers cannot load this LoRA: it adds {unfilled[0]} to it, and gives that no value.\n"
-                "No checkpoint is affected. Use `vidtune export` with --format merged."
-            )
         return model
 
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+    def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the base pipeline, and then the LoRA."""
-        lines = [self._imports, self._from_pretrained_line(self.base_source, dtype)]
+        lines = [self._imports, self._from_pretrained_line(base, dtype)]
         if not self._has_stock_loader:
             if not _is_own(self.adapter.pipeline_class()):
                 lines.insert(0, "import vidtune")
@@ -217,14 +267,21 @@ class ComfyLoraFormat(LoraFormat):
 
     file = COMFYUI_LORA
 
-    def write(self, folder: Path) -> None:
-        """Write the LoRA's tensors in fp32, with its scale folded into the B matrices."""
-        assert self.trained.lora
-        tensors = {}
-        for name, tensor in self.trained.initial.items():
-            scale = self.trained.lora.scale(str(target_of(name))) if ".lora_B." in name else 1
-            tensors[name] = tensor.float() * scale
-        write_comfyui_lora(folder, tensors, self.adapter)
+    def stored(self) -> Selection:
+        """Return the LoRA's tensors with its scale folded into the B matrices, in fp32 unless there is a `dtype`."""
+        lora, tensors = self.trained.lora, self.trained.initial
+        assert lora
+
+        def folded(name: str) -> torch.Tensor:
+            scale = lora.scale(str(target_of(name))) if ".lora_B." in name else 1
+            return (tensors[name].float() * scale).to(self.dtype)
+
+        unscaled = dataclasses.replace(lora, alpha=lora.rank, alphas=dict(lora.ranks), rslora=False)
+        return dataclasses.replace(self.trained, lora=unscaled, initial=LazyWeights(tensors, folded))
+
+    def write_file(self, path: Path) -> None:
+        """Write the LoRA's tensors under their original names."""
+        write_comfyui_lora(path, self.stored().initial, self.adapter, self.metadata)
 
 
 class ComfyModelFormat(ExportFormat):
@@ -233,9 +290,10 @@ class ComfyModelFormat(ExportFormat):
     def write(self, folder: Path) -> None:
         """Write the weights, and beside them the config that diffusers needs to load the file."""
         adapter = self.adapter
-        weights = merged_weights(adapter, self.trained)
+        weights = self.stored().initial
         names = {str(adapter.original_name(name)): name for name in weights}
-        stream_tensors(LazyWeights(names, lambda original: weights[names[original]]), folder / COMFYUI_MODEL)
+        renamed = LazyWeights(names, lambda original: weights[names[original]])
+        stream_tensors(renamed, folder / COMFYUI_MODEL, self.metadata)
         adapter.parts.empty(adapter.denoiser).save_config(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
@@ -243,7 +301,7 @@ class ComfyModelFormat(ExportFormat):
         model_class = self.adapter.parts.part_class(self.adapter.denoiser)
         return model_class.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32)
 
-    def usage(self, folder: str, dtype: torch.dtype) -> list[str]:
+    def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its file, and the base pipeline around it."""
         denoiser = self.adapter.denoiser
         class_name = self.adapter.parts.part_class(denoiser).__name__
@@ -251,38 +309,13 @@ class ComfyModelFormat(ExportFormat):
         return [
             _IMPORTS,
             f"model = diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})",
-            self._from_pretrained_line(self.base_source, dtype, f"{denoiser}=model"),
+            self._from_pretrained_line(base, dtype, f"{denoiser}=model"),
         ]
-
-
-def write_pipeline(folder: Path, adapter: Adapter, trained: Selection) -> None:
-    """Write a diffusers pipeline into `folder`, with the trained denoiser and the base model's other components."""
-    parts = adapter.parts
-    for name in parts.names:
-        if name != adapter.denoiser:
-            parts.place(name, folder / name)
-    _write_denoiser(folder, adapter, trained)
-    index = {
-        **parts.index,
-        "_class_name": adapter.pipeline_class().__name__,
-        "_diffusers_version": diffusers.__version__,
-    }
-    (folder / "model_index.json").write_text(json.dumps(index, indent=2))
-    adapter.finish_export(folder)
 
 
 def other_components_bytes(adapter: Adapter) -> int:
     """Return the size of what a pipeline export copies from the base model, such as its text encoder and VAE."""
     return sum(adapter.parts.placed_bytes(name) for name in adapter.parts.names if name != adapter.denoiser)
-
-
-def _write_denoiser(folder: Path, adapter: Adapter, trained: Selection) -> None:
-    adapter.parts.empty(adapter.denoiser).save_config(folder / adapter.denoiser)
-    weights = merged_weights(adapter, trained)
-    if adapter.shard_exports:
-        write_shards(folder / adapter.denoiser, _WEIGHTS_STEM, weights.items())
-    else:
-        stream_tensors(weights, folder / adapter.denoiser / f"{_WEIGHTS_STEM}.safetensors")
 
 
 def _open_denoiser(folder: Path, adapter: Adapter, device: torch.device) -> nn.Module:

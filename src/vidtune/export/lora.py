@@ -11,6 +11,7 @@ import torch
 from vidtune.denoiser import lora
 from vidtune.denoiser.existing_lora import as_peft, why_not_peft, without_zero_differences
 from vidtune.errors import UserError
+from vidtune.export.local_paths import public_name_of
 from vidtune.loading.loras import LoraFile
 from vidtune.loading.loras.peft_config import METADATA_KEY
 from vidtune.models.adapter import Adapter, stock_denoiser_name
@@ -20,30 +21,32 @@ from vidtune.utils.tensor_files import save_tensors
 COMFYUI_LORA = "comfyui_lora.safetensors"
 
 
-def write_lora(folder: Path, settings: lora.Lora, tensors: Mapping[str, torch.Tensor], prefix: str, base: str) -> None:
-    """Write a LoRA file into `folder`. `prefix` is `Adapter.lora_prefix`, and `base` names the base model."""
+def write_lora(
+    path: Path, settings: lora.Lora, tensors: Mapping[str, torch.Tensor], adapter: Adapter, metadata: Mapping[str, str]
+) -> None:
+    """Write a LoRA file in diffusers' format, with `metadata` in its header."""
+    # peft warns of any layer that the loader adds and the settings do not list, and needs to be told its rank.
+    added = adapter.lora_loader_additions(settings.targets)
+    ranks = settings.ranks | {name: settings.ranks[like] for name, like in added.items() if like in settings.ranks}
+    settings = dataclasses.replace(settings, targets=[*settings.targets, *added], ranks=ranks, dropout=0.0)
     # Without these settings in the file's metadata, diffusers would apply the LoRA at scale 1, whatever its alpha.
-    recorded = dataclasses.replace(settings, dropout=0.0).peft_settings()
-    recorded["base_model_name_or_path"] = base
-    if settings.ranks and not any("add_k_proj" in name for name in settings.targets):
-        # On Wan's image-to-video model, diffusers adds zeros for the image's projections, at the rank of `to_k`.
-        recorded["rank_pattern"] = {
-            pattern.replace(r"attn2\.to_k", r"attn2\.(to_k|add_[kv]_proj)"): rank
-            for pattern, rank in recorded["rank_pattern"].items()
-        }
-    metadata = {METADATA_KEY: json.dumps({f"{prefix}.{key}": value for key, value in recorded.items()})}
-    save_tensors({f"{prefix}.{name}": tensor for name, tensor in tensors.items()}, folder / lora.FILE_NAME, metadata)
+    recorded = settings.peft_settings() | {"base_model_name_or_path": public_name_of(adapter.parts.origin)}
+    prefix = adapter.lora_prefix
+    metadata = {**metadata, METADATA_KEY: json.dumps({f"{prefix}.{key}": value for key, value in recorded.items()})}
+    save_tensors({f"{prefix}.{name}": tensor for name, tensor in tensors.items()}, path, metadata)
 
 
-def write_comfyui_lora(folder: Path, tensors: Mapping[str, torch.Tensor], adapter: Adapter) -> None:
-    """Write a LoRA file into `folder`, with the family's original names in place of diffusers'.
+def write_comfyui_lora(
+    path: Path, tensors: Mapping[str, torch.Tensor], adapter: Adapter, metadata: Mapping[str, str]
+) -> None:
+    """Write a LoRA file with the family's original names in place of diffusers', and with `metadata` in its header.
 
     The scale must be folded into the tensors. Not every loader reads an alpha key, but all of them apply a scale of 1
     if there is none.
     """
     renamed = adapter.original_lora(dict(tensors))
     assert renamed is not None
-    save_tensors(renamed, folder / COMFYUI_LORA, {"base_model": adapter.parts.origin})
+    save_tensors(renamed, path, dict(metadata))
 
 
 def load_lora(pipeline: Any, path: str | Path) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from vidtune.denoiser.existing_lora import as_peft, layer_of, why_not_peft, without_zero_differences
+from vidtune.denoiser.lora import FILE_NAME
 from vidtune.errors import UserError
-from vidtune.export.lora import write_comfyui_lora, write_lora
+from vidtune.export.local_paths import public_name_of
+from vidtune.export.lora import COMFYUI_LORA, write_comfyui_lora, write_lora
 from vidtune.loading.loras import LoraFile, Update
 from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.loading.loras.updates import DIFFERENCE
@@ -65,7 +67,8 @@ def convert_lora(source: Path, adapter: Adapter, format: str, folder: Path, alph
         out = folder / component if len(file.components) > 1 else folder
         out.mkdir(exist_ok=True)
         if format == "comfyui":
-            write_comfyui_lora(out, _comfyui_tensors(updates, model, pretrained), adapter)
+            tensors = _comfyui_tensors(updates, model, pretrained)
+            write_comfyui_lora(out / COMFYUI_LORA, tensors, adapter, _metadata(adapter))
         else:
             _write_for_diffusers(out, source, adapter, without_zero_differences(updates), model, pretrained)
         (path,) = out.iterdir()
@@ -89,7 +92,11 @@ def _write_for_diffusers(
             f"{comfyui}To train on it, give it in model.loras."
         )
     settings, tensors = as_peft(updates, pretrained)
-    write_lora(folder, settings, tensors, adapter.lora_prefix, adapter.parts.origin)
+    write_lora(folder / FILE_NAME, settings, tensors, adapter, _metadata(adapter))
+
+
+def _metadata(adapter: Adapter) -> dict[str, str]:
+    return {"base_model": public_name_of(adapter.parts.origin)}
 
 
 def _comfyui_tensors(updates: list[Update], model: nn.Module, pretrained: Callable[[], Weights]) -> dict[str, Tensor]:

@@ -1,33 +1,41 @@
 """Writes an export's model card (README.md). Its YAML header records the checkpoint and the files, for `contents`."""
 
 import re
-from pathlib import Path
 
 import yaml
 
 from vidtune.config.schema import Config
-from vidtune.export.contents import ExportSource
-from vidtune.export.formats import WRITTEN_BASE, ExportFormat, LoraFormat
+from vidtune.export.formats import (
+    COMFYUI_MODEL,
+    WRITTEN_BASE,
+    ComfyLoraFormat,
+    ComfyModelFormat,
+    ExportFormat,
+    LoraFormat,
+)
+from vidtune.export.local_paths import is_local, public_name_of
+from vidtune.export.lora import COMFYUI_LORA
+from vidtune.export.trained import TrainedWeights
 
 FORMAT_VERSION = 1
 
 
 def model_card(
-    config: Config, export: ExportFormat, source: ExportSource, files: dict[str, int], usage: list[str], verdict: str
+    config: Config, export: ExportFormat, trained: TrainedWeights, files: dict[str, int], usage: list[str], verdict: str
 ) -> str:
     """Return the card's text.
 
     Args:
         config: The run's config.
         export: The format that was written.
-        source: The checkpoint that was exported.
+        trained: The weights that were exported.
         files: The size of each of the export's files, by its relative path.
         usage: The lines of Python that load the export.
         verdict: The result of comparing the export with the trained model.
     """
-    header = yaml.safe_dump(_header(export, source, files)).strip()
+    header = yaml.safe_dump(_header(export, trained, files)).strip()
     lines = ["---", header, "---", "", "# Fine-tuned with vidtune", ""]
-    lines += [f"- {fact}" for fact in (*_facts(config, export, source), verdict)]
+    lines += [f"- {fact}" for fact in (*_facts(config, export, trained), verdict)]
     lines += ["", "Load it from inside this folder:", "", "```python", *usage, "```", ""]
     return "\n".join(lines)
 
@@ -48,50 +56,69 @@ def describe_dependence(export: ExportFormat, base: str) -> str:
     )
 
 
-def advice_for_comfyui(export: ExportFormat) -> str | None:
-    """Return a warning if this is a LoRA in diffusers' names of a model that ComfyUI knows by other names."""
-    if type(export) is not LoraFormat or export.adapter.original_lora({}) is None:
+def advice_for_comfyui(config: Config, export: ExportFormat) -> str | None:
+    """Return sentences that name the file for ComfyUI, or None if vidtune writes no such file for this model."""
+    adapter = export.adapter
+    if isinstance(export, ComfyLoraFormat):
+        return f"For ComfyUI, put `{COMFYUI_LORA}` in `models/loras/`. Strength 1 there gives these weights."
+    if isinstance(export, ComfyModelFormat):
+        return f"For ComfyUI, put `{COMFYUI_MODEL}` in `models/diffusion_models/`."
+    is_dora = bool(export.trained.lora and export.trained.lora.dora)
+    knows_whole_model = adapter.original_name("") is not None
+    # Whoever reads the card may have only the export and not the run, so the advice starts from the export's files.
+    options = "".join(f" model.options.{key}={value}" for key, value in config.model.options.items() if value)
+    flags = f"--model {config.model.architecture or 'PRESET'}{options} --format comfyui"
+    if not isinstance(export, LoraFormat):
+        command = f"vidtune convert EXPORT {flags} --out {COMFYUI_MODEL}"
+        return f"ComfyUI needs the denoiser as one file, which `{command}` writes." if knows_whole_model else None
+    if not (knows_whole_model if is_dora else adapter.original_lora({}) is not None):
         return None
-    assert export.trained.lora
-    format = "merged" if export.trained.lora.dora else "comfyui"
+    # A DoRA's magnitudes are translated with the base model's weights, which only `convert` does.
+    command = f"vidtune convert {export.file} {flags}{' --base BASE' * is_dora} --out {COMFYUI_LORA}"
+    from_run = "" if is_dora else " `vidtune export RUN --format comfyui` writes it too."
     return (
-        "ComfyUI does not know this file's key names, and would sample the base model without it. "
-        f"For ComfyUI, use `vidtune export` with `--format {format}`."
+        f"ComfyUI does not know the key names in `{export.file}`, and would sample the base model without it. "
+        f"It needs `{COMFYUI_LORA}`, which `{command}` writes.{from_run}"
     )
 
 
-def _header(export: ExportFormat, source: ExportSource, files: dict[str, int]) -> dict[str, object]:
+def _header(export: ExportFormat, trained: TrainedWeights, files: dict[str, int]) -> dict[str, object]:
     tags = ["vidtune"]
     if export.trained.lora:
         tags.append("lora")
     header: dict[str, object] = {"library_name": "diffusers", "tags": tags}
     parts = export.adapter.parts
     # The hub accepts only one of its own repositories as a base model.
-    if parts.commit and not Path(parts.origin).is_absolute():
+    if parts.commit and not is_local(parts.origin):
         header["base_model"] = parts.origin
-    header["vidtune"] = {"format_version": FORMAT_VERSION, **source._asdict(), "files": files}
+    if trigger := export.metadata.get("trigger"):
+        header["instance_prompt"] = trigger  # The hub shows this as the model's trigger words.
+    header["vidtune"] = {"format_version": FORMAT_VERSION, **trained.source._asdict(), "files": files}
     return header
 
 
-def _facts(config: Config, export: ExportFormat, source: ExportSource) -> list[str]:
-    base = _code_span(export.adapter.parts.origin)
-    facts = [f"Base model: {base}, part {_code_span(export.adapter.denoiser)}. Its licence applies."]
+def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> list[str]:
+    facts = []
+    if trigger := export.metadata.get("trigger"):
+        facts.append(f"Trigger: {_code_span(trigger)}. The captions had it in training, so put it in your prompts.")
+    base = _code_span(public_name_of(export.adapter.parts.origin))
+    facts.append(f"Base model: {base}, part {_code_span(export.adapter.denoiser)}. Its license applies.")
     for name, path in config.model.components.items():
-        facts.append(f"Its {_code_span(name)} was replaced with {_code_span(path)}.")
+        facts.append(f"Its {_code_span(name)} was replaced with {_code_span(public_name_of(path))}.")
     for entry in config.model.loras:
-        facts.append(f"The LoRA {_code_span(entry['path'])} was merged into it, at strength {entry['strength']:g}.")
+        merged = _code_span(public_name_of(entry["path"]))
+        facts.append(f"The LoRA {merged} was merged into it, at strength {entry['strength']:g}.")
     lora = export.trained.lora
     if lora:
         kind = "DoRA" if lora.dora else "LoRA"
         facts.append(f"{kind} of {lora.describe()}.")
     height, width = config.data.size
     facts.append(
-        f"Trained with select={config.select.mode} for {source.step} steps of {config.train.batch_size} clips, "
+        f"Trained with select={config.select.mode} for {trained.source.step} steps of {config.train.batch_size} clips, "
         f"of up to {config.data.frames} frames at about {height}×{width}."
     )
-    if source.weights == "ema":
-        facts.append("These are the exponential moving average of the trained weights.")
-    if advice := advice_for_comfyui(export):
+    facts += [f"These weights are from {trained.describe()}.", *trained.notes]
+    if advice := advice_for_comfyui(config, export):
         facts.append(advice)
     return [*facts, describe_dependence(export, base)]
 

@@ -1,5 +1,6 @@
 """Finds the config and the checkpoint that the arguments of `vidtune resume`, `export` or `sample` stand for."""
 
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,10 @@ from vidtune.config.stored import override_stored
 from vidtune.errors import UserError
 from vidtune.runs import recovery
 from vidtune.runs.folder import Run, best_checkpoint, step_of
+from vidtune.utils.files import absolute_path
+
+# Beyond this, a strength is surely a percentage or a slip.
+_MAX_STRENGTH = 10
 
 
 class ChosenCheckpoint(NamedTuple):
@@ -85,6 +90,39 @@ def choose_checkpoint(
     if run and best:
         target = best_checkpoint(run, recovery.stored_metrics(run, step_of(run.checkpoints[-1])))
     return ChosenCheckpoint(run, str(target), config)
+
+
+def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Separate the further checkpoints among a verb's arguments from its overrides, and return both."""
+    # The jobs of a sweep have folders with names such as `select=lora`.
+    paths = [text for text in arguments if os.path.lexists(text) or "/" in text.partition("=")[0]]
+    return [absolute_path(text) for text in paths], [text for text in arguments if text not in paths]
+
+
+def require_one_run(paths: Sequence[Path], best: bool, lora_files: bool = False) -> Run:
+    """Return the run that these checkpoints are of. With `lora_files`, they may also be the LoRA files that it kept."""
+    if best:
+        raise UserError(f"--best chooses a checkpoint, and {paths[0]} is given already. Remove one.")
+    run = Run(paths[0].resolve().parents[1] if len(paths[0].resolve().parents) > 1 else paths[0])
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Give step-N folders from a run's checkpoints/.")
+        is_checkpoint = path.is_dir() and path.resolve().parent == run.checkpoint_dir
+        if not (is_checkpoint or (lora_files and path.is_file() and path.resolve().parent == run.lora_dir)):
+            kinds = "checkpoints/ or its loras/" if lora_files else "checkpoints/"
+            raise UserError(
+                f"{path} cannot be one of several: they must all be in one run's {kinds}, as in RUN/checkpoints/*."
+            )
+    return run
+
+
+def require_strength(strength: float) -> None:
+    """Refuse a value of `--strength` that cannot be meant."""
+    if not abs(strength) <= _MAX_STRENGTH:  # Written this way so that NaN fails.
+        raise UserError(
+            f"--strength {strength:g} must be from -{_MAX_STRENGTH} to {_MAX_STRENGTH}. 0 is the base model, and 1 is "
+            "the checkpoint as it was trained."
+        )
 
 
 def config_for(

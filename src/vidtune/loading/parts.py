@@ -274,11 +274,14 @@ class LazyWeights(Weights):
     """A state dict that calls `make(name)` each time that a tensor is asked for, and keeps none of them."""
 
     def __init__(self, names: Iterable[str], make: Callable[[str], torch.Tensor]) -> None:
-        self._names = list(names)
+        self._names = dict.fromkeys(names)
         self._make = make
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

@@ -125,6 +125,8 @@ class Adapter(ABC):
         denoiser_options: The names of the `model.options` that encoding does not depend on. Runs that differ only in
             these share a cache.
         shard_exports: Whether an exported denoiser may be split into several files, as diffusers' loader allows.
+        fp32_parts: The components that an export's instructions load in fp32, when they load the rest in half
+            precision.
     """
 
     pipelines: tuple[str, ...]
@@ -147,6 +149,7 @@ class Adapter(ABC):
     encoding_version = 1
     denoiser_options: tuple[str, ...] = ()
     shard_exports = True
+    fp32_parts: tuple[str, ...] = ()
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -514,6 +517,17 @@ class Adapter(ABC):
 
         Returns:
             Extra keyword arguments, such as the choice of an expert. By default there are none.
+        """
+        return {}
+
+    def lora_loader_additions(self, targets: Collection[str]) -> dict[str, str]:
+        """Name the layers to which the pipeline's `load_lora_weights` adds a LoRA of zeros, if the file has none.
+
+        Args:
+            targets: The names of the layers that the file adapts.
+
+        Returns:
+            The name of each added layer, with that of the target whose rank it takes. By default there are none.
         """
         return {}
 

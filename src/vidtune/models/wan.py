@@ -1,5 +1,6 @@
 """The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, the two experts, and TI2V."""
 
+from collections.abc import Collection
 from typing import Any
 
 import diffusers
@@ -34,6 +35,7 @@ class Wan(Adapter):
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
     blocks = ("WanTransformerBlock",)
     denoiser_options = ("expert", "task")
+    fp32_parts = ("vae", "image_encoder")
 
     def __init__(self, parts: Parts, expert: str | None = None, task: str | None = None) -> None:
         super().__init__(parts)
@@ -175,6 +177,17 @@ class Wan(Adapter):
         if self.denoiser == EXPERTS["low_noise"]:
             return {"load_into_transformer_2": True}
         return {}
+
+    def lora_loader_additions(self, targets: Collection[str]) -> dict[str, str]:
+        """Name the image's projections, which diffusers adds to a LoRA that it takes to be for text-to-video."""
+        projections = ("add_k_proj", "add_v_proj")
+        if not self.config.image_dim or all(any(ending in name for name in targets) for ending in projections):
+            return {}
+        # diffusers counts the adapted blocks, and then looks at that many from the first on.
+        count = len({name.split(".")[1] for name in targets if name.startswith("blocks.")})
+        attentions = [f"blocks.{index}.attn2" for index in range(count)]
+        added = {f"{attention}.{ending}": f"{attention}.to_k" for attention in attentions for ending in projections}
+        return {name: like for name, like in added.items() if like in targets and name not in targets}
 
     def original_name(self, name: str) -> str | None:
         """Translate a tensor's name to the one in Wan's own checkpoints."""

@@ -38,6 +38,7 @@ class Run:
         validation/step-N.json     The held-out loss of each clip at each noise level.
         samples/step-N/            Sample videos, with an index.json that lists them.
         samples/real/              The dataset's clips whose captions or first frames the samples use.
+        loras/                     A LoRA file from each save, with `checkpoint.keep_lora`.
         export/                    The trained weights, as a LoRA file or a diffusers pipeline.
 
     Attributes:
@@ -135,6 +136,11 @@ class Run:
     def samples_dir(self) -> Path:
         """The folder that holds a folder of videos for each step that sampled during training."""
         return self.dir / "samples"
+
+    @property
+    def lora_dir(self) -> Path:
+        """The folder that holds a LoRA file from each save, if `checkpoint.keep_lora` is set."""
+        return self.dir / "loras"
 
     @property
     def export_dir(self) -> Path:

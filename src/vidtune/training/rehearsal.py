@@ -17,6 +17,7 @@ from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
 from vidtune.export.exporter import write_export
 from vidtune.export.formats import other_components_bytes
+from vidtune.export.trained import TrainedWeights
 from vidtune.runs.folder import Run
 from vidtune.training.trainer import Trainer
 from vidtune.types import Bucket
@@ -147,7 +148,7 @@ class Rehearsal:
             if checkpoint and config.run.export:
                 with _rehearsing("the export", way_out=" run.export=false trains without it."):
                     # This runs on the CPU, since training still holds the GPU that the real export will have to itself.
-                    write_export(config, adapter, checkpoint, None, folder / "export", device=CPU)
+                    write_export(config, adapter, TrainedWeights.of(checkpoint), None, folder / "export", device=CPU)
         dist.barrier()  # The other ranks wait for the first one's export.
 
     def _warn_if_saving_is_slow(self, rehearsed_seconds: float, rehearsed_bytes: int) -> None:

@@ -89,11 +89,16 @@ def read_shards(folder: Path, stem: str) -> StoredTensors:
 
 
 def write_shards(
-    folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]], limit: int = SHARD_BYTES
+    folder: Path,
+    stem: str,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    limit: int = SHARD_BYTES,
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """Write (name, tensor) pairs as one file, or as shards with an index if they take more than `limit` bytes.
 
-    The tensors may be on any device. Only one shard is in host memory at a time, and no tensor is split.
+    The tensors may be on any device. Only one shard is in host memory at a time, and no tensor is split. Each file's
+    header gets `metadata`.
     """
     names_by_shard: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
@@ -102,7 +107,7 @@ def write_shards(
 
     def flush() -> None:
         # The final name includes the number of shards, which is not known yet.
-        save_tensors(pending, folder / f"{stem}.{len(names_by_shard)}")
+        save_tensors(pending, folder / f"{stem}.{len(names_by_shard)}", metadata)
         names_by_shard.append(list(pending))
         pending.clear()
 
