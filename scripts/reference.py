@@ -48,6 +48,8 @@ _GUIDES = {
     "validation": "[Validation and tracking](validation.md)",
     "logger": "[Validation and tracking](validation.md)",
     "run": "[Runs and checkpoints](runs.md)",
+    "loss": "[Your own method](extending.md)",
+    "callbacks": "[Your own method](extending.md)",
 }
 
 
@@ -56,10 +58,13 @@ def reference() -> str:
     lines = [_INTRODUCTION, "| Group | Options |", "|---|---|"]
     lines += [f"| `{group}=` | {_code_list(options)} |" for group, options in group_options().items()]
     for section in dataclasses.fields(Config):
-        lines += ["", f"## {section.name}", "", inspect.getdoc(section.type), f"See {_GUIDES[section.name]}.", ""]
+        lines += ["", f"## {section.name}", ""]
+        if dataclasses.is_dataclass(section.type):
+            lines.append(inspect.getdoc(section.type))
+        lines += [f"See {_GUIDES[section.name]}.", ""]
         lines += ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
         for spec in KEYS.values():
-            if spec.name.startswith(f"{section.name}."):
+            if spec.name.partition(".")[0] == section.name:
                 lines.append(f"| `{spec.name}` | {_values(spec)} | `{_default(spec)}` | {spec.help} |")
     return "\n".join(lines) + "\n"
 
@@ -68,6 +73,8 @@ def _values(spec: KeySpec) -> str:
     kind, optional = split_optional(spec.type)
     if spec.choices:
         text = _code_list(spec.choices)
+        if spec.or_class:
+            text += ", or a class path"
     elif spec.range and kind in (bool, int, float):
         text = f"{_type_name(kind)}, {spec.range.description}"
     else:

@@ -10,16 +10,23 @@ standard normal noise, one sample is trained as follows:
     loss = timestep_sampler.weight(level) * mse(denoiser(noisy, objective.timestep(level)), target)
 """
 
+import functools
 import math
+import numbers
+import random
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from vidtune.config.class_paths import construct, is_class_path
 from vidtune.config.schema import ObjectiveConfig
 from vidtune.errors import UserError
+from vidtune.types import Bucket
+from vidtune.utils import randomness
 
 _MIN_SNR_GAMMA = 5.0  # Hang et al. 2023, arXiv 2303.09556
 # The number of evenly spaced quantiles over which the mean loss weight is taken.
@@ -189,12 +196,35 @@ class EDM(Objective):
         return _logit(level) / 4
 
 
+class NoiseSampler(ABC):
+    """A distribution of noise levels, which `objective.distribution` names by its class path.
+
+    The constructor's parameters are `objective.options`. A sampler keeps no state, since it is called ahead of time,
+    from several threads, and for only one rank's clips.
+    """
+
+    @abstractmethod
+    def sample(self, rng: random.Random, step: int, bucket: Bucket) -> float:
+        """Draw the noise level of one clip.
+
+        Args:
+            rng: The source of all random numbers. It is seeded from `train.seed`, the step and the clip's place in the
+                global batch, so the draw is the same after a resume and on any number of GPUs.
+            step: The step that the clip is for, counted from 1.
+            bucket: The clip's size, in frames and pixels.
+
+        Returns:
+            A level from 0 (clean) to 1 (pure noise). `objective.shift` is then applied to it. If the run trains one
+            expert of several, 0 and 1 stand for the ends of that expert's range.
+        """
+
+
 @dataclass
 class TimestepSampler:
     """The distribution of the noise levels that a run trains on, and the loss weight of each level.
 
-    The keys under `objective` in the config override the objective's own defaults. This class draws no random
-    numbers: the caller passes a uniform one to `at`.
+    The keys under `objective` in the config override the objective's own defaults. Training calls `draw`.
+    `at` and `weight` describe the built-in distributions.
     """
 
     objective: Objective
@@ -203,7 +233,14 @@ class TimestepSampler:
     def __post_init__(self) -> None:
         config, objective = self.config, self.objective
         self.distribution = config.distribution or objective.distribution
-        if self.distribution == "uniform" and (config.mean is not None or config.std is not None):
+        self._own: NoiseSampler | None = None
+        if is_class_path(self.distribution):
+            base: Any = NoiseSampler
+            self._own = construct(
+                "objective.distribution", self.distribution, base, "objective.options", config.options
+            )
+            self._own_mean_weight = functools.lru_cache(maxsize=256)(self._estimate_mean_weight)
+        if self.distribution != "logit_normal" and (config.mean is not None or config.std is not None):
             raise UserError("objective.mean and objective.std need objective.distribution=logit_normal.")
         mean = objective.mean if config.mean is None else config.mean
         self.normal = NormalDist(mean, config.std or objective.std)
@@ -215,6 +252,16 @@ class TimestepSampler:
 
         levels = [self.at((index + 0.5) / _WEIGHT_QUANTILES) for index in range(_WEIGHT_QUANTILES)]
         self._mean_weight = fmean(self._raw_weight(level) for level in levels)
+
+    def draw(self, key: Sequence[object], step: int, bucket: Bucket) -> tuple[float, float]:
+        """Return the noise level and its loss weight for the sample with this key, which is of `step` and `bucket`."""
+        if self._own is None:
+            level = self.at(randomness.uniform(*key, "level"))
+            return level, self.weight(level)
+        level = self._own_level(random.Random(randomness.seed_for(*key, "level")), step, bucket)
+        if self.config.weighting == "none":
+            return level, 1.0
+        return level, self._raw_weight(level) / self._own_mean_weight(step, bucket)
 
     def at(self, quantile: float) -> float:
         """Return the level below which this share of the training samples lie. This is the inverse of the CDF."""
@@ -235,6 +282,17 @@ class TimestepSampler:
             text += f"({self.normal.mean:g}, {self.normal.stdev:g})"
         low, high = self.objective.bounds
         return f"{text} levels in [{low:g}, {high:g}], shift {self.config.shift:g}, weighting {self.config.weighting}"
+
+    def _own_level(self, rng: random.Random, step: int, bucket: Bucket) -> float:
+        assert self._own is not None
+        drawn = self._own.sample(rng, step, bucket)
+        if not (isinstance(drawn, numbers.Real) and 0 <= float(drawn) <= 1):
+            raise UserError(f"{self.distribution} drew {drawn!r} for step {step}. It must return a float from 0 to 1.")
+        return self.at(float(drawn))  # For such a sampler, `at` only applies the bounds and the shift.
+
+    def _estimate_mean_weight(self, step: int, bucket: Bucket) -> float:
+        rng = random.Random(0)
+        return fmean(self._raw_weight(self._own_level(rng, step, bucket)) for _ in range(_WEIGHT_QUANTILES))
 
     def _quantile_of(self, level: float) -> float:
         """Return the quantile of a shifted level in the whole distribution, before the bounds cut it."""

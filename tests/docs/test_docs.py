@@ -92,7 +92,8 @@ def keys_in_tables(page):
 
 
 def test_the_reference_lists_exactly_the_keys():
-    assert keys_in_tables(reference.PAGE) == set(KEYS)
+    assert keys_in_tables(reference.PAGE) | {"callbacks"} == set(KEYS)
+    assert "| `callbacks` |" in reference.PAGE.read_text()  # The one key that is in no section.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -172,7 +172,7 @@ def weights_kept_by_autograd(config):
     (batch,) = next(iter(dataloader(job.dataset)))
     with pytest.MonkeyPatch.context() as patch, job.backend.accumulate(sync=True) as model:
         patch.setattr(partition_parameters, "free_param", recording)
-        loss = trainer.compute_loss(model, batch)
+        loss = trainer.compute_loss(model, batch)["loss"]
         total = sum(parameter.ds_numel for parameter in model.parameters())
         shares = [
             sum(size for _, size in released) / total,

@@ -20,7 +20,7 @@ def test_a_micro_batchs_graph_is_freed_before_the_next_forward_pass(jobs, monkey
         alive.extend(leaf() is not None for leaf in leaves)
         leaf = torch.zeros((), requires_grad=True)
         leaves.append(weakref.ref(leaf))
-        return compute_loss(trainer, model, batch) + leaf
+        return {"loss": compute_loss(trainer, model, batch)["loss"] + leaf}
 
     monkeypatch.setattr(Trainer, "compute_loss", with_a_leaf)
     jobs.train("wan_t2v", "train.steps=1", "train.micro_batch=1", "validation.enabled=false", "run.export=false")

@@ -11,6 +11,7 @@ from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import CheckpointConfig
 from vidtune.runs.folder import Run, best_step, step_name, step_of, update_result
+from vidtune.types import Tensors
 from vidtune.utils import console
 
 
@@ -42,17 +43,21 @@ class Checkpointer:
     def __exit__(self, *exception: object) -> None:
         self.writer.close()
 
-    def save(self, step: int, extra: Mapping[str, Any]) -> None:
-        """Save the training state as `step`, with `extra` in its state.json. The write may go on in the background."""
+    def save(self, step: int, extra: Mapping[str, Any], own_tensors: Tensors | None = None) -> Path:
+        """Save the training state as `step`, with `extra` in its state.json, and return the checkpoint's folder.
+
+        `own_tensors` are those in the state of the user's code. The write may go on in the background.
+        """
 
         def on_written() -> None:
             update_result(self.run, step=step)
             self.prune()
 
         folder = self.run.checkpoint_dir / step_name(step)
-        self.writer.write(folder, step, {"dataset": self.data_fingerprint, **extra}, on_written)
+        self.writer.write(folder, step, {"dataset": self.data_fingerprint, **extra}, on_written, own_tensors)
         self.saved_step = step
         self._saved_at = time.perf_counter()
+        return folder
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore the weights, the optimizer's state, the EMA and the loss scale."""

@@ -19,9 +19,11 @@ from typing import Any
 
 import torch
 
+from vidtune.denoiser.added_layers import is_added
 from vidtune.denoiser.lora import Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
+from vidtune.loading.parts import LazyWeights
 from vidtune.runs.folder import CONFIG_FILE, Run
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.utils import console
@@ -32,6 +34,8 @@ from vidtune.utils.tensor_files import StoredTensors, read_shards
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
 EMA = "ema"
+# The tensors in the state of the user's callbacks, metrics and logger. Most checkpoints have none.
+OWN_STATE = "user_state"
 _STATE = "state.json"
 _SUMS = "SHA256SUMS"
 
@@ -121,7 +125,10 @@ class Checkpoint:
         stem = self.stem_for(weights)
         self.verify(stem)
         tensors = self.tensors(stem)
-        return Selection([name for name in tensors if target_of(name) is None], self.lora, initial=tensors)
+        added = {name: tensors[name] for name in tensors if is_added(name)}
+        initial = LazyWeights([name for name in tensors if name not in added], tensors.__getitem__)
+        parameters = [name for name in initial if target_of(name) is None]
+        return Selection(parameters, self.lora, initial=initial, added=added or None)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from vidtune.checkpoint.format import NamedTensors
+from vidtune.checkpoint.format import OWN_STATE, NamedTensors
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.types import Tensors
@@ -140,8 +140,9 @@ class _OwnShards:
             self.failure = error
 
     def _write(self, file_name: str, tensors: Tensors) -> None:
-        for name, tensor in tensors.items():
-            _require_finite(name, tensor, self.step)
+        if not file_name.startswith(OWN_STATE):  # A callback may well keep an infinity, as its lowest loss so far.
+            for name, tensor in tensors.items():
+                _require_finite(name, tensor, self.step)
         self.digests[file_name] = write_file(self.folder / file_name, tensors)
 
 

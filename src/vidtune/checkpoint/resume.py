@@ -4,7 +4,7 @@ import dataclasses
 import math
 from pathlib import Path
 
-from vidtune.checkpoint.format import EMA, OPTIMIZER, WEIGHTS, BaseModel, Checkpoint, newest_checkpoint
+from vidtune.checkpoint.format import EMA, OPTIMIZER, OWN_STATE, WEIGHTS, BaseModel, Checkpoint, newest_checkpoint
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.data.datasets import Datasets
 from vidtune.data.fingerprint import fingerprint_names
@@ -28,7 +28,7 @@ def find_checkpoint(run: Run, dist: DistContext) -> Checkpoint | None:
     """Return the run's latest undamaged checkpoint on every rank, or None for a new run. The first rank finds it."""
     found = None
     if dist.rank == 0 and run.checkpoints:
-        found = newest_checkpoint(run, (WEIGHTS, OPTIMIZER, EMA))
+        found = newest_checkpoint(run, (WEIGHTS, OPTIMIZER, EMA, OWN_STATE))
     return dist.from_first_rank(found)
 
 

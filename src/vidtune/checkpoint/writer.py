@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vidtune.checkpoint.format import BaseModel, NamedTensors, complete_checkpoint
+from vidtune.checkpoint.format import OWN_STATE, BaseModel, NamedTensors, complete_checkpoint
 from vidtune.checkpoint.parallel_write import write_tensors
 from vidtune.checkpoint.state import TrainingState
 from vidtune.config.schema import Config
@@ -17,6 +17,7 @@ from vidtune.denoiser.lora import Lora
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.runs.folder import write_config
+from vidtune.types import Tensors
 from vidtune.utils.files import atomic
 
 # Tensors in the staging buffer start at multiples of this many bytes, so that it can be viewed as any dtype.
@@ -58,7 +59,12 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
 
     def write(
-        self, folder: Path, step: int, extra: Mapping[str, Any], on_written: Callable[[], None] | None = None
+        self,
+        folder: Path,
+        step: int,
+        extra: Mapping[str, Any],
+        on_written: Callable[[], None] | None = None,
+        own_tensors: Tensors | None = None,
     ) -> None:
         """Write a checkpoint, and return as soon as training may change the weights again.
 
@@ -67,11 +73,14 @@ class CheckpointWriter:
             step: The step that the state belongs to.
             extra: More entries for state.json.
             on_written: Called on the first rank once the checkpoint is on disk, perhaps from the background thread.
+            own_tensors: The tensors in the state of the user's code, which must be the same on every rank.
         """
         self.wait()
         if self._bytes is None:
             self._bytes = sum(_aligned(size) for size in self._state.sizes())
         tensors = self._state.tensors()
+        if own_tensors:
+            tensors[OWN_STATE] = own_tensors.items()
         scalars = self._state.scalars() | dict(extra)
         if self._bytes > self._background_gib * 2**30:
             self._write_folder(folder, step, scalars, tensors, staged=False)

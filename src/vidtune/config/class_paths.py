@@ -2,13 +2,14 @@
 
 import importlib
 import inspect
+import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from vidtune.config.schema import Config
-from vidtune.errors import UserError, require_choice
+from vidtune.errors import UserError, require_choice, suggest
 
 T = TypeVar("T")
 
@@ -16,6 +17,51 @@ T = TypeVar("T")
 def class_paths(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the key and the path of every class that a job with this config would import."""
     yield "model.adapter", config.model.adapter
+    named = {
+        "loss.name": config.loss.name,
+        "objective.distribution": config.objective.distribution,
+        "logger.name": config.logger.name,
+    }
+    yield from ((key, str(value)) for key, value in named.items() if is_class_path(value))
+    for key, entries in (("callbacks", config.callbacks), ("validation.metrics", config.validation.metrics)):
+        yield from ((key, entry["name"]) for entry in resolve_entries(key, entries))
+
+
+def is_class_path(value: object) -> bool:
+    """Return whether a config value has the form `module.Class`, and so is not the short name of a built-in."""
+    return isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split("."))
+
+
+def resolve_entries(key: str, entries: Sequence[Any]) -> list[dict[str, Any]]:
+    """Check a list of classes, each a path or a table, and return each as a table of its `name` and its `options`."""
+    example = f"'{key}=[my_module.First,{{name:my_module.Second,options:{{every:10}}}}]'"
+    resolved = []
+    for entry in entries:
+        table = entry if isinstance(entry, dict) else {"name": entry}
+        if unknown := table.keys() - {"name", "options"}:
+            raise UserError(f"{key} has an entry with the key {min(map(str, unknown))}. Write entries as in {example}.")
+        name, options = table.get("name"), table.get("options") or {}
+        if not is_class_path(name):
+            raise UserError(f"{key} has the entry {name}, which is not a class path. Write entries as in {example}.")
+        if not isinstance(options, dict):
+            raise UserError(f"{key} gives {name} options that are not a table. Write entries as in {example}.")
+        resolved.append({"name": name, "options": options})
+    return resolved
+
+
+def construct(key: str, path: str, base: type[T], options_key: str, options: Mapping[str, Any], *given: Any) -> T:
+    """Import a subclass of the public class `base`, check its options, and call it with `given` and with them."""
+    cls = import_class(key, path, base, f"vidtune.{base.__name__}")
+    check_options(options_key, cls, options, len(given))
+    return cls(*given, **options)
+
+
+def construct_each(key: str, entries: Sequence[Any], base: type[T]) -> list[T]:
+    """Construct each class of a list that `resolve_entries` accepts."""
+    return [
+        construct(key, entry["name"], base, f"{key}.{index}.options", entry["options"])
+        for index, entry in enumerate(resolve_entries(key, entries))
+    ]
 
 
 def import_class(key: str, path: str, base: type[T], base_name: str) -> type[T]:
@@ -29,9 +75,14 @@ def import_class(key: str, path: str, base: type[T], base_name: str) -> type[T]:
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # The module was found, and an import of its own failed. The traceback shows which.
         raise UserError(
             f"{key}={path} cannot be imported: {error}.\nInstall it, or put its module in a --config-dir folder."
         ) from error
+    if found is None:
+        classes = [name for name, value in vars(sys.modules[module]).items() if inspect.isclass(value)]
+        raise UserError(f"{key}={path}: {module} has no subclass of {base_name} named {name}. {suggest(name, classes)}")
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise UserError(f"{key}={path} is not a subclass of {base_name}.")
     if inspect.isabstract(found):
@@ -41,7 +92,7 @@ def import_class(key: str, path: str, base: type[T], base_name: str) -> type[T]:
 
 
 def check_options(key: str, cls: type[Any], options: Mapping[str, Any], given: int = 0) -> None:
-    """Refuse options that the constructor does not take, or that do not match its annotations.
+    """Refuse options that are missing, that the constructor does not take, or that do not match its annotations.
 
     Args:
         key: The config key that holds the options, such as `model.options`.
@@ -49,13 +100,29 @@ def check_options(key: str, cls: type[Any], options: Mapping[str, Any], given: i
         options: The options, by name.
         given: The number of leading arguments that vidtune itself passes to the constructor.
     """
-    accepted = list(inspect.signature(cls).parameters)[given:]
-    hints = typing.get_type_hints(cls.__init__)
+    signature = inspect.signature(cls)
+    try:
+        signature.bind_partial(*[None] * given)
+    except TypeError:
+        raise UserError(
+            f"The constructor of {cls.__name__} must first take what its base class takes, and then {key}."
+        ) from None
+    parameters = list(signature.parameters.values())
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    accepted = [one for one in parameters[given:] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    try:
+        hints = typing.get_type_hints(cls.__init__)
+    except NameError:
+        hints = {}  # An annotation names something that is imported only for type checkers.
     for name, value in options.items():
-        require_choice(key, name, accepted)
+        if not takes_any:
+            require_choice(key, name, [one.name for one in accepted])
         if name in hints and not _matches_hint(value, hints[name]):
             wanted = getattr(hints[name], "__name__", hints[name])
             raise UserError(f"{key}.{name}={value} has the wrong type. It must be {wanted}.")
+    for one in accepted:
+        if one.default is one.empty and one.name not in options:
+            raise UserError(f"{cls.__name__} has no default for {one.name}. Set {key}.{one.name}.")
 
 
 def _matches_hint(value: Any, hint: Any) -> bool:
@@ -68,4 +135,6 @@ def _matches_hint(value: Any, hint: Any) -> bool:
         return True
     if expected is float:
         return isinstance(value, int | float)
+    if expected is tuple:
+        return isinstance(value, list | tuple)  # A config has only lists.
     return isinstance(value, expected)

@@ -21,10 +21,11 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
+from vidtune.config.class_paths import is_class_path
 from vidtune.config.ranges import describe_limit, within_limit
 from vidtune.config.schema import KEYS, SECTIONS, KeySpec
 from vidtune.config.suggestions import example_of, suggest_key, unknown_key
-from vidtune.errors import UserError, require_choice
+from vidtune.errors import UserError, require_choice, suggest
 
 _TYPE_NAMES = {
     bool: "true or false",
@@ -93,7 +94,12 @@ def check_ranges(section: object, prefix: str = "") -> None:
         value = attrgetter(spec.name.removeprefix(prefix))(section)
         if value is None:
             continue
-        if spec.choices:
+        if spec.or_class and value not in spec.choices and not is_class_path(value):
+            advice = (
+                f"{suggest(value, spec.choices)} To use a class of your own, give its path, as in my_module.MyClass."
+            )
+            raise UserError(f"{spec.name}={value} is not known. {advice}")
+        if spec.choices and not spec.or_class:
             require_choice(spec.name, value, spec.choices)
         if spec.range and not spec.range.contains(value):
             raise _must_be(spec, value, spec.range.description)
@@ -190,6 +196,8 @@ def _expected(spec: KeySpec) -> str:
     kind, optional = split_optional(spec.type)
     if spec.choices:
         text = f"one of {', '.join(spec.choices)}"
+        if spec.or_class:
+            text += ", or a class path"
     elif spec.range and kind in (int, float):
         text = f"{_TYPE_NAMES[kind]} that is {spec.range.description}"
     elif spec.range:

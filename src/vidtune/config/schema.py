@@ -50,6 +50,7 @@ def setting(
     range: Range | None = None,
     choices: tuple[str, ...] = (),
     limit: int | None = None,
+    or_class: bool = False,
 ) -> Any:
     """Declare a config key as a field of its section.
 
@@ -61,6 +62,7 @@ def setting(
         choices: The only values that the key accepts, besides null if its type allows that.
         limit: The largest size of the key's number, or of each number in it. A numeric key needs one unless its range
             has an upper end.
+        or_class: Whether the key accepts a class path, such as `my_module.MyClass`, besides its `choices`.
     """
     metadata = {
         "default": default,
@@ -69,6 +71,7 @@ def setting(
         "range": range,
         "choices": choices,
         "limit": limit,
+        "or_class": or_class,
     }
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
@@ -542,9 +545,16 @@ class ObjectiveConfig:
     distribution: str | None = setting(
         None,
         "The distribution from which timesteps (noise levels) are sampled. Null means the family's own, which is "
-        "`logit_normal` for SVD and EasyAnimate V3, and `uniform` for the others.",
+        "`logit_normal` for SVD and EasyAnimate V3, and `uniform` for the others. A class path names a subclass of "
+        "`vidtune.NoiseSampler`.",
         example="logit_normal",
         choices=("uniform", "logit_normal"),
+        or_class=True,
+    )
+    options: dict[str, Any] = setting(
+        {},
+        "The arguments of the constructor of the class that `objective.distribution` names.",
+        example="{alpha:2}",
     )
     mean: float | None = setting(
         None,
@@ -576,6 +586,26 @@ class ObjectiveConfig:
         "with γ = 5. Both are scaled to a mean of 1.",
         example="min_snr",
         choices=("none", "bell", "min_snr"),
+    )
+
+
+@dataclass
+class LossConfig:
+    """The loss that training minimizes. The held-out loss is always the family's own, so that runs can be compared."""
+
+    name: str = setting(
+        "default",
+        "The training loss. `default` is the family's own, which for most is the mean squared error. `huber` grows "
+        "only linearly for large errors. A class path names a subclass of `vidtune.Loss`.",
+        example="huber",
+        choices=("default", "huber"),
+        or_class=True,
+    )
+    options: dict[str, Any] = setting(
+        {},
+        "The arguments of the loss's constructor. `huber` takes `delta`, the error at which it turns linear, which is "
+        "1 by default.",
+        example="{delta:0.5}",
     )
 
 
@@ -1014,11 +1044,17 @@ class ValidationConfig:
         range=ABOVE_ZERO,
         limit=MAX_FRAMES,
     )
+    metrics: list[Any] = setting(
+        [],
+        "Measures of the sample videos, which are logged with the held-out loss. Each entry is the class path of a "
+        "`vidtune.Metric`, or a table of such a `name` and its constructor's `options`.",
+        example="[my_method.Sharpness]",
+    )
 
     @property
     def asks_for_samples(self) -> bool:
         """Whether the user has set a key that describes sample videos, and so is not just getting them by default."""
-        content = (self.samples, self.prompts, self.images, self.negative_prompt)
+        content = (self.samples, self.prompts, self.images, self.negative_prompt, self.metrics)
         sampling = (self.inference_steps, self.guidance, self.seed, self.size, self.frames)
         return any(content) or any(sampling)
 
@@ -1039,14 +1075,18 @@ class ValidationConfig:
 
 @dataclass
 class LoggerConfig:
-    """Where metrics and videos go besides the run folder. All keys except the name are for `logger=wandb`."""
+    """Where metrics and videos go besides the run folder. The keys from `project` on are for `logger=wandb`."""
 
     name: str = setting(
         "local",
         "The experiment tracker, as chosen with `logger=`. `local` writes only to the run folder, and the others also "
-        "send a copy to Weights & Biases or TensorBoard.",
+        "send a copy to Weights & Biases or TensorBoard. A class path names a subclass of `vidtune.Logger`.",
         example="wandb",
         choices=("local", "wandb", "tensorboard"),
+        or_class=True,
+    )
+    options: dict[str, Any] = setting(
+        {}, "The arguments of the constructor of the class that `logger.name` names.", example="{experiment:kites}"
     )
     project: str | None = setting(
         None, "The wandb project. Null means `$WANDB_PROJECT`, or else `vidtune`.", example="kites"
@@ -1117,6 +1157,13 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    callbacks: list[Any] = setting(
+        [],
+        "Your own code, to run at fixed points of training. Each entry is the class path of a `vidtune.Callback`, or a "
+        "table of such a `name` and its constructor's `options`.",
+        example="[{name:my_method.WeightNorm,options:{every:10}}]",
+    )
 
 
 @dataclass(frozen=True)
@@ -1131,6 +1178,7 @@ class KeySpec:
     range: Range | None
     choices: tuple[str, ...]
     limit: int | None
+    or_class: bool
 
 
 def _key_specs(section: Any, prefix: str) -> Iterator[KeySpec]:
@@ -1144,4 +1192,4 @@ def _key_specs(section: Any, prefix: str) -> Iterator[KeySpec]:
 # Every key by its dotted name, in the schema's order.
 KEYS = {spec.name: spec for spec in _key_specs(Config, "")}
 # The dotted name of everything that holds keys, such as `optim` and `model.native`.
-SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS))
+SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." in name))

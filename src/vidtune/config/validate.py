@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from vidtune.config.class_paths import is_class_path, resolve_entries
 from vidtune.config.loras import resolve_loras
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.patterns import parse_rules
@@ -70,6 +71,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     if "validation" not in skip:
         resolve_validation(config.validation, config.data.encoding)
     _check_logger(config.logger)
+    _resolve_classes(config)
     return config
 
 
@@ -209,6 +211,18 @@ def _add_prompts(validation: ValidationConfig, path: Path, decoder: Decoder) -> 
     settings = [*(validation.prompt_settings or ({} for _ in validation.prompts)), *found.settings]
     validation.prompt_settings = settings if any(settings) else []
     validation.prompts = [*validation.prompts, *found.prompts]
+
+
+def _resolve_classes(config: Config) -> None:
+    """Check the keys that name the user's classes, as far as that can be done without importing them."""
+    config.callbacks = resolve_entries("callbacks", config.callbacks)
+    config.validation.metrics = resolve_entries("validation.metrics", config.validation.metrics)
+    if config.loss.options and config.loss.name == "default":
+        raise UserError("loss.options has no effect with loss.name=default. Remove it, or choose another loss.")
+    if config.objective.options and not is_class_path(config.objective.distribution):
+        raise UserError("objective.options has an effect only if objective.distribution is a class path. Remove it.")
+    if config.logger.options and not is_class_path(config.logger.name):
+        raise UserError("logger.options has an effect only if logger.name is a class path. Remove it.")
 
 
 def _check_logger(logger: LoggerConfig) -> None:

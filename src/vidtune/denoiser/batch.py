@@ -53,10 +53,14 @@ class MicroBatch:
 
         `dtype` is the compute dtype, to which the adapter casts the denoiser's inputs.
         """
-        batch = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        batch = self.on(device)
         inputs = adapter.denoiser_inputs(batch["noisy"], batch["timestep"], batch, dtype)
         prediction = adapter.predict(model, inputs, batch["noisy"].shape)  # [B, C, T, H, W]
         return adapter.loss(prediction, batch)
+
+    def on(self, device: torch.device) -> Tensors:
+        """Return the tensors on the device, without waiting for the copies."""
+        return {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
 
 
 def group_by_bucket(specs: Sequence[SampleSpec], size: int) -> list[list[SampleSpec]]:

@@ -10,7 +10,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from vidtune.denoiser import lora
+from vidtune.config.schema import LossConfig
+from vidtune.denoiser import added_layers, lora
+from vidtune.denoiser.loss import Loss
 from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
@@ -35,9 +37,10 @@ class MetaDenoiser:
         adapter: The model family, whose `parts` hold the pretrained weights.
         selection: What trains, and any values that replace the pretrained ones.
         precision: The dtypes of frozen and trainable weights.
-        seed: Seeds the initial LoRA weights.
+        seed: Seeds the initial weights of the LoRA and of any added layers.
         model: The denoiser itself.
         blocks: The repeated blocks, by name.
+        loss: The loss that `loss.name` selects, which is a child of `model`, or None for the family's own.
         matrices: The stored names of the trainable parameters with two or more dimensions, which get weight decay.
     """
 
@@ -49,23 +52,52 @@ class MetaDenoiser:
 
     @classmethod
     def create(
-        cls, adapter: Adapter, selection: Selection, precision: Precision, seed: int = 0, model: nn.Module | None = None
+        cls,
+        adapter: Adapter,
+        selection: Selection,
+        precision: Precision,
+        seed: int = 0,
+        model: nn.Module | None = None,
+        loss: LossConfig | None = None,
     ) -> Self:
-        """Build the denoiser on the meta device. If the caller passes such a `model`, that one is changed in place."""
+        """Build the denoiser on the meta device. If the caller passes such a `model`, that one is changed in place.
+
+        Only a denoiser that is to train is given `loss`.
+        """
         if model is None:
             model = adapter.parts.empty(adapter.denoiser)
         meta = cls(adapter, selection, precision, seed, model)
-        meta._prepare_model()
+        meta._prepare_model(loss)
         return meta
 
-    def _prepare_model(self) -> None:
+    def _prepare_model(self, loss: LossConfig | None) -> None:
         self._pretrained = self.adapter.parts.weights(self.adapter.denoiser, self.model)
         if self.selection.lora is not None:
             lora.inject(self.model, self.selection.lora)
         self._dtypes = _cast_and_freeze(self.model, self.selection, self.precision)
         self.blocks = find_blocks(self.model, self.adapter)
+        self._add_layers(loss)
         # Sharding hides a parameter's shape, so this is noted now.
         self.matrices = {name for name, parameter in trainable_parameters(self.model).items() if parameter.ndim > 1}
+
+    def _add_layers(self, loss: LossConfig | None) -> None:
+        """Add the adapter's and the loss's layers. Their values are set aside, to be filled in like all the others."""
+        model, stored = self.model, self.selection.added
+        if stored is not None:
+            layers = added_layers.add_adapter_layers(model, self.adapter, self.seed)
+            if stored:
+                added_layers.require_same_layers(self.adapter, layers, stored)
+        self.loss: Loss | None = None
+        if loss:
+            self.loss = added_layers.add_loss(model, self.adapter, loss, self.seed, len(self.blocks))
+
+        self._added_values = {}
+        for name, tensor in added_layers.state_of(model).items():
+            self._added_values[name] = stored[name] if stored and name in stored else tensor.detach()
+            self._dtypes[name] = tensor.dtype
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+                self._dtypes[name] = self.precision.trainable if tensor.requires_grad else self.precision.frozen
+            assign(model, name, tensor.detach().to("meta", self._dtypes[name]))
 
     def materialize(self, device: torch.device, place: Place | None = None) -> nn.Module:
         """Fill the whole model on one device and return it.
@@ -97,6 +129,8 @@ class MetaDenoiser:
 
     def value(self, name: str) -> torch.Tensor:
         """Read or initialize one whole tensor of the state dict, on the host and in its final dtype."""
+        if name in self._added_values:
+            return self._added_values[name].to(self._dtypes[name], copy=True)
         stored_name = lora.stored_name(name)
         lora_target = lora.target_of(stored_name)
         if stored_name in self.selection.initial:

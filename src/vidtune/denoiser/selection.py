@@ -38,6 +38,8 @@ class Selection:
         rates: The learning rates that the patterns set, by parameter or by adapted layer.
         initial: Values to start from in place of the pretrained or freshly initialized ones, by stored name.
         notes: Sentences to show the user beneath the table of what trains.
+        added: The values of the layers that the adapter or the loss adds, by stored name. It is empty for layers that
+            are to be initialized, and None for the base model, which has none.
     """
 
     parameters: list[str]
@@ -45,6 +47,7 @@ class Selection:
     rates: LearningRates = field(default_factory=dict)
     initial: Mapping[str, torch.Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    added: Mapping[str, torch.Tensor] | None = None
 
     def learning_rate(self, name: str) -> float | None:
         """Return the learning rate of the parameter with this stored name, or None if it uses `optim.lr`."""
@@ -72,6 +75,7 @@ def resolve_selection(
         selection.notes.append(
             f"{len(matcher.inert)} left frozen that cannot affect the output, as {matcher.inert[0]}."
         )
+    selection.added = {}
     return selection
 
 

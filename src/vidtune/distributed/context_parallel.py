@@ -141,8 +141,8 @@ class ContextParallel:
         if not is_last:
             return output
         if isinstance(output, tuple):
-            return (self._gather_video(output[0]), *output[1:])
-        return self._gather_video(output)
+            return (self.gather_video(output[0]), *output[1:])
+        return self.gather_video(output)
 
     def _count_tokens(self, arguments: dict[str, Any]) -> None:
         """Note how many tokens each rank gets, given the first block's arguments."""
@@ -161,7 +161,7 @@ class ContextParallel:
             return tuple(self._local_slice(item, axis) for item in value)
         return value.tensor_split(self._cp_size, axis)[self._cp_rank].contiguous()
 
-    def _gather_video(self, tokens: torch.Tensor) -> torch.Tensor:
+    def gather_video(self, tokens: torch.Tensor) -> torch.Tensor:
         """Gather the video's tokens, [B, tokens, width], on every rank of the group.
 
         Each rank then computes the same loss. The backward pass sums their equal gradients, which offsets the

@@ -11,6 +11,7 @@ from vidtune.denoiser.attention import Kernel, route_attention
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.compile import compile_block
 from vidtune.denoiser.lora import fuse_lora
+from vidtune.denoiser.loss_forward import LossForward
 from vidtune.denoiser.precision import apply_autocast
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.base import Backend
@@ -48,6 +49,7 @@ def parallelize(
     The model first gets autocast, fused LoRA layers and the attention kernel. Each block then gets feed-forward
     chunking, gradient checkpointing, torch.compile, CPU offload of activations and context parallelism, in that order.
     Each wraps the one before, so that the compiler sees the checkpoint and the offload stays outside the graph.
+    A loss that `loss.name` selects goes around all of that.
 
     Args:
         meta: The denoiser, whose weights are not loaded yet.
@@ -90,6 +92,8 @@ def parallelize(
             block_offload.attach(block)
     if context:
         context.wrap_blocks(meta.blocks)
+    if meta.loss is not None:
+        model.forward = LossForward(meta, device, context.gather_video if context else None)
     return offload
 
 

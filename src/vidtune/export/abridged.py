@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import find_blocks
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
@@ -21,6 +22,8 @@ _DEPTH_KEY = "num_layers"
 def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> tuple[Adapter, Lora | None, list[str]]:
     """Cut the denoiser off after the first block that trains. One that is not a plain stack of blocks stays whole.
 
+    So does one to which the adapter adds layers, since those may be hooked into any block.
+
     Args:
         adapter: The adapter of the whole model.
         options: `model.options`, with which the new adapter is constructed.
@@ -34,7 +37,7 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
     lora = selection.lora
     whole = parts.empty(adapter.denoiser)
     prefixes = [f"{name}." for name in find_blocks(whole, adapter)]
-    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes):
+    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes) or adds_layers(adapter):
         return adapter, lora, []
 
     abridged = AbridgedParts(parts, adapter.denoiser, _first_trained_block(prefixes, selection) + 1)

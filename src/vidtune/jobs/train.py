@@ -24,6 +24,7 @@ from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import Config
 from vidtune.data.fingerprint import summarize_contents
+from vidtune.denoiser.added_layers import describe_added_layers
 from vidtune.denoiser.attention import KernelChoice
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
@@ -43,7 +44,7 @@ from vidtune.planning.monitor import MemoryMonitor
 from vidtune.runs import records
 from vidtune.runs.claim import is_finished
 from vidtune.runs.folder import Run, update_result
-from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter
+from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter, TrainingContext
 from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.ema import EMA
@@ -52,6 +53,7 @@ from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
 from vidtune.training.trainer import SavedAndStopped, Trainer
+from vidtune.training.user_code import UserCode
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -99,6 +101,7 @@ class TrainingJob:
     meta_denoiser: MetaDenoiser
     base: BaseModel
     data_fingerprint: str
+    user_code: UserCode
     logger: RunLogger
     # `precompute` sets this.
     validator: Validator
@@ -130,6 +133,7 @@ class TrainingJob:
         self.backend = create_backend(config, dist, self.precision)
         self.context_parallel = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
         self.timesteps = TimestepSampler(adapter.objective(), config.objective)
+        self.user_code = UserCode.open(config, dist)
         meta_model = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve_selection(config.select, adapter, meta_model, resumed_lora)
         self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
@@ -139,7 +143,8 @@ class TrainingJob:
         self._summary = self._describe(meta_model)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
-        self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed, meta_model)
+        self.meta_denoiser = self._create_meta_denoiser(meta_model)
+        self._summary["trainable_parameters"] += describe_added_layers(meta_model, config.loss)
         self.base = identify_base(adapter, self.checkpoint)
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
         if dist.rank == 0:
@@ -150,7 +155,7 @@ class TrainingJob:
             require_same_held_out_clips(self.run, config, self.dataset.sources, dist)
         if config.run.export and self.selection.parameters and dist.rank == 0:
             adapter.parts.require_weights()  # An exported pipeline needs parts that training may never load.
-        self.logger = RunLogger(config, self.run.dir, active=dist.rank == 0)
+        self.logger = RunLogger(config, self.run.dir, active=dist.rank == 0, own=self.user_code.logger)
         self.logger.require_installed()
 
     def precompute(self) -> None:
@@ -166,7 +171,7 @@ class TrainingJob:
             self.rehearse(self.build_trainer(self.load_denoiser()))
             self.release()
             self.backend = create_backend(config, dist, self.precision)
-            self.meta_denoiser = MetaDenoiser.create(adapter, self.selection, self.precision, config.train.seed)
+            self.meta_denoiser = self._create_meta_denoiser()
 
         activity.note("running the encoders")
         dataset.precompute(self.start_step)
@@ -181,6 +186,12 @@ class TrainingJob:
         self.monitor.training_begins()
         trainer = self.build_trainer(denoiser, *callbacks)
         self.rehearse(trainer)
+        dist = self.dist
+        context = TrainingContext(
+            self.config, self.run, self.adapter, denoiser, dist.device, dist.rank, dist.world_size, self.backend
+        )
+        for callback in self.user_code.callbacks:
+            callback.context = context
         if self.checkpoint:
             trainer.load_checkpoint(self.checkpoint)
         self._record_start()
@@ -229,7 +240,8 @@ class TrainingJob:
             checkpointer=checkpointer,
             metrics=metrics,
             guards=Guards(config, backend),
-            callbacks=[*self._builtin_callbacks(), *callbacks],
+            user_code=self.user_code,
+            callbacks=[*self._builtin_callbacks(), *self.user_code.callbacks, *callbacks],
         )
 
         trial_step(trainer, self._rehearsal_bucket)
@@ -251,6 +263,8 @@ class TrainingJob:
         self.dataset.encoder.release()
         self.backend.close()
         del self.backend, self.meta_denoiser
+        for callback in self.user_code.callbacks:
+            vars(callback).pop("context", None)  # It holds the model.
         free_memory()
 
     def export(self) -> None:
@@ -264,6 +278,10 @@ class TrainingJob:
     @functools.cached_property
     def _rehearsal_bucket(self) -> Bucket | None:
         return self.dataset.largest_drawn_bucket() if self.config.run.rehearse else None
+
+    def _create_meta_denoiser(self, model: nn.Module | None = None) -> MetaDenoiser:
+        config = self.config
+        return MetaDenoiser.create(self.adapter, self.selection, self.precision, config.train.seed, model, config.loss)
 
     def _builtin_callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = [ThroughputMeter(self.adapter, self.config.train.batch_size, self.monitor)]

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.overrides import parse_override
-from vidtune.config.schema import Config, HardwareConfig, MemoryConfig, SelectConfig, SpeedConfig, StrategyConfig
+from vidtune.config.schema import (
+    Config,
+    HardwareConfig,
+    LossConfig,
+    MemoryConfig,
+    SelectConfig,
+    SpeedConfig,
+    StrategyConfig,
+)
 from vidtune.errors import UserError
 from vidtune.launch import cluster
 from vidtune.launch.launcher import run_job
@@ -128,6 +136,7 @@ def _without_training(config: Config) -> Config:
         config,
         # Every weight of the model is frozen, as under a LoRA, and so can be quantized or swapped.
         select=SelectConfig(mode="lora"),
+        loss=LossConfig(),  # The plan would import it.
         strategy=StrategyConfig(backend="auto"),
         memory=MemoryConfig(**{name: getattr(config.memory, name) for name in _MEMORY_SETTINGS}),
         speed=SpeedConfig(attention=config.speed.attention),

@@ -341,7 +341,7 @@ class Adapter(ABC):
         return self.unpack(model(**inputs, return_dict=False)[0], shape)
 
     def loss(self, prediction: torch.Tensor, batch: Tensors) -> torch.Tensor:
-        """Compute the loss of a micro-batch. Training, its metrics and the held-out loss all use this one.
+        """Compute the loss of a micro-batch. The held-out loss uses this one, and so does training by default.
 
         `vidtune plan` traces this method on fake tensors, so it must not read a tensor's values or keep a tensor.
 
@@ -355,6 +355,21 @@ class Adapter(ABC):
         """
         given = self.given_frames
         return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
+
+    def add_layers(self, model: nn.Module) -> nn.Module | None:
+        """Create new trainable layers, and register hooks on the denoiser's modules that call them.
+
+        The layers train beside whatever `select` chooses, and validation and `vidtune sample` use them. An export holds
+        them in `layers/adapter.safetensors`. The denoiser must still work without them, as the base model.
+
+        Args:
+            model: The denoiser, whose weights may not be loaded yet. Add no module to it, and put no hook on it itself.
+
+        Returns:
+            One module that holds all the layers, or None. Create them on the CPU, where the global generator has been
+            seeded from `train.seed`. Each forward pass of the denoiser must use all of their parameters.
+        """
+        return None
 
     # Parameter selection, parallelism, memory and speed.
 

@@ -14,8 +14,10 @@ from torch import nn
 from vidtune.config.schema import Config, MemoryConfig
 from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
+from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
 from vidtune.denoiser.lora import Lora
+from vidtune.denoiser.loss import build_loss
 from vidtune.denoiser.precision import Precision, choose_precision
 from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.distributed.backends import backend_class
@@ -62,8 +64,8 @@ class Untraceable(UserError):
 class Planner:
     """Estimates the memory of one experiment on one machine. It reads no weight and no clip.
 
-    The config given to `open` fixes the model, the weights that train and the buckets. Each method takes a config of
-    its own, which may differ from that one in strategy, precision and memory optimizations.
+    The config given to `open` fixes the model, the weights that train, the loss and the buckets. Each method takes a
+    config of its own, which may differ from that one in strategy, precision and memory optimizations.
     Traces are cached, so planning many such variants costs little.
 
     Any method that traces or measures the model may raise `Untraceable`.
@@ -99,7 +101,11 @@ class Planner:
         adapter = open_adapter(model)
         empty = adapter.parts.empty(adapter.denoiser)
         selection = resolve_selection(config.select, adapter, empty, resumed_lora)
-        return cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
+        planner = cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
+        # Added layers and a loss pick out blocks by number, after which the blocks are no longer alike.
+        loss = build_loss(config.loss, adapter)
+        planner._shortens = not (adds_layers(adapter) or (loss is not None and loss.blocks))
+        return planner
 
     def plan(self, config: Config) -> MemoryPlan:
         """Return the plan for the whole job."""
@@ -422,7 +428,8 @@ class Planner:
             repeats = block_repeats(self._empty, policies, self._selection)
         else:
             repeats = dict.fromkeys(policies, 1)
-        meta = without_repeated_blocks(self.adapter, self._empty, self._selection, self.precision(config), repeats)
+        precision = self.precision(config)
+        meta = without_repeated_blocks(self.adapter, self._empty, self._selection, precision, repeats, config.loss)
         return meta, repeats
 
     def _cached(self, key: tuple[object, ...], compute: Callable[[], Result]) -> Result:

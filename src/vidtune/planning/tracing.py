@@ -23,10 +23,11 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import flop_registry
 
-from vidtune.config.schema import Config
+from vidtune.config.schema import Config, LossConfig
 from vidtune.denoiser.attention import SMALL_SHAPE, math_attention
 from vidtune.denoiser.batch import MicroBatch, padding_sample
 from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.loss_forward import loss_and_terms
 from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
@@ -158,6 +159,8 @@ def _fake_loss(meta: MetaDenoiser, bucket: Bucket, samples: int) -> Iterator[Cal
 
     def compute_loss() -> torch.Tensor:
         tensors = {name: torch.empty(samples, *like.shape[1:], dtype=like.dtype) for name, like in example.items()}
+        if meta.loss is not None and torch.is_grad_enabled():  # Validation uses the family's own loss.
+            return loss_and_terms(meta.model, MicroBatch([], tensors), step=0)["loss"]
         return MicroBatch([], tensors).loss(meta.model, meta.adapter, CPU, meta.precision.compute)
 
     with fake_tensor_mode():
@@ -400,7 +403,12 @@ def block_repeats(empty: nn.Module, policies: Mapping[str, str], selection: Sele
 
 
 def without_repeated_blocks(
-    adapter: Adapter, empty: nn.Module, selection: Selection, precision: Precision, repeats: Mapping[str, int]
+    adapter: Adapter,
+    empty: nn.Module,
+    selection: Selection,
+    precision: Precision,
+    repeats: Mapping[str, int],
+    loss: LossConfig | None = None,
 ) -> MetaDenoiser:
     """Return a copy of the denoiser without the blocks whose `repeats` is 0. The others keep their names."""
     removed = [name for name, count in repeats.items() if count == 0]
@@ -418,4 +426,4 @@ def without_repeated_blocks(
     if lora:
         lora = dataclasses.replace(lora, targets=[name for name in lora.targets if not name.startswith(prefixes)])
     remaining = dataclasses.replace(selection, parameters=parameters, lora=lora)
-    return MetaDenoiser.create(adapter, remaining, precision, model=model)
+    return MetaDenoiser.create(adapter, remaining, precision, model=model, loss=loss)

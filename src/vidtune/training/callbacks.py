@@ -1,16 +1,22 @@
 """The hooks that the Trainer calls during training, and the built-in callbacks for throughput and profiling."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch import nn
 from torch.profiler import ProfilerActivity
 
+from vidtune.checkpoint.own_state import Stateful
+from vidtune.config.schema import Config
 from vidtune.denoiser.batch import MicroBatch
-from vidtune.distributed.base import Metrics
+from vidtune.distributed.base import Backend, Metrics
+from vidtune.evaluation.validator import ValidationResult
 from vidtune.models.adapter import Adapter
 from vidtune.planning.monitor import MemoryMonitor, SampleCost
+from vidtune.runs.folder import Run
 from vidtune.utils import console
 
 
@@ -20,8 +26,8 @@ class StepOutput:
 
     Attributes:
         step: The step's number, counted from 1.
-        batches: This rank's micro-batches.
-        losses: The scalar loss of each micro-batch.
+        batches: This rank's micro-batches. Each has its `tensors` on the CPU, and its clips' noise `levels`.
+        losses: Each micro-batch's share of the step's loss, as a scalar.
         metrics: The step's line of metrics.jsonl, as floats or scalar tensors.
         per_second: Amounts of work, such as tokens. Each is divided by the step's duration and added to `metrics`.
     """
@@ -48,16 +54,87 @@ class StepMetrics:
         return not math.isfinite(self.metrics["grad_norm"])
 
 
-class Callback:
-    """Code that runs at fixed points of the training loop, on every rank. Override the hooks that you need."""
+@dataclass(frozen=True)
+class TrainingContext:
+    """What a callback can reach of the job, as its `context`. vidtune makes it.
+
+    Attributes:
+        config: The job's config. Do not change it.
+        run: The run. Write files into `run.dir` from rank 0 only, since other ranks may not see that folder.
+        adapter: The model family's adapter.
+        model: The live denoiser. Under FSDP and ZeRO-3 its parameters are shards, so prefer `weights`.
+        device: This rank's device.
+        rank: This process's rank, counted from 0.
+        world_size: The number of ranks.
+    """
+
+    config: Config
+    run: Run
+    adapter: Adapter
+    model: nn.Module
+    device: torch.device
+    rank: int
+    world_size: int
+    _backend: Backend = field(repr=False)
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Iterate over copies of the trainable weights. Every rank must do so at the same step, and to the end.
+
+        Returns:
+            Each weight's name in checkpoints, with the whole tensor, however the run is sharded.
+        """
+        for group in self._backend.local_shards():
+            for name, shard in group.items():
+                yield name, self._backend.full_tensor(name, shard).clone()
+
+
+class Callback(Stateful):
+    """Code that runs at fixed points of training, on every rank. Override the hooks that you need.
+
+    `callbacks` names it by its class path, and the constructor's parameters are the entry's `options`. No hook runs
+    in the trial steps or the rehearsal. Define `state_dict` and `load_state_dict` to keep state across a resume.
+
+    Attributes:
+        context: The model, the run and the rank. It is set after the constructor, and before any other method runs.
+    """
+
+    context: TrainingContext
 
     def on_train_start(self, step: int) -> None:
-        """Called once before the loop. `step` is the step that the run resumes after, or 0 for a new run."""
+        """Called once in each job, before its first validation or step.
+
+        Args:
+            step: The step that the run resumes after, or 0 for a new run.
+        """
 
     def on_step_end(self, output: StepOutput) -> None:
         """Called after each optimizer step, before the EMA is updated and the step is logged.
 
-        It may add to `output.metrics`. Avoid reading a tensor's value here, since that makes the CPU wait for the GPU.
+        Args:
+            output: The step. Add to `output.metrics` to log more. Reading a tensor's value makes the CPU wait for the
+                GPU, so do that only now and then.
+        """
+
+    def on_validation_end(self, result: ValidationResult) -> None:
+        """Called after each validation, while the model still has the weights that were validated, such as the EMA.
+
+        Args:
+            result: The validation. Add floats to `result.metrics` to log more.
+        """
+
+    def on_save(self, step: int, folder: Path) -> None:
+        """Called once a checkpoint is whole on disk. To allow that, training waits for each write to end.
+
+        Args:
+            step: The checkpoint's step.
+            folder: Its folder. It holds the state that the callback had before this call.
+        """
+
+    def on_train_end(self, step: int) -> None:
+        """Called once the last step is saved and validated, before the export. A job that stops early never calls it.
+
+        Args:
+            step: The last step.
         """
 
 

@@ -185,19 +185,19 @@ class DataLoader:
         specs, levels, rows = [], [], []
         for fetched in group:
             if sample := self._dataset.store.finish(fetched):
-                level = self._timesteps.at(randomness.uniform(*fetched.spec.key, "level"))
+                level, weight = self._timesteps.draw(fetched.spec.key, fetched.spec.key[1], fetched.spec.item.bucket)
                 specs.append(fetched.spec)
                 levels.append(level)
-                rows.append(self._noised(fetched.spec, sample, level))
+                rows.append(self._noised(fetched.spec, sample, level, weight))
         if not rows:
             rows.append(padding_sample(self._adapter, self._timesteps.objective))
         return MicroBatch(specs, collate(rows, self._dist.device), levels)
 
-    def _noised(self, spec: SampleSpec, sample: Tensors, level: float) -> Tensors:
+    def _noised(self, spec: SampleSpec, sample: Tensors, level: float, level_weight: float) -> Tensors:
         if spec.dropped:
             sample = self._adapter.unconditional(sample)  # Condition dropout, for classifier-free guidance.
         # With this weight in each sample, the losses of all micro-batches and ranks add up to the batch's mean.
-        weight = 1 / self._config.train.batch_size * self._timesteps.weight(level)
+        weight = 1 / self._config.train.batch_size * level_weight
         generator = randomness.generator(*spec.key, "noise")
         return noised_sample(self._adapter, self._timesteps.objective, sample, level, weight, generator)
 

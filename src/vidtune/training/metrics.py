@@ -51,17 +51,19 @@ class MetricsLogger:
         self._step_began = 0.0
 
     @contextlib.contextmanager
-    def open(self, step: int, validation_due: bool = False) -> Iterator[None]:
+    def open(self, step: int, validation_due: bool = False, keep_validation: bool = True) -> Iterator[None]:
         """Open metrics.jsonl and show the progress bar. Lines after `step` are dropped, since they will be redone.
 
-        `validation_due` says that the job will validate `step` if the file has no held-out loss for it.
+        `validation_due` says that the job will validate `step` if the file has no held-out loss for it. Without
+        `keep_validation`, the file loses any that it has.
         """
         if not self._is_first_rank:
             yield
             return
         path = self._run.metrics_file
         for line in stored_metrics(self._run, step, validation_due) if step else []:
-            self._remember(line)
+            if keep_validation or line["step"] < step or "loss" in line:
+                self._remember(line)
         write_text(path, "".join(json.dumps(line) + "\n" for line in self._history), durable=True)
         with (
             path.open("ab", buffering=0) as self._file,
@@ -100,10 +102,10 @@ class MetricsLogger:
         if result.videos:
             self._logger.videos(result.step, result.videos)
         if result.metrics:
-            self._write(result.metrics)
+            self._write({"step": result.step, **result.metrics})
 
     def has_validation(self, step: int) -> bool:
-        """Return whether a held-out loss has been logged for `step`."""
+        """Return whether a validation has been logged for `step`."""
         return any(line["step"] == step and "loss" not in line for line in self._history)
 
     def held_out_losses(self) -> dict[int, float]:

@@ -14,8 +14,10 @@ from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
 from vidtune.denoiser.batch import MicroBatch
+from vidtune.denoiser.loss_forward import loss_and_terms
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
+from vidtune.evaluation.sample_metrics import measure_samples
 from vidtune.evaluation.validator import Validator
 from vidtune.models.adapter import Adapter
 from vidtune.optim import lr_multiplier
@@ -24,6 +26,8 @@ from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.ema import EMA
 from vidtune.training.guards import Guards
 from vidtune.training.metrics import MetricsLogger
+from vidtune.training.user_code import UserCode
+from vidtune.types import Tensors
 from vidtune.utils import randomness
 from vidtune.utils.console import activity
 from vidtune.utils.signals import Interrupted, catching_signals
@@ -51,12 +55,15 @@ class Trainer:
     checkpointer: Checkpointer
     metrics: MetricsLogger
     guards: Guards
-    callbacks: Sequence[Callback] = ()
+    user_code: UserCode  # The callbacks, metrics and logger that the config names.
+    callbacks: Sequence[Callback] = ()  # The built-in ones, and then the user's.
 
     # The number of the latest step. Steps count from 1, so 0 stands for the base model.
     step: int = field(default=0, init=False)
     # Whether a checkpoint has fallen due and has not been saved yet.
     _save_due: bool = field(default=False, init=False)
+    # Whether the state of the user's code is from before the current step's validation.
+    _state_predates_validation: bool = field(default=False, init=False)
 
     def train(self) -> None:
         """Train up to `train.steps`, from the start or from the step that `load_checkpoint` restored.
@@ -68,7 +75,10 @@ class Trainer:
         """
         for callback in (*self.callbacks, self.guards):
             callback.on_train_start(self.step)
-        with self.metrics.open(self.step, validation_due=self.validator.due(self.step)):
+        # A step is saved before it is validated. So to bring the user's state up to date, it is validated again.
+        validation_due = self.validator.due(self.step)
+        validate_again = validation_due and self._state_predates_validation
+        with self.metrics.open(self.step, validation_due, keep_validation=not validate_again):
             self.validate_if_missing()
             self.checkpointer.warn_of_surplus()
             with catching_signals() as signals, self.checkpointer, self._saving_if_data_fails():
@@ -78,6 +88,7 @@ class Trainer:
                 batches = iter(self.dataloader)
                 for micro_batches in batches:  # This rank's share of one global batch.
                     self.step += 1
+                    self._state_predates_validation = True
                     lr_scale = lr_multiplier(self.config.optim, self.step, self.config.train.steps)
                     output = self.train_step(micro_batches, lr_scale)
                     output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
@@ -109,7 +120,7 @@ class Trainer:
         seed, device = self.config.train.seed, self.dist.device
         self.backend.set_lr(lr_scale)
 
-        losses = []
+        losses, terms = [], []
         for batch in micro_batches:
             if batch.specs:
                 activity.note(f"training on {len(batch.specs)} × bucket {batch.specs[0].item.bucket} (F×H×W)")
@@ -117,7 +128,8 @@ class Trainer:
             _seed_global_generator(device, seed, self.step, [spec.key for spec in batch.specs])
             # Gradients add up over the micro-batches, and are summed over the ranks after the last one.
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
-                loss = poison_if_not_finite(self.compute_loss(model, batch))
+                terms.append(self.compute_loss(model, batch))
+                loss = poison_if_not_finite(terms[-1].pop("loss"))
                 self.backend.backward(loss)
                 # This frees the graph, which would keep the inputs of compiled blocks alive through the next pass.
                 loss = loss.detach()
@@ -125,7 +137,10 @@ class Trainer:
 
         # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
         # that share their clips through context parallelism each hold a copy of the same loss.
-        mean_loss = self.dist.all_reduce_sum(torch.stack(losses).sum()) / self.dist.cp_size
+        means = {"loss": self.dist.all_reduce_sum(torch.stack(losses).sum()) / self.dist.cp_size}
+        if names := list(terms[0]):
+            sums = torch.stack([torch.stack(list(of_batch.values())) for of_batch in terms]).sum(0)
+            means.update(zip(names, self.dist.all_reduce_sum(sums) / self.dist.cp_size, strict=True))
 
         # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
         _seed_global_generator(device, seed, self.step)
@@ -133,16 +148,18 @@ class Trainer:
         # the gradients. It returns their norm as `grad_norm`, and if that is not finite, every rank skips the update.
         optimizer_metrics = self.backend.optimizer_step()
 
-        metrics = {"loss": mean_loss, "lr": self.config.optim.lr * lr_scale, **optimizer_metrics}
+        metrics = {**means, "lr": self.config.optim.lr * lr_scale, **optimizer_metrics}
         return StepOutput(self.step, micro_batches, losses, metrics)
 
-    def compute_loss(self, model: nn.Module, batch: MicroBatch) -> torch.Tensor:
-        """Run the denoiser on one micro-batch, and return its weighted squared error as a scalar.
+    def compute_loss(self, model: nn.Module, batch: MicroBatch) -> Tensors:
+        """Run the denoiser on one micro-batch, and return its weighted `loss` and any named terms, as scalars.
 
         Autocast, gradient checkpointing and torch.compile are already part of `model`: see
         `distributed/parallelize.py`.
         """
-        return batch.loss(model, self.adapter, self.dist.device, self.backend.precision.compute)
+        if self.config.loss.name != "default":
+            return loss_and_terms(model, batch, self.step)
+        return {"loss": batch.loss(model, self.adapter, self.dist.device, self.backend.precision.compute)}
 
     def save_validate_or_stop(self, signals: list[int]) -> None:
         """Do whatever is due after the current step. `signals` holds the stop signals that this rank has received.
@@ -193,6 +210,13 @@ class Trainer:
         activity.note(f"validating at step {self.step}")
         with self.ema_weights():
             result = self.validator.validate(self.step, self.backend)
+            if self.config.validation.metrics:
+                # Only the first rank has the videos, and every rank's callbacks are to see the figures.
+                figures = measure_samples(self.user_code.metrics, result.videos[0][0].parent) if result.videos else {}
+                result.metrics |= self.dist.from_first_rank(figures)
+            for callback in self.callbacks:
+                callback.on_validation_end(result)
+        self._state_predates_validation = False
         self.metrics.log_validation(result)
         # `saved_step` starts at 0, so this never saves the base model.
         if self.step != self.checkpointer.saved_step and self.checkpointer.is_best(self.step):
@@ -211,12 +235,20 @@ class Trainer:
         return self.ema.applied() if self.ema else contextlib.nullcontext()
 
     def save_checkpoint(self) -> None:
-        """Save the weights, the optimizer, the EMA, the loss scale and the data position, as of the current step."""
+        """Save the weights, the optimizer, the EMA, the loss scale, the data position and the user's state."""
         activity.note(f"saving step {self.step}")
         self.metrics.sync_to_disk()  # A checkpoint must never be ahead of metrics.jsonl.
         progress = {"position": self.dataloader.state_dict(), "skipped_in_a_row": self.guards.skipped_in_a_row}
-        self.checkpointer.save(self.step, progress)
+        user_state, user_tensors = self.user_code.state_dict()
+        if user_state:
+            progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}
+        folder = self.checkpointer.save(self.step, progress, user_tensors)
         self._save_due = False
+        for callback in self.callbacks:
+            if type(callback).on_save is not Callback.on_save:
+                self.checkpointer.wait()
+                self.dist.barrier()  # Only the first rank writes in the background.
+                callback.on_save(self.step, folder)
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Restore everything that `save_checkpoint` saved, so that `train` goes on with the next step."""
@@ -224,6 +256,9 @@ class Trainer:
         activity.note(f"restoring step {checkpoint.step}")
         self.checkpointer.load(checkpoint)
         self.guards.skipped_in_a_row = checkpoint.state["skipped_in_a_row"]
+        if user_state := checkpoint.state.get("user_state"):
+            self.user_code.load(user_state, checkpoint)
+            self._state_predates_validation = checkpoint.state["predates_validation"]
         self.step = checkpoint.step
 
     def finish(self, signals: list[int]) -> None:
@@ -233,6 +268,8 @@ class Trainer:
         self.metrics.summarize()
         self.guards.require_an_update()
         self._stop_if_signalled(signals)  # A signal that arrived since still stops the job before its export.
+        for callback in self.callbacks:
+            callback.on_train_end(self.step)
 
     @contextlib.contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:

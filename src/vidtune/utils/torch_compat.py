@@ -185,6 +185,19 @@ def set_compile_cache_key(context_fn: Callable[..., Any], key: str) -> None:
     context_fn.cache_hash = key  # type: ignore[attr-defined]
 
 
+# Modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether the module itself has a forward hook or a forward pre-hook."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def buffer_versions(module: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    """Return a value for each buffer that changes when it is replaced or written to, without waiting for the GPU."""
+    return {name: (id(buffer), buffer._version) for name, buffer in module.named_buffers()}
+
+
 # TensorBoard
 
 

@@ -1,33 +1,21 @@
-"""Sends a run's metrics and sample videos to Weights & Biases or TensorBoard.
+"""Sends a run's metrics and sample videos to Weights & Biases, TensorBoard or a logger of the user's.
 
 The trainer talks to `RunLogger`, which drives the `Logger` that `logger.name` selects. The run folder gets every metric
 and video in any case, so a logger that fails never stops a job.
 """
 
+import traceback
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.errors import import_extra
+from vidtune.runs.folder import Run
+from vidtune.training.loggers.base import Logger, Videos
 from vidtune.utils import console
-
-# The path of each video file, with its caption.
-Videos = Sequence[tuple[Path, str]]
-
-
-class Logger(Protocol):
-    """A connection to one logging library. Any method may raise, and `RunLogger` turns that into a warning."""
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Record scalars by name. One step may be logged several times, and a resumed run repeats earlier steps."""
-
-    def videos(self, step: int, videos: Videos) -> None:
-        """Record the MP4 files that were sampled at a step."""
-
-    def close(self, failed: bool) -> None:
-        """Flush everything and end the run, marking it as failed if the library has such a state."""
 
 
 class RunLogger:
@@ -39,9 +27,11 @@ class RunLogger:
         config: The job's config. With `logger.name=local`, nothing is sent anywhere.
         folder: The run folder, in which the logger keeps its own files.
         active: Whether this process logs. Pass True on rank 0 only.
+        own: The user's logger, if `logger.name` is a class path.
     """
 
-    def __init__(self, config: Config, folder: Path, active: bool) -> None:
+    def __init__(self, config: Config, folder: Path, active: bool, own: Logger | None = None) -> None:
+        self._own = own
         self._config = config
         self._folder = folder
         self._name = config.logger.name
@@ -52,7 +42,7 @@ class RunLogger:
 
     def require_installed(self) -> None:
         """Raise UserError if the logger's library does not import. Call this before the job does any slow work."""
-        if self._active:
+        if self._active and self._own is None:
             import_extra(self._name, self._name)
 
     def state(self) -> dict[str, Any]:
@@ -99,8 +89,13 @@ class RunLogger:
             if not self._warned:
                 self._warned = True
                 console.warn(f"{self._name} failed ({type(error).__name__}: {error}). The run folder has everything.")
+                if self._own is not None:
+                    console.alert(traceback.format_exc().rstrip())
 
     def _start_logger(self, first_step: int) -> Logger:
+        if self._own is not None:
+            self._own.open(storable(self._config), Run(self._folder))
+            return self._own
         # Both libraries are optional, so each module is imported only when it is chosen.
         if self._name == "wandb":
             from vidtune.training.loggers.wandb import WandbLogger

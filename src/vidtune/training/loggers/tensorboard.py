@@ -15,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.data import video
+from vidtune.training.loggers.base import Logger
 from vidtune.utils import torch_compat
 
 # TensorBoard plays only GIFs, which are large, so videos are scaled down to at most this many pixels a side.
@@ -22,7 +23,7 @@ _MAX_GIF_SIDE = 384
 _FLUSH_SECONDS = 10
 
 
-class TensorBoardLogger:
+class TensorBoardLogger(Logger):
     """A `Logger` that writes through a `SummaryWriter`. Create one with `start`."""
 
     def __init__(self, writer: SummaryWriter) -> None:

@@ -11,12 +11,13 @@ import wandb
 
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
+from vidtune.training.loggers.base import Logger
 from vidtune.utils import console
 
 _MAX_NAME_LENGTH = 120
 
 
-class WandbLogger:
+class WandbLogger(Logger):
     """A `Logger` that sends to one wandb run. Create one with `start`."""
 
     def __init__(self, run: wandb.Run) -> None:
