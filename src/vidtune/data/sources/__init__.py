@@ -1,22 +1,26 @@
 """The dataset layouts that vidtune reads. A source only lists its clips: it opens no video, and decides no order.
 
-`open_source` picks the module for a layout: `folder`, `manifest`, `webvid`, `tar_shards` or `demo`. They share `entry`
-(what a listing is made of), `tables` (CSV, JSON and Parquet files and their columns), `text` (text encodings) and
-`own_output` (what vidtune wrote, which is never listed).
+`open_source` picks the module for a layout: `folder`, `manifest`, `trainer_configs`, `webvid`, `tar_shards` or `demo`.
+They share `entry` (what a listing is made of), `tables` (CSV, JSON and Parquet files) and `own_output` (what vidtune
+wrote, which is never listed). `folder_names`, `splits` and `side_files` tell what the names in a folder mean.
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources.demo import demo_folder
 from vidtune.data.sources.entry import DatasetEntry, Listing
-from vidtune.data.sources.folder import read_folder, unlisted_videos
+from vidtune.data.sources.folder import read_folder, unlisted_videos, videos_under
+from vidtune.data.sources.folder_names import Split, nearest_folder
 from vidtune.data.sources.manifest import find_manifest, read_manifest, refuse_keys
+from vidtune.data.sources.splits import apply_splits, join_splits, top_level_splits
 from vidtune.data.sources.tables import NotAManifest
 from vidtune.data.sources.tar_shards import TarShards, find_shards, shards_in
-from vidtune.data.sources.text import Decoder
+from vidtune.data.sources.trainer_configs import read_trainer_config
 from vidtune.errors import UserError
+from vidtune.utils.text import Decoder
 
 __all__ = ["DatasetEntry", "Decoder", "Listing", "TarShards", "open_source"]
 
@@ -59,9 +63,17 @@ def _open_layout(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
 
 
 def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    """List a folder through the manifest that it holds, or by its files if it has none."""
+    """List a folder through the manifests that it holds, or by its files if it has none."""
     notices = []
-    if manifest := find_manifest(path, any_name=False):
+    splits = top_level_splits(path) if config.conventions else {}
+    manifest = find_manifest(path, any_name=False)
+    listing = None
+    if _has_a_manifest_for_each_split(path, manifest, splits):
+        listing = join_splits(splits, functools.partial(_open_folder, config=config, decoder=decoder))
+        # Each folder has given its own notice.
+        unlisted = [video for video in videos_under(path) if not nearest_folder(video, splits)]
+        where = "a split's folder"
+    elif manifest:
         if listing := _read_if_webvid(manifest, config, decoder):
             return listing
         try:
@@ -69,23 +81,36 @@ def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
         except NotAManifest:
             notices.append(f"{manifest} is not used: it has no column of paths. Name one with data.path_column.")
         else:
-            if unlisted := unlisted_videos(path, listing):
-                notices.append(f"{len(unlisted)} videos are not in {manifest} and are left out, such as {unlisted[0]}.")
-            return dataclasses.replace(listing, notices=[*listing.notices, *notices])
-    refuse_keys(config, ("root", "path_column"), f"{path} holds no manifest")
-    listing = read_folder(path, config, decoder)
+            unlisted, where = unlisted_videos(path, listing), str(manifest)
+            listing = apply_splits(listing, splits)
+    if listing is None:
+        refuse_keys(config, ("root", "path_column"), f"{path} holds no manifest")
+        listing = read_folder(path, config, decoder)
+    elif unlisted:
+        notices.append(f"{len(unlisted)} videos are not in {where} and are left out, such as {unlisted[0]}.")
     return dataclasses.replace(listing, notices=[*listing.notices, *notices])
 
 
+def _has_a_manifest_for_each_split(root: Path, manifest: Path | None, splits: dict[Path, Split]) -> bool:
+    """Return whether the split folders are to be read one by one, since they have manifests and `root` has none."""
+    if "train" not in splits.values() or (manifest and manifest.parent == root):
+        return False
+    return any(find_manifest(folder, any_name=False) for folder, split in splits.items() if split != "test")
+
+
 def _open_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    """List the clips in a manifest. `path` is the file, or the folder that holds it."""
+    """List the clips in a manifest or in a trainer's dataset config. `path` is the file, or the folder that holds it."""
     manifest = find_manifest(path, any_name=True) if path.is_dir() else path
+    splits = top_level_splits(path) if config.conventions and path.is_dir() else {}
+    if _has_a_manifest_for_each_split(path, manifest, splits):
+        return join_splits(splits, functools.partial(_open_manifest, config=config, decoder=decoder))
     if manifest is None:
         raise UserError(
             f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
             "For videos beside .txt captions, use data=folder."
         )
-    return _read_if_webvid(manifest, config, decoder) or read_manifest(manifest, config, decoder)
+    listing = read_trainer_config(manifest, config, decoder) or _read_if_webvid(manifest, config, decoder)
+    return listing or apply_splits(read_manifest(manifest, config, decoder), splits)
 
 
 def _open_webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | TarShards:

@@ -3,40 +3,58 @@
 A clip's caption and metadata are in *sidecar* files of the same name, such as kite.txt and kite.json beside kite.mp4.
 """
 
+import dataclasses
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
+from vidtune.data.sources.folder_names import (
+    MEDIA_WORDS,
+    TRAINING_ON_TESTS,
+    nearest_folder,
+    repeat_folders,
+    split_folders,
+    split_notices,
+)
 from vidtune.data.sources.own_output import is_contact_sheet
+from vidtune.data.sources.side_files import find_side_files
 from vidtune.data.sources.tables import CAPTION_COLUMNS, find_column
-from vidtune.data.sources.text import Decoder
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, Media
 from vidtune.errors import UserError
+from vidtune.utils.text import Decoder, EncodingNotSet
 
 MAX_SIDECAR_BYTES = 2**24
+# Folders that hold the captions of the clips beside them, as labels/ does for videos/ in CogVideo's SAT trainer.
+_CAPTION_FOLDERS = ("labels", "label", "captions", "caption", "prompts", "prompt", "texts", "text", "txt")
 # Files that were probably meant to be trained on, so that leaving them out deserves a warning.
 _UNSUPPORTED_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd", ".exr", ".dng", ".tar", ".zip")
 
 
-def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    """List the clips under `root`, sorted by path. A clip's sidecars are read only when its entry is asked for."""
+def read_folder(root: Path, config: DataConfig, decoder: Decoder, only: Set[str] | None = None) -> Listing:
+    """List the clips under `root`, sorted by path. A clip's sidecars are read only when its entry is asked for.
+
+    With `only`, which is a set of suffixes, just those files are listed, and no subfolder is entered.
+    """
     own_output: list[Path] = []
-    tree = dict(walk(root, own_output))
+    tree = dict(itertools.islice(walk(root, own_output), 1 if only else None))
     clips: list[Path] = []
     unsupported: list[Path] = []
-    by_folded_name: dict[Path, dict[str, str]] = {}
     for folder, files in tree.items():
         clips += _clips_in(folder, files, config, folder == root, own_output)
         unsupported += [folder / name for name in files if name.lower().endswith(_UNSUPPORTED_MEDIA)]
-        by_folded_name[folder] = {fold_name(name): name for name in files}
-    clips.sort()
+    clips = sorted(clip for clip in clips if not only or clip.suffix.lower() in only)
     own_media = [path for path in own_output if path.suffix.lower() in MEDIA_SUFFIXES or path.is_dir()]
     if not clips:
+        if only:
+            kind = "videos" if only & VIDEO_SUFFIXES else "images"
+            raise UserError(f"{root} holds no {kind}. A dataset config's subfolders are not read, so list each one.")
         message = f"data.path={root} holds no videos. Expected files such as kite.mp4, beside kite.txt."
         if any(path.suffix == ".tar" for path in unsupported):
             message += " Use data=webdataset for tar shards."
@@ -44,38 +62,115 @@ def read_folder(root: Path, config: DataConfig, decoder: Decoder) -> Listing:
             message += f"\nvidtune wrote {own_media[0]}, and never trains on its own output. To do so, copy the videos."
         raise UserError(message)
 
-    def make_entry(index: int) -> DatasetEntry:
-        clip = clips[index]
-        neighbours = by_folded_name[clip.parent]
-        # The caption of kite.mp4 is kite.txt or kite.mp4.txt. The name of a folder of frames has no suffix to drop.
-        stems = (clip.name,) if clip in tree else (clip.stem, clip.name)
-
-        def read_sidecar(suffix: str) -> bytes | None:
-            for stem in stems:
-                if name := neighbours.get(fold_name(stem + suffix)):
-                    return _read_small_file(clip.parent / name)
-            return None
-
-        return with_sidecars(clip, read_sidecar, config, decoder)
+    sidecars = _Sidecars(tree, config, decoder)
+    listing = Listing(str(root), LazyEntries(len(clips), lambda index: sidecars.entry(clips[index])))
+    kept = clips
+    if config.conventions:
+        kept, listing = _follow_conventions(root, clips, tree, sidecars)
 
     notices = []
     if own_media:
         notices.append(f"what vidtune itself wrote in {root} is not trained on, such as {own_media[0]}.")
     if unsupported:
         notices.append(f"{len(unsupported)} files in formats that are not read are left out, such as {unsupported[0]}.")
-    if frame_folders := [clip for clip in clips if clip in tree]:
+    if frame_folders := [clip for clip in kept if clip in tree]:
         notices.append(
             f"{len(frame_folders)} folders of numbered images are read as clips, such as {frame_folders[0]}. "
             "If they hold stills, give each a caption file."
         )
-    return Listing(str(root), LazyEntries(len(clips), make_entry), notices=notices)
+    return dataclasses.replace(listing, notices=[*notices, *listing.notices])
+
+
+def _follow_conventions(
+    root: Path, clips: list[Path], tree: dict[Path, list[str]], sidecars: "_Sidecars"
+) -> tuple[list[Path], Listing]:
+    """Leave out side files and test splits, and return the other clips and their listing, with splits and repeats."""
+    side_files = find_side_files(root, clips, tree, lambda clip: sidecars.entry(clip).captions)
+    clips = sorted(set(clips) - set(side_files.found)) if side_files.found else clips
+    # A folder of frames is a clip, whose name says nothing about a split or repeats.
+    parents = {parent for folder in {clip.parent for clip in clips} for parent in (folder, *folder.parents)}
+    folders = [folder for folder in tree if folder != root and folder in parents]
+    splits = {folder: split for folder, split in split_folders(folders).items() if split != "train"}
+    split_folder_of = {clip: folder for clip in clips if (folder := nearest_folder(clip, splits))}
+    split_of = {clip: splits[folder] for clip, folder in split_folder_of.items()}
+    clips = [clip for clip in clips if split_of.get(clip) != "test"]
+    if not clips:
+        if split_of:
+            raise UserError(f"Every clip in {root} is in a test split, such as {min(split_of)}. {TRAINING_ON_TESTS}")
+        raise UserError(f"{root} holds only side files such as {side_files.found[0]}, and no clips.")
+
+    by_folder, repeat_notices = repeat_folders(folders)
+    repeats = [by_folder.get(nearest_folder(clip, by_folder) or root, 1) for clip in clips]
+
+    def make_entry(index: int) -> DatasetEntry:
+        split: Literal["held_out"] | None = "held_out" if clips[index] in split_of else None
+        return dataclasses.replace(sidecars.entry(clips[index]), repeats=repeats[index], split=split)
+
+    return clips, Listing(
+        str(root),
+        LazyEntries(len(clips), make_entry),
+        notices=[*side_files.notices(), *split_notices(Counter(split_folder_of.values()), splits), *repeat_notices],
+        repeats=repeats if max(repeats) > 1 else None,
+        held_out=[index for index, clip in enumerate(clips) if clip in split_of],
+    )
+
+
+class _Sidecars:
+    """Finds and reads the sidecars of the clips in `tree`, which has the names of each folder's files."""
+
+    def __init__(self, tree: dict[Path, list[str]], config: DataConfig, decoder: Decoder) -> None:
+        self._by_folded_name = {folder: {fold_name(name): name for name in files} for folder, files in tree.items()}
+        self._config = config
+        self._decoder = decoder
+        self._captions_below: defaultdict[Path, list[Path]] = defaultdict(list)
+        for folder in tree:
+            if config.conventions and folder.name.lower() in _CAPTION_FOLDERS:
+                self._captions_below[folder.parent].append(folder)
+
+    def entry(self, clip: Path) -> DatasetEntry:
+        """Return a clip's entry, with its caption and its metadata."""
+        # The caption of kite.mp4 is kite.txt or kite.mp4.txt. The name of a folder of frames has no suffix to drop.
+        stems = [clip.name] if clip in self._by_folded_name else [clip.stem, clip.name]
+        if self._config.conventions and clip.suffix.lower() in IMAGE_SUFFIXES:
+            stems.reverse()  # kite.txt may describe kite.mp4, so kite.jpg.txt comes first.
+
+        def read_sidecar(suffix: str) -> bytes | None:
+            # The JSON files in a folder of labels are often boxes or poses, so only captions are looked for there.
+            others = self._mirrors(clip) if suffix != ".json" or self._config.caption_column else []
+            for folder, stem in itertools.product([clip.parent, *others], stems):
+                if name := self._by_folded_name.get(folder, {}).get(fold_name(stem + suffix)):
+                    return _read_small_file(folder / name)
+            return None
+
+        return with_sidecars(clip, read_sidecar, self._config, self._decoder)
+
+    def _mirrors(self, clip: Path) -> list[Path]:
+        """Return the other folders that may hold a clip's caption, as labels/cats does for videos/cats/1.mp4."""
+        mirrors = []
+        for ancestor in clip.parents if self._captions_below else ():
+            for captions in self._captions_below.get(ancestor, ()):
+                below = clip.parent.relative_to(ancestor).parts
+                mirrors.append(captions.joinpath(*below))
+                if below and below[0].lower() in MEDIA_WORDS:
+                    mirrors.append(captions.joinpath(*below[1:]))
+        return mirrors
+
+
+def count_media(root: Path) -> int:
+    """Return the number of videos and images under `root`."""
+    return sum(Path(name).suffix.lower() in MEDIA_SUFFIXES for _, names in walk(root) for name in names)
 
 
 def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
     """Return the videos under `root` that are not in a manifest's listing."""
-    listed = {os.path.realpath(str(entry.path)) for entry in listing.entries}
+    listed = {os.path.realpath(str(entry.path)) for entry in itertools.chain(listing.entries, listing.absent)}
+    return [path for path in videos_under(root) if os.path.realpath(path) not in listed]
+
+
+def videos_under(root: Path) -> list[Path]:
+    """Return every video file under `root`."""
     files = (folder / name for folder, names in walk(root) for name in names)
-    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES and os.path.realpath(path) not in listed]
+    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]
 
 
 def _clips_in(folder: Path, files: list[str], config: DataConfig, is_root: bool, own_output: list[Path]) -> list[Path]:
@@ -115,15 +210,18 @@ def with_sidecars(
 
     `read_sidecar` takes a suffix such as ".txt", and returns the content of that sidecar or None. The caption comes
     from a caption file, or from the .json if there is no such file or `data.caption_column` is set. A sidecar that
-    cannot be read becomes the entry's `problem`.
+    cannot be read becomes the entry's `problem`, unless it only needs `data.encoding`.
     """
     try:
-        metadata = _parse_metadata(read_sidecar(".json"), decoder)
+        metadata = _parse_metadata(read_sidecar(".json"), decoder, f"the .json file of {media}")
         if not config.caption_column:
             for suffix in _caption_suffixes(config):
                 raw = read_sidecar(suffix)
                 if raw is not None:
-                    return DatasetEntry(media, (decoder.decode(raw, f"the caption of {media}").strip(),), metadata)
+                    caption = decoder.decode(raw, f"the {suffix} file of {media}")
+                    return DatasetEntry(media, (caption.strip(),), metadata)
+    except EncodingNotSet:
+        raise
     except UserError as error:
         return DatasetEntry(media, problem=str(error).rstrip("."))
     keys = list(metadata)
@@ -141,9 +239,9 @@ def _caption_suffixes(config: DataConfig) -> tuple[str, ...]:
     return (".txt", ".caption")
 
 
-def _parse_metadata(raw: bytes | None, decoder: Decoder) -> Mapping[str, Any]:
+def _parse_metadata(raw: bytes | None, decoder: Decoder, name: str) -> Mapping[str, Any]:
     try:
-        value = json.loads(decoder.decode(raw, "its .json")) if raw else {}
+        value = json.loads(decoder.decode(raw, name)) if raw else {}
     except (ValueError, RecursionError) as error:
         raise UserError(f"its .json is not valid ({error})") from error
     return value if isinstance(value, dict) else {}

@@ -1,0 +1,60 @@
+"""Split folders whose clips are listed by manifests, as in Hugging Face's videofolder layout."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from vidtune.data.sources.concatenate import concatenate
+from vidtune.data.sources.entry import Listing
+from vidtune.data.sources.folder import count_media
+from vidtune.data.sources.folder_names import TRAINING_ON_TESTS, Split, nearest_folder, split_folders, split_notices
+from vidtune.data.video import MEDIA_SUFFIXES
+from vidtune.errors import UserError
+
+
+def top_level_splits(root: Path) -> dict[Path, Split]:
+    """Return the split folders in `root`, or in its data/ folder, where the Hugging Face hub often has them."""
+    places = [place for place in (root, root / "data") if place.is_dir()]
+    children = (child for place in places for child in sorted(place.iterdir()) if not child.name.startswith("."))
+    return split_folders([child for child in children if child.suffix.lower() not in MEDIA_SUFFIXES and child.is_dir()])
+
+
+def join_splits(splits: dict[Path, Split], open_folder: Callable[[Path], Listing]) -> Listing:
+    """List each training and validation folder by itself, with its own manifest, and return them as one dataset."""
+    listings = []
+    counts = {}
+    for folder, split in splits.items():
+        if split == "train":
+            listings.append(open_folder(folder))
+        elif files := count_media(folder):
+            counts[folder] = files
+            if split == "validation":
+                listing = open_folder(folder)
+                entries = [dataclasses.replace(entry, split="held_out") for entry in listing.entries]
+                listings.append(dataclasses.replace(listing, entries=entries))
+                counts[folder] = len(entries)
+    layout = " and ".join(listing.layout for listing in listings)
+    return concatenate(layout, listings, split_notices(counts, splits))
+
+
+def apply_splits(listing: Listing, splits: dict[Path, Split]) -> Listing:
+    """Hold out or leave out the rows of one manifest by the folders that their files are in.
+
+    A row that names its own split keeps it.
+    """
+    if set(splits.values()) <= {"train"}:
+        return listing
+    entries = []
+    counts: Counter[Path] = Counter()
+    for entry in listing.entries:
+        folder = nearest_folder(Path(str(entry.path)), splits)
+        if folder is None or entry.split or splits[folder] == "train":
+            entries.append(entry)
+            continue
+        counts[folder] += 1
+        if splits[folder] == "validation":
+            entries.append(dataclasses.replace(entry, split="held_out"))
+    if not entries:
+        raise UserError(f"Every clip in {listing.layout} is in a test split. {TRAINING_ON_TESTS}")
+    return dataclasses.replace(listing, entries=entries, notices=[*listing.notices, *split_notices(counts, splits)])
