@@ -69,7 +69,7 @@ def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     manifest = find_manifest(path, any_name=False)
     listing = None
     if _has_a_manifest_for_each_split(path, manifest, splits):
-        listing = join_splits(splits, functools.partial(_open_folder, config=config, decoder=decoder))
+        listing = join_splits(splits, functools.partial(_open_split, config=config, decoder=decoder))
         # Each folder has given its own notice.
         unlisted = [video for video in videos_under(path) if not nearest_folder(video, splits)]
         where = "a split's folder"
@@ -98,12 +98,18 @@ def _has_a_manifest_for_each_split(root: Path, manifest: Path | None, splits: di
     return any(find_manifest(folder, any_name=False) for folder, split in splits.items() if split != "test")
 
 
+def _open_split(folder: Path, config: DataConfig, decoder: Decoder) -> Listing:
+    """List one split's folder, which may have caption files although the others have manifests."""
+    by_manifest = config.source == "manifest" and find_manifest(folder, any_name=False)
+    return (_open_manifest if by_manifest else _open_folder)(folder, config, decoder)
+
+
 def _open_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
-    """List the clips in a manifest or in a trainer's dataset config. `path` is the file, or the folder that holds it."""
+    """List the clips in a manifest or a trainer's dataset config. `path` is the file, or the folder that holds it."""
     manifest = find_manifest(path, any_name=True) if path.is_dir() else path
     splits = top_level_splits(path) if config.conventions and path.is_dir() else {}
     if _has_a_manifest_for_each_split(path, manifest, splits):
-        return join_splits(splits, functools.partial(_open_manifest, config=config, decoder=decoder))
+        return join_splits(splits, functools.partial(_open_split, config=config, decoder=decoder))
     if manifest is None:
         raise UserError(
             f"data.path={path} holds no manifest: no CSV, JSON, JSONL or Parquet file, and no videos.txt.\n"
