@@ -3,7 +3,7 @@
 Only the names in `__all__` are public. They serve three purposes:
 
 - To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `load_runs`,
-  `load_lora` and `UserError`. See docs/python.md.
+  `Report`, `load_lora` and `UserError`. See docs/python.md.
 - To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`.
 - To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
 """
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vidtune.models.easyanimate_v3.pipeline import EasyAnimateV3Pipeline
     from vidtune.models.easyanimate_v3.transformer import EasyAnimateV3Transformer
     from vidtune.objectives import EDM, FlowMatching, Mix, Objective, VPrediction
+    from vidtune.reporting.report import Report
     from vidtune.runs.folder import Run
     from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
@@ -41,6 +42,7 @@ __all__ = [
     "Objective",
     "Parts",
     "Plan",
+    "Report",
     "Run",
     "Shapes",
     "Tensors",
@@ -68,6 +70,7 @@ _MODULES = {
     "models.easyanimate_v3.pipeline": ("EasyAnimateV3Pipeline",),
     "models.easyanimate_v3.transformer": ("EasyAnimateV3Transformer",),
     "objectives": ("EDM", "FlowMatching", "Mix", "Objective", "VPrediction"),
+    "reporting.report": ("Report",),
     "runs.folder": ("Run",),
     "types": ("Bucket", "Clip", "Geometry", "Shapes", "Tensors"),
 }

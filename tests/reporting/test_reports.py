@@ -16,38 +16,16 @@ from rich.console import Console
 
 import vidtune
 from harness import command
-from vidtune.config.schema import Config
-from vidtune.config.values import to_yaml
-from vidtune.data import video
 from vidtune.reporting import charts, preview
-from vidtune.reporting.page import build_gallery, report_html, write_report
+from vidtune.reporting.curves import Curves
+from vidtune.reporting.gallery import build_gallery
+from vidtune.reporting.page import report_html, write_report
 from vidtune.reporting.ranking import paired_difference, rank_runs, t_quantile
-from vidtune.reporting.reading import read_runs
+from vidtune.reporting.reading import RunSummary, read_runs
+from vidtune.reporting.seeds import Mean, SeedGroup
 from vidtune.runs import records
 from vidtune.runs.records import SweepJob
-
-HOSTILE = """<script>document.title="broken"</script><img src=x onerror='alert(1)'> & "{{ 7*7 }}" 猫"""
-CLIPS = [0.2, 0.9, 0.4, 1.5]
-
-
-def write_run(folder, losses=CLIPS, *, lr=1e-4, seed=0, status="completed", size=(64, 64), prompt=None, steps=(0, 20)):
-    config = Config()
-    config.optim.lr, config.train.seed, config.data.size, config.run.dir = lr, seed, list(size), str(folder)
-    config.data.trigger = prompt
-    SweepJob([f"optim.lr={lr}", f"train.seed={seed}", "select=full"], "launch").write(folder)
-    (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-    result = {"format_version": 1, "status": status, "step": 20, "trainable_parameters": 1234, "host_peak_gib": 0.75}
-    (folder / "result.json").write_text(json.dumps(result))
-    lines = [{"step": n, "loss": 1 / n, "lr": lr, "grad_norm": None, "seconds": 0.5} for n in range(1, 21)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    for step, values in ((0, [2 * loss for loss in CLIPS]), (20, losses)):
-        clips = [records.ClipLoss(f"id{n}", f"{n}.mp4", [loss, loss]) for n, loss in enumerate(values)]
-        records.HeldOutRecord(step, [0.25, 0.75], clips).write(folder)
-    for step in steps if prompt else ():
-        (place := records.sample_folder(folder, step)).mkdir(parents=True)
-        video.write(place / "00.mp4", np.full((5, 32, 48, 3), 40 + step, np.uint8), 8)
-        records.SampleIndex(place, step, [records.SampleVideo("00.mp4", prompt, None, 0, 8)]).write()
-    return folder
+from written_runs import CLIPS, HOSTILE, write_run
 
 
 def test_a_report_replaces_only_a_report(tmp_path):
@@ -199,10 +177,15 @@ def test_a_colour_terminal_shows_before_and_after(tmp_path):
     assert shown(None) == ""
 
 
+@pytest.mark.parametrize("spread", [0, 0.1, 2])
 @pytest.mark.parametrize("values", [[0.0, 0.0], [1e-9, 1e9], [-3, 0.2], [0.3, 0.3001], [5], [1, math.nan, math.inf]])
-def test_any_curve_stays_inside_its_chart(values):
-    drawn = charts.chart("title", "step", {0: list(enumerate(values))})
-    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y, _ in drawn.lines[0])
+def test_any_curve_stays_inside_its_chart(values, spread, tmp_path):
+    lines = [{"step": step, "loss": value} for step, value in enumerate(values)]
+    run = RunSummary(tmp_path, steps=lines)
+    means = [(step, Mean(value, spread * abs(value))) for step, value in run.curve("loss")]
+    drawn = charts.chart(Curves("loss", "step", {SeedGroup([run, run]): means}))
+    ((_, points, band),) = drawn.lines
+    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y, *_ in points + band)
     assert 2 <= len({text for _, text in drawn.y_ticks}) == len(drawn.y_ticks) <= 10
 
 

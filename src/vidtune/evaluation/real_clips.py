@@ -25,7 +25,7 @@ def save_real_clips(run_dir: Path, requests: Sequence[SampleRequest]) -> None:
         for request, item in sources:
             frames, height, width = request.clip.bucket
             times = item.times(0, min(frames, item.frames))
-            pixels = video.read(item.entry.path, times, (height, width), item.entry.crop)
+            pixels = item.read(times, (height, width))
             with atomic(folder / request.video.file) as temporary:
                 video.write(temporary, pixels, item.fps)
     except (OSError, UserError, video.UnusableVideo) as error:

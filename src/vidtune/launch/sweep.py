@@ -90,7 +90,9 @@ def sweep(verb: str, start: StartJob, overrides: list[str], settings: DictConfig
             answer["jobs"] = [{"overrides": job.overrides, "error": job.error, **(job.answer or {})} for job in jobs]
             if verb == "train" and jobs:
                 answer["dir"] = str(folder)
-                print_ranking(rank_runs(read_runs([folder])))
+                ranking = rank_runs(read_runs([folder]))
+                answer["caveats"] = ranking.all_caveats
+                print_ranking(ranking)
                 console.say(f"For curves and samples side by side: vidtune report {shlex.quote(str(folder))}")
 
     failed = [job for job in jobs if job.answer is None]

@@ -1,12 +1,17 @@
 """The layout of line charts: their axes, ticks and the position of each point. `templates/parts.html` draws the SVG."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable
+from typing import NamedTuple
 
-# The (x, y) values of one curve.
-Points = Sequence[tuple[float, float]]
+from vidtune.reporting.curves import Curves
+from vidtune.reporting.seeds import SeedGroup
+
+# Okabe and Ito's colours, which stay distinct under colour blindness, and three more.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a6bd1", "#a39b1c", "#8c8c8c")
+# The lengths of a dash and of a gap, which tell lines apart once the colours have run out.
+_DASHES = ((), (6, 3), (2, 3))
+
 # The position of each tick along its axis, with its label.
 Ticks = list[tuple[float, str]]
 
@@ -15,63 +20,47 @@ WIDTH, HEIGHT = 480, 260
 LEFT, RIGHT, TOP, BOTTOM = 54, 466, 10, 222
 # The gap that keeps the highest and the lowest point off the edges of the plot area.
 _Y_PADDING = 6
-_MAX_POINTS = 120
-# The y axis is logarithmic if the largest value is more than this many times the smallest.
-_LOG_SCALE_RATIO = 8
 
 
-@dataclass(frozen=True)
-class Chart:
+class Line(NamedTuple):
+    """One group of runs in a chart."""
+
+    group: SeedGroup
+    # Each point has its x and y position and its tooltip.
+    points: list[tuple[float, float, str]]
+    # The outline of the spread over seeds. It is empty for a single run.
+    band: list[tuple[float, float]]
+
+
+class Chart(NamedTuple):
     """A line chart that is ready to draw. All positions are in SVG units."""
 
-    title: str
-    x_label: str
-    # Whether the y axis is logarithmic. The x axis never is.
-    logarithmic: bool
+    curves: Curves
     x_ticks: Ticks
     y_ticks: Ticks
-    # The points of each run's line, by the run's index. Each has its x and y position and its tooltip.
-    lines: dict[int, list[tuple[float, float, str]]]
+    lines: list[Line]
 
 
-def chart(title: str, x_label: str, series: Mapping[int, Points], linear: bool = False) -> Chart | None:
-    """Lay out a chart with a line for each run, or return None if there is nothing to draw.
+def stroke(number: int) -> tuple[str, tuple[int, ...]]:
+    """Return the colour and the dashes of the line with this number, in the report and in the figures alike."""
+    return COLOURS[number % len(COLOURS)], _DASHES[number // len(COLOURS) % len(_DASHES)]
 
-    `series` has each run's points by the run's index. Points whose y is not finite are dropped. Positive values that
-    span a wide range get a logarithmic y axis, unless `linear` is set.
-    """
-    curves = {}
-    for run, points in series.items():
-        finite = [(x, y) for x, y in points if math.isfinite(y)]
-        if finite:
-            curves[run] = finite
-    if not curves:
-        return None
 
-    xs = [x for points in curves.values() for x, _ in points]
-    ys = [y for points in curves.values() for _, y in points]
-    logarithmic = not linear and min(ys) > 0 and max(ys) / min(ys) > _LOG_SCALE_RATIO
+def chart(curves: Curves) -> Chart:
+    """Lay out a chart with a line for each group of runs, and a band around each line that has several seeds."""
+    points = [point for line in curves.lines.values() for point in line]
+    xs = [x for x, _ in points]
+    lowest, highest = min(mean.low for _, mean in points), max(mean.high for _, mean in points)
     x_position, x_ticks = _axis(min(0, *xs), max(xs), LEFT, RIGHT, logarithmic=False)
-    y_position, y_ticks = _axis(min(ys), max(ys), BOTTOM - _Y_PADDING, TOP + _Y_PADDING, logarithmic)
+    y_position, y_ticks = _axis(lowest, highest, BOTTOM - _Y_PADDING, TOP + _Y_PADDING, curves.logarithmic)
 
-    lines = {}
-    for run, points in curves.items():
-        lines[run] = [(x_position(x), y_position(y), f"{x_label} {x:g}: {y:.4g}") for x, y in points]
-    return Chart(title, x_label, logarithmic, x_ticks, y_ticks, lines)
-
-
-def averaged(points: Points, window: int = 1) -> Points:
-    """Replace each group of `window` consecutive points by one, which has their mean y and their last x.
-
-    The groups of a long curve are made larger, so that the page stays small.
-    """
-    size = max(1, window, math.ceil(len(points) / _MAX_POINTS))
-    means = []
-    for start in range(0, len(points), size):
-        group = points[start : start + size]
-        last_x = group[-1][0]
-        means.append((last_x, fmean(y for _, y in group)))
-    return means
+    lines = []
+    for group, means in curves.lines.items():
+        drawn = [(x_position(x), y_position(mean.value), f"{curves.x_label} {x:g}: {mean}") for x, mean in means]
+        edges = [(x, mean.high) for x, mean in means] + [(x, mean.low) for x, mean in reversed(means)]
+        band = [(x_position(x), y_position(y)) for x, y in edges] if len(group.runs) > 1 else []
+        lines.append(Line(group, drawn, band))
+    return Chart(curves, x_ticks, y_ticks, lines)
 
 
 def _axis(

@@ -13,11 +13,16 @@ def collapse_of(run: Run | RunSummary) -> str | None:
     The words complete "its samples are", as "black", "frozen or flickering" and "all alike" do. They come from the
     checks that training recorded. If it recorded none, the latest videos are decoded and compared with those of step 0.
     """
+    collapse = latest_check(run)
+    return collapse.fault if collapse else None
+
+
+def latest_check(run: Run | RunSummary) -> Collapse | None:
+    """Return the result of the checks on a run's latest samples, or None if it has none that can be checked."""
     try:
-        collapse = _latest_check(Run(run.dir))
+        return _latest_check(Run(run.dir))
     except UserError:
         return None  # The report lists a damaged run as such, and a missing video is no sign of collapse.
-    return collapse.fault if collapse else None
 
 
 def _latest_check(run: Run) -> Collapse | None:

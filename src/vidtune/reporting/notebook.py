@@ -11,7 +11,10 @@ from typing import IO
 
 from vidtune.errors import UserError
 from vidtune.reporting import charts
-from vidtune.reporting.page import COLOURS, build_gallery, held_out_chart, render
+from vidtune.reporting.curves import curves_of
+from vidtune.reporting.gallery import build_gallery
+from vidtune.reporting.page import page_values, render
+from vidtune.reporting.ranking import rank_runs
 from vidtune.reporting.reading import RunSummary, read_runs
 
 _REFRESH_SECONDS = 2
@@ -101,14 +104,15 @@ def _render_view(folder: Path, steps: int, log: str, final: bool) -> dict[str, s
         # Before the first step, the log's last line says what the job is busy with.
         status += f" ({log_lines[-1] if log_lines else run.status})"
 
-    chart = held_out_chart([run]) or charts.chart("Training loss", "step", {0: charts.averaged(run.curve("loss"))})
+    ranking = rank_runs([run])
+    curves = curves_of(ranking.groups, "val_loss") or curves_of(ranking.groups, "loss")
     html = render(
         "notebook.html",
         status=status,
         step=step,
         steps=steps,
-        chart=chart,
-        strokes=[(COLOURS[0], "none")],
+        chart=charts.chart(curves) if curves else None,
+        **page_values(ranking),
         grids=build_gallery([run], _FINAL_VIDEO_BYTES if final else _LIVE_VIDEO_BYTES).grids,
         warnings=[line for line in log_lines if line.startswith("Warning:")],
         log=log,

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from vidtune.reporting.page import build_gallery
+from vidtune.reporting.gallery import build_gallery
 from vidtune.reporting.reading import RunSummary
 from vidtune.utils.console import printable
 

@@ -4,14 +4,17 @@ Comparable runs have seen the same clips with the same noise, so their losses ar
 which are far smaller than the spread between clips. docs/sweeps.md explains how to read the results.
 """
 
+import functools
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from vidtune.reporting.reading import RunSummary
+from vidtune.reporting.seeds import SEED_KEY, Mean, SeedGroup, group_seeds
+from vidtune.runs.records import FEW_CLIPS
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -23,7 +26,6 @@ RANKED_APART_NOTE = (
 # Held-out losses by training seed, and then by clip id.
 LossesBySeed = Mapping[int, Mapping[str, float]]
 
-_SEED_KEY = "train.seed"
 # These keys change the latents, the target or the conditioning, and so the scale of the loss.
 _LOSS_SCALE_KEYS = re.compile(r"model\.(?!native\.)|data\.(size|frames|fps|buckets)$")
 
@@ -64,29 +66,23 @@ class Difference:
 
 
 @dataclass(eq=False)
-class RankedRun:
+class RankedRun(SeedGroup):
     """One row of a ranking. It holds one run, or several that differ only in their training seed."""
 
-    runs: list[RunSummary] = field(default_factory=list)
     # The best row has rank 1.
     rank: int = 0
     # This row's loss minus the best row's. It is None for the best row itself.
     against_best: Difference | None = None
 
     @property
-    def name(self) -> str:
-        """The run's name, or for several seeds the part of the name that they share and their number."""
-        first = self.runs[0]
-        if len(self.runs) == 1:
-            return first.name
-        shared = [part for part in first.name_parts if all(part in run.name_parts for run in self.runs)]
-        label = " ".join(shared) or first.name.partition(f"{_SEED_KEY}=")[0] or "all"
-        return f"{label} ({len(self.runs)} seeds)"
-
-    @property
     def val_loss(self) -> float:
         """The last held-out loss, averaged over the clips and then over the seeds."""
-        return fmean(fmean(clips.values()) for clips in self.losses().values())
+        return self.val_loss_over_seeds.value
+
+    @property
+    def val_loss_over_seeds(self) -> Mean:
+        """The last held-out loss, with its spread over the seeds."""
+        return Mean.of([fmean(clips.values()) for clips in self.losses().values()])
 
     @property
     def against_start(self) -> Difference | None:
@@ -99,7 +95,7 @@ class RankedRun:
 
     def losses(self, index: int = -1) -> LossesBySeed:
         """Return each clip's loss under each seed. `index` picks one of the validations, by default the last."""
-        return {run.settings[_SEED_KEY]: run.held_out[index].by_clip() for run in self.runs}
+        return {run.settings[SEED_KEY]: run.held_out[index].by_clip() for run in self.runs}
 
 
 @dataclass(frozen=True)
@@ -120,26 +116,56 @@ class Ranking:
                 runs += row.runs
         return runs + [run for run, _ in self.unranked]
 
+    @functools.cached_property
+    def groups(self) -> list[SeedGroup]:
+        """The rows of each table, best first, and then the unranked runs with their seeds grouped likewise."""
+        ranked = [row for table in self.tables for row in table]
+        return [*ranked, *group_seeds((run for run, _ in self.unranked), SeedGroup)]
+
+    @property
+    def all_caveats(self) -> list[str]:
+        """The caveats of all the tables, each once."""
+        return list(dict.fromkeys(caveat for table in self.tables for caveat in self.caveats(table)))
+
+    def caveats(self, table: Sequence[RankedRun]) -> list[str]:
+        """Return what a reader must know before trusting one of the tables. Whatever shows a table shows these too."""
+        caveats = _collapse_caveats(table)
+        clips = len(table[0].runs[0].held_out[-1].clips)
+        if clips < FEW_CLIPS:
+            caveats.append(
+                f"The held-out loss rests on {clips} clip{'s' * (clips > 1)}, which is too few to rely on. Hold out at "
+                f"least {FEW_CLIPS} with data.holdout or data.holdout_path, and let validation.clips allow them."
+            )
+        for row in table:
+            # Seeds that diverge and drop out would otherwise make an unstable setting look good.
+            if lost := sum(row.has_settings_of(run) for run, _ in self.unranked):
+                caveats.append(f"The figures of {row.label} leave out {lost} run{'s' * (lost > 1)} with no final loss.")
+        return caveats
+
 
 def rank_runs(runs: Sequence[RunSummary]) -> Ranking:
-    """Group the finished runs into tables of comparable losses, and sort each table by its last held-out loss."""
-    tables: dict[str, list[RankedRun]] = {}
+    """Group the finished runs into tables of comparable losses, and sort each table by its last held-out loss.
+
+    The training loss plays no part, since runs may minimize different ones.
+    """
+    comparable: dict[str, list[RunSummary]] = {}
     unranked = []
     for run in runs:
         reason = _why_unranked(run)
         if reason:
             unranked.append((run, reason))
         else:
-            _add_to_table(tables.setdefault(_comparison_key(run), []), run)
+            comparable.setdefault(_comparison_key(run), []).append(run)
 
-    for table in tables.values():
+    tables = [group_seeds(members, RankedRun) for members in comparable.values()]
+    for table in tables:
         table.sort(key=lambda row: row.val_loss)
         best = table[0]
         for rank, row in enumerate(table, 1):
             row.rank = rank
             if row is not best:
                 row.against_best = paired_difference(row.losses(), best.losses())
-    return Ranking(list(tables.values()), unranked)
+    return Ranking(tables, unranked)
 
 
 def print_ranking(ranking: Ranking) -> None:
@@ -152,6 +178,8 @@ def print_ranking(ranking: Ranking) -> None:
         over = sorted({row.against_best.over for row in table if row.against_best})
         if over:
             console.say(f"± is a {CONFIDENCE:.0%} interval of the paired difference over {' or '.join(over)}.")
+        for caveat in ranking.caveats(table):
+            console.warn(printable(caveat))
     for run, reason in ranking.unranked:
         console.say(f"Not ranked: {printable(run.name)}: {reason.splitlines()[0]}")
 
@@ -241,18 +269,24 @@ def _comparison_key(run: RunSummary) -> str:
     return json.dumps([settings, last.levels, sorted(last.by_clip())], sort_keys=True, default=str)
 
 
-def _add_to_table(table: list[RankedRun], run: RunSummary) -> None:
-    """Add the run to the first row of which it is another seed, or else to a new row."""
-    for row in table:
-        same_but_for_seed = _without_seed(run) == _without_seed(row.runs[0])
-        if same_but_for_seed and all(other.settings[_SEED_KEY] != run.settings[_SEED_KEY] for other in row.runs):
-            row.runs.append(run)
-            return
-    table.append(RankedRun([run]))
-
-
-def _without_seed(run: RunSummary) -> dict[str, object]:
-    return {key: value for key, value in run.settings.items() if key != _SEED_KEY}
+def _collapse_caveats(table: Sequence[RankedRun]) -> list[str]:
+    caveats = []
+    best = table[0]
+    if best.collapse and len(table) == 1:
+        caveats.append(f"The samples of {best.label} have collapsed: they are {best.collapse}.")
+    elif best.collapse:
+        caveats.append(f"{best.label} has the lowest held-out loss, but its samples are {best.collapse}.")
+        if next_best := next((row for row in table if not row.collapse), None):
+            caveats[0] += f" The best that is not known to have collapsed is {next_best.label}."
+        else:
+            caveats[0] += " Every other run has collapsed too."
+    if unchecked := [row.label for row in table if not row.collapse and not row.collapse_checked]:
+        whose = "" if len(unchecked) == len(table) else f" for {'; '.join(unchecked)}"
+        caveats.append(
+            f"Collapse was not checked{whose}, for lack of samples from the last step, and a model that draws black "
+            "videos can have a low loss. Set validation.samples to check."
+        )
+    return caveats
 
 
 def _cells(row: RankedRun) -> tuple[object, ...]:
@@ -264,4 +298,4 @@ def _cells(row: RankedRun) -> tuple[object, ...]:
         gap = str(row.against_best)
         if not row.against_best.clear:
             gap += " (unclear)"
-    return row.rank, row.name, f"{row.val_loss:.4g}", gap, f"{seconds_per_step:.3g}", f"{peak_gib:.1f}"
+    return row.rank, row.marked(row.name), f"{row.val_loss:.4g}", gap, f"{seconds_per_step:.3g}", f"{peak_gib:.1f}"

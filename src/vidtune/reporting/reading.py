@@ -1,6 +1,7 @@
 """Finds run folders and reads what they recorded. A damaged run is listed as such, and does not affect the others."""
 
 import functools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,10 +48,14 @@ class RunSummary:
     # The config by dotted key, such as "optim.lr".
     settings: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
-    # The lines of metrics.jsonl that training steps wrote. This list and the next two are oldest first.
+    # The lines of metrics.jsonl that training steps wrote, and those that validations wrote. These lists and the next
+    # two are oldest first.
     steps: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
     held_out: list[records.HeldOutRecord] = field(default_factory=list)
     samples: list[records.SampleIndex] = field(default_factory=list)
+    # The dataset's clips that the samples imitate, if the run saved any.
+    real_clips: records.SampleIndex | None = None
 
     @property
     def name(self) -> str:
@@ -63,8 +68,15 @@ class RunSummary:
         return self.held_out[-1].mean if self.held_out else None
 
     def curve(self, key: str) -> list[tuple[int, float]]:
-        """Return the (step, value) pairs of a training metric, for the steps at which it is a number."""
-        return [(line["step"], line[key]) for line in self.steps if isinstance(line.get(key), int | float)]
+        """Return the (step, value) pairs of a metric, for the steps at which it is a finite number."""
+        by_step = {line["step"]: line[key] for line in self.steps + self.validations if _is_number(line.get(key))}
+        return sorted(by_step.items())
+
+    @functools.cached_property
+    def metric_names(self) -> list[str]:
+        """The name of each metric that has a curve, in the order in which they were first logged."""
+        names = {key: None for line in self.steps + self.validations for key in line if _is_number(line[key])}
+        return [name for name in names if name != "step"]
 
     @functools.cached_property
     def figures(self) -> dict[str, float | None]:
@@ -149,9 +161,15 @@ def _fill_from_run(summary: RunSummary, run: Run) -> None:
     # The config is read without the schema, so that runs whose configs have other keys can still be compared.
     config = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
     summary.settings = {key: value for key, value in _flatten(config) if not key.startswith(_IGNORED_KEY_PREFIXES)}
-    summary.steps = [line for line in run.metrics if "loss" in line]
+    for line in run.metrics:
+        (summary.steps if "loss" in line else summary.validations).append(line)
     summary.held_out = records.held_out_records(run.dir)
     summary.samples = records.sample_records(run.dir)
+    summary.real_clips = records.real_clips(run.dir)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
