@@ -1,10 +1,12 @@
 """Fine-tune video diffusion models.
 
-Only the names in `__all__` are public. They serve three purposes:
+Only the names in `__all__` are public. They serve four purposes:
 
 - To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `load_runs`,
   `Report`, `load_lora` and `UserError`. See docs/python.md.
 - To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`.
+- To plug in a method of your own: `Loss`, `NoiseSampler`, `Callback`, `Metric`, `Logger` and the types in their
+  signatures. See docs/extending.md.
 - To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
 """
 
@@ -15,21 +17,28 @@ if TYPE_CHECKING:
     from vidtune.api import Plan, load_runs, plan, sample, train
     from vidtune.config.compose import compose
     from vidtune.config.schema import Config
+    from vidtune.denoiser.loss import Loss, LossBatch
     from vidtune.errors import UserError
+    from vidtune.evaluation.sample_metrics import Metric
+    from vidtune.evaluation.validator import ValidationResult
     from vidtune.export.lora import load_lora
     from vidtune.loading.parts import Parts
     from vidtune.models.adapter import Adapter, Encoders, Group, TokenPlan
     from vidtune.models.easyanimate_v3.pipeline import EasyAnimateV3Pipeline
     from vidtune.models.easyanimate_v3.transformer import EasyAnimateV3Transformer
-    from vidtune.objectives import EDM, FlowMatching, Mix, Objective, VPrediction
+    from vidtune.objectives import EDM, FlowMatching, Mix, NoiseSampler, Objective, VPrediction
     from vidtune.reporting.report import Report
     from vidtune.runs.folder import Run
+    from vidtune.runs.records import SampleVideo
+    from vidtune.training.callbacks import Callback, StepOutput, TrainingContext
+    from vidtune.training.loggers.base import Logger
     from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
 __all__ = [
     "EDM",
     "Adapter",
     "Bucket",
+    "Callback",
     "Clip",
     "Config",
     "EasyAnimateV3Pipeline",
@@ -38,17 +47,26 @@ __all__ = [
     "FlowMatching",
     "Geometry",
     "Group",
+    "Logger",
+    "Loss",
+    "LossBatch",
+    "Metric",
     "Mix",
+    "NoiseSampler",
     "Objective",
     "Parts",
     "Plan",
     "Report",
     "Run",
+    "SampleVideo",
     "Shapes",
+    "StepOutput",
     "Tensors",
     "TokenPlan",
+    "TrainingContext",
     "UserError",
     "VPrediction",
+    "ValidationResult",
     "compose",
     "load_lora",
     "load_runs",
@@ -63,15 +81,21 @@ _MODULES = {
     "api": ("Plan", "load_runs", "plan", "sample", "train"),
     "config.compose": ("compose",),
     "config.schema": ("Config",),
+    "denoiser.loss": ("Loss", "LossBatch"),
     "errors": ("UserError",),
+    "evaluation.sample_metrics": ("Metric",),
+    "evaluation.validator": ("ValidationResult",),
     "export.lora": ("load_lora",),
     "loading.parts": ("Parts",),
     "models.adapter": ("Adapter", "Encoders", "Group", "TokenPlan"),
     "models.easyanimate_v3.pipeline": ("EasyAnimateV3Pipeline",),
     "models.easyanimate_v3.transformer": ("EasyAnimateV3Transformer",),
-    "objectives": ("EDM", "FlowMatching", "Mix", "Objective", "VPrediction"),
+    "objectives": ("EDM", "FlowMatching", "Mix", "NoiseSampler", "Objective", "VPrediction"),
     "reporting.report": ("Report",),
     "runs.folder": ("Run",),
+    "runs.records": ("SampleVideo",),
+    "training.callbacks": ("Callback", "StepOutput", "TrainingContext"),
+    "training.loggers.base": ("Logger",),
     "types": ("Bucket", "Clip", "Geometry", "Shapes", "Tensors"),
 }
 

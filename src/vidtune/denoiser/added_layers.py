@@ -67,7 +67,7 @@ def require_same_layers(adapter: Adapter, layers: nn.Module | None, added: Mappi
 
 def adds_layers(adapter: Adapter) -> bool:
     """Return whether the adapter's class may add layers. Its denoiser then cannot be cut down to fewer blocks."""
-    return hasattr(adapter, "add_layers")
+    return type(adapter).add_layers is not Adapter.add_layers
 
 
 def add_adapter_layers(model: nn.Module, adapter: Adapter, seed: int = 0) -> nn.Module | None:
