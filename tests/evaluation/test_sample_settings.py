@@ -18,7 +18,7 @@ from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.evaluation.parallelism import choose_parallelism
-from vidtune.jobs import sample
+from vidtune.jobs import inference
 from vidtune.launch import sampling
 from vidtune.models.factory import open_adapter
 from vidtune.planning.tracing import trace_attention_shape
@@ -80,7 +80,7 @@ def test_the_kernel_and_the_memory_settings_take_effect_and_keep_the_video(folde
     small = sampled("small", "speed.attention=math", "memory.chunks=2")
     assert backends == {"MATH"} and "Attention: math" in small.said
 
-    monkeypatch.setattr(sample, "room_for_weights", lambda _: 1)
+    monkeypatch.setattr(inference, "room_for_weights", lambda _: 1)
     swapped, from_disk = sampled("swapped"), sampled("from_disk", "hardware.host_gib=0.01")
     assert "does not fit the GPU" in swapped.said and "from disk" not in swapped.said and "from disk" in from_disk.said
     assert from_disk.held["transformer"] < 0.1

@@ -20,7 +20,7 @@ from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
 from vidtune.runs.folder import Run
-from vidtune.runs.records import ClipLoss, HeldOutRecord
+from vidtune.runs.records import FEW_CLIPS, ClipLoss, HeldOutRecord
 from vidtune.runs.recovery import stored_config
 from vidtune.types import Tensors
 from vidtune.utils import console, randomness
@@ -87,11 +87,13 @@ def prepare_held_out_loss(
     if count := sum(dist.all_gather_replicas(len(clips))):
         schedule = describe_schedule(settings.every_steps)
         console.say(f"Held-out loss: {count} clips at {settings.levels} levels, {schedule}")
+        if count < FEW_CLIPS and config.checkpoint.keep_best:
+            console.say(
+                f"With fewer than {FEW_CLIPS} held-out clips, the checkpoint that checkpoint.keep_best keeps may be "
+                "the best by chance."
+            )
         objective = adapter.objective()
-        # The levels are the midpoints of equal parts of the objective's range.
-        low, high = objective.bounds
-        levels = [round(low + (high - low) * (part + 0.5) / settings.levels, 6) for part in range(settings.levels)]
-        return HeldOutLoss(adapter, objective, clips, levels)
+        return HeldOutLoss(adapter, objective, clips, noise_levels(objective, settings.levels))
     if path := config.data.holdout_path:
         raise UserError(f"data.holdout_path={path} has no usable clip. `vidtune data data.path={path}` says why.")
     if share := config.data.holdout:
@@ -100,6 +102,12 @@ def prepare_held_out_loss(
             "Raise that, or set data.holdout_path."
         )
     return None
+
+
+def noise_levels(objective: Objective, count: int) -> list[float]:
+    """Return the midpoints of `count` equal parts of the objective's range."""
+    low, high = objective.bounds
+    return [round(low + (high - low) * (part + 0.5) / count, 6) for part in range(count)]
 
 
 def require_same_held_out_clips(run: Run, config: Config, sources: Datasets, dist: DistContext) -> None:

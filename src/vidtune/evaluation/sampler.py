@@ -6,7 +6,7 @@ Sampling has three phases, so that the encoders, the denoiser and the VAE's deco
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import diffusers
@@ -29,6 +29,8 @@ from vidtune.models.encoders import ModelEncoder
 from vidtune.types import Tensors
 from vidtune.utils.host_memory import free_memory
 
+# The cause in the failure of a video that a diverged model has made.
+NOT_FINITE = "its pixels are not finite"
 # Part of the cache key of recorded embeddings. Raise it when their format changes.
 _EMBEDDINGS_VERSION = 1
 _CACHE_STAGE = "sampling"
@@ -89,11 +91,17 @@ class Sampler:
         if not (store and store.cache):
             self._share_embeddings_in_group()
 
-    def denoise(self, live: SyncedForward, rehearsal: bool = False, keep_going: bool = True) -> dict[int, Latents]:
+    def denoise(
+        self,
+        live: SyncedForward,
+        rehearsal: bool = False,
+        keep_going: bool = True,
+        on_video: Callable[[], object] = lambda: None,
+    ) -> dict[int, Latents]:
         """Run the denoising loop for this rank's videos, and return the latents that this rank should decode, by index.
 
         A rehearsal takes only a few steps of this rank's largest videos, to find out early whether sampling fits.
-        Without `keep_going`, the first failure is raised as a UserError.
+        Without `keep_going`, the first failure is raised as a UserError. `on_video` is called after each video.
         """
         experts = FrozenExperts(self._config, self._adapter, self._dist, live.compute, len(self.requests))
         denoiser = _PipelineDenoiser(live, experts, _arguments_in_compute_dtype(live))
@@ -109,6 +117,7 @@ class Sampler:
             request = self.requests[index]
             with self._collect_failure(f"Sampling {request.video.file}", live, keep_going):
                 latents[index] = self._pipeline.run(request, self._embeddings[index], denoiser, steps)
+            on_video()
         live.finish()
         # All ranks of a context-parallel group hold the same result, and one is enough to decode it.
         return latents if self._leads_group else {}
@@ -277,6 +286,6 @@ def frames_at_once(size: tuple[int, int]) -> int:
 def _pixels(frames: torch.Tensor) -> np.ndarray:
     """Convert [F, 3, H, W] in [-1, 1] to uint8 [F, H, W, 3], a frame at a time, since a whole copy would be large."""
     if not all(frame.isfinite().all() for frame in frames):
-        raise UserError("its pixels are not finite")
+        raise UserError(NOT_FINITE)
     converted = (frame.float().add(1).mul(127.5).clamp(0, 255).round().byte() for frame in frames)
     return np.stack([frame.permute(1, 2, 0).cpu().numpy() for frame in converted])

@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from vidtune.evaluation.sampler import Sampler, describe_failure
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.runs import records
+from vidtune.runs.collapse import VideoStats, check_samples
 from vidtune.runs.folder import Run
 from vidtune.utils import console
 from vidtune.utils.files import atomic
@@ -35,7 +36,7 @@ class ValidationResult:
     """What one validation gives to the loggers."""
 
     step: int
-    # The line for metrics.jsonl. It is empty if only samples were due.
+    # The line for metrics.jsonl. Only the first rank's has the checks on the samples.
     metrics: dict[str, Any] = field(default_factory=dict)
     # Each sample video's file and caption. Only the first rank has them.
     videos: list[tuple[Path, str]] = field(default_factory=list)
@@ -55,6 +56,7 @@ class Validator:
     dtype: torch.dtype  # The dtype that the denoiser computes in.
     held_out_loss: HeldOutLoss | None  # From `prepare_held_out_loss`.
     sampler: Sampler | None  # From `prepare_sampler`.
+    real_clips: Sequence[VideoStats] = ()  # From `measure_real_clips`. The checks for collapse compare with them.
     _has_real_clips: bool = field(default=False, init=False)
 
     def due(self, step: int) -> bool:
@@ -83,6 +85,8 @@ class Validator:
             files = self._generate_videos(self.sampler, step, backend)
             if files and self.dist.rank == 0:
                 result.videos = self._store_videos(self.sampler, step, files)
+            if result.videos:
+                result.metrics |= self._check_for_collapse(step)
         return result
 
     def rehearse(self, backend: Backend) -> None:
@@ -144,6 +148,23 @@ class Validator:
             self._has_real_clips = True
         console.say(f"Samples at step {step}: {folder}")
         return [(folder / record.file, record.prompt or record.image or "") for record in samples.videos]
+
+    def _check_for_collapse(self, step: int) -> dict[str, Any]:
+        """Check the step's stored samples, warn if they have collapsed, and return the values for metrics.jsonl."""
+        try:
+            base_folder = records.sample_folder(self.run.dir, 0)
+            base = records.SampleIndex.open(base_folder) if base_folder.is_dir() else None
+            samples = records.SampleIndex.open(records.sample_folder(self.run.dir, step))
+            collapse = check_samples(samples, base, self.real_clips)
+        except UserError as error:
+            console.warn(f"at step {step}: the samples were not checked for collapse. {error} Training goes on.")
+            return {}
+        if collapse.fault:
+            console.warn(
+                f"at step {step}: the samples are {collapse.fault}, so the run may have collapsed. If they look so to "
+                "you too, lower optim.lr, or use an earlier checkpoint."
+            )
+        return {"step": step, **collapse.metrics()}
 
     def _evaluate(self, backend: Backend, use: Callable[[SyncedForward], Result]) -> Result:
         """Call `use` with the denoiser in eval mode and without gradients."""

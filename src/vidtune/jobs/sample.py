@@ -6,7 +6,6 @@ Every rank runs this. The encoders, the denoiser and the VAE's decoder are loade
 import dataclasses
 import functools
 import itertools
-import math
 import os
 import re
 import tempfile
@@ -25,24 +24,19 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_validation
 from vidtune.data import video
 from vidtune.data.items import DatasetItem
-from vidtune.denoiser.attention import SMALL_SHAPE, KernelChoice, choose_kernel
-from vidtune.denoiser.build import MetaDenoiser
-from vidtune.denoiser.precision import Precision, resolve_precision
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.denoisers import DenoiserLoader
-from vidtune.evaluation.parallelism import choose_parallelism, room_for_weights
 from vidtune.evaluation.pipeline import Latents
 from vidtune.evaluation.requests import SampleRequest, describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
+from vidtune.jobs.inference import divide_work
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
-from vidtune.planning.tracing import trace_attention_shape
 from vidtune.runs.folder import step_name
 from vidtune.runs.records import SampleIndex
 from vidtune.training.dataset import TrainingDataset
-from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.host_memory import free_memory
@@ -98,7 +92,7 @@ def run(
         adapter = open_verified_base(config, saved) if saved else open_adapter(config.model)
         adapter.parts.say_notes()
         config, requests = _plan_videos(config, adapter, dist, settings or {})
-        sampler, loader = _divide_work(config, adapter, dist, requests, context_parallel, trained_kernel)
+        sampler, loader = divide_work(config, adapter, dist, requests, context_parallel, trained_kernel)
         selections = {f"step {step}": saved.selection()} if saved else {}
         if base or not saved:
             selections["the base model"] = Selection([])
@@ -208,42 +202,6 @@ def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count
     except (UserError, OSError) as error:
         wanted = "validation.images" if adapter.condition_parts else "validation.prompts"
         raise UserError(f"The run's dataset cannot be read, so give {wanted}.\n{error}") from error
-
-
-def _divide_work(
-    config: Config,
-    adapter: Adapter,
-    dist: DistContext,
-    requests: list[SampleRequest],
-    context_parallel: int | None,
-    trained_kernel: str | None,
-) -> tuple[Sampler, DenoiserLoader]:
-    """Settle the precision, what each rank does and the attention kernel, and say what they are. No model is loaded."""
-    precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
-    buckets = [request.clip.bucket for request in requests]
-    tokens = [adapter.tokens(adapter.shapes(bucket)["mean"][1:]) for bucket in buckets]
-    chosen = choose_parallelism(config, adapter, dist, precision, tokens, context_parallel, room_for_weights(dist))
-    config = dataclasses.replace(config, strategy=chosen.strategy)
-    dist = dataclasses.replace(dist, cp_size=chosen.strategy.context_parallel)
-
-    attention = _choose_attention(config, adapter, dist, precision, max(buckets, key=math.prod), trained_kernel)
-    loader = DenoiserLoader(config, adapter, dist, precision, attention.kernel, len(requests), chosen.fits)
-    sampler = Sampler(config, adapter, dist, requests, progress=dist.rank == 0)
-    lines = [f"Device: {dist.world_size} × {dist.device.type}; {precision}", f"Attention: {attention}"]
-    console.say("\n".join([*lines, *chosen.explanation]))
-    return sampler, loader
-
-
-def _choose_attention(
-    config: Config, adapter: Adapter, dist: DistContext, precision: Precision, bucket: Bucket, previous: str | None
-) -> KernelChoice:
-    """Choose the attention kernel as training does: on a GPU, for the shape of the largest self-attention."""
-    shape = SMALL_SHAPE
-    if dist.device.type == "cuda" and config.speed.attention != "sdpa":
-        # An outside model may do what fake tensors cannot, and still sample.
-        with suppress(Exception):
-            shape = trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), precision), config, bucket)
-    return choose_kernel(config.speed.attention, shape, precision.compute, dist.device, dist.all_gather, previous)
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ MIGRATIONS: dict[str, list[Migration]] = {
     "data position": [],
     "held-out losses": [],
     "samples": [],
+    "scores": [],
     "sweep job": [],
     # Version 2 may give a clip a span, a split and a group. A vidtune that ignored them would train on held-out clips.
     "encoded shard": [dict],
