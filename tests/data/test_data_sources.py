@@ -102,7 +102,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(jobs, tmp_path, saved, s
     [
         ("a.csv", b"video,caption\n1.mp4,one, two\n", "line 2.*double quotes"),
         ("a.csv", b'video,caption\n1.mp4,"open\n2.mp4,b\n', "line 2.*quote out of place"),
-        ("a.csv", b"take,words\n1.mp4,a\n", "take, words.*\n.*data.path_column"),
+        ("a.csv", b"take,words\none,a\n", "take, words.*\n.*data.path_column"),
         ("a.csv", b"video,caption,caption\n1.mp4,a,b\n", "two columns named caption"),
         ("a.csv", "video,caption\n1.mp4,Воздушный змей\n".encode("cp1251"), "data.encoding"),
         ("a.csv", b"videoid,name\n1,one, two\n", "double quotes"),

@@ -1,6 +1,5 @@
 """Checks the `data` keys, and splits `data.mix` into the config of each dataset."""
 
-import codecs
 import dataclasses
 import os
 import re
@@ -17,7 +16,7 @@ from vidtune.config.ranges import (
     bucket_rows,
     within_limit,
 )
-from vidtune.config.schema import SOURCES, DataConfig
+from vidtune.config.schema import RANGE_UNITS, SOURCES, DataConfig
 from vidtune.errors import UserError, require_choice
 from vidtune.utils.files import absolute_path, user_cache_dir
 
@@ -28,6 +27,7 @@ _USED_BY = {
     "root": ("folder", "manifest", "webvid"),
     "path_column": ("folder", "manifest", "webvid"),
     "caption_column": _FILE_SOURCES,
+    "range_unit": ("folder", "manifest", "webvid"),
     "caption_suffix": ("folder", "webdataset"),
     "encoding": _FILE_SOURCES,
     "trigger": SOURCES,
@@ -98,9 +98,13 @@ def _resolve_dataset(data: DataConfig) -> None:
         data.root = str(absolute_path(data.root))
         if not Path(data.root).is_dir():
             raise UserError(f"data.root={data.root} is not a folder. Give the one that the listed paths start from.")
+    if data.range_unit is not None:
+        require_choice("data.range_unit", data.range_unit, RANGE_UNITS)
+        if not data.conventions:
+            raise UserError(f"data.range_unit={data.range_unit} has no effect with data.conventions=false. Remove it.")
     try:
-        codecs.lookup(data.encoding or "utf-8")
-    except LookupError as error:
+        "a".encode(data.encoding or "utf-8")  # Unlike codecs.lookup, this refuses codecs such as base64.
+    except (LookupError, ValueError) as error:
         raise UserError(f"data.encoding={data.encoding} is not known. Try cp1252, cp1251, gbk or shift_jis.") from error
 
 

@@ -175,7 +175,8 @@ class Prober:
             info = dataclasses.replace(info, frames=excerpt.frames, duration=excerpt.end - excerpt.start)
         try:
             if entry.crop:
-                entry = dataclasses.replace(entry, crop=_checked_crop(entry.crop, info))
+                crop = _checked_crop(_scaled_crop(entry.crop, entry.crop_reference, info), info)
+                entry = dataclasses.replace(entry, crop=crop, crop_reference=None)
             if entry.crop:
                 info = dataclasses.replace(info, width=entry.crop.width, height=entry.crop.height)
             item = (
@@ -211,6 +212,15 @@ class Prober:
         if info.frames >= self.buckets.shortest:
             reason += f"; data.fps=null would keep its own {info.frames}"
         raise video.UnusableVideo(reason)
+
+
+def _scaled_crop(crop: video.Crop, reference: tuple[int, int] | None, info: video.VideoInfo) -> video.Crop:
+    """Return a crop in the file's own pixels, if it was measured in a picture of the width and height `reference`."""
+    if reference is None:
+        return crop
+    left, right = (round(x * info.width / reference[0]) for x in (crop.x, crop.x + crop.width))
+    top, bottom = (round(y * info.height / reference[1]) for y in (crop.y, crop.y + crop.height))
+    return video.Crop(left, top, right - left, bottom - top)
 
 
 def _checked_crop(crop: video.Crop, info: video.VideoInfo) -> video.Crop | None:

@@ -84,7 +84,10 @@ def _unit_that_fits(span: Span, duration: float, fps: float) -> str:
 
 
 def _outside(span: Span, frames: int, duration: float) -> UnusableVideo:
-    return UnusableVideo(f"its range {_as_text(span)} lies beyond its {duration:.2f} s ({frames} frames)")
+    return UnusableVideo(
+        f"its range {_as_text(span)} lies beyond its {duration:.2f} s ({frames} frames). "
+        "If the files are already cut, set data.range_unit=ignore"
+    )
 
 
 def _as_text(span: Span) -> str:

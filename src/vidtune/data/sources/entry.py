@@ -41,9 +41,10 @@ class DatasetEntry:
             given an empty one on purpose.
         metadata: Its row in the manifest, or the content of its .json file.
         problem: Why it is unusable, if the source can already tell. It is worded to follow the clip's name.
-        absent: Whether the dataset itself says that it was never downloaded. That is normal, and no sign of damage.
+        absent: Whether the dataset itself leaves it out, as `Listing.absent` explains. That is no sign of damage.
         span: The part of the file that is the clip, or None for the whole file.
         crop: The part of the picture that is the clip, or None for the whole picture.
+        crop_reference: The width and height of the picture in which `crop` was measured, if not the file's own.
         repeats: How many times it is drawn in an epoch. It may be a fraction.
         split: The side of the held-out split on which the dataset itself puts it, or None to let `data.holdout` decide.
         group: A name that it shares with its near-duplicates, which all stay on one side of the held-out split.
@@ -59,6 +60,7 @@ class DatasetEntry:
     repeats: float = 1
     split: Literal["train", "held_out"] | None = None
     group: str | None = None
+    crop_reference: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
@@ -77,8 +79,10 @@ class Listing:
     Attributes:
         layout: A few words for messages, on where the dataset is and how it was understood.
         entries: The clips, in a fixed order.
-        absent: The rows whose videos were never downloaded. They are not in `entries`.
+        absent: The rows that the dataset itself leaves out: those whose videos were never downloaded, and those of
+            its test split. They are not in `entries`.
         notices: Warnings about what was left out or guessed, for the caller to print.
+        manifest: The file that lists the clips, if there is one.
         unused_columns: The columns of its manifest that the source made no use of. Each is given as its key in an
             entry's `metadata`, with its name as it is written.
         repeats: The `repeats` of each entry, or None if all are 1.
@@ -91,6 +95,7 @@ class Listing:
     entries: Sequence[DatasetEntry]
     absent: Sequence[DatasetEntry] = ()
     notices: Sequence[str] = ()
+    manifest: str | None = None
     unused_columns: Mapping[str, str] = field(default_factory=dict)
     repeats: Sequence[float] | None = None
     held_out: Sequence[int] = ()
@@ -109,7 +114,7 @@ class Listing:
         if not names:
             return []
         columns = f"the column {names[0]} is" if len(names) == 1 else f"the columns {', '.join(names)} are"
-        return [f"{self.layout}: {columns} not used."]
+        return [f"{self.manifest or self.layout}: {columns} not used."]
 
 
 class LazyEntries(Sequence[DatasetEntry]):

@@ -1,16 +1,17 @@
 """The manifest layout: a table with a row for each clip, or a videos.txt and a prompts.txt that are paired by line."""
 
-import os
-import threading
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from vidtune.config.schema import DataConfig
-from vidtune.config.validate_data import is_url
-from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in, fold_name, walk
+from vidtune.data.sources.cells import name_in
+from vidtune.data.sources.columns import caption_column, columns_of_words, path_columns, refuse_twins
+from vidtune.data.sources.conventions import Conventions, unused_columns
+from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, captions_in
+from vidtune.data.sources.locator import FileLocator
 from vidtune.data.sources.own_output import own_names
-from vidtune.data.sources.tables import ColumnRoles, normalize_column, read_table
+from vidtune.data.sources.tables import Table, normalize_column, read_table
 from vidtune.errors import UserError
 from vidtune.utils.console import printable
 from vidtune.utils.text import Decoder
@@ -54,9 +55,9 @@ def read_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     """
     if config.caption_suffix:
         raise UserError(f"data.caption_suffix has no effect, since the captions come from {path}. Remove it.")
-    locator = FileLocator(Path(config.root or path.parent), moved=config.root is not None)
+    locator = FileLocator(path, config)
     if path.name.lower() in (*_VIDEO_LISTS, *_PROMPT_LISTS):
-        refuse_keys(config, ("path_column", "caption_column"), f"{path} has no columns")
+        refuse_keys(config, ("path_column", "caption_column", "range_unit"), f"{path} has no columns")
         return _list_paired_files(path.parent, locator, decoder)
     return _list_table(path, locator, config, decoder)
 
@@ -69,41 +70,63 @@ def refuse_keys(config: DataConfig, keys: Iterable[str], reason: str) -> None:
             raise UserError(f"data.{key}={value} has no effect: {reason}. Remove it.")
 
 
-def _list_table(path: Path, locator: "FileLocator", config: DataConfig, decoder: Decoder) -> Listing:
+def _list_table(path: Path, locator: FileLocator, config: DataConfig, decoder: Decoder) -> Listing:
     table = read_table(path, config, decoder)
     if not table.rows:
         raise UserError(f"{path} lists no clips. It needs a header such as video,caption and a row for each clip.")
-    roles = ColumnRoles.detect(table, config, path)
+    media = _ever_used(table, path_columns(table, config, path), config)
+    conventions = Conventions.detect(table, config, path)
+    taken = [*media, *conventions.columns]
+    caption = caption_column(table, taken, config, path)
+    used = taken if caption is None else [*taken, caption]
+    refuse_twins(table, used, path)
     metadata_keys = [normalize_column(name) for name in table.columns]
 
     def make_entry(index: int) -> DatasetEntry:
         row = table.rows[index]
-        captions = () if roles.caption is None else captions_in(row[roles.caption])
-        name = _first_filled(row, roles.media)
+        captions = () if caption is None else captions_in(row[caption])
+        name = next(filter(None, (_file_name(row, column, config) for column in media)), None)
         if name is None:
             return DatasetEntry(Path(f"{path}, clip {index + 1}"), captions, problem="its row names no file")
-        media, problem = locator.find(name)
+        file, problem = locator.find(name)
         metadata = {key: cell for key, cell in zip(metadata_keys, row, strict=True) if cell not in (None, "")}
-        return DatasetEntry(media, captions, metadata, problem)
+        return DatasetEntry(file, captions, metadata, problem)
 
-    notices = [f"{path}: the column {table.columns[index]} is not used." for index in roles.unused]
-    if roles.caption is None and len(table.columns) > len(roles.media) + len(roles.unused):
-        notices.append(f"{path}: set data.caption_column if one of {', '.join(table.columns)} holds captions.")
-    paths = " or ".join(table.columns[index] for index in roles.media)
-    captions = "no captions" if roles.caption is None else f"captions in {table.columns[roles.caption]}"
-    layout = f"{path} (paths in {paths}, {captions})"
-    return Listing(layout, LazyEntries(len(table.rows), make_entry), notices=notices)
+    notices = []
+    if caption is None and (of_words := columns_of_words(table, used, config)):
+        names = ", ".join(table.columns[index] for index in of_words)
+        notices.append(f"{path}: set data.caption_column if one of {names} holds captions.")
+    roles = [
+        f"paths in {' or '.join(table.columns[index] for index in media)}",
+        "no captions" if caption is None else f"captions in {table.columns[caption]}",
+        *conventions.describe(),
+    ]
+    listing = Listing(
+        f"{path} ({', '.join(roles)})",
+        LazyEntries(len(table.rows), make_entry),
+        notices=notices,
+        manifest=str(path),
+        unused_columns=unused_columns(table, used),
+    )
+    return conventions.apply(listing, caption)
 
 
-def _first_filled(row: Sequence[Any], columns: list[int]) -> str | None:
-    for index in columns:
-        cell = row[index]
-        if isinstance(cell, str) and cell.strip():
-            return cell.strip()
-    return None
+def _ever_used(table: Table, media: list[int], config: DataConfig) -> list[int]:
+    """Return the columns of paths from which some row takes its file. An `image` beside every `video` is not one."""
+    if len(media) == 1:
+        return media
+    first_filled = {next((index for index in media if _file_name(row, index, config)), None) for row in table.rows}
+    return [index for index in media if index in first_filled] or media
 
 
-def _list_paired_files(folder: Path, locator: "FileLocator", decoder: Decoder) -> Listing:
+def _file_name(row: Sequence[Any], column: int, config: DataConfig) -> str:
+    cell = row[column]
+    if config.conventions:
+        return name_in(cell)
+    return cell.strip() if isinstance(cell, str) else ""
+
+
+def _list_paired_files(folder: Path, locator: FileLocator, decoder: Decoder) -> Listing:
     files = _files_by_lower_name(folder)
     videos = next((files[name] for name in _VIDEO_LISTS if name in files), None)
     prompts = next((files[name] for name in _PROMPT_LISTS if name in files), None)
@@ -135,63 +158,3 @@ def _files_by_lower_name(folder: Path) -> dict[str, Path]:
     paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     own = own_names(folder, [path.name for path in paths])
     return {path.name.lower(): path for path in paths if path.name not in own}
-
-
-class FileLocator:
-    """Finds the file that a manifest's row names, even if the path was written on another system. It is thread-safe.
-
-    A path that does not exist as written is looked for among all the files under `base`, ignoring case.
-
-    Args:
-        base: The folder from which relative paths start.
-        moved: Whether the user named `base`, in which case absolute paths from another machine are looked for there.
-    """
-
-    def __init__(self, base: Path, moved: bool) -> None:
-        self._base = base
-        self._moved = moved
-        self._by_name: dict[str, list[Path]] | None = None
-        self._lock = threading.Lock()
-
-    def find(self, text: str) -> tuple[Path, str | None]:
-        """Return the path that `text` names, and the reason why it cannot be used or None."""
-        if is_url(text):
-            return Path(text), "it is a URL, and nothing is downloaded. List a local file"
-        if "\0" in text:
-            return Path(text.replace("\0", "")), "its name is not a path"
-        given = PurePosixPath(text.replace("\\", "/"))
-        path = self._base / os.path.expanduser(given)  # noqa: PTH111 (pathlib raises for an unknown ~name)
-        if os.path.exists(path):  # noqa: PTH110 (pathlib raises for an overlong name)
-            return path, None
-        is_absolute = given.is_absolute() or bool(PureWindowsPath(text).drive)
-        matches = self._matches(given, is_absolute) if self._moved or not is_absolute else []
-        if len(matches) == 1:
-            return matches[0], None
-        if matches:
-            return path, f"it could be {matches[0]} or {matches[1]}. Put its folder in the manifest"
-        return path, "it does not exist. If the paths start from another folder, set data.root"
-
-    def _matches(self, given: PurePosixPath, is_absolute: bool) -> list[Path]:
-        """Return the files under the base that `given` could mean.
-
-        The file `cats/a.mp4` matches the relative path `a.mp4`, and the absolute path `/old/disk/cats/a.mp4`.
-        """
-        wanted = [fold_name(part) for part in given.parts]
-
-        def agrees(path: Path) -> bool:
-            parts = [fold_name(part) for part in path.relative_to(self._base).parts]
-            if is_absolute:
-                return wanted[-len(parts) :] == parts
-            return parts[-len(wanted) :] == wanted
-
-        return [path for path in self._files_by_name().get(fold_name(given.name), []) if agrees(path)]
-
-    def _files_by_name(self) -> dict[str, list[Path]]:
-        """Return every file under the base by its folded name. The folders are walked only once, on first use."""
-        with self._lock:
-            if self._by_name is None:
-                self._by_name = {}
-                for folder, files in walk(self._base):
-                    for name in files:
-                        self._by_name.setdefault(fold_name(name), []).append(folder / name)
-            return self._by_name

@@ -1,16 +1,19 @@
-"""Reads a manifest's table from CSV, TSV, JSON, JSONL or Parquet, and works out which of its columns holds what."""
+"""Reads a manifest's table from CSV, TSV, JSON, JSONL or Parquet, and finds its columns by name."""
 
 import csv
+import functools
 import io
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from vidtune.config.schema import DataConfig
+from vidtune.data.sources.cells import is_blank
 from vidtune.data.video import MEDIA_SUFFIXES
 from vidtune.errors import UserError, suggest
 from vidtune.utils.text import Decoder
@@ -36,12 +39,10 @@ _VIDEO_COLUMNS = (
     "path",
     "file",
 )
-_MEDIA_COLUMNS = (*_VIDEO_COLUMNS, "image", "image_path", "image_file_name")
+MEDIA_COLUMNS = (*_VIDEO_COLUMNS, "image", "image_path", "image_file_name")
 CAPTION_COLUMNS = ("caption", "captions", "prompt", "prompts", "text", "description", "cap")
-# These may hold words, but are never taken for captions.
-_NON_CAPTION_COLUMNS = ("type", "id", "split", "url", "duration", "resolution")
-# Columns of control and reference inputs, which vidtune does not use.
-_CONDITION_COLUMN = re.compile(r"control|reference|vace|mask|input_image|end_image")
+# What a column holds is judged by this many rows, spread over the table.
+_SAMPLE_ROWS = 1000
 
 
 class NotAManifest(UserError):
@@ -53,7 +54,23 @@ class Table:
     """The column names of a manifest, and its rows. Each row has a cell for every column, which may be None."""
 
     columns: list[str]
-    rows: list[Sequence[Any]]
+    rows: Sequence[Sequence[Any]]
+
+    def cells(self, column: int) -> Iterator[Any]:
+        """Yield every row's cell in one column."""
+        return map(operator.itemgetter(column), self.rows)
+
+    @functools.cached_property
+    def sample_rows(self) -> list[Sequence[Any]]:
+        """Some rows that are evenly spread over the table, or all of them if it is small."""
+        count = len(self.rows)
+        return [self.rows[index] for index in range(0, count, max(1, count // _SAMPLE_ROWS))]
+
+    def sample(self, column: int) -> list[Any]:
+        """Return some of a column's filled cells. None are returned only if the whole column is blank."""
+        if cells := [row[column] for row in self.sample_rows if not is_blank(row[column])]:
+            return cells
+        return list(itertools.islice(itertools.filterfalse(is_blank, self.cells(column)), _SAMPLE_ROWS))
 
 
 def read_table(path: Path, config: DataConfig, decoder: Decoder) -> Table:
@@ -94,7 +111,7 @@ def sniff_header(head: str, config: DataConfig) -> CsvHeader:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for cells in itertools.islice(filter(_is_filled, reader), _HEAD_ROWS):
             names = [cell.strip() for cell in cells]
-            if any(map(_is_media_name, names)) and candidates and reader.line_num > 1:
+            if any(map(is_media_name, names)) and candidates and reader.line_num > 1:
                 break  # The rows of clips have begun.
             score = (_count_known_columns(names, config), len(names) > 1, -reader.line_num, len(names))
             candidates.append((score, CsvHeader(delimiter, names, reader.line_num)))
@@ -107,7 +124,7 @@ def sniff_header(head: str, config: DataConfig) -> CsvHeader:
 def _parse_csv(text: str, path: Path, config: DataConfig) -> Table:
     header = sniff_header(text[:HEAD_CHARACTERS], config)
     columns = header.columns
-    lines = itertools.islice(io.StringIO(text), header.lines, None)
+    lines = itertools.islice(io.StringIO(_without_padding(text, header.delimiter)), header.lines, None)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     rows: list[Sequence[Any]] = []
     line = header.lines + 1  # The line on which the next row starts.
@@ -130,15 +147,24 @@ def _parse_csv(text: str, path: Path, config: DataConfig) -> Table:
     return Table(columns, rows)
 
 
+def _without_padding(text: str, delimiter: str) -> str:
+    """Remove the blanks after each quoted cell, which a strict reader takes for a quote out of place."""
+    between, blanks = re.escape(delimiter), " " if delimiter == "\t" else "[ \t]"
+    if not re.search(rf'"{blanks}+(?:{between}|$)', text, re.MULTILINE):
+        return text
+    return re.sub(rf'((?:^|{between}) *+"(?:[^"]++|"")*+"){blanks}*+', r"\1", text, flags=re.MULTILINE)
+
+
 def _is_filled(cells: list[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("# ") and not any(map(_is_media_name, cells))
+    return cells[0].startswith("# ") and not any(map(is_media_name, cells))
 
 
-def _is_media_name(text: str) -> bool:
+def is_media_name(text: str) -> bool:
+    """Return whether the text ends like the name of a video or a still."""
     return Path(text).suffix.lower() in MEDIA_SUFFIXES
 
 
@@ -172,16 +198,18 @@ def _json_objects(text: str, path: Path) -> list[Any]:
     document = values[0]
     if isinstance(document, list):  # [{"video": "a.mp4", ...}, ...]
         return document
+    if any(key in MEDIA_COLUMNS and is_media_name(str(value)) for key, value in document.items()):
+        return values  # JSONL with a single line, whose lists are its own cells.
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) == 1:  # {"clips": [{"video": "a.mp4", ...}, ...]}
         return lists[0]
-    if any(map(_is_media_name, document)) or path.name.lower() == "captions.json":  # {"a.mp4": "a kite", ...}
+    if any(map(is_media_name, document)) or path.name.lower() == "captions.json":  # {"a.mp4": "a kite", ...}
         objects = []
         for name, value in document.items():
             fields = value if isinstance(value, dict) else {"caption": value}
             objects.append({"video": name} | fields)
         return objects
-    return values  # JSONL with a single line.
+    return values
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:
@@ -213,71 +241,7 @@ def _read_parquet(path: Path) -> Table:
     return Table(table.column_names, list(zip(*columns, strict=True)))
 
 
-# What the columns mean.
-
-
-@dataclass(frozen=True)
-class ColumnRoles:
-    """Which columns of a table hold what, by index.
-
-    Attributes:
-        media: The columns of paths, in order of preference. Each row takes the first of them that it fills.
-        caption: The column of captions, if there is one.
-        unused: The columns of control or reference inputs, which are ignored with a warning.
-    """
-
-    media: list[int]
-    caption: int | None
-    unused: list[int]
-
-    @classmethod
-    def detect(cls, table: Table, config: DataConfig, manifest: Path) -> Self:
-        """Take the columns that the config names, and recognize the others by their names.
-
-        Raises `NotAManifest` if there is no column of paths.
-        """
-        columns = table.columns
-        normalized = [normalize_column(name) for name in columns]
-        conditions = [index for index, name in enumerate(normalized) if _CONDITION_COLUMN.search(name)]
-        if config.path_column:
-            media = [require_column(columns, "path_column", config.path_column, manifest)]
-        else:
-            media = _find_columns(columns, _MEDIA_COLUMNS)
-            if not media:
-                media = [index for index in _hub_media_columns(columns) if index not in conditions]
-        if not media:
-            raise NotAManifest(
-                f"{manifest} has no column of paths known by name. Its columns are: {', '.join(columns)[:300]}.\n"
-                "Name one with data.path_column, or add a header row such as video,caption."
-            )
-        caption = _caption_column(table, {*media, *conditions}, config, manifest)
-        used = media if caption is None else [*media, caption]
-        for index in used:
-            if normalized.count(normalized[index]) > 1:
-                raise UserError(f"{manifest} has two columns named {columns[index]}. Rename or remove one.")
-        return cls(media, caption, unused=[index for index in conditions if index not in used])
-
-
-def _caption_column(table: Table, taken: set[int], config: DataConfig, manifest: Path) -> int | None:
-    """Return the index of the column of captions. A guess is never one of the `taken` columns."""
-    if config.caption_column:
-        return require_column(table.columns, "caption_column", config.caption_column, manifest)
-    if known := _find_columns(table.columns, CAPTION_COLUMNS):
-        return known[0]
-    # The Hugging Face layout fixes no name for it, so a column of words is taken if it is the only likely one.
-    possible = []
-    for index, name in enumerate(table.columns):
-        if name and index not in taken and normalize_column(name) not in _NON_CAPTION_COLUMNS:
-            possible.append(index)
-    of_words = [index for index in possible if _has_words(table, index)]
-    hinted = [i for i in of_words if re.search("caption|prompt|text|desc", normalize_column(table.columns[i]))]
-    likely = hinted or of_words
-    return likely[0] if len(likely) == 1 else None
-
-
-def _has_words(table: Table, column: int) -> bool:
-    cells = (row[column] for row in table.rows)
-    return any(isinstance(cell, str | list) and re.search(r"[^\W\d]", str(cell)) for cell in cells)
+# The names of columns.
 
 
 def normalize_column(name: object) -> str:
@@ -302,24 +266,19 @@ def require_column(columns: Sequence[str], key: str, name: str, manifest: Path) 
     return index
 
 
-def is_webvid(columns: Sequence[str]) -> bool:
-    """Return whether these are WebVid's columns, which have a `videoid` in place of a path."""
-    return find_column(columns, "videoid") is not None and not _find_columns(columns, _MEDIA_COLUMNS)
-
-
 def _count_known_columns(cells: Sequence[str], config: DataConfig) -> int:
     """Return how many cells of a row name a column that vidtune can use."""
     configured = [name for name in (config.path_column, config.caption_column) if name]
-    known = _find_columns(cells, (*configured, *_MEDIA_COLUMNS, *CAPTION_COLUMNS, "videoid", "name"))
-    return len({*known, *_hub_media_columns(cells)})
+    known = find_columns(cells, (*configured, *MEDIA_COLUMNS, *CAPTION_COLUMNS, "videoid", "name"))
+    return len({*known, *hub_media_columns(cells)})
 
 
-def _find_columns(columns: Sequence[str], names: Iterable[str]) -> list[int]:
+def find_columns(columns: Sequence[str], names: Iterable[str]) -> list[int]:
     """Return the distinct indices of those of `names` that are columns, in the order of `names`."""
     indices = [find_column(columns, name) for name in names]
     return list(dict.fromkeys(index for index in indices if index is not None))
 
 
-def _hub_media_columns(columns: Sequence[str]) -> list[int]:
+def hub_media_columns(columns: Sequence[str]) -> list[int]:
     """Return the columns that end in `_file_name`, which is how the Hugging Face layout marks a column of paths."""
     return [index for index, name in enumerate(columns) if normalize_column(name).endswith("_file_name")]

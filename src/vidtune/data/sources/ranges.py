@@ -1,0 +1,302 @@
+"""Finds the columns of a manifest that say which part of a video is the clip, and reads them as a `Span`."""
+
+import dataclasses
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vidtune.config.schema import DataConfig
+from vidtune.data.sources.cells import is_blank, number_in, quoted
+from vidtune.data.sources.entry import Span
+from vidtune.data.sources.tables import Table, find_column, find_columns, is_media_name, normalize_column
+from vidtune.errors import UserError
+
+_STARTS = ("start", "begin", "from", "in", "first")
+_ENDS = ("end", "stop", "finish", "to", "out", "last")
+# The words by which a column's name gives its unit. "time" means seconds unless the values make that doubtful.
+_UNITS = {
+    "milliseconds": {"ms", "msec", "millis", "milliseconds"},
+    "seconds": {"s", "sec", "secs", "second", "seconds"},
+    "frames": {"frame", "frames"},
+    "time": {"t", "ts", "time", "times", "timestamp", "timestamps", "timestep", "timecode", "timecodes"},
+}
+_RANGE_WORDS = {"range", "ranges", "span", "spans", "interval", "intervals", "segment", "segments", "clips", "scenes"}
+_OTHER_WORDS = {"clip", "scene", "shot", "cut", "trim", "video", "point", "index", "idx", "id", "number", "num", "no"}
+_KNOWN_WORDS = {*_RANGE_WORDS, *_OTHER_WORDS}.union(*_UNITS.values())
+_LENGTHS = {"frames": ("num_frames", "n_frames", "frame_count", "length"), "time": ("duration", "length")}
+
+# The word "start" or "end" in a name that has no separators, such as STARTTIME.
+_JOINED_EDGE = re.compile(r"(?<![a-z])(?:start|end)(?=time|frame|sec|ms)|(?:(?<=time)|(?<=frame))(?:start|end)")
+_TIMESTAMP = re.compile(r"(?:(\d+):)?(\d+):(\d\d?(?:[.,]\d+)?)")
+_INNERMOST_BRACKETS = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
+_BETWEEN_TIMES = re.compile(r"(?<=[\ds])\s*(?:-->|->|-|–|~|to)\s*(?=\d)|[\s;]+")
+# Whole numbers of no stated unit are seconds if a typical range would be too few frames to train on. They are compared
+# with each file only if every range would be about a second of frames or more, and too few for milliseconds.
+_FEWEST_FRAMES = 14
+_FRAMES_IN_A_SECOND = 24
+_MILLISECONDS = 1000
+
+
+@dataclass(frozen=True)
+class RangeColumns:
+    """The columns that give each row's range. It is either `pairs`, or `start` with `end` or `length`.
+
+    Attributes:
+        names: The columns' names, for messages.
+        unit: "seconds", "milliseconds" or "frames", or None if only each file can tell.
+        pairs: The column whose cells hold a start and an end, or a list of such pairs.
+        fps: The column of the frame rate at which frames were counted, if that is not the file's own.
+        includes_end: Whether the frame in `end` belongs to the clip.
+        certain: Whether the names leave no doubt that this is a range of the video.
+    """
+
+    names: str
+    unit: str | None
+    start: int | None = None
+    end: int | None = None
+    length: int | None = None
+    pairs: int | None = None
+    fps: int | None = None
+    includes_end: bool = False
+    certain: bool = True
+
+    @property
+    def columns(self) -> list[int]:
+        """The index of every column that is read."""
+        return [index for index in (self.start, self.end, self.length, self.pairs, self.fps) if index is not None]
+
+    def spans(self, row: Sequence[Any]) -> list[Span]:
+        """Return a row's spans, of which there are none if its cells are blank.
+
+        Raises `ValueError` with the reason, worded to follow the clip's name, if they cannot be read.
+        """
+        try:
+            return [self._span(start, end, row) for start, end in self.edges(row)]
+        except (ValueError, ZeroDivisionError) as error:
+            cells = " and ".join(quoted(row[index]) for index in self.columns)
+            raise ValueError(
+                f"its range in {self.names} cannot be read from {cells}. Write seconds, H:MM:SS.mmm or frame numbers, "
+                "or set data.range_unit=ignore"
+            ) from error
+
+    def edges(self, row: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """Return the start and the end (or the length) of each of a row's ranges, as they are written."""
+        if self.pairs is not None:
+            return _pairs_in(row[self.pairs])
+        other = self.length if self.end is None else self.end
+        start, end = (None if index is None else row[index] for index in (self.start, other))
+        return [] if is_blank(start) and (is_blank(end) or self.length is not None) else [(start, end)]
+
+    def _span(self, first: object, second: object, row: Sequence[Any]) -> Span:
+        per_second = _MILLISECONDS if self.unit == "milliseconds" else None
+        if self.fps is not None and not is_blank(row[self.fps]):
+            per_second = number_in(row[self.fps])
+
+        def position(cell: object) -> float:
+            if (seconds := _timestamp_in(cell)) is not None:
+                if self.unit == "frames":
+                    raise ValueError(cell)
+                return seconds
+            number = number_in(cell)
+            if self.unit == "frames" and number % 1:
+                raise ValueError(cell)
+            return number / (per_second or 1)
+
+        start = 0.0 if is_blank(first) else position(first)
+        end = None if is_blank(second) or str(second).strip() in ("-1", "-1.0") else position(second)
+        if end is not None:
+            end += start if self.length is not None else self.includes_end
+        if per_second or self.unit == "seconds" or any(_timestamp_in(cell) is not None for cell in (first, second)):
+            return Span(start, end, "seconds")
+        return Span(start, end, "frames" if self.unit == "frames" else None)
+
+
+def find_ranges(table: Table, config: DataConfig, manifest: Path, in_seconds: bool) -> list[RangeColumns]:
+    """Return the columns that hold ranges, best first. A row uses the first that it fills.
+
+    `in_seconds` says that the manifest is known to count in seconds. Raises `UserError` if a unit is in doubt.
+    """
+    chosen = config.range_unit
+    found = [*_columns_of_edges(table), *_columns_of_pairs(table)]
+    if chosen and not found:
+        raise UserError(f"data.range_unit={chosen} has no effect: {manifest} has no columns of ranges. Remove it.")
+    if chosen == "ignore" or not found:
+        return []
+    # Times come first, because they still hold if the video was downloaded at another frame rate.
+    preference = ["seconds", "time", "milliseconds", "frames", None]
+    found.sort(key=lambda ranges: (not ranges.certain, preference.index(ranges.unit)))
+    if chosen:
+        return [_with_unit(next((ranges for ranges in found if ranges.unit == chosen), found[0]), chosen, table)]
+
+    best = found[0]
+    if not best.certain:
+        raise UserError(
+            f"{manifest}: {best.names} may be the part of each video to train on. If so, set data.range_unit to "
+            "seconds, milliseconds or frames. If not, set data.range_unit=ignore."
+        )
+    if best.unit in ("time", None):
+        best = _with_unit(best, "seconds" if in_seconds else _unit_of_values(best, table, manifest), table)
+    others = [ranges for ranges in found[1:] if ranges.certain and ranges.unit not in ("time", None)]
+    return [best, *others]
+
+
+def count_pairs(cell: object) -> int:
+    """Return the number of ranges in a cell of pairs, and at least 1. This is much faster than reading them."""
+    if isinstance(cell, str):
+        return len(_INNERMOST_BRACKETS.findall(cell)) or 1
+    return len(cell) if isinstance(cell, list) and cell and isinstance(cell[0], list | dict) else 1
+
+
+def _with_unit(ranges: RangeColumns, unit: str | None, table: Table) -> RangeColumns:
+    # Columns that are called frames count the file's own. Bare ones beside `fps` count at that rate, as TaiChi's do.
+    fps = find_column(table.columns, "fps") if unit == "frames" and ranges.unit is None else None
+    return dataclasses.replace(ranges, unit=unit, fps=fps, includes_end=ranges.includes_end and unit == "frames")
+
+
+def _unit_of_values(ranges: RangeColumns, table: Table, manifest: Path) -> str | None:
+    """Return the unit that a sample of the values allows, or None if each file must tell."""
+    spans: list[Span] = []
+    for row in table.sample_rows:
+        try:
+            spans += dataclasses.replace(ranges, unit=None).spans(row)
+        except ValueError:
+            continue  # The row is skipped when it is read.
+    lengths = [span.end - span.start for span in spans if span.end is not None]
+    typical = statistics.median(lengths) if lengths else 0
+    if typical < _MILLISECONDS:
+        if ranges.unit == "time" or any(span.unit or span.start % 1 or (span.end or 0) % 1 for span in spans):
+            return "seconds"
+        if len(find_columns(table.columns, ("bbox", "fps", "width", "height"))) == 4:  # TaiChi and VoxCeleb.
+            return "frames"
+        if not lengths:
+            return None
+        if typical < _FEWEST_FRAMES:
+            return "seconds"
+        if min(lengths) >= _FRAMES_IN_A_SECOND and find_column(table.columns, "fps") is None:
+            return None
+    elif any(span.unit for span in spans):
+        return "seconds"
+    example = next(span for span in spans if span.end is not None)
+    raise UserError(
+        f"{manifest} does not say what {ranges.names} count, as in {example.start:g} to {example.end:g}.\n"
+        "Set data.range_unit to seconds, milliseconds or frames."
+    )
+
+
+def _columns_of_edges(table: Table) -> Iterator[RangeColumns]:
+    """Yield the starts and ends whose names otherwise agree, such as `Start Time (s)` and `End Time (s)`."""
+    starts: dict[tuple[str, ...], int] = {}
+    ends: dict[tuple[str, ...], int] = {}
+    for index, name in enumerate(table.columns):
+        words = _words(name)
+        for edge_words, found in ((_STARTS, starts), (_ENDS, ends)):
+            rest = tuple(word for word in words if word not in edge_words)
+            if len(rest) == len(words) - 1 and _may_hold_positions(table, index):
+                found.setdefault(rest, index)
+
+    for rest in dict.fromkeys([*starts, *ends]):
+        start, end, length = starts.get(rest), ends.get(rest), None
+        unit, certain = _unit_in(rest), _KNOWN_WORDS.issuperset(rest)
+        if start is None or end is None:
+            alone = _words(table.columns[starts[rest] if end is None else end])
+            if not certain or not {"start", "begin", "end", "stop"}.intersection(alone):
+                continue
+            # A start and an end that are named unalike may still belong together, and must not be used apart.
+            if start is None and starts.keys() - ends.keys():
+                continue
+            if end is None and (unpaired := [index for key, index in ends.items() if key not in starts]):
+                end, certain = unpaired[0], False
+            elif end is None:
+                length = _length_column(table, rest, unit)
+        names = " and ".join(table.columns[index] for index in (start, end, length) if index is not None)
+        includes_end = unit == "frames" and end is not None and "last" in _words(table.columns[end])
+        yield RangeColumns(names, unit, start, end, length, includes_end=includes_end, certain=certain)
+
+
+def _length_column(table: Table, rest: tuple[str, ...], unit: str | None) -> int | None:
+    """Return the column of lengths that goes with a start, such as `duration_ms` with `start_ms`."""
+    for index, name in enumerate(table.columns):
+        if sorted(_words(name)) in (sorted([*rest, "duration"]), sorted([*rest, "length"])):
+            return index
+    usual = () if unit == "milliseconds" else _LENGTHS["frames" if unit == "frames" else "time"]
+    return next(iter(find_columns(table.columns, usual)), None)
+
+
+def _columns_of_pairs(table: Table) -> Iterator[RangeColumns]:
+    """Yield the columns whose cells hold whole ranges, such as Panda-70M's `timestamp` and Open-Sora-Plan's `cut`."""
+    for index, name in enumerate(table.columns):
+        words = _words(name)
+        unit = "frames" if words == ["cut"] else _unit_in(words)
+        if not _KNOWN_WORDS.issuperset(words) or not (unit or _RANGE_WORDS.intersection(words)):
+            continue
+        ranges = RangeColumns(name, unit, pairs=index)
+        # A `timestamp` may also be a date, and `frames` a count. A list under such a name is never passed over.
+        cells = table.sample(index)
+        if any(map(_is_range, cells)) or (unit and any(str(cell).lstrip().startswith("[") for cell in cells)):
+            yield ranges
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _JOINED_EDGE.sub(r" \g<0> ", normalize_column(name)))
+
+
+def _unit_in(words: Sequence[str]) -> str | None:
+    return next((unit for unit, names in _UNITS.items() if names.intersection(words)), None)
+
+
+def _may_hold_positions(table: Table, column: int) -> bool:
+    """Return false for a column of other things, as `end_frame` is when it names the image that a clip ends on."""
+    cells = [str(cell) for cell in table.sample(column)]
+    return not cells or any(re.match(r"\W*\d|PT\d", cell) and not is_media_name(cell) for cell in cells)
+
+
+def _is_range(cell: object) -> bool:
+    try:
+        pairs = [[_timestamp_in(edge) or _number_or_zero(edge) for edge in pair] for pair in _pairs_in(cell)]
+    except ValueError:
+        return False
+    return any(start < end for start, end in pairs)
+
+
+def _number_or_zero(cell: object) -> float:
+    return 0.0 if _timestamp_in(cell) == 0 else number_in(cell)
+
+
+def _pairs_in(cell: object) -> list[tuple[Any, Any]]:
+    """Return the pairs in a cell such as `[0, 2]`, `0:00-0:02`, `[[0, 2], [4, 6]]` or `{"start": 0, "end": 2}`."""
+    if is_blank(cell):
+        return []
+    if isinstance(cell, str):
+        items: list[Any] = [_split_pair(text) for text in _INNERMOST_BRACKETS.findall(cell) or [cell]]
+    else:
+        items = cell if isinstance(cell, list) and isinstance(cell[0], list | dict) else [cell]
+    pairs = []
+    for item in items:
+        if isinstance(item, dict) and item.keys() in ({"start", "end"}, {"start_time", "end_time"}):
+            item = [item[key] for key in sorted(item, reverse=True)]
+        if not isinstance(item, list) or len(item) != 2:
+            raise ValueError(cell)
+        pairs.append((item[0], item[1]))
+    return pairs
+
+
+def _split_pair(text: str) -> list[str] | dict[str, str]:
+    if fields := re.findall(r"""["'](\w+)["']\s*:\s*["']?([^,"']*)""", text):
+        return dict(fields)
+    if strings := re.findall(r"""["']([^"']*)["']""", text):
+        return strings
+    edges = _BETWEEN_TIMES.split(text.strip())
+    return [edge.rstrip(",") for edge in edges] if len(edges) == 2 else text.split(",")
+
+
+def _timestamp_in(cell: object) -> float | None:
+    """Return the seconds in a cell that states its own unit, such as `0:01:10.5` or `70.5s`, or else None."""
+    text = str(cell).strip().removeprefix("0 days ")  # That is how pandas writes a length of time.
+    if match := _TIMESTAMP.fullmatch(text):
+        return int(match[1] or 0) * 3600 + int(match[2]) * 60 + float(match[3].replace(",", "."))
+    if match := re.fullmatch(r"([\d.]+) ?s(?:ec)?", text):
+        return number_in(match[1])
+    return None
