@@ -11,6 +11,7 @@ from vidtune.launch import launcher, sampling, training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
+from vidtune.reporting.seeds import SeedGroup
 from vidtune.runs.folder import Run
 from vidtune.utils.files import absolute_path
 
@@ -154,6 +155,7 @@ def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
         - `group` and `rank`, the set of comparable runs that the run belongs to and its place in that set.
         - `gap`, `gap_low`, `gap_high` and `gap_over`, the paired difference from the set's best run, its 95% interval,
           and whether that interval is over clips or seeds.
+        - `collapsed`, which says how the last samples have collapsed, such as "black", or is "no" or "not checked".
         - The parameter counts, peak memory and speed of the run.
         - One column for each config key in which the runs differ.
 
@@ -198,6 +200,7 @@ def _row(run: RunSummary, group: int | None, entry: RankedRun | None) -> dict[st
         "gap_high": None,
         "gap_over": None,
         "group": group,
+        "collapsed": SeedGroup([run]).collapse_status,
         **run.figures,
         "error": run.error,
         "dir": str(run.dir),

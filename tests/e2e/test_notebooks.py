@@ -17,6 +17,7 @@ CONCLUSIONS = {
     "2-what-to-train": "of the step time",
     "3-precision": "than the seed's effect",
     "4-what-fits": "GiB, and fits",
+    "5-from-a-loss-to-a-paper": "loss-motion.pdf",
 }
 
 

@@ -62,7 +62,7 @@ def seeds(tmp_path_factory):
             run = write_run(folder / f"{lr}-{seed}", [loss + lr * raised for loss in CLIPS], lr=lr, seed=seed)
             add_metrics(
                 run,
-                lambda step, seed=seed: {"loss/edges": step + seed, "epoch": step / 8},
+                lambda step, seed=seed: {"loss/edges": step + seed, "epoch": 1 + (step - 1) // 8},
                 [{"step": 0, "sharp_%": 0}, {"step": 20, "sharp_%": 10 * lr + seed}],
             )
     return folder
@@ -128,6 +128,7 @@ def test_a_black_winner_is_never_named_without_saying_so(black_winner, capsys):
     report = vidtune.Report(black_winner)
     assert report.caveats[0] == f"{warning} The best that is not known to have collapsed is optim.lr=2."
     assert report.table().collapsed.tolist() == ["black", "no"]
+    assert vidtune.load_runs(black_winner).collapsed.tolist() == ["black", "no"]
     assert warning in (page := report_html([black_winner])) and "</b> has the lowest" not in page
     latex = report.latex()
     assert r"optim.lr=1$^\dagger$" in latex and "collapsed: optim.lr=1, black" in latex and "boldmath" not in latex
@@ -148,6 +149,8 @@ def test_a_ranking_says_what_it_lacks(tmp_path):
     write_run(tmp_path / "enough" / "b", CLIPS * 2, lr=2)
     (unchecked,) = vidtune.Report(tmp_path / "enough").caveats
     assert unchecked.startswith("Collapse was not checked for optim.lr=2,")
+    write_run(tmp_path / "enough" / "c", CLIPS * 2, lr=2, seed=1)
+    assert "differ in their seeds" in vidtune.Report(tmp_path / "enough").caveats[-1]
 
 
 def test_a_lower_training_loss_of_another_kind_wins_nothing(tmp_path):

@@ -139,7 +139,8 @@ VERBS = {
     "report": VerbHelp(
         "Write an HTML report on a run or a sweep",
         "Write one self-contained HTML page with the loss curves and sample videos of a run. For several runs, the "
-        "page also ranks them by held-out loss.",
+        "page also ranks them by held-out loss, and averages those that differ only in their seed. A folder beside the "
+        "page gets the table as CSV and LaTeX, and the curves and strips of frames as PDF and SVG.",
         ("vidtune report runs/first", "vidtune report runs/first runs/second --out comparison.html"),
     ),
 }

@@ -115,10 +115,12 @@ def over_epochs(curves: Curves) -> Curves:
         raise UserError(f"{BY_NOISE_LEVEL} is drawn over the noise level, and not over epochs. Leave out x.")
     lines = {}
     for group, line in curves.lines.items():
-        epochs = {0: 0.0} | {step: mean.value for step, mean in group.mean_curve(_points("epoch"))}
-        if len(epochs) == 1:
-            raise UserError(printable(f"{group.label} has not logged its epochs. Plot it over steps."))
-        lines[group] = [(epochs[step], mean) for step, mean in line if step in epochs]
+        # A step logs the whole number of its epoch, counted from 1, so the last change gives an epoch's length.
+        pairs = itertools.pairwise(group.runs[0].curve("epoch"))
+        lengths = [step / (later - 1) for (step, earlier), (_, later) in pairs if later > earlier >= 1]
+        if not lengths:
+            raise UserError(printable(f"{group.label} has logged no second epoch. Plot it over steps."))
+        lines[group] = [(step / lengths[-1], mean) for step, mean in line]
     return dataclasses.replace(curves, x_label="epoch", lines=lines)
 
 

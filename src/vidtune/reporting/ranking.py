@@ -136,6 +136,8 @@ class Ranking:
                 f"The held-out loss rests on {clips} clip{'s' * (clips > 1)}, which is too few to rely on. Hold out at "
                 f"least {FEW_CLIPS} with data.holdout or data.holdout_path, and let validation.clips allow them."
             )
+        if len({frozenset(row.losses()) for row in table}) > 1 and any(len(row.runs) > 1 for row in table):
+            caveats.append("The settings differ in their seeds, and a difference uses only the shared ones, if any.")
         for row in table:
             # Seeds that diverge and drop out would otherwise make an unstable setting look good.
             if lost := sum(row.has_settings_of(run) for run, _ in self.unranked):

@@ -88,6 +88,11 @@ class SeedGroup:
         # For a run that recorded no checks, this decodes its videos.
         return [latest_check(run) for run in self.runs]
 
+    @property
+    def collapse_status(self) -> str:
+        """How the samples have collapsed, or else "no" or "not checked", for a column of a table."""
+        return self.collapse or ("no" if self.collapse_checked else "not checked")
+
     def marked(self, name: str) -> str:
         """Return `name`, followed by how the samples have collapsed if they have."""
         return f"{name} (collapsed: {self.collapse})" if self.collapse else name

@@ -69,7 +69,7 @@ def table_rows(ranking: Ranking) -> list[dict[str, Any]]:
             "rank": ranked.rank if ranked else None,
             "seeds": len(group.runs),
             "clips": len(first.held_out[-1].clips) if ranked else None,
-            "collapsed": group.collapse or ("no" if group.collapse_checked else "not checked"),
+            "collapsed": group.collapse_status,
         }
         for metric in ("val_loss", *metrics):
             row[metric], row[f"{metric}_std"] = _last_mean(group, metric) or (None, None)
