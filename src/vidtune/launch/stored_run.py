@@ -1,5 +1,6 @@
 """Finds the config and the checkpoint that the arguments of `vidtune resume`, `export` or `sample` stand for."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,10 @@ from vidtune.config.search import plugin_packages
 from vidtune.config.stored import override_stored
 from vidtune.errors import UserError
 from vidtune.runs import recovery
-from vidtune.runs.folder import Run, best_checkpoint, step_of
+from vidtune.runs.collapse import Collapse
+from vidtune.runs.folder import Run, best_checkpoint, step_name, step_of
+from vidtune.runs.records import FEW_CLIPS, HeldOutRecord
+from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
 # Beyond this, a strength is surely a percentage or a slip.
@@ -89,7 +93,23 @@ def choose_checkpoint(
         raise UserError(f"{run.dir} has no checkpoint: its job stopped before the first one.")
     if run and best:
         target = best_checkpoint(run, recovery.stored_metrics(run, step_of(run.checkpoints[-1])))
+        _warn_if_best_is_doubtful(run, step_of(target))
     return ChosenCheckpoint(run, str(target), config)
+
+
+def _warn_if_best_is_doubtful(run: Run, step: int) -> None:
+    """Say so if the best checkpoint's held-out loss rests on few clips, or if its samples had collapsed."""
+    with contextlib.suppress(UserError):  # The checkpoint is usable without these small files.
+        clips = len(HeldOutRecord.read(run.validation_dir / f"{step_name(step)}.json").clips)
+        if clips < FEW_CLIPS:
+            console.warn(
+                f"--best rests on only {clips} held-out clip{'s' * (clips > 1)}, so step {step} may be the best by "
+                "chance. Look at the samples of the other checkpoints too."
+            )
+    with contextlib.suppress(UserError):
+        for line in run.metrics:
+            if line.get("step") == step and (collapse := Collapse.from_metrics(line)) and collapse.fault:
+                console.warn(f"step {step} has the lowest held-out loss, but its samples are {collapse.fault}.")
 
 
 def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:

@@ -2,6 +2,7 @@
 
 from vidtune.errors import UserError
 from vidtune.reporting.reading import RunSummary
+from vidtune.reporting.scores import stored_scores
 from vidtune.runs import records
 from vidtune.runs.collapse import Collapse, check_samples
 from vidtune.runs.folder import Run
@@ -12,6 +13,7 @@ def collapse_of(run: Run | RunSummary) -> str | None:
 
     The words complete "its samples are", as "black", "frozen or flickering" and "all alike" do. They come from the
     checks that training recorded. If it recorded none, the latest videos are decoded and compared with those of step 0.
+    The checks of `vidtune evaluate` count instead if they are of a later step.
     """
     collapse = latest_check(run)
     return collapse.fault if collapse else None
@@ -28,6 +30,9 @@ def latest_check(run: Run | RunSummary) -> Collapse | None:
 def _latest_check(run: Run) -> Collapse | None:
     samples = records.sample_records(run.dir)
     latest = samples[-1].step if samples else 0
+    scores = stored_scores(run.dir)
+    if scores and latest < scores.models[-1].step <= run.result.get("step", 0):
+        return scores.models[-1].collapse
     for line in reversed(run.metrics):
         if line["step"] >= latest and (collapse := Collapse.from_metrics(line)):
             return collapse

@@ -19,6 +19,7 @@ from vidtune.reporting.curves import report_curves
 from vidtune.reporting.gallery import build_gallery
 from vidtune.reporting.ranking import CONFIDENCE, RANKED_APART_NOTE, Ranking, rank_runs
 from vidtune.reporting.reading import differing_keys, read_runs
+from vidtune.reporting.scores import scored_runs
 from vidtune.reporting.seeds import SPREAD
 from vidtune.utils.outputs import Output
 
@@ -64,6 +65,7 @@ def _page_html(ranking: Ranking, folders: Sequence[Path]) -> str:
         **page_values(ranking),
         charts=[charts.chart(curves) for curves in report_curves(ranking.groups)],
         gallery=build_gallery(runs),
+        scored=scored_runs(runs),
         differing_keys=differing_keys(runs),
         script=script,
         # The page's content security policy lets only the script with this hash run.

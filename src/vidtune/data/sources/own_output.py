@@ -14,9 +14,11 @@ from PIL import Image, ImageStat
 
 from vidtune.runs.folder import Run
 from vidtune.runs.records import SWEEP_JOB_FILE
+from vidtune.runs.scores import SCORES_FILE, VIDEOS_FOLDER
 
-# What a run folder holds that would be taken for a manifest, and the folder in which wandb keeps copies of samples.
-_IN_A_RUN = ("result.json", "metrics.jsonl", "deepspeed.json", SWEEP_JOB_FILE, "wandb")
+# What a run folder holds that would be taken for a manifest, and the folders in which `vidtune evaluate` keeps its
+# videos and wandb its copies of samples.
+_IN_A_RUN = ("result.json", "metrics.jsonl", "deepspeed.json", SWEEP_JOB_FILE, SCORES_FILE, VIDEOS_FOLDER, "wandb")
 _SAMPLE_INDEX = "index.json"
 _SAMPLE_FOLDERS = ("samples", "sampled")
 _STEP_FOLDER = re.compile(r"step-\d{8}(-\d+)?")
