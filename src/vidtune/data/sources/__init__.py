@@ -10,7 +10,6 @@ import functools
 from pathlib import Path
 
 from vidtune.config.schema import DataConfig
-from vidtune.data.sources.demo import demo_folder
 from vidtune.data.sources.entry import DatasetEntry, Listing
 from vidtune.data.sources.folder import read_folder, unlisted_videos, videos_under
 from vidtune.data.sources.folder_names import Split, nearest_folder
@@ -52,6 +51,8 @@ def _refuse_shards_out_within_reach(shards_out: Path, dataset: Path, source: Lis
 def _open_layout(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
     path = Path(str(config.path))
     if config.source == "demo":
+        from vidtune.data.sources.demo import demo_folder  # It needs torch, which listing a folder does not.
+
         return dataclasses.replace(read_folder(demo_folder(config), config, decoder), layout="the demo")
     if config.source == "webdataset":
         return find_shards(str(config.path))

@@ -93,7 +93,7 @@ class Renderer:
     def render(self, frame: av.VideoFrame) -> np.ndarray:
         """Return a frame as uint8 RGB [height, width, 3], scaled to cover that size and cropped about its centre."""
         is_hdr = frame.color_trc in _HDR_TRANSFERS
-        opaque = self._over_black(frame) if _has_alpha(frame) else frame
+        opaque = self._over_black(frame) if has_alpha(frame) else frame
         # Planar RGB has the same pixels as packed, and the scaler makes it in half the time.
         scaled = _convert(self._scaler, opaque, "rgb48le" if is_hdr else "gbrp", self._geometry.cover(self._size))
         pixels = _centre_crop(self._geometry.upright(scaled), self._size)
@@ -114,7 +114,8 @@ def _convert(reformatter: VideoReformatter, frame: av.VideoFrame, layout: str, s
     return converted.to_ndarray()
 
 
-def _has_alpha(frame: av.VideoFrame) -> bool:
+def has_alpha(frame: av.VideoFrame) -> bool:
+    """Return whether a frame's pixel format can hold transparency."""
     return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
 
 
