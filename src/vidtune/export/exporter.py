@@ -15,6 +15,7 @@ from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.contents import CARD, file_sizes, find_damage, read_source
 from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
+from vidtune.export.layers import describe_layers, load_adapter_layers, write_layers
 from vidtune.export.model_card import advice_for_comfyui, describe_dependence, model_card
 from vidtune.export.trained import TrainedWeights
 from vidtune.memory.block_swap import load_blocks_on_demand
@@ -85,6 +86,8 @@ def export_weights(
     activity.note(f"exporting {trained.describe()}")
     export, verdict = write_export(config, adapter, trained, name, out, dtype)
     console.say("\n".join([f"Exported {trained.describe()} to {out}", *trained.notes, verdict]))
+    for sentence in describe_layers(adapter, trained.selection):
+        console.say(sentence)
     if adapter.parts.is_random and not export.self_contained:
         command = f"vidtune export {shlex.quote(str(run_dir))} --format merged"
         console.say(f"Its base has random weights that are stored nowhere. For a pipeline that loads:\n\n    {command}")
@@ -129,6 +132,7 @@ def write_export(
             remedy += " --format denoiser leaves out the base model's other components."
         require_space(out, export.least_bytes(), "At the least, the export", remedy)
         export.write(draft)
+        write_layers(draft, trained.selection, export.metadata)
         verdict = _verify(export, draft, device)
         usage = export.usage(".", export.base_source(for_sharing=True), _inference_dtype(config))
         card = model_card(config, export, trained, file_sizes(draft), usage, verdict)
@@ -149,7 +153,7 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
         device = torch.device("cuda") if use_gpu else CPU
 
     expected = _predict_with(export.trained, adapter, device)
-    reloaded = predict_fixed_input(export.reload(folder, device), adapter, device)
+    reloaded = _predict_reloaded(export, folder, device)
     if export.dtype in (None, torch.float32):
         return f"Reloaded, it matches the trained model to a relative error of {_require_same(reloaded, expected):.0e}."
 
@@ -164,6 +168,12 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
         f"{str(export.dtype).removeprefix('torch.')} moves the prediction by {rounding:.1e}, where training moved it "
         f"by {training:.1e}."
     )
+
+
+def _predict_reloaded(export: ExportFormat, folder: Path, device: torch.device) -> torch.Tensor:
+    model = export.reload(folder, device)
+    load_adapter_layers(model, export.adapter, folder, device)
+    return predict_fixed_input(model, export.adapter, device)
 
 
 def _predict_with(selection: Selection, adapter: Adapter, device: torch.device) -> torch.Tensor:

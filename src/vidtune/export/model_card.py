@@ -13,6 +13,7 @@ from vidtune.export.formats import (
     ExportFormat,
     LoraFormat,
 )
+from vidtune.export.layers import describe_layers
 from vidtune.export.local_paths import is_local, public_name_of
 from vidtune.export.lora import COMFYUI_LORA
 from vidtune.export.trained import TrainedWeights
@@ -117,7 +118,10 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
         f"Trained with select={config.select.mode} for {trained.source.step} steps of {config.train.batch_size} clips, "
         f"of up to {config.data.frames} frames at about {height}×{width}."
     )
+    if config.loss.name != "default":
+        facts.append(f"The training loss was {_code_span(config.loss.name)}.")
     facts += [f"These weights are from {trained.describe()}.", *trained.notes]
+    facts += describe_layers(export.adapter, trained.selection)
     if advice := advice_for_comfyui(config, export):
         facts.append(advice)
     return [*facts, describe_dependence(export, base)]
