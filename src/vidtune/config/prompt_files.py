@@ -6,6 +6,7 @@ Every format is first turned into one record for each prompt, whose fields have 
 import csv
 import io
 import json
+import math
 import re
 import tomllib
 from collections.abc import Iterator
@@ -37,6 +38,9 @@ _FLAG = re.compile(r"(?:^|\s)--([A-Za-z][\w-]*)(?:\s+|=|$)")
 # Word processors turn the two hyphens of a flag into a dash.
 _DASH_OF_A_FLAG = re.compile(r"(?<=\s)[\u2013\u2014](?=[whfdsl]\s+\d|n\s)")
 
+# Prompts that were copied from a chat or a web page may bring along the lines around a Markdown code block.
+_CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
+
 # Where a prompt is in its file, for messages, and its fields.
 _Record = tuple[str, dict[str, Any]]
 
@@ -55,9 +59,9 @@ def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
         raise UserError(f"{path} is past the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
     found = PromptFile([], [], [])
     unused: dict[str, None] = {}
-    for place, fields in _records(decoder.read(path), path):
+    for place, fields in _records(_CODE_FENCE.sub("", decoder.read(path).replace("\xa0", " ")), path):
         where = f"{path}, {place}"
-        fields = {name: value for name, value in fields.items() if value not in (None, "")}
+        fields = {name: value for name, value in fields.items() if not _is_empty(value)}
         name = _find(fields, _TEXT_NAMES)
         text, flags = _split_flags(fields.pop(name), where) if name and isinstance(fields[name], str) else ("", {})
         if not text:
@@ -71,6 +75,10 @@ def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
     if not found.prompts:
         raise UserError(f"{path} is empty. Write one prompt on each line.")
     return found._replace(unused=list(unused))
+
+
+def _is_empty(value: Any) -> bool:
+    return value in (None, "") or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for no value.
 
 
 def _split_flags(line: str, where: str) -> tuple[str, dict[str, str]]:
@@ -186,6 +194,8 @@ def _csv_records(text: str, path: Path) -> Iterator[_Record]:
     skipped, delimiter, header = found
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
+    if len(header) == 1:
+        delimiter = "\x1f"  # With one column there is no delimiter, and so a prompt needs no quotes around a comma.
     width = max(index + 1 for index, name in enumerate(header) if name)
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
