@@ -86,32 +86,35 @@ def _follow_conventions(
 ) -> tuple[list[Path], Listing]:
     """Leave out side files and test splits, and return the other clips and their listing, with splits and repeats."""
     side_files = find_side_files(root, clips, tree, lambda clip: sidecars.entry(clip).captions)
-    clips = sorted(set(clips) - set(side_files.found)) if side_files.found else clips
+    left_out = set(side_files.found)
+    folder_of = {clip: clip.parent for clip in clips if clip not in left_out}
     # A folder of frames is a clip, whose name says nothing about a split or repeats.
-    parents = {parent for folder in {clip.parent for clip in clips} for parent in (folder, *folder.parents)}
-    folders = [folder for folder in tree if folder != root and folder in parents]
-    splits = {folder: split for folder, split in split_folders(folders).items() if split != "train"}
-    split_folder_of = {clip: folder for clip in clips if (folder := nearest_folder(clip, splits))}
-    split_of = {clip: splits[folder] for clip, folder in split_folder_of.items()}
-    clips = [clip for clip in clips if split_of.get(clip) != "test"]
+    occupied = {parent for folder in set(folder_of.values()) for parent in (folder, *folder.parents)}
+    subfolders = [folder for folder in tree if folder != root and folder in occupied]
+    splits = {folder: split for folder, split in split_folders(subfolders).items() if split != "train"}
+    split_folder_of = {folder: found for folder in subfolders if (found := nearest_folder(folder, splits))}
+    split_of = {folder: splits[found] for folder, found in split_folder_of.items()}
+    split_counts = Counter(split_folder_of[folder] for folder in folder_of.values() if folder in split_folder_of)
+    clips = [clip for clip, folder in folder_of.items() if split_of.get(folder) != "test"]
     if not clips:
-        if split_of:
-            raise UserError(f"Every clip in {root} is in a test split, such as {min(split_of)}. {TRAINING_ON_TESTS}")
+        if folder_of:
+            raise UserError(f"Every clip in {root} is in a test split, such as {min(folder_of)}. {TRAINING_ON_TESTS}")
         raise UserError(f"{root} holds only side files such as {side_files.found[0]}, and no clips.")
 
-    by_folder, repeat_notices = repeat_folders(folders)
-    repeats = [by_folder.get(nearest_folder(clip, by_folder) or root, 1) for clip in clips]
+    named, repeat_notices = repeat_folders(subfolders)
+    repeats_of = {folder: named[found] for folder in subfolders if (found := nearest_folder(folder, named))}
+    repeats = [repeats_of.get(folder_of[clip], 1) for clip in clips]
 
     def make_entry(index: int) -> DatasetEntry:
-        split: Literal["held_out"] | None = "held_out" if clips[index] in split_of else None
+        split: Literal["held_out"] | None = "held_out" if folder_of[clips[index]] in split_of else None
         return dataclasses.replace(sidecars.entry(clips[index]), repeats=repeats[index], split=split)
 
     return clips, Listing(
         str(root),
         LazyEntries(len(clips), make_entry),
-        notices=[*side_files.notices(), *split_notices(Counter(split_folder_of.values()), splits), *repeat_notices],
+        notices=[*side_files.notices(), *split_notices(split_counts, splits), *repeat_notices],
         repeats=repeats if max(repeats) > 1 else None,
-        held_out=[index for index, clip in enumerate(clips) if clip in split_of],
+        held_out=[index for index, clip in enumerate(clips) if folder_of[clip] in split_of],
     )
 
 
@@ -131,13 +134,14 @@ class _Sidecars:
         """Return a clip's entry, with its caption and its metadata."""
         # The caption of kite.mp4 is kite.txt or kite.mp4.txt. The name of a folder of frames has no suffix to drop.
         stems = [clip.name] if clip in self._by_folded_name else [clip.stem, clip.name]
+        parent = clip.parent
         if self._config.conventions and clip.suffix.lower() in IMAGE_SUFFIXES:
             stems.reverse()  # kite.txt may describe kite.mp4, so kite.jpg.txt comes first.
 
         def read_sidecar(suffix: str) -> bytes | None:
             # The JSON files in a folder of labels are often boxes or poses, so only captions are looked for there.
             others = self._mirrors(clip) if suffix != ".json" or self._config.caption_column else []
-            for folder, stem in itertools.product([clip.parent, *others], stems):
+            for folder, stem in itertools.product([parent, *others], stems):
                 if name := self._by_folded_name.get(folder, {}).get(fold_name(stem + suffix)):
                     return _read_small_file(folder / name)
             return None

@@ -96,6 +96,6 @@ def repeat_folders(folders: Iterable[Path]) -> tuple[dict[Path, int], list[str]]
     return repeats, notices
 
 
-def nearest_folder(clip: Path, folders: Collection[Path]) -> Path | None:
-    """Return the innermost of `folders` that holds a clip, or None if none does."""
-    return next((folder for folder in clip.parents if folder in folders), None) if folders else None
+def nearest_folder(path: Path, folders: Collection[Path]) -> Path | None:
+    """Return the innermost of `folders` that is `path` or holds it, or None if none does."""
+    return next((folder for folder in (path, *path.parents) if folder in folders), None) if folders else None

@@ -63,7 +63,7 @@ def find_side_files(
             result.found.append(clip)
         elif owner or is_control:
             captions = captions_of(clip)
-            of_owner = captions_of(owner) if owner else ()
+            of_owner = captions_of(owner) if owner and (captions or not is_marked) else ()
             if any(captions) and captions != of_owner:
                 result.captioned.extend([clip] if is_marked else [])
             # Uncaptioned images/1.png and videos/1.mp4 may have nothing to do with each other.
@@ -85,20 +85,26 @@ class _Owners:
                 self._marked_folder[folder] = self._marked_folder[folder.parent]
             elif folder != root and _KIND_IN_FOLDER.search(fold_name(folder.name)):
                 self._marked_folder[folder] = folder
+        # The clips in each folder, and those at any depth below it, by the names that side files may give them.
         self._in_folder: defaultdict[Path, dict[str, Path]] = defaultdict(dict)
         self._below: defaultdict[Path, dict[str, Path]] = defaultdict(dict)
+        self._videos_below: defaultdict[Path, dict[str, Path]] = defaultdict(dict)
         wanted = {folder.parent for folder in tree if folder in self._marked_folder or _holds_stills(folder)}
         for clip in sorted(clips, key=_is_video):  # Of a video and an image with one stem, the video is kept.
             stem = self.stems[clip]
-            names = dict.fromkeys((stem, fold_name(clip.name), _MARK_OF_CLIP.sub("", stem)), clip)
-            self._in_folder[clip.parent] |= names
-            if wanted and clip.parent not in self._marked_folder:
-                for folder in wanted.intersection(clip.parents):
-                    self._below[folder] |= names
+            self._in_folder[clip.parent] |= dict.fromkeys(
+                (stem, fold_name(clip.name), _MARK_OF_CLIP.sub("", stem)), clip
+            )
+        for folder, names in self._in_folder.items():
+            if folder not in self._marked_folder:
+                for above in wanted.intersection((folder, *folder.parents)):
+                    self._below[above] |= names
+                    self._videos_below[above] |= {name: clip for name, clip in names.items() if _is_video(clip)}
 
     def of(self, clip: Path) -> tuple[Path | None, bool]:
         """Return the clip that `clip` is named after, or None, and whether a word such as "mask" marks it."""
-        stem, beside = self.stems[clip], self._in_folder[clip.parent]
+        stem, parent = self.stems[clip], clip.parent
+        beside = self._in_folder[parent]
         unmarked = _KIND_AT_AN_END.sub("", stem)
         if unmarked != stem and beside.get(unmarked, clip) != clip:  # kite_mask.mp4
             return beside[unmarked], True
@@ -111,7 +117,7 @@ class _Owners:
 
         # The images in masks/0001.png and masks/0002.png have been taken for the frames of one clip.
         is_series = clip in self._tree and (self._marked_folder.get(clip) == clip or _holds_stills(clip))
-        folder = clip if is_series else clip.parent
+        folder = clip if is_series else parent
         if is_series:
             stem = fold_name(Path(self._tree[clip][0]).stem)
         if marked := self._marked_folder.get(folder):  # masks/kite.png, _controls/kite.depth.jpg
@@ -119,8 +125,7 @@ class _Owners:
             names = (stem, unmarked, stem.rpartition(".")[0], re.sub(r"[-_]\d+$", "", stem))
             return next((below[name] for name in names if below.get(name, clip) != clip), None), True
         if _holds_stills(folder) and not _is_video(clip):  # images/kite.png, the first frame of videos/kite.mp4
-            owner = self._below[folder.parent].get(stem, clip)
-            return (owner if _is_video(owner) else None), False
+            return self._videos_below[folder.parent].get(stem), False
         return None, False
 
 

@@ -249,7 +249,9 @@ class _Folder(NamedTuple):
 def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
     """Raise `UserError` with the overrides that read the same folders, if this is one of these trainers' configs."""
     top = document if isinstance(document, dict) else {}
-    if any("instance_data_dir" in table or "caption_strategy" in table for table in _tables_in(document)):
+    if any(
+        "instance_data_dir" in one or {"id", "type", "caption_strategy"} <= set(one) for one in _tables_in(document)
+    ):
         trainer, folders = "SimpleTuner", list(_simpletuner_folders(_tables_in(document)))
     elif isinstance(top.get("config"), dict) and "process" in top["config"]:
         trainer, folders = "ai-toolkit", list(_ai_toolkit_folders(_tables_in(top["config"]["process"])))
