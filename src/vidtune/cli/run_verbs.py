@@ -54,8 +54,22 @@ def _resume(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help=f"{_CHECKPOINT_HELP}; or model=PRESET, to sample a base model with no run")
+    parser.add_argument(
+        "run",
+        help=f"{_CHECKPOINT_HELP}; several checkpoints, or files in the run's loras/, to compare in a grid; "
+        "or model=PRESET, to sample a base model with no run",
+    )
     _add_checkpoint_flags(parser)
+    parser.add_argument(
+        "--strength",
+        dest="strengths",
+        type=float,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="S",
+        help="the strengths to compare in a grid, where 0 is the base model and 1 is the checkpoint as it was trained",
+    )
     parser.add_argument(
         "--prompt",
         dest="prompts",
@@ -113,6 +127,7 @@ def _sample(options: argparse.Namespace) -> dict[str, Any]:
         out=options.out,
         processes=options.processes,
         config_dirs=options.config_dir,
+        strengths=options.strengths,
     )
 
 

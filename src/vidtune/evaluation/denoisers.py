@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vidtune.config.schema import Config
+from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.attention import Kernel
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.lora import adapter_parameters
@@ -118,7 +119,7 @@ class DenoiserLoader:
     @torch.no_grad()
     def _overwrite(self, selection: Selection) -> bool:
         """Give the loaded denoiser the values in `selection`, and return False if it cannot hold them."""
-        if not self._writable:
+        if not self._writable or adds_layers(self._adapter):
             return False
         meta, names = self._writable
         loaded = meta.selection

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vidtune.denoiser.added_layers import ADAPTER, tensors_of
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
+from vidtune.errors import UserError
 from vidtune.loading.parts import LazyWeights, Weights
 
 
@@ -36,26 +38,31 @@ def combine(selections: Sequence[Selection], base: Weights, strength: float = 1.
     """Return the weights W₀ + `strength`·mean(W − W₀), where the mean is over checkpoints of one run.
 
     The mean of LoRAs is that of their products B·A, since the product of the mean factors is another matrix. It is
-    exact, and so its rank is the sum of theirs.
+    exact, and so its rank is the sum of theirs. A loss's own layers are taken from the last checkpoint as they are.
 
     Args:
         selections: What each checkpoint trained, with its values.
         base: The base model's weights W₀. A plain LoRA reads none of them.
         strength: The factor on the update.
     """
-    first, share = selections[0], strength / len(selections)
+    last, share = selections[-1], strength / len(selections)
     if len(selections) == 1 and strength == 1:
-        return first
+        return last
+    if added := tensors_of(ADAPTER, last.added or {}):
+        raise UserError(
+            f"This run's model adapter adds layers, such as {min(added)}. They are no update to a weight of the base "
+            "model, so they cannot be given a strength or averaged. Use each checkpoint as it is."
+        )
 
     def combined_parameter(name: str) -> Tensor:
         mean = sum((one.initial[name].float() for one in selections), torch.zeros(())) / len(selections)
         return mean if strength == 1 else torch.lerp(base[name].float(), mean, strength)
 
-    result = dataclasses.replace(first, initial=LazyWeights(first.initial, combined_parameter))
-    if first.lora is None:
+    result = dataclasses.replace(last, initial=LazyWeights(last.initial, combined_parameter))
+    if last.lora is None:
         return result
     layers = {}
-    for target in first.lora.targets:
+    for target in last.lora.targets:
         terms = [_read_layer(one, target, base) for one in selections]
         # The result is gain·W₀ + Σ share·gainᵢ·Bᵢ·Aᵢ. With `gain` factored out, that is one DoRA or LoRA again.
         gain = 1 + share * torch.stack([term.gain - 1 for term in terms]).sum(0)

@@ -1,4 +1,4 @@
-"""`vidtune sample`: generates videos from a checkpoint and from its base model, or from a base model alone.
+"""`vidtune sample`: generates videos from checkpoints and from their base model, or from a base model alone.
 
 Every rank runs this. The encoders, the denoiser and the VAE's decoder are loaded in turn, so they never share a GPU.
 """
@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,24 +28,30 @@ from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.denoisers import DenoiserLoader
+from vidtune.evaluation.grid import BASE, Grid, Variant, arrange
 from vidtune.evaluation.pipeline import Latents
 from vidtune.evaluation.requests import SampleRequest, describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
+from vidtune.export.arithmetic import combine
+from vidtune.export.kept_loras import read_kept_lora
 from vidtune.jobs.inference import divide_work
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.folder import step_name
-from vidtune.runs.records import SampleIndex
+from vidtune.runs.records import SampleIndex, SampleVideo
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
 from vidtune.utils.console import activity
-from vidtune.utils.host_memory import free_memory
 from vidtune.utils.outputs import Output
 
 # The keys of `validation` whose flags are not simply their own names.
 _FLAG_NAMES = {"prompts": "prompt", "images": "image"}
 _ENCODER_ADVICE = "If memory ran out, add memory.text_encoder=stream or memory.vae=tiled."
 _MEMORY_ADVICE = "If memory ran out, lower --size or --frames, or see the other settings in `vidtune sample --help`."
+
+
+# The pixels of one video from each variant of the weights, decoded as they are asked for.
+_Versions = Iterator[tuple[Variant, np.ndarray]]
 
 
 class _VideoFiles(NamedTuple):
@@ -63,8 +69,10 @@ def run(
     settings: Mapping[str, Any] | None = None,
     context_parallel: int | None = None,
     trained_kernel: str | None = None,
+    compared: Sequence[str] = (),
+    strengths: Sequence[float] = (),
 ) -> dict[str, object]:
-    """Sample from a checkpoint, or from a base model.
+    """Sample from a checkpoint or from a base model, or draw a grid of several checkpoints and strengths.
 
     Args:
         config: The config of the model, or of the run that the checkpoint belongs to. With `strategy=auto`, the job
@@ -76,13 +84,14 @@ def run(
         settings: Values that replace keys of `config.validation`.
         context_parallel: The number of ranks that share each video. By default, as many as the model allows.
         trained_kernel: The attention kernel that the run named, which `speed.attention=auto` keeps if it runs here.
+        compared: Checkpoints or kept LoRA files of the same run, to draw in a grid in place of `checkpoint`.
+        strengths: The strengths at which to draw each checkpoint in a grid. 0 is the base model.
 
     Returns:
         The fields that `--json` prints, on the first rank.
     """
     dist = DistContext.initialize()
     saved = _open_on_every_rank(Path(checkpoint), dist) if checkpoint else None
-    step = saved.step if saved else 0
     with ExitStack() as stack:
         # Only the first rank has to be able to reach the folder.
         if dist.rank == 0:
@@ -93,24 +102,39 @@ def run(
         adapter.parts.say_notes()
         config, requests = _plan_videos(config, adapter, dist, settings or {})
         sampler, loader = divide_work(config, adapter, dist, requests, context_parallel, trained_kernel)
-        selections = {f"step {step}": saved.selection()} if saved else {}
-        if base or not saved:
-            selections["the base model"] = Selection([])
+        # A checkpoint that is open is not deleted by a run that is still training.
+        opened = {path: open_checkpoint(path) for path in map(Path, compared) if path.is_dir()}
+        trained = {saved.step: saved.selection()} if saved and not compared else {}
+        trained |= {one.step: one.selection() for one in opened.values()}
+        trained |= dict(read_kept_lora(path, adapter) for path in map(Path, compared) if path not in opened)
+        step = max(trained, default=0)
+        columns = set(strengths or [1.0]) | ({0.0} if base else set())
+        rows = arrange(sorted(trained), columns) if trained else [[BASE]]
+        # The base model comes last, so that the loader can make it from the model that it has.
+        variants = sorted(set(itertools.chain(*rows)), key=lambda variant: (variant == BASE, variant))
+        is_grid = bool(compared or strengths)
 
         activity.note("running the encoders")
         sampler.prepare(None)
         _raise_first_failure(sampler.failures(), _ENCODER_ADVICE)
 
-        latents_by_model = []
-        for name, selection in selections.items():
+        latents = {}
+        base_weights = adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser))
+        for variant in variants:
+            if variant == BASE:
+                name, selection = "the base model", Selection([])
+            else:
+                name = variant.label if is_grid else f"step {step}"
+                selection = combine([trained[variant.step]], base_weights, variant.strength)
             console.say(f"Sampling {len(requests)} of {describe_sizes(requests)} from {name}")
             activity.note(f"sampling from {name}")
-            latents_by_model.append(_denoise(loader, selection, sampler))
-            free_memory()
+            latents[variant] = _denoise(loader, selection, sampler)
+        loader.release()
 
         activity.note("decoding the videos")
-        files = _gather(_encode_videos(sampler, latents_by_model, scratch), dist)
-        paths = _store_videos(files, requests, SampleIndex(folder, step, []), scratch)
+        compose = functools.partial(_with_grid, rows) if is_grid else _with_pair
+        files = _gather(_encode_videos(sampler, latents, compose, scratch), dist)
+        paths = _store_videos(files, requests, SampleIndex(folder, step, []), scratch, index_all=is_grid)
     failures = sampler.failures()
     if dist.rank != 0:
         return {}  # The first rank reports the failures, since it knows which videos were kept.
@@ -206,9 +230,9 @@ def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count
 
 @torch.no_grad()
 def _denoise(loader: DenoiserLoader, selection: Selection, sampler: Sampler) -> dict[int, Latents]:
-    """Load the denoiser with the weights in `selection`, and return the latents that this rank decodes, by index."""
+    """Give the denoiser the weights in `selection`, and return the latents that this rank decodes, by index."""
     try:
-        denoiser = loader.load(selection)
+        denoiser = loader.use(selection)
     except torch.OutOfMemoryError as error:
         raise UserError(f"{describe_failure('Loading the denoiser', error)} {_MEMORY_ADVICE}") from error
     try:
@@ -219,33 +243,47 @@ def _denoise(loader: DenoiserLoader, selection: Selection, sampler: Sampler) -> 
 
 
 def _encode_videos(
-    sampler: Sampler, latents_by_model: list[dict[int, Latents]], scratch: Path
+    sampler: Sampler,
+    latents: Mapping[Variant, Mapping[int, Latents]],
+    compose: Callable[[SampleVideo, _Versions], Iterator[tuple[str, np.ndarray]]],
+    scratch: Path,
 ) -> Iterator[_VideoFiles]:
-    """Decode those of this rank's videos that every model could make, and yield their MP4 files.
+    """Decode those of this rank's videos that every variant could make, and yield their MP4 files.
 
-    `latents_by_model` holds the checkpoint's latents, and then the base model's if it was sampled too.
+    `compose` turns the versions of one video into the videos to write, each with the suffix of its name.
     """
     # The versions of each video are decoded one after the other, so that only one video's pixels are held at a time.
-    to_decode = []
-    for index in latents_by_model[0]:
-        if all(index in latents for latents in latents_by_model):
-            to_decode += [(index, latents[index]) for latents in latents_by_model]
+    complete = set.intersection(*(set(by_index) for by_index in latents.values()))
+    to_decode = [(index, by_index[index]) for index in sorted(complete) for by_index in latents.values()]
 
-    for index, group in itertools.groupby(sampler.decode(to_decode), key=lambda decoded: decoded[0]):
-        versions = [pixels for _, pixels in group]
-        if len(versions) < len(latents_by_model):
-            continue  # One version could not be decoded, which `sampler.failures` reports.
-        by_suffix = {"": versions[0]}
-        if len(versions) > 1:
-            trained, base = versions
-            by_suffix["-base"] = base
-            by_suffix["-pair"] = np.concatenate([base, trained], axis=2)
-        stem = Path(sampler.requests[index].video.file).stem
+    for index, decoded in itertools.groupby(sampler.decode(to_decode), key=lambda pair: pair[0]):
+        record, remaining = sampler.requests[index].video, iter(latents)
         contents = {}
-        for suffix, pixels in by_suffix.items():
-            video.write(scratch / "encoded.mp4", pixels, sampler.requests[index].video.fps)
-            contents[f"{stem}{suffix}.mp4"] = (scratch / "encoded.mp4").read_bytes()
-        yield _VideoFiles(index, contents)
+        for suffix, pixels in compose(record, ((next(remaining), pixels) for _, pixels in decoded)):
+            video.write(scratch / "encoded.mp4", pixels, record.fps)
+            contents[f"{Path(record.file).stem}{suffix}.mp4"] = (scratch / "encoded.mp4").read_bytes()
+        # If a variant remains, a version could not be decoded, which `sampler.failures` reports.
+        if next(remaining, None) is None:
+            yield _VideoFiles(index, contents)
+
+
+def _with_pair(record: SampleVideo, versions: _Versions) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the checkpoint's video, and if the base model's follows it, that one and the two side by side."""
+    _, first = next(versions)
+    yield "", first
+    for _, base in versions:
+        yield BASE.suffix, base
+        yield "-pair", np.concatenate([base, first], axis=2)
+
+
+def _with_grid(rows: list[list[Variant]], record: SampleVideo, versions: _Versions) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each version at its full size, and then the grid of them all."""
+    first = next(versions)
+    grid = Grid(rows, f"seed {record.seed}: {record.prompt or Path(record.image or '').name}", first[1].shape)
+    for variant, pixels in itertools.chain([first], versions):
+        grid.add(variant, pixels)
+        yield variant.suffix, pixels
+    yield "-grid", grid.pixels
 
 
 def _gather(own: Iterator[_VideoFiles], dist: DistContext) -> Iterator[_VideoFiles]:
@@ -256,11 +294,12 @@ def _gather(own: Iterator[_VideoFiles], dist: DistContext) -> Iterator[_VideoFil
 
 
 def _store_videos(
-    videos: Iterator[_VideoFiles], requests: list[SampleRequest], samples: SampleIndex, scratch: Path
+    videos: Iterator[_VideoFiles], requests: list[SampleRequest], samples: SampleIndex, scratch: Path, index_all: bool
 ) -> list[Path]:
     """Put the files in the folder of `samples`, list them in its index, and return their paths in the requests' order.
 
-    Each file is written in `scratch`, and moved once it is whole.
+    Each file is written in `scratch`, and moved once it is whole. The index lists each request's first file, or with
+    `index_all` every file.
     """
     stored: dict[int, list[str]] = {}
     for index, contents in videos:
@@ -269,7 +308,8 @@ def _store_videos(
             (scratch / name).write_bytes(content)
             (scratch / name).rename(samples.folder / name)
         stored[index] = list(contents)
-        samples.videos[:] = [requests[index].video for index in sorted(stored)]
+        listed = [(done, name) for done in sorted(stored) for name in stored[done][: None if index_all else 1]]
+        samples.videos[:] = [dataclasses.replace(requests[done].video, file=name) for done, name in listed]
         samples.write()
     return [samples.folder / name for index in sorted(stored) for name in stored[index]]
 

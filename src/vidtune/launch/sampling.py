@@ -20,12 +20,21 @@ from vidtune.config.schema import (
 from vidtune.errors import UserError
 from vidtune.launch import cluster
 from vidtune.launch.launcher import run_job
-from vidtune.launch.stored_run import choose_checkpoint, config_for, no_run_folder
+from vidtune.launch.stored_run import (
+    choose_checkpoint,
+    config_for,
+    no_run_folder,
+    require_one_run,
+    require_strength,
+    split_paths,
+)
 from vidtune.launch.training import new_run_dir
 from vidtune.utils.files import absolute_path
 
 # The flags of `vidtune sample` that replace the `validation.*` key of the same name.
 SETTINGS = ("prompts", "images", "negative_prompt", "samples", "seed", "inference_steps", "guidance", "size", "frames")
+# Each cell of a grid is a whole video for each prompt, and more of them cannot be told apart on a screen.
+_MAX_CELLS = 100
 _MEMORY_SETTINGS = ("stream_frozen", "chunks", "text_encoder", "vae")
 # The values of `speed.attention` that work on every machine.
 _PORTABLE_ATTENTION = ("auto", "sdpa", "math")
@@ -47,19 +56,29 @@ def sample(
     out: Path | None,
     processes: int | None,
     config_dirs: Sequence[str | Path],
+    strengths: Sequence[float] = (),
 ) -> dict[str, Any]:
     """Sample in child processes, and return what `--json` prints.
 
     Args:
-        source: The folder of a run or of a checkpoint. To sample a base model, it is the first of the overrides.
-        overrides: Changes to the config.
+        source: The folder of a run or of a checkpoint, or a LoRA file that a run has kept. To sample a base model, it
+            is the first of the overrides.
+        overrides: Changes to the config, and further checkpoints or kept LoRA files to compare in a grid.
         settings: Values for the names in `SETTINGS`. One that is None is left to the config.
         best: Whether to take the run's checkpoint with the lowest held-out loss.
         base: Whether to sample a run's base model too.
         out: The folder for the videos, or None for a new one.
         processes: The number of ranks. The default is one, or those that an outside launcher has started.
         config_dirs: The folders given with `--config-dir`.
+        strengths: The strengths to compare in a grid.
     """
+    compared, overrides = split_paths(overrides)
+    if compared or (not _is_override(source) and absolute_path(source).is_file()):
+        if _is_override(source):
+            raise UserError(f"{compared[0]} cannot follow {source}. Give the run's folder or checkpoints first.")
+        compared = [absolute_path(source), *compared]
+        source = str(require_one_run(compared, best, lora_files=True).dir)
+    _require_grid(len(compared), strengths, has_run=not _is_override(source))
     settings = {name: value for name, value in settings.items() if value is not None}
     if "images" in settings:
         settings["images"] = [str(absolute_path(str(image))) for image in settings["images"]]
@@ -97,11 +116,27 @@ def sample(
             settings=settings,
             context_parallel=strategy.context_parallel if "strategy.context_parallel" in _keys_of(overrides) else None,
             trained_kernel=trained_kernel,
+            compared=[str(path) for path in compared],
+            strengths=list(strengths),
         )
     except UserError as error:
         if processes is not None:
             error.args = (str(error).replace("strategy.processes=", "--processes "),)
         raise
+
+
+def _require_grid(checkpoints: int, strengths: Sequence[float], has_run: bool) -> None:
+    """Refuse strengths that mean nothing, and a grid that is too large."""
+    for strength in strengths:
+        require_strength(strength)
+    if strengths and not has_run:
+        raise UserError("--strength needs a run. For a LoRA from elsewhere, set its strength in model.loras.")
+    if strengths and not any(strengths):
+        raise UserError("--strength 0 is the base model. Add a strength to compare it with, as in --strength 0 1.")
+    if (cells := (checkpoints or 1) * (len(strengths) or 1)) > _MAX_CELLS:
+        raise UserError(
+            f"The grid would have {cells} cells, and the limit is {_MAX_CELLS}. Give fewer checkpoints or strengths."
+        )
 
 
 def _is_override(source: str) -> bool:
