@@ -87,7 +87,7 @@ def test_the_table_has_the_mean_and_the_spread_over_seeds(seeds):
     assert rows == [
         ["Setting", "Seeds", r"Held-out loss $\downarrow$", "Minus the best", r"sharp\_\%"],
         ["Base model", "--", "$1.500$", "--", "--"],
-        ["optim.lr=1", "3", r"{\boldmath$0.883 \pm 0.153$}", "--", r"$11.00 \pm 1.00$"],
+        ["optim.lr=1", "3", r"$0.883 \pm 0.153$", "--", r"$11.00 \pm 1.00$"],
         ["optim.lr=2", "3", r"$1.017 \pm 0.306$", r"$+0.13 \pm 0.38$", r"$21.00 \pm 1.00$"],
     ]
 
@@ -108,7 +108,7 @@ def test_a_curve_is_the_mean_with_a_band_of_one_standard_deviation(seeds):
 
     page = report_html([seeds])
     assert page.count('<g data-runs="0 1 2"') == page.count("<polygon") / 2 == page.count("<figure>") == 7
-    assert "mean ± 1 standard deviation" in page and "loss/edges" in page and "0.8833 ± 0.15" in page
+    assert "mean ± 1 standard deviation" in page and "loss/edges" in page and "0.8833 ± 0.1528" in page
 
 
 @pytest.mark.parametrize(
@@ -162,6 +162,7 @@ def test_a_lower_training_loss_of_another_kind_wins_nothing(tmp_path):
     config.write_text(re.sub(r"weighting: .*", "weighting: another", config.read_text()))
     assert "lower is not better" in report_html([tmp_path])
     assert vidtune.Report(tmp_path).table().index.tolist() == ["optim.lr=1", "optim.lr=2"]
+    assert r"{\boldmath$0.7500$}" in vidtune.Report(tmp_path).latex()
 
 
 def test_the_real_clip_is_shown_once_beside_the_samples(black_winner):
@@ -190,7 +191,7 @@ def test_latex_prints_text_as_it_is():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_files_keep_text_as_text_and_are_the_same_each_time(tmp_path, capsys):
     names = ['=HYPERLINK("a,b")', r"+loss=$\nonsense{$ 猫", "_@\r-1"]
     for number, name in enumerate(names):

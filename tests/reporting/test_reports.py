@@ -210,7 +210,9 @@ async function look(page) {
 def test_the_page_works_in_a_browser(mixed, tmp_path):
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    assert json.loads(command("report", mixed, "--json", cwd=tmp_path).stdout) == {"out": str(mixed / "report.html")}
+    answer = json.loads(command("report", mixed, "--json", cwd=tmp_path).stdout)
+    assert (answer["out"], answer["paper"]) == (str(mixed / "report.html"), str(mixed / "report-paper"))
+    assert "4 clips" in answer["caveats"][0] and (mixed / "report-paper" / "val_loss.pdf").is_file()
     shutil.copy(mixed / "report.html", tmp_path)
     (tmp_path / "probe.html").write_text(PROBE)
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync")

@@ -14,7 +14,7 @@ from vidtune.config.schema import DTYPES
 from vidtune.config.search import outside_dirs
 from vidtune.launch import exporting, sampling
 from vidtune.launch.stored_run import config_to_resume
-from vidtune.reporting.page import write_report
+from vidtune.reporting.report import Report
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
@@ -197,15 +197,21 @@ def _add_report_flags(parser: argparse.ArgumentParser) -> None:
         "folders", type=absolute_path, nargs="+", help="the folders of runs or sweeps, or any folders that contain runs"
     )
     parser.add_argument(
-        "--out", type=absolute_path, metavar="FILE", help="the page to write (default: report.html in the first folder)"
+        "--out",
+        type=absolute_path,
+        metavar="FILE",
+        help="the page to write, beside which the folder NAME-paper is written (default: report.html in the first "
+        "folder)",
     )
 
 
 def _report(options: argparse.Namespace) -> dict[str, Any]:
-    out = options.out or options.folders[0] / "report.html"
-    write_report(options.folders, out)
-    console.say(f"Wrote {out}")
-    return {"out": str(out)}
+    report = Report(*options.folders)
+    page, paper = report.write(options.out)
+    for caveat in report.caveats:
+        console.warn(console.printable(caveat))
+    console.say(f"Wrote {page}\nThe table, the curves and the strips for a paper are in {paper}")
+    return {"out": str(page), "paper": str(paper), "caveats": report.caveats}
 
 
 VERBS = {

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -39,7 +40,7 @@ _MAX_POINTS = 120
 # The y axis is logarithmic if the largest value is more than this many times the smallest.
 _LOG_SCALE_RATIO = 8
 # These keys change what a step's loss measures. The held-out loss ignores them.
-_TRAINING_LOSS_KEYS = ("objective.", "loss.", "model.", "data.")
+_TRAINING_LOSS_KEYS = re.compile(r"objective\.|loss\.|model\.|data\.(path|mix|size|frames|fps|buckets)$")
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,6 @@ def _thinned(points: Callable[[RunSummary], Points], window: int, mean: bool) ->
 
 
 def _caveat(metric: str, runs: Sequence[RunSummary]) -> str | None:
-    if metric == "loss" and any(key.startswith(_TRAINING_LOSS_KEYS) for key in differing_keys(runs)):
+    if metric == "loss" and any(_TRAINING_LOSS_KEYS.match(key) for key in differing_keys(runs)):
         return "The runs differ in what this loss measures, so lower is not better."
     return None

@@ -1,6 +1,7 @@
 """Groups the runs that differ only in their training seed, and averages their figures and curves."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +44,20 @@ class Mean(NamedTuple):
         return self.value + (self.std or 0)
 
     def __str__(self) -> str:
-        return f"{self.value:#.4g}" + ("" if self.std is None else f" ± {self.std:.2g}")
+        if self.std is None:
+            return f"{self.value:#.4g}"
+        places = decimals([self])
+        return f"{self.value:.{places}f} ± {self.std:.{places}f}"
+
+
+def decimals(means: Sequence[Mean]) -> int:
+    """Return the number of decimals for showing these together, which gives the largest four significant digits."""
+    largest = max((abs(mean.value) for mean in means), default=0) or 1
+    places = max(0, 3 - math.floor(math.log10(largest)))
+    # A spread that rounds to zero would claim that the seeds agree exactly, so it may take up to two more.
+    if spreads := [mean.std for mean in means if mean.std]:
+        places = max(places, min(places + 2, -math.floor(math.log10(min(spreads)))))
+    return places
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 from vidtune.reporting.ranking import CONFIDENCE, RankedRun, Ranking
 from vidtune.reporting.reading import RunSummary, differing_keys
-from vidtune.reporting.seeds import SEED_KEY, SPREAD, Mean, SeedGroup
+from vidtune.reporting.seeds import SEED_KEY, SPREAD, Mean, SeedGroup, decimals
 from vidtune.utils.console import printable
 
 # The figures of `RunSummary.figures` that the table has.
@@ -107,7 +107,7 @@ def latex_text(text: str) -> str:
 def _latex_table(table: Sequence[RankedRun], caveats: Sequence[str], metrics: Sequence[str]) -> str:
     base = _shared_base_loss(table)
     losses = _latex_means([row.val_loss_over_seeds for row in table] + ([Mean(base, None)] if base else []))
-    if len(table) > 1 and not table[0].collapse:
+    if _has_clear_winner(table):
         losses[0] = rf"{{\boldmath{losses[0]}}}"
     columns = {
         "Setting": [latex_text(row.label) + r"$^\dagger$" * bool(row.collapse) for row in table],
@@ -131,6 +131,7 @@ def _latex_table(table: Sequence[RankedRun], caveats: Sequence[str], metrics: Se
         r"\begin{table}[t]",
         r"  \centering",
         rf"  \caption{{{_latex_caption(table)}}}",
+        r"  \smallskip",
         rf"  \begin{{tabular}}{{l{'c' * (len(columns) - 1)}}}",
         r"    \toprule",
         header,
@@ -143,6 +144,12 @@ def _latex_table(table: Sequence[RankedRun], caveats: Sequence[str], metrics: Se
     return "\n".join(lines) + "\n"
 
 
+def _has_clear_winner(table: Sequence[RankedRun]) -> bool:
+    """Return whether the best row has earned bold type, which a reader takes for a result."""
+    gaps = [row.against_best for row in table if row.against_best]
+    return bool(gaps) and all(gap.clear for gap in gaps) and not table[0].collapse
+
+
 def _latex_caption(table: Sequence[RankedRun]) -> str:
     """Say what the figures are and what they rest on. The advice on settings stays in the comments above the table."""
     clips = len(table[0].runs[0].held_out[-1].clips)
@@ -150,6 +157,8 @@ def _latex_caption(table: Sequence[RankedRun]) -> str:
     caption += f", as the {SPREAD} over seeds." if any(len(row.runs) > 1 for row in table) else "."
     if units := sorted({row.against_best.unit for row in table if row.against_best and row.against_best.margin}):
         caption += f" Differences are paired, with {CONFIDENCE:.0%} confidence intervals over {' or '.join(units)}."
+    if _has_clear_winner(table):
+        caption += " Bold marks the lowest loss, which no other setting's interval reaches."
     if any(not (row.collapse or row.collapse_checked) for row in table):
         caption += " Not every run's samples were checked for collapse."
     caption = latex_text(caption)
@@ -159,12 +168,8 @@ def _latex_caption(table: Sequence[RankedRun]) -> str:
 
 
 def _latex_means(means: Sequence[Mean | None]) -> list[str]:
-    """Format a column with the same number of decimals throughout: four significant digits of its largest value."""
-    largest = max((abs(mean.value) for mean in means if mean), default=0) or 1
-    places = max(0, 3 - math.floor(math.log10(largest)))
-    # A spread that rounds to zero would claim that the seeds agree exactly.
-    if spreads := [mean.std for mean in means if mean and mean.std]:
-        places = max(places, min(places + 2, -math.floor(math.log10(min(spreads)))))
+    """Format a column with the same number of decimals throughout."""
+    places = decimals([mean for mean in means if mean])
     cells = []
     for mean in means:
         numbers = [f"{number:.{places}f}" for number in mean or () if number is not None]
