@@ -70,12 +70,15 @@ def disk_problem(error: BaseException, activity: str = "") -> str | None:
     return f"{what}, while {activity}.\n{advice}" if activity else f"{what}.\n{advice}"
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or raise a `UserError` that says to install it or vidtune's `extra`."""
+def import_extra(module: str, extra: str, package: str | None = None) -> ModuleType:
+    """Import an optional dependency, or raise a `UserError` that says to install it or vidtune's `extra`.
+
+    `package` is the name under which pip installs it, if that is not the module's.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
             f"{extra} needs {module}, which did not import ({error}).\n"
-            f"Install it with `pip install {module.partition('.')[0]}`, or as vidtune's [{extra}] extra."
+            f"Install it with `pip install {package or module.partition('.')[0]}`, or as vidtune's [{extra}] extra."
         ) from error

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from vidtune.config.schema import OptimConfig
-from vidtune.optim import TensorwiseAdamW, lr_multiplier
+from vidtune.optim.adamw import TensorwiseAdamW
+from vidtune.optim.schedules import Schedule
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,7 @@ from vidtune.optim import TensorwiseAdamW, lr_multiplier
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146])],
 )
 def test_schedules_warm_up(schedule, after):
-    factors = [lr_multiplier(OptimConfig(schedule=schedule, warmup_steps=2), step, 6) for step in range(1, 7)]
+    factors = [Schedule(OptimConfig(schedule=schedule, warmup_steps=2), 6)(step) for step in range(1, 7)]
     assert factors == pytest.approx([0.5, 1, *after], abs=1e-3)
 
 

@@ -70,7 +70,7 @@ def _train(config, stop):
             )
         except Interrupted:
             return job.release()
-        moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if state]
+        moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if "exp_avg" in state]
         evidence = {
             "parameters": sum(_local(value).numel() for value in model.parameters()),
             "moments": sum(_local(value).numel() for value in moments),

@@ -179,7 +179,7 @@ def _train_in_hydra_folder(overrides: list[str], folders: list[Path]) -> Answer:
     def job(composed: DictConfig) -> None:
         try:
             with console.muted():  # Its warnings were printed when it was checked.
-                config = to_config(composed)
+                config = to_config(composed, overrides=overrides)
             config.run.dir = str(hydra_output_dir())
             answer.update(start("train", folders, config))
         except UserError as error:

@@ -21,6 +21,7 @@ _FIXED = {
         "model.options",
     ),
     "that trains other weights": ("select.*",),
+    "the optimizer's saved state would not fit": ("optim.name", "optim.options"),
     "that is other data": ("data.source", "data.conventions", "data.range_unit"),
     "clips would be repeated or missed": ("train.seed", "train.batch_size", "data.shuffle_buffer"),
     _SPLIT_CHANGES: ("data.holdout", "data.holdout_group"),

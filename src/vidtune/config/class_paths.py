@@ -22,6 +22,9 @@ def class_paths(config: Config) -> Iterator[tuple[str, str]]:
         "objective.distribution": config.objective.distribution,
         "logger.name": config.logger.name,
     }
+    # PyTorch's own optimizers and schedulers are as trusted as vidtune is.
+    optim = {"optim.name": config.optim.name, "optim.schedule": config.optim.schedule}
+    named |= {key: value for key, value in optim.items() if not value.startswith("torch.optim.")}
     yield from ((key, str(value)) for key, value in named.items() if is_class_path(value))
     for key, entries in (("callbacks", config.callbacks), ("validation.metrics", config.validation.metrics)):
         yield from ((key, entry["name"]) for entry in resolve_entries(key, entries))
@@ -88,6 +91,18 @@ def import_class(key: str, path: str, base: type[T], base_name: str) -> type[T]:
     if inspect.isabstract(found):
         missing = sorted(typing.cast(Any, found).__abstractmethods__)
         raise UserError(f"{key}={path} still has to define {', '.join(missing)}.")
+    return found
+
+
+def constructor_parameters(cls: type[Any], given: int = 0) -> dict[str, inspect.Parameter]:
+    """Return the named arguments of a constructor after the first `given`, and those that its `**kwargs` pass on."""
+    found: dict[str, inspect.Parameter] = {}
+    for owner in cls.__mro__[:-1]:
+        parameters = list(inspect.signature(owner).parameters.values())
+        named = [one for one in parameters[given:] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        found = {one.name: one for one in named} | found
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters):
+            break
     return found
 
 

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, MissingMandatoryValue
 
 from vidtune.config.diagnosis import diagnose, search_folders
+from vidtune.config.epochs import prefer_overridden_length
 from vidtune.config.mistakes import as_override, unresolved
 from vidtune.config.overrides import hydra_overrides, parse_override, values_of, warn_of_split_prompts
 from vidtune.config.schema import Config
@@ -49,12 +50,15 @@ def compose(*overrides: str, config_dirs: Iterable[str | Path] = ()) -> Config:
     """
     arguments = hydra_overrides(overrides, outside_dirs(config_dirs))
     warn_of_split_prompts(overrides)
-    return to_config(compose_unresolved(arguments))
+    return to_config(compose_unresolved(arguments), overrides=arguments)
 
 
-def to_config(composed: DictConfig, skip: Collection[str] = ()) -> Config:
-    """Resolve the interpolations in what Hydra composed, and return it as `resolve_config` does."""
-    return resolve_config(from_values(_resolved_values(composed)), skip)
+def to_config(composed: DictConfig, skip: Collection[str] = (), overrides: Iterable[str] = ()) -> Config:
+    """Resolve the interpolations in what Hydra composed from `overrides`, and return it as `resolve_config` does."""
+    config = from_values(_resolved_values(composed))
+    given = {override.key_or_group: override.value() for override in map(parse_override, overrides)}
+    prefer_overridden_length(config.train, [key for key, value in given.items() if value is not None])
+    return resolve_config(config, skip)
 
 
 def hydra_settings(arguments: Sequence[str]) -> DictConfig:

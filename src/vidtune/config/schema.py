@@ -615,10 +615,26 @@ class TrainConfig:
 
     steps: int = setting(
         1000,
-        "The number of optimizer steps in the run. To train for some epochs, use epochs × clips / `train.batch_size`.",
+        "The number of optimizer steps in the run. If `train.epochs` is set, this follows from it.",
         example="2000",
         range=ABOVE_ZERO,
         limit=MAX_STEPS,
+    )
+    epochs: float | None = setting(
+        None,
+        "The length of the run in epochs, in place of `train.steps`. An epoch has each training clip as often as its "
+        "repeats say. With `data.mix`, it is one pass over the first dataset.",
+        example="20",
+        range=ABOVE_ZERO,
+        limit=MAX_STEPS,
+    )
+    epoch_size: int | None = setting(
+        None,
+        "The number of clips in an epoch, by which `train.epochs` is turned into steps. With null, the run's first "
+        "job counts them and stores the number. Tar shards cannot be counted, so they need it.",
+        example="50000",
+        range=ABOVE_ZERO,
+        limit=VAST,
     )
     batch_size: int = setting(
         8,
@@ -663,20 +679,48 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
-    """The hyperparameters of AdamW, the learning rate schedule and gradient clipping."""
+    """The optimizer and its hyperparameters, the learning rate schedule and gradient clipping."""
 
+    name: str = setting(
+        "adamw",
+        "The optimizer. Beside the built-in ones, it takes the import path of any `torch.optim.Optimizer` subclass, "
+        "such as `torch.optim.NAdam`.",
+        example="prodigy",
+        choices=("adamw", "prodigy", "muon", "adafactor", "came", "schedule_free"),
+        or_class=True,
+    )
+    options: dict[str, Any] = setting(
+        {},
+        "More arguments for the optimizer's constructor, such as `optim.options.d_coef=2` for Prodigy. The learning "
+        "rate, the betas, epsilon and the weight decay have keys of their own.",
+        example="{d_coef:2}",
+    )
+    groups: dict[str, Any] = setting(
+        {},
+        "Groups of parameters that have their own `lr`, `lr_scale` or `weight_decay`, by a name of your choice. A "
+        "group takes the parameters that its `pattern` matches and its `exclude` does not. The pattern defaults to the "
+        "group's name, so `optim.groups.lora_B.lr_scale=4` is LoRA+. A parameter joins the first group that matches.",
+        example="{lora_B:{lr_scale:4}}",
+    )
     lr: float = setting(
         1e-5,
-        "The peak learning rate of AdamW. `select=lora` raises the default to 1e-4.",
+        "The peak learning rate. `select=lora` raises the default to 1e-4, and `optim.name=prodigy` to 1.",
         example="2e-4",
         range=ABOVE_ZERO,
         limit=FP32_RANGE,
     )
     schedule: str = setting(
         "constant",
-        "The learning rate schedule that follows the warm-up. `cosine` and `linear` decay towards 0 at the last step.",
+        "The learning rate schedule that follows the warm-up. `cosine` and `linear` decay towards 0 at the last step. "
+        "It also takes the import path of any `torch.optim.lr_scheduler.LRScheduler` subclass.",
         example="cosine",
         choices=("constant", "cosine", "linear"),
+        or_class=True,
+    )
+    schedule_options: dict[str, Any] = setting(
+        {},
+        "The arguments for the constructor of the class that `optim.schedule` names.",
+        example="{step_size:500,gamma:0.5}",
     )
     warmup_steps: int | None = setting(
         None,
@@ -688,21 +732,21 @@ class OptimConfig:
     )
     weight_decay: float = setting(
         0.01,
-        "The weight decay of AdamW. It is not applied to one-dimensional parameters, such as biases and the gains of "
-        "norms.",
+        "The optimizer's weight decay. It is not applied to one-dimensional parameters, such as biases and the gains "
+        "of norms.",
         example="1e-4",
         range=NOT_NEGATIVE,
         limit=1_000_000,
     )
     betas: list[float] = setting(
         [0.9, 0.999],
-        "AdamW's `[beta1,beta2]`, which are the decay rates of its first and second moments.",
+        "The optimizer's `[beta1,beta2]`, which are the decay rates of its first and second moments.",
         example="[0.9,0.95]",
         range=BETAS,
     )
     eps: float = setting(
         1e-8,
-        "AdamW's epsilon, which is added to the denominator of each update.",
+        "The optimizer's epsilon, which is added to the denominator of each update.",
         example="1e-10",
         range=ABOVE_ZERO,
         limit=1_000_000,
@@ -760,7 +804,7 @@ class MemoryConfig:
         "adamw",
         "How AdamW's state is stored. `adamw` keeps it on the GPU. `paged` keeps it in pinned host memory, and copies "
         "it over one tensor at a time. `8bit` is 8-bit Adam from bitsandbytes, and needs the `8bit` extra. "
-        "`paged_8bit` does both. Only `adamw` works under ZeRO and FSDP.",
+        "`paged_8bit` does both. Only `adamw` works under ZeRO and FSDP, or with another `optim.name`.",
         example="8bit",
         choices=("adamw", "paged", "8bit", "paged_8bit"),
     )

@@ -59,7 +59,7 @@ def override_stored(config: Config, overrides: Sequence[str], config_dirs: Itera
             raise UserError(f"The overrides cannot be applied to the run's config: {reason}") from error
     # An export on another machine must not be refused for lack of the dataset. Training checks all sections again.
     overridden = {parse_override(text).key_or_group.partition(".")[0] for text in overrides}
-    return to_config(composed, skip=set(SECTIONS) - overridden)
+    return to_config(composed, skip=set(SECTIONS) - overridden, overrides=settings)
 
 
 def _require_applicable(text: str) -> None:

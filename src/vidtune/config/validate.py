@@ -12,8 +12,10 @@ from pathlib import Path
 import yaml
 
 from vidtune.config.class_paths import is_class_path, resolve_entries
+from vidtune.config.epochs import resolve_length
 from vidtune.config.loras import resolve_loras
 from vidtune.config.mistakes import check_ranges
+from vidtune.config.optimizers import resolve_optim
 from vidtune.config.patterns import parse_rules
 from vidtune.config.prompt_files import read_prompt_file
 from vidtune.config.prompt_settings import resolve_prompt_settings
@@ -66,6 +68,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     if "data" not in skip:
         resolve_data(config.data)
     resolve_resources(config)
+    resolve_optim(config)
     if config.run.dir is not None:
         config.run.dir = str(absolute_path(config.run.dir))
     if "validation" not in skip:
@@ -102,8 +105,7 @@ def _resolve_training(config: Config) -> None:
             f"train.micro_batch={train.micro_batch} is more than train.batch_size={train.batch_size}, "
             "the global batch. Lower the first or raise the second."
         )
-    if config.optim.warmup_steps is None:
-        config.optim.warmup_steps = min(100, train.steps // 10)
+    resolve_length(config)
 
 
 def _resolve_model(model: ModelConfig) -> None:

@@ -17,8 +17,6 @@ def resolve_resources(config: Config) -> None:
     # Under strategy=auto, the planner chooses the policy.
     if config.memory.checkpointing == "auto" and config.strategy.backend != "auto":
         config.memory.checkpointing = "attention"
-    if (config.speed.profile_step or 0) > config.train.steps:
-        raise UserError(f"speed.profile_step={config.speed.profile_step} is past train.steps. Lower it.")
     _check_memory(config)
     _check_compile(config)
 

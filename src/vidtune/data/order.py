@@ -36,6 +36,7 @@ class SampleSpec:
             is empty.
         key: `(seed, step, position in the global batch)`, which seeds the sample's noise and noise level.
         dataset: The index of the clip's dataset in `data.mix`.
+        epoch: The epoch of the first dataset in which the sample's step begins, counted from 1. It is None in a stream.
     """
 
     item: DatasetItem
@@ -45,6 +46,7 @@ class SampleSpec:
     dropped: bool = False
     key: tuple[int, int, int] = (0, 0, 0)
     dataset: int = 0
+    epoch: int | None = dataclasses.field(default=None, compare=False)
 
 
 def window_start(item: DatasetItem, variant: int, variants: int) -> int:
@@ -140,10 +142,10 @@ class Order:
     def steps_with_positions(self, count: int, after: int) -> Iterator[tuple[list[SampleSpec], OrderPosition]]:
         """Yield what `steps` does, and with each batch the position for a checkpoint of its step to store."""
         start = self._position_near(after)
-        for step, (picks, position) in zip(range(start.step + 1, count + 1), self._batches(start), strict=False):
+        for step, (picks, epoch, position) in zip(range(start.step + 1, count + 1), self._batches(start), strict=False):
             if step > after:
                 specs = [self.choices.draw(pick.item, step, index, pick.dataset) for index, pick in enumerate(picks)]
-                yield specs, position
+                yield [dataclasses.replace(spec, epoch=epoch + 1) for spec in specs], position
 
     def samples_to_cache(self, count: int, after: int) -> list[SampleSpec]:
         """Return samples that between them have every window and caption of steps `after + 1` to `count`.
@@ -200,8 +202,8 @@ class Order:
         )
         return OrderPosition(steps_before, positions)
 
-    def _batches(self, start: OrderPosition) -> Iterator[tuple[list[_Pick], OrderPosition]]:
-        """Yield the clips of each global batch after `start` without end, with the latest position before that step."""
+    def _batches(self, start: OrderPosition) -> Iterator[tuple[list[_Pick], int, OrderPosition]]:
+        """Yield the clips of each step after `start` without end, with its epoch and the latest position before it."""
         choices = self.choices
         read_to = list(start.datasets)
         shuffled = [
@@ -215,12 +217,13 @@ class Order:
 
         for first_step in itertools.count(start.step + 1, _STEPS_GROUPED):
             before = OrderPosition(first_step - 1, tuple(read_to))
-            batches = []
+            batches, epochs = [], []
             for step in range(first_step, first_step + _STEPS_GROUPED):
                 batches.append([pick(step, position) for position in range(choices.batch_size)])
-            for span in _split_at_epochs(batches):
-                for batch in _regroup_by_length(span, choices.seed, first_step):
-                    yield batch, before
+                epochs.append(next((taken.epoch for taken in batches[-1] if taken.dataset == 0), read_to[0].epoch))
+            spans = (_regroup_by_length(span, choices.seed, first_step) for span in _split_at_epochs(batches))
+            for batch, epoch in zip(itertools.chain.from_iterable(spans), epochs, strict=True):
+                yield batch, epoch, before
 
 
 def _split_at_epochs(batches: list[list[_Pick]]) -> Iterator[list[list[_Pick]]]:

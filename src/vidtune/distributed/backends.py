@@ -16,7 +16,8 @@ from vidtune.distributed.ddp import DDPBackend, StepInBackwardBackend
 from vidtune.distributed.deepspeed import DeepSpeedBackend
 from vidtune.distributed.fsdp import FSDPBackend
 from vidtune.errors import import_extra
-from vidtune.optim import make_optimizer
+from vidtune.optim.factory import make_optimizer
+from vidtune.optim.probe import check_optimizer
 
 # By the value of `strategy.backend`.
 _BACKENDS: dict[str, type[Backend]] = {
@@ -29,12 +30,14 @@ _BACKENDS: dict[str, type[Backend]] = {
 def create_backend(config: Config, dist: DistContext, precision: Precision) -> Backend:
     """Return the config's backend, set up and ready to load the denoiser. Every rank must call this.
 
-    Raises UserError if a package is missing or the backend cannot run this job. No weight has been read by then.
+    Raises UserError if a package is missing or the backend or the optimizer cannot run this job. No weight has been
+    read by then.
     """
     if config.speed.compile:
         prepare_compiler()
     if "8bit" in config.memory.optimizer:
         import_extra("bitsandbytes", "8bit")
+    check_optimizer(config, dist.device)
     backend = backend_class(config)(config, dist, precision)
     backend.setup()
     return backend

@@ -1,8 +1,9 @@
 """`Backend`, the interface through which training uses DDP, FSDP or DeepSpeed without knowing which it has."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +14,8 @@ from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob
+from vidtune.optim.factory import effective_lr, has_evaluation_weights
+from vidtune.optim.state import InitialState
 from vidtune.types import Tensors
 
 # Scalars by name. A value may be a tensor on the GPU, so that the CPU does not wait for it until it is read.
@@ -75,10 +78,12 @@ class Backend(ABC):
     libraries: tuple[str, ...] = ()
     shards_state: bool = False
 
-    # `prepare` sets these: the wrapped model, its optimizer, and the trainable parameters by stored name.
+    # `prepare` sets these: the wrapped model, its optimizer, the trainable parameters by stored name, and the optimizer
+    # as it was before its first step.
     _model: Any
     _optimizer: Any
     _parameters: dict[str, nn.Parameter]
+    initial_state: InitialState
 
     def __init__(self, config: Config, dist: DistContext, precision: Precision) -> None:
         self.config = config
@@ -202,6 +207,11 @@ class Backend(ABC):
         for group in self._optimizer.param_groups:
             group["lr"] = group["base_lr"] * multiplier
 
+    def lr_metrics(self) -> Metrics:
+        """Return `effective_lr` for the next step if the optimizer scales its learning rate itself, as Prodigy does."""
+        lr = effective_lr(self._optimizer)
+        return {} if lr is None else {"effective_lr": lr}
+
     @abstractmethod
     def accumulate(self, sync: bool) -> AbstractContextManager[nn.Module]:
         """Enclose one micro-batch's forward and backward passes, for gradient accumulation.
@@ -281,6 +291,84 @@ class Backend(ABC):
             An iterator of groups, each of which maps stored names to detached views of the live weights. A group is
             valid only until the next one is requested, because it may have been swapped in from disk.
         """
+
+    @contextmanager
+    def restoring_weights(self, on_host: bool = True) -> Iterator[None]:
+        """Give the trainable weights their present values back, bit for bit, when the context ends.
+
+        Args:
+            on_host: Whether to keep the copy in host memory. Otherwise it lies beside the weights, which is faster.
+        """
+        kept: Tensors = {}
+        for group in self.local_shards():
+            kept |= {name: shard.to("cpu" if on_host else shard.device, copy=True) for name, shard in group.items()}
+        # There is no `finally`, because an error ends the job, and collective calls on the way out could only hang it.
+        yield
+        for group in self.local_shards(writing=True):
+            for name, shard in group.items():
+                shard.copy_(kept[name])
+
+    @property
+    def has_evaluation_weights(self) -> bool:
+        """Whether the optimizer takes its gradients at other weights than those that are to be used."""
+        return has_evaluation_weights(self._optimizer)
+
+    @contextmanager
+    def evaluation_weights(self, on_host: bool = True) -> Iterator[None]:
+        """Give the model a schedule-free optimizer's averaged weights. With any other optimizer this does nothing.
+
+        Args:
+            on_host: Whether the training weights wait in host memory. They are restored from a copy, since the
+                optimizer's own way back rounds them, and the run would then depend on when it validates and saves.
+        """
+        if not self.has_evaluation_weights:
+            yield
+            return
+        with self.restoring_weights(on_host):
+            self._optimizer.eval()
+            deque(self.local_shards(writing=True), maxlen=0)  # Under ZeRO, this copies the change to the model.
+            yield
+            self._optimizer.train()
+
+    def reset_optimizer(self) -> None:
+        """Remove all trace of the trial steps, which had no gradient. Call this once, before training or resuming."""
+        if self.config.optim.name != "adamw":
+            self.initial_state.restore()
+            return
+        # Adam's moments are still 0. They stay allocated, because they may be pinned or be registered for NVMe.
+        for group in self.local_shards():
+            for name in group:
+                if (step_count := self.optimizer_state(name).get("step")) is not None:
+                    step_count.zero_()
+
+    def optimizer_entry(self, name: str) -> dict[str, Any]:
+        """Return the optimizer's own dictionary of state for a parameter, which is empty before the first step.
+
+        Args:
+            name: The parameter's stored name. Under ZeRO, all parameters in one flat buffer share a dictionary.
+        """
+        return self._optimizer.state.get(self._optimized_tensor(name), {})
+
+    def set_optimizer_entry(self, name: str, entry: dict[str, Any]) -> None:
+        """Replace the dictionary that `optimizer_entry` returns."""
+        self._optimizer.state[self._optimized_tensor(name)] = entry
+
+    def _optimized_tensor(self, name: str) -> torch.Tensor:
+        """Return the tensor that the optimizer updates for a parameter, and under which it keeps the state."""
+        return self._parameters[name]
+
+    def new_state_tensor(self, name: str, full: torch.Tensor) -> torch.Tensor:
+        """Allocate a tensor for a parameter's `optimizer_entry`, laid out as the optimizer itself would make it.
+
+        Args:
+            name: The parameter's stored name.
+            full: The whole tensor that will be loaded into it, which is not a scalar.
+        """
+        like = self._optimized_tensor(name).detach()
+        # Only state that has its weight's shape can be sharded. `optim/probe.py` refuses any other.
+        if self.shards_state:
+            return torch.zeros_like(like, dtype=full.dtype)
+        return torch.zeros_like(full, device=like.device)
 
     @abstractmethod
     def optimizer_state(self, name: str) -> Tensors:

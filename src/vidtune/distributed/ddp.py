@@ -22,6 +22,8 @@ from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob, StateByt
 from vidtune.distributed.torch_backend import TorchBackend
 from vidtune.errors import UserError
 from vidtune.memory.block_swap import BlockSwap
+from vidtune.optim.adamw import TensorwiseAdamW
+from vidtune.optim.factory import step_one
 from vidtune.utils import console
 from vidtune.utils.torch_compat import exclude_from_ddp
 
@@ -114,7 +116,7 @@ class DDPBackend(TorchBackend):
 class StepInBackwardBackend(DDPBackend):
     """Updates each weight as soon as it has its gradient, so that the gradients never exist all at once.
 
-    It runs on one device only, and needs an optimizer that can `update` a single parameter. A step whose loss is not
+    It runs on one device only, and needs an optimizer that treats each tensor on its own. A step whose loss is not
     finite is skipped. A step in which only some gradients are not finite cannot be, since the later layers have been
     updated by then. Those gradients count as zero, and the step is reported as taken, with `dropped_gradients`.
     """
@@ -169,7 +171,11 @@ class StepInBackwardBackend(DDPBackend):
         self._gradient_norms.append(norm)
         # The whole tensor is dropped. Its finite values may be so large that their squares would make Adam's second
         # moment infinite, and the norm overflows whenever one of them would.
-        self._optimizer.update(parameter, gradient.masked_fill_(~norm.isfinite(), 0), group)
+        gradient.masked_fill_(~norm.isfinite(), 0)
+        if isinstance(self._optimizer, TensorwiseAdamW):
+            self._optimizer.update(parameter, gradient, group)
+        else:
+            step_one(self._optimizer, group, parameter, gradient)
 
     def optimizer_step(self) -> Metrics:
         """Return the norm of the gradients that the backward pass has applied, or NaN if it was skipped.
@@ -178,7 +184,8 @@ class StepInBackwardBackend(DDPBackend):
         """
         recorded = self._gradient_norms
         self._gradient_norms = []
-        self._optimizer.step()  # No gradient is left, so this only waits for the copies of paged optimizer state.
+        if isinstance(self._optimizer, TensorwiseAdamW):
+            self._optimizer.step()  # No gradient is left, so this only waits for the copies of paged state.
         if not recorded:
             return {"grad_norm": math.nan}
         norms = torch.stack(recorded).tolist()

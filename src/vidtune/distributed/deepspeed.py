@@ -24,6 +24,7 @@ from vidtune.distributed.deepspeed_memory import pin_without_rounding, release_s
 from vidtune.distributed.deepspeed_state import Stage1And2State, Stage3State, ZeroState
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob, StateBytes
 from vidtune.errors import UserError, import_extra, require_choice
+from vidtune.optim.state import InitialState
 from vidtune.types import Tensors
 from vidtune.utils.modules import assign
 
@@ -93,6 +94,7 @@ class DeepSpeedBackend(Backend):
         """Build the DeepSpeed engine around the model and the optimizer."""
         self._parameters = trainable_parameters(model)
         self._optimizer = optimizer
+        self.initial_state = InitialState(optimizer, self._parameters)
         self._engine: Any = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._ds_config)[0]
         self._model = self._engine
         zero = self._engine.optimizer
@@ -172,6 +174,15 @@ class DeepSpeedBackend(Backend):
     def local_shards(self, writing: bool = False) -> Iterator[Tensors]:
         """Yield flat views of ZeRO's fp32 master weights, one group for each of its flat buffers."""
         return self._state.local_shards(writing)
+
+    def reset_optimizer(self) -> None:
+        """Also drop DeepSpeed's views of the trial step's state, which would keep it in memory."""
+        super().reset_optimizer()
+        if self.config.optim.name != "adamw":
+            self._state.drop_state_views()
+
+    def _optimized_tensor(self, name: str) -> torch.Tensor:
+        return self._state.buffer_of(name)
 
     def optimizer_state(self, name: str) -> Tensors:
         """Return flat views of the parameter's optimizer state. The parameters of a group share one `step`."""
@@ -341,6 +352,8 @@ def deepspeed_config(config: Config, precision: Precision, cuda: bool) -> dict[s
         # PyTorch's fused AdamW runs on the host too, and needs no compiler.
         "zero_force_ds_cpu_optimizer": False,
     }
+    if config.optim.name != "adamw":
+        generated["zero_allow_untested_optimizer"] = True  # `optim/probe.py` tests it on flat shards instead.
     if precision.compute != torch.float32:
         # The bf16 and fp16 sections would cast every parameter, the trainable and keep-in-fp32 ones included.
         dtype = str(precision.compute).removeprefix("torch.")

@@ -56,11 +56,18 @@ class ZeroState(ABC):
     def local_shards(self, writing: bool) -> Iterator[Tensors]:
         """Yield the fp32 master weights of each flat buffer. With `writing`, copy them to the model afterwards."""
 
+    def buffer_of(self, name: str) -> torch.Tensor:
+        """Return the flat buffer that holds a parameter, which the inner optimizer sees as a single parameter."""
+        return self._buffer(self._locations[name].group)
+
+    def drop_state_views(self) -> None:  # noqa: B027
+        """Forget the views of the optimizer's state that DeepSpeed keeps for its own accessors."""
+
     def optimizer_state(self, name: str) -> Tensors:
         """Return views of a parameter's part of its group's optimizer state, and the group's scalars."""
         location = self._locations[name]
         state = {}
-        for key, value in self._group_state(location.group).items():
+        for key, value in self._inner_optimizer(location.group).state.get(self.buffer_of(name), {}).items():
             if isinstance(value, torch.Tensor):
                 state[key] = location.view_of(value) if value.ndim else value
         return state
@@ -81,8 +88,11 @@ class ZeroState(ABC):
         """Find this rank's shard of a parameter that belongs to the given flat buffer."""
 
     @abstractmethod
-    def _group_state(self, group: int) -> dict[str, Any]:
-        """Return the optimizer state of a flat buffer, which the inner optimizer sees as a single parameter."""
+    def _buffer(self, group: int) -> torch.Tensor:
+        """Return this rank's part of a flat buffer of fp32 master weights."""
+
+    def _inner_optimizer(self, group: int) -> Any:
+        return self._zero.optimizer
 
     def _shards_in(self, group: int, buffer: torch.Tensor) -> Tensors:
         return {name: where.view_of(buffer) for name, where in self._locations.items() if where.group == group}
@@ -117,8 +127,14 @@ class Stage1And2State(ZeroState):
         in_buffer, in_parameter = mapping.hp_fragment_address, mapping.lp_fragment_address
         return ShardLocation(group, in_buffer.start, in_parameter.start, in_buffer.numel)
 
-    def _group_state(self, group: int) -> dict[str, Any]:
-        return self._zero.optimizer.state.get(self._zero.single_partition_of_fp32_groups[group], {})
+    def drop_state_views(self) -> None:
+        """Forget the view that each parameter has of its part of the state."""
+        for parameter in self._parameters.values():
+            if parameter._hp_mapping is not None:
+                parameter._hp_mapping.optim_fragment = {}
+
+    def _buffer(self, group: int) -> torch.Tensor:
+        return self._zero.single_partition_of_fp32_groups[group]
 
 
 class Stage3State(ZeroState):
@@ -159,5 +175,8 @@ class Stage3State(ZeroState):
         parameter_offset = self._zero._get_param_partition_rank(parameter) * length
         return ShardLocation(group, buffer_offset, parameter_offset, length)
 
-    def _group_state(self, group: int) -> dict[str, Any]:
-        return self._zero._sub_group_optimizer(group).state.get(self._zero.fp32_partitioned_groups_flat[group], {})
+    def _buffer(self, group: int) -> torch.Tensor:
+        return self._zero.fp32_partitioned_groups_flat[group]
+
+    def _inner_optimizer(self, group: int) -> Any:
+        return self._zero._sub_group_optimizer(group)

@@ -7,6 +7,7 @@ from torch import nn
 
 from vidtune.denoiser.build import trainable_parameters
 from vidtune.distributed.base import SCALE_WINDOW, Backend, LossScale, Metrics
+from vidtune.optim.state import InitialState, split_state
 from vidtune.types import Tensors
 from vidtune.utils.torch_compat import grad_scaler_state, set_grad_scaler_state, skip_fused_step_if
 
@@ -23,6 +24,7 @@ class TorchBackend(Backend):
         self._model = model
         self._optimizer = optimizer
         self._parameters = trainable_parameters(model)
+        self.initial_state = InitialState(optimizer, self._parameters)
         self._scaler = torch.amp.GradScaler(self.dist.device.type, enabled=self.precision.scales_loss)
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -55,9 +57,8 @@ class TorchBackend(Backend):
 
     def _update_weights(self, skip: torch.Tensor) -> None:
         """Step the optimizer unless `skip`, a boolean scalar on the device, is true."""
-        # `optim.py` builds the stock AdamW only with `fused=True`, whose kernel reads the flag on the device. For any
-        # other optimizer the host has to wait for the flag.
-        if type(self._optimizer) is torch.optim.AdamW:
+        # The kernel of the fused AdamW reads the flag on the device. For any other optimizer the host has to wait.
+        if type(self._optimizer) is torch.optim.AdamW and self._optimizer.defaults["fused"]:
             skip_fused_step_if(self._optimizer, skip)
             self._optimizer.step()
         elif not skip:
@@ -69,8 +70,8 @@ class TorchBackend(Backend):
 
     def optimizer_state(self, name: str) -> Tensors:
         """Return the local shard of each tensor that the optimizer keeps for the parameter."""
-        state = self._optimizer.state.get(self._parameters[name], {})
-        return {key: self._local_shard(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+        tensors, _ = split_state(self.optimizer_entry(name))
+        return {key: self._local_shard(tensor) for key, tensor in tensors.items()}
 
     def _local_shard(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a detached view of this rank's part of a parameter or of its optimizer state."""

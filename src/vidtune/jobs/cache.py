@@ -9,6 +9,7 @@ from vidtune.evaluation.validator import prepare_sampler
 from vidtune.models.factory import open_adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.training.dataset import TrainingDataset
+from vidtune.training.epochs import resolve_epochs
 from vidtune.utils import console
 
 
@@ -17,6 +18,7 @@ def run(config: Config) -> dict[str, object]:
     if not config.data.cache and not config.data.shards_out:
         raise UserError("`vidtune cache` has nothing to do with data.cache=false. Remove that override.")
     dist = DistContext.initialize()
+    resolve_epochs(config, dist)
     adapter = open_adapter(config.model)
     adapter.parts.say_notes()
     dataset = TrainingDataset.open(config, adapter, dist)

@@ -8,6 +8,7 @@ from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import SearchResult, StrategySearch
+from vidtune.training.epochs import resolve_epochs
 from vidtune.utils import console
 
 _COLUMN_TITLES = {"gpu": "each GPU", "host": "host"}
@@ -23,6 +24,7 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
     Returns:
         The answer that `vidtune plan --json` prints.
     """
+    resolve_epochs(config)
     machine = this_machine(config) if for_training else machine_for(config)
     planner = Planner.open(config, machine)
 

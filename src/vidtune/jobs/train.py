@@ -26,7 +26,7 @@ from vidtune.config.schema import Config
 from vidtune.data.fingerprint import summarize_contents
 from vidtune.denoiser.added_layers import describe_added_layers
 from vidtune.denoiser.attention import KernelChoice
-from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.build import MetaDenoiser, trainable_parameters
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
 from vidtune.denoiser.selection import Selection, describe_selection, resolve_selection
 from vidtune.distributed.backends import build_optimizer, create_backend
@@ -39,15 +39,19 @@ from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
 from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
+from vidtune.optim.factory import describe_optimizer
+from vidtune.optim.groups import describe_groups
+from vidtune.optim.schedules import Schedule
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.monitor import MemoryMonitor
 from vidtune.runs import records
-from vidtune.runs.claim import is_finished
+from vidtune.runs.claim import is_finished, record_epoch_size
 from vidtune.runs.folder import Run, update_result
 from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter, TrainingContext
 from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.ema import EMA
+from vidtune.training.epochs import resolve_epochs
 from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
@@ -95,6 +99,7 @@ class TrainingJob:
     backend: Backend
     context_parallel: ContextParallel | None
     timesteps: TimestepSampler
+    schedule: Schedule
     selection: Selection  # The parameters that train, or the layers that get a LoRA.
     attention: KernelChoice
     dataset: TrainingDataset
@@ -120,6 +125,10 @@ class TrainingJob:
     def preflight(self) -> None:
         """Resolve and check every setting, and print what will be trained. This loads no model."""
         config, dist = self.config, self.dist
+        resolve_epochs(config, dist)
+        if config.train.epochs and dist.rank == 0:
+            record_epoch_size(self.run, config)
+        self.schedule = Schedule(config.optim, config.train.steps)
         self.checkpoint = find_checkpoint(self.run, dist)
         self.start_step = self.checkpoint.step if self.checkpoint else 0
         resumed_lora = self.checkpoint.lora if self.checkpoint else None
@@ -145,6 +154,8 @@ class TrainingJob:
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
         self.meta_denoiser = self._create_meta_denoiser(meta_model)
         self._summary["trainable_parameters"] += describe_added_layers(meta_model, config.loss)
+        for line in describe_groups(trainable_parameters(meta_model), self.selection.learning_rate, config.optim):
+            console.say(line)
         self.base = identify_base(adapter, self.checkpoint)
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
         if dist.rank == 0:
@@ -194,6 +205,8 @@ class TrainingJob:
             callback.context = context
         if self.checkpoint:
             trainer.load_checkpoint(self.checkpoint)
+        else:
+            self.backend.reset_optimizer()
         self._record_start()
         try:
             trainer.train()
@@ -234,6 +247,7 @@ class TrainingJob:
             dist=dist,
             adapter=self.adapter,
             backend=backend,
+            schedule=self.schedule,
             ema=ema,
             dataloader=DataLoader(config, self.dataset, self.timesteps, dist),
             validator=self.validator,
@@ -300,6 +314,10 @@ class TrainingJob:
         console.say(f"Attention: {self.attention}")
         console.say(f"Objective: {type(self.timesteps.objective).__name__}, {self.timesteps.describe()}")
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
+        if train.epochs:
+            console.say(f"Epochs: {train.epochs:g} of {train.epoch_size:,} clips")
+        if config.optim.name != "adamw":
+            console.say(f"Optimizer: {describe_optimizer(config.optim)}")
         warn_of_idle_ranks(config, adapter, dist.world_size)
         warmup = config.optim.warmup_steps or 0
         if warmup > train.steps:

@@ -133,7 +133,7 @@ class SweepTask:
         with _wait_for_folder(folder):
             job.write(folder)
             try:
-                job.answer = self._run(composed, folder)
+                job.answer = self._run(composed, overrides, folder)
             except UserError as error:
                 job.error = without_secrets(str(error))
                 cluster.print_error(job.error)
@@ -146,8 +146,8 @@ class SweepTask:
         loss = job.answer.get("val_loss")
         return math.inf if loss is None else loss
 
-    def _run(self, composed: DictConfig, folder: Path) -> dict[str, Any]:
-        config = to_config(composed)
+    def _run(self, composed: DictConfig, overrides: list[str], folder: Path) -> dict[str, Any]:
+        config = to_config(composed, overrides=overrides)
         if config.run.dir is not None:
             raise UserError(f"run.dir={config.run.dir} cannot place a sweep's jobs. Use hydra.sweep.dir instead.")
         if self.optimizing and not (config.validation.enabled and config.validation.clips):

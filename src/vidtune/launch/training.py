@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from vidtune.config.changes import changes
+from vidtune.config.epochs import length_key
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config, with_overrides
@@ -15,7 +16,7 @@ from vidtune.export.contents import find_damage
 from vidtune.launch import cluster
 from vidtune.launch.environment import process_count
 from vidtune.launch.launcher import run_job
-from vidtune.runs.claim import claim_run, is_finished, keep_data_conventions
+from vidtune.runs.claim import claim_run, is_finished, keep_data_conventions, keep_epoch_size
 from vidtune.runs.folder import Run, step_of, update_result
 from vidtune.runs.recovery import stored_config, stored_result
 from vidtune.utils import console
@@ -41,6 +42,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
     config.run.dir = config.run.dir or new_run_dir()
     run = Run(Path(config.run.dir))
     keep_data_conventions(run, config)
+    keep_epoch_size(run, config)
 
     if cluster.rank() != 0:
         # Only rank 0 touches the run folder, so the ranks need not agree on its name.
@@ -70,7 +72,8 @@ def new_run_dir() -> str:
 
 
 def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> None:
-    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise train.steps to go on.")
+    key = length_key(config.train)
+    console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise {key} to go on.")
     ignored = changes(run.config, config)
     if ignored:
         console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
@@ -112,11 +115,13 @@ def _run_training_job(run: Run, config: Config, config_dirs: Iterable[str | Path
         run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
     except UserError as error:
         recorded = _record_end(run, status="failed", error=str(error))
+        keep_epoch_size(run, config)  # The job may have counted it.
         if recorded and 0 < _last_saved_step(run) < config.train.steps:
             error.args = (f"{error}\n{_how_to_resume(run, config, config_dirs)}",)
         raise
     except Interrupted as stop:
         _record_end(run, status="interrupted")
+        keep_epoch_size(run, config)
         stop.args = (f"{stop} {_how_to_resume(run, config, config_dirs)}",)
         raise
     except BaseException:

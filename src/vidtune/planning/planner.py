@@ -9,8 +9,10 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from vidtune.config.optimizers import OPTIMIZERS, layout_of
 from vidtune.config.schema import Config, MemoryConfig
 from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
@@ -29,6 +31,8 @@ from vidtune.evaluation.requests import largest_buckets
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
+from vidtune.optim.probe import check_optimizer
+from vidtune.optim.sizes import StateMeter, keeps_two_sets_of_weights
 from vidtune.planning.encoders import FrozenComponents
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
 from vidtune.planning.sizes import measure_sizes
@@ -275,6 +279,7 @@ class Planner:
         phase.on_host("weights, offloaded", layout.host.weights, source)
         phase.on_device("optimizer", layout.device.optimizer, source)
         phase.on_host("optimizer, offloaded", layout.host.optimizer, source)
+        phase.on_host("weights, set aside", self._copy_of_weights(config), MODELLED)
         phase.on_device("EMA", layout.device.ema, source)
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
@@ -314,7 +319,7 @@ class Planner:
 
     def _checkpoint_bytes(self, config: Config) -> int:
         sizes = self.sizes(config)
-        copies_of_weights = 2 if config.ema.decay else 1
+        copies_of_weights = 1 + bool(config.ema.decay) + keeps_two_sets_of_weights(config)
         return copies_of_weights * sizes.all.trainable + sizes.optimizer
 
     def _staged_checkpoint_bytes(self, config: Config) -> int:
@@ -342,6 +347,7 @@ class Planner:
 
     def layout(self, config: Config) -> MemoryLayout:
         """Return the backend's estimate of one rank's weights, gradients, optimizer state and buffers."""
+        self._cached(("optimizer", layout_of(config)), lambda: check_optimizer(config, _optimizer_device(config)))
         # Clips of different shapes cannot share a micro-batch, so any two samples on a rank may mean accumulation.
         accumulates = math.prod(self.micro_batches(config)) > 1
         job = PlannedJob(
@@ -353,14 +359,28 @@ class Planner:
             gpu=self.machine.gpu,
             accumulates=accumulates,
         )
-        return backend_class(config).memory_layout(job)
+        layout = backend_class(config).memory_layout(job)
+        if config.optim.name != "adamw" and not (config.strategy.offload or config.memory.step_in_backward):
+            # Unlike the fused AdamW, these make temporary tensors: a few for one weight, or one for every weight.
+            layout.update_workspace += max(5 * job.sizes.largest_trainable, self._copy_of_weights(config))
+        return layout
+
+    def _copy_of_weights(self, config: Config) -> int:
+        """Return the size of a rank's trainable weights if the job may copy them for its optimizer, and otherwise 0.
+
+        It does so to evaluate a schedule-free optimizer, and around the trial step of one that is not built in.
+        """
+        if config.optim.name in OPTIMIZERS and not keeps_two_sets_of_weights(config):
+            return 0
+        shards = config.strategy.shards or self.machine.local_world_size
+        return self.sizes(config).all.trainable // (shards if backend_class(config).shards_state else 1)
 
     def sizes(self, config: Config) -> ModelSizes:
         """Return the sizes of the denoiser's weights and optimizer state, before any sharding."""
 
         def measure() -> ModelSizes:
             meta, repeats = self._new_denoiser(config)
-            return measure_sizes(meta, repeats, config.memory.optimizer)
+            return measure_sizes(meta, repeats, StateMeter(config, _optimizer_device(config)))
 
         return self._cached(("sizes", self.precision(config), "8bit" in config.memory.optimizer), measure)
 
@@ -454,6 +474,13 @@ def largest_configured_bucket(config: Config, adapter: Adapter) -> Bucket:
     """Return the bucket with the most tokens of all that `data.*` allows, whether or not any clip falls into it."""
     tables = [Buckets(data, adapter.geometry()) for data, _ in datasets(config.data)]
     return max((bucket for table in tables for bucket in table.all), key=tables[0].cost)
+
+
+def _optimizer_device(config: Config) -> torch.device:
+    """Return where to try the optimizer. One that is not built in may have kernels only for a GPU."""
+    if config.optim.name not in OPTIMIZERS and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def _encodes_while_training(config: Config) -> bool:

@@ -1,24 +1,27 @@
 """Measures a denoiser's weights and optimizer state, which the backends then divide among the ranks."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import torch
 
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import PACKED_BYTES
 from vidtune.distributed.memory_layout import ModelSizes, ParameterBytes
-from vidtune.optim import state_bytes
 
 # The owner of the tensors that are in no block.
 _ROOT = ""
 
 
-def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str) -> ModelSizes:
+def measure_sizes(
+    meta: MetaDenoiser, repeats: Mapping[str, int], state_bytes: Callable[[torch.Tensor], int]
+) -> ModelSizes:
     """Add up the bytes of a denoiser's tensors, without loading any.
 
     Args:
         meta: The denoiser, from which repeated blocks may have been removed.
         repeats: For each block of `meta`, the number of the full model's blocks that it stands for.
-        optimizer: The value of `memory.optimizer`.
+        state_bytes: Gives the size of the optimizer's state for a parameter.
 
     Returns:
         The sizes of the full model.
@@ -43,7 +46,7 @@ def measure_sizes(meta: MetaDenoiser, repeats: Mapping[str, int], optimizer: str
             dequantized[owner] += parameter.nbytes
         elif parameter.requires_grad:
             trainable[owner] += parameter.nbytes
-            optimizer_bytes += repeats.get(owner, 1) * state_bytes(optimizer, parameter.numel(), parameter.dtype)
+            optimizer_bytes += repeats.get(owner, 1) * state_bytes(parameter)
         else:
             frozen[owner] += parameter.nbytes
     # Buffers are never swapped or gathered with their block, so they all count as the root's.

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vidtune.config.changes import Change, changes
+from vidtune.config.epochs import length_is_known, length_key, resolve_length
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.runs import recovery
@@ -37,6 +38,7 @@ def start_run(config: Config) -> Iterator[Run]:
     """Claim `config.run.dir` as `claim_run` does and yield its `Run`, for a job that trains in this process."""
     run = Run(Path(str(config.run.dir)))
     keep_data_conventions(run, config)
+    keep_epoch_size(run, config)
     with claim_run(run, config):
         yield run
 
@@ -49,6 +51,27 @@ def keep_data_conventions(run: Run, config: Config) -> None:
     if config.data.conventions and run.checkpoints:
         previous = recovery.stored_config(run)
         config.data.conventions = previous is None or previous.data.conventions
+
+
+def keep_epoch_size(run: Run, config: Config) -> None:
+    """Give `config`, in place, the size of an epoch that the run has trained with, and the steps that follow from it.
+
+    So `train.epochs` means the same number of steps in every job of a run, even if the dataset has changed.
+    """
+    if length_is_known(config.train):
+        return
+    has_trained = run.checkpoints or (recovery.stored_result(run) or {}).get("step")
+    if has_trained and (previous := recovery.stored_config(run)):
+        config.train.epoch_size = previous.train.epoch_size
+        resolve_length(config)
+
+
+def record_epoch_size(run: Run, config: Config) -> None:
+    """Store the length of a new run once its job has counted an epoch, or check it against an older run's step."""
+    if run.checkpoints:
+        _require_resumable(run, config)
+    else:
+        write_config(run.dir, config)
 
 
 @contextmanager
@@ -165,13 +188,15 @@ def _require_resumable(run: Run, config: Config) -> None:
             f"run.dir={run.dir} holds a run at step {saved_step}, which cannot go on with\n{listing}\n"
             "Restore these settings to resume it, or choose another folder."
         )
+    if not length_is_known(config.train):
+        return  # The job checks the rest, in `record_epoch_size`.
+    epochs = config.train.epochs
     if steps < saved_step:
-        raise UserError(
-            f"train.steps={steps}, but {run.dir} is at step {saved_step}. Raise it, or choose another folder."
-        )
+        length = f"train.epochs={epochs:g} makes {steps} steps" if epochs else f"train.steps={steps}"
+        raise UserError(f"{length}, but {run.dir} is at step {saved_step}. Raise it, or choose another folder.")
 
     # With no step left to take, config.yaml would claim settings that never trained these weights.
-    harmless = ("train.steps", *_BASE_LOCATION)
+    harmless = ("train.steps", "train.epochs", "train.epoch_size", *_BASE_LOCATION)
     affecting_weights = [str(change) for change in changed if not change.incidental and change.key not in harmless]
     if not affecting_weights:
         return
@@ -180,7 +205,7 @@ def _require_resumable(run: Run, config: Config) -> None:
         listing = "; ".join(affecting_weights[:_MAX_CHANGES_SHOWN])
         raise UserError(
             f"run.dir={run.dir} holds a finished run with other settings ({listing}), which is kept.\n"
-            "Choose another folder, or raise train.steps to train on with the new settings."
+            f"Choose another folder, or raise {length_key(config.train)} to train on with the new settings."
         )
 
 

@@ -47,6 +47,7 @@ class DataLoader:
 
     Attributes:
         wait_seconds: How long the training loop had to wait for the latest step's micro-batches.
+        epoch: The epoch in which the latest step begins, counted from 1, or None if the data is streamed.
     """
 
     def __init__(self, config: Config, dataset: TrainingDataset, timesteps: TimestepSampler, dist: DistContext) -> None:
@@ -56,12 +57,13 @@ class DataLoader:
         self._timesteps = timesteps
         self._dist = dist
         self.wait_seconds = 0.0
+        self.epoch: int | None = None
         # The latest step that was handed out, and how far the files or this rank's substreams had been read by then.
         self._step = 0
         self._order_position: OrderPosition | None = None
         self._stream_positions = Cursors()
         # Reading runs ahead of training, so the positions after each step wait here until that step is handed out.
-        self._order_positions_ahead = deque[OrderPosition]()
+        self._order_positions_ahead = deque[tuple[OrderPosition, int | None]]()
         self._stream_positions_ahead = deque[Cursors]()
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
@@ -73,7 +75,7 @@ class DataLoader:
             if self._dataset.sources.streams:
                 self._stream_positions = self._stream_positions_ahead.popleft()
             else:
-                self._order_position = self._order_positions_ahead.popleft()
+                self._order_position, self.epoch = self._order_positions_ahead.popleft()
             yield micro_batches
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,11 +140,11 @@ class DataLoader:
     def _listed_steps(self) -> Iterator[list[MicroBatch]]:
         """Read a dataset of files. Every rank knows the whole global batch, and loads only its own share."""
         train, dist = self._config.train, self._dist
-        self._order_positions_ahead = positions_ahead = deque[OrderPosition]()
+        self._order_positions_ahead = positions_ahead = deque[tuple[OrderPosition, int | None]]()
 
         def own_shares() -> Iterator[StepSpecs]:
             for specs, position in self._dataset.order.steps_with_positions(train.steps, after=self._step):
-                positions_ahead.append(position)
+                positions_ahead.append((position, specs[0].epoch))
                 yield split_batch(specs, train.micro_batch, dist.dp_size)[dist.dp_rank]
 
         return self._load(own_shares())

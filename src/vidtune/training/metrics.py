@@ -92,6 +92,8 @@ class MetricsLogger:
         result = self._pending.wait()
         self._pending = None
         line: Line = {"step": result.step, **result.metrics}
+        if "epoch" in line:
+            line["epoch"] = int(line["epoch"])
         if result.skipped:
             line["skipped"] = True
         self._write(line)
@@ -155,7 +157,15 @@ class MetricsLogger:
         if warning := self._remember(line):
             console.warn(warning)
         if "loss" in line:
-            self._progress.advance(f"loss {fmean(self._losses[-20:]):.4f}" if self._losses else "")
+            self._progress.advance(self._status(line))
+
+    def _status(self, line: Line) -> str:
+        """Return what the progress bar shows after a step."""
+        parts = [f"loss {fmean(self._losses[-20:]):.4f}"] if self._losses else []
+        if "epoch" in line:
+            total = self._config.train.epochs
+            parts.append(f"epoch {line['epoch']}/{total:g}" if total else f"epoch {line['epoch']}")
+        return ", ".join(parts)
 
     def _remember(self, line: Line) -> str | None:
         """Add a line to the history, and return a warning if the loss has begun to diverge with it."""

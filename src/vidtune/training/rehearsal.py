@@ -6,12 +6,13 @@ It happens before the first step, and changes no weight. `run.rehearse=false` tu
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from vidtune.checkpoint.format import BaseModel, Checkpoint
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
+from vidtune.config.optimizers import OPTIMIZERS
 from vidtune.denoiser.batch import MicroBatch, collate, padding_sample
 from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
@@ -31,10 +32,11 @@ _SLOW_SAVE_SECONDS = 120
 
 
 def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False) -> None:
-    """Take a step at a learning rate of 0 on samples of weight 0, and leave the optimizer as good as new.
+    """Take a step at a learning rate of 0 on samples of weight 0. `Backend.reset_optimizer` later undoes it.
 
-    Every job takes one, for two reasons. It makes the optimizer allocate its state, which a checkpoint is then copied
-    into. And DDP regroups its gradients after its first step, which would otherwise round differently after a resume.
+    Every job takes one, for two reasons. It makes the optimizer allocate its state, so that memory and checkpoints have
+    their real size. And DDP regroups its gradients after its first step, which would otherwise round differently after
+    a resume.
 
     Args:
         trainer: A trainer that has not yet trained or loaded a checkpoint.
@@ -50,12 +52,9 @@ def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False
     micro_batches = [MicroBatch([], collate([sample] * size, trainer.dist.device)) for _ in range(count)]
 
     loss_scale = backend.loss_scale()
-    trainer.train_step(micro_batches, lr_scale=0.0)
-    # Gradients of 0 leave Adam's moments at 0, so only its step counts have to be set back.
-    for group in backend.local_shards():
-        for name in group:
-            if (step_count := backend.optimizer_state(name).get("step")) is not None:
-                step_count.zero_()
+    # The built-in optimizers are known to leave the weights alone in such a step.
+    with nullcontext() if trainer.config.optim.name in OPTIMIZERS else backend.restoring_weights():
+        trainer.train_step(micro_batches, lr_scale=0.0)
     if loss_scale:
         backend.set_loss_scale(loss_scale)
 

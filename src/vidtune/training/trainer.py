@@ -20,7 +20,7 @@ from vidtune.distributed.context import DistContext
 from vidtune.evaluation.sample_metrics import measure_samples
 from vidtune.evaluation.validator import Validator
 from vidtune.models.adapter import Adapter
-from vidtune.optim import lr_multiplier
+from vidtune.optim.schedules import Schedule
 from vidtune.training.callbacks import Callback, StepOutput
 from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.ema import EMA
@@ -49,6 +49,7 @@ class Trainer:
     dist: DistContext
     adapter: Adapter  # The model family's class, which knows how to call its denoiser. It is not a LoRA.
     backend: Backend  # Holds the denoiser and its optimizer, and knows how they are spread over the ranks.
+    schedule: Schedule  # Gives the factor on the learning rate in each step.
     ema: EMA | None
     dataloader: DataLoader
     validator: Validator
@@ -89,14 +90,16 @@ class Trainer:
                 for micro_batches in batches:  # This rank's share of one global batch.
                     self.step += 1
                     self._state_predates_validation = True
-                    lr_scale = lr_multiplier(self.config.optim, self.step, self.config.train.steps)
-                    output = self.train_step(micro_batches, lr_scale)
+                    output = self.train_step(micro_batches, self.schedule(self.step))
+                    if self.dataloader.epoch:
+                        output.metrics["epoch"] = self.dataloader.epoch
                     output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
 
                     for callback in self.callbacks:
                         callback.on_step_end(output)
                     if self.ema:
-                        self.ema.update()
+                        with self.backend.evaluation_weights(on_host=False):
+                            self.ema.update()
                     self.guards.on_step_end(output)
 
                     # Log the previous step and only queue this one, so that logging does not wait for the GPU.
@@ -119,6 +122,7 @@ class Trainer:
         """
         seed, device = self.config.train.seed, self.dist.device
         self.backend.set_lr(lr_scale)
+        rates = {"lr": self.config.optim.lr * lr_scale, **self.backend.lr_metrics()}
 
         losses, terms = [], []
         for batch in micro_batches:
@@ -144,11 +148,11 @@ class Trainer:
 
         # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
         _seed_global_generator(device, seed, self.step)
-        # This undoes any fp16 loss scale, clips the gradients to `optim.max_grad_norm`, takes an AdamW step and clears
+        # This undoes any fp16 loss scale, clips the gradients to `optim.max_grad_norm`, steps the optimizer and clears
         # the gradients. It returns their norm as `grad_norm`, and if that is not finite, every rank skips the update.
         optimizer_metrics = self.backend.optimizer_step()
 
-        metrics = {**means, "lr": self.config.optim.lr * lr_scale, **optimizer_metrics}
+        metrics = {**means, **rates, **optimizer_metrics}
         return StepOutput(self.step, micro_batches, losses, metrics)
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> Tensors:
@@ -232,7 +236,7 @@ class Trainer:
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the denoiser has the weights that an export would: the EMA, if there is one."""
-        return self.ema.applied() if self.ema else contextlib.nullcontext()
+        return self.ema.applied() if self.ema else self.backend.evaluation_weights()
 
     def save_checkpoint(self) -> None:
         """Save the weights, the optimizer, the EMA, the loss scale, the data position and the user's state."""

@@ -1,12 +1,11 @@
-"""The optimizer and its learning-rate schedule.
+"""AdamW, the default optimizer, with its paged, 8-bit and bf16 forms.
 
-The optimizer is always AdamW. It is PyTorch's fused one, unless bf16 weights, 8-bit or paged state, or stepping in the
-backward pass call for `TensorwiseAdamW`. A checkpoint's state can be converted between the plain and the 8-bit form,
-so that a run can be resumed with another `memory.optimizer`.
+It is PyTorch's fused one, unless bf16 weights, 8-bit or paged state, or stepping in the backward pass call for
+`TensorwiseAdamW`. A checkpoint's state can be converted between the plain and the 8-bit form, so that a run can be
+resumed with another `memory.optimizer`.
 """
 
-import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,56 +26,13 @@ _BLOCK_SIZE = 256
 _MIN_8BIT_NUMEL = 4096
 
 
-def make_optimizer(
-    parameters: Mapping[str, nn.Parameter],
-    matrices: Container[str],
-    lr_for: Callable[[str], float | None],
-    config: OptimConfig,
-    memory: MemoryConfig,
-) -> torch.optim.Optimizer:
-    """Return AdamW with one parameter group for each pair of learning rate and weight decay.
-
-    Each group keeps its learning rate under `base_lr` too, for the schedule to multiply.
-
-    Args:
-        parameters: The trainable parameters, by stored name.
-        matrices: The names of the parameters that get weight decay.
-        lr_for: Gives the learning rate for a name, or None for `optim.lr`.
-        config: The `optim` settings.
-        memory: The `memory` settings, which choose the implementation.
-    """
-    by_setting: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in parameters.items():
-        lr = lr_for(name) or config.lr
-        # Decay would pull gains, biases and mixing factors towards 0, which is not their neutral value.
-        weight_decay = config.weight_decay if name in matrices else 0.0
-        by_setting.setdefault((lr, weight_decay), []).append(parameter)
-    groups = [
-        {"params": members, "lr": lr, "base_lr": lr, "weight_decay": weight_decay}
-        for (lr, weight_decay), members in by_setting.items()
-    ]
+def make_adamw(groups: list[dict[str, Any]], config: OptimConfig, memory: MemoryConfig) -> torch.optim.AdamW:
+    """Return the implementation of AdamW that suits the parameters' dtype and the `memory` settings."""
     defaults: dict[str, Any] = {"betas": (config.betas[0], config.betas[1]), "eps": config.eps, "fused": True}
-    has_bf16_weights = any(parameter.dtype == torch.bfloat16 for parameter in parameters.values())
+    has_bf16_weights = any(parameter.dtype == torch.bfloat16 for group in groups for parameter in group["params"])
     if has_bf16_weights or memory.optimizer != "adamw" or memory.step_in_backward:
         return TensorwiseAdamW(groups, memory.optimizer, **defaults)
     return torch.optim.AdamW(groups, **defaults)
-
-
-def lr_multiplier(config: OptimConfig, step: int, steps: int) -> float:
-    """Return the factor on every learning rate at `step`, which counts from 1 to `steps`.
-
-    A linear warmup is followed by `optim.schedule`. The factor is never 0, so no step is wasted.
-    """
-    warmup = config.warmup_steps or 0
-    if step <= warmup:
-        return step / warmup
-    progress = (step - 1 - warmup) / (steps - warmup)
-    multipliers = {
-        "constant": 1.0,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-    }
-    return multipliers[config.schedule]
 
 
 class TensorwiseAdamW(torch.optim.AdamW):
