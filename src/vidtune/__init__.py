@@ -2,8 +2,8 @@
 
 Only the names in `__all__` are public. They serve four purposes:
 
-- To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `load_runs`,
-  `Report`, `load_lora` and `UserError`. See docs/python.md.
+- To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `evaluate`,
+  `load_runs`, `Report`, `load_lora` and `UserError`. See docs/python.md.
 - To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`.
 - To plug in a method of your own: `Loss`, `NoiseSampler`, `Callback`, `Metric`, `Logger` and the types in their
   signatures. See docs/extending.md.
@@ -14,7 +14,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vidtune.api import Plan, load_runs, plan, sample, train
+    from vidtune.api import Plan, evaluate, load_runs, plan, sample, train
     from vidtune.config.compose import compose
     from vidtune.config.schema import Config
     from vidtune.denoiser.loss import Loss, LossBatch
@@ -68,6 +68,7 @@ __all__ = [
     "VPrediction",
     "ValidationResult",
     "compose",
+    "evaluate",
     "load_lora",
     "load_runs",
     "plan",
@@ -78,7 +79,7 @@ __all__ = [
 # The module that defines each public name. It is imported on first use, so that the command line can start
 # without loading torch.
 _MODULES = {
-    "api": ("Plan", "load_runs", "plan", "sample", "train"),
+    "api": ("Plan", "evaluate", "load_runs", "plan", "sample", "train"),
     "config.compose": ("compose",),
     "config.schema": ("Config",),
     "denoiser.loss": ("Loss", "LossBatch"),

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config
-from vidtune.launch import launcher, sampling, training
+from vidtune.launch import evaluating, launcher, sampling, training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
 from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
 from vidtune.reporting.seeds import SeedGroup
 from vidtune.runs.folder import Run
+from vidtune.runs.scores import DEFAULT_EMBEDDER
 from vidtune.utils.files import absolute_path
 
 if TYPE_CHECKING:
@@ -138,6 +139,52 @@ def sample(
         config_dirs=list(config_dirs),
     )
     return [Path(video) for video in answer.get("videos", [])]
+
+
+def evaluate(
+    run: Run | str | Path,
+    *overrides: str,
+    best: bool = False,
+    embedder: str | Path = DEFAULT_EMBEDDER,
+    samples: int = evaluating.DEFAULT_SAMPLES,
+    clips: int = evaluating.DEFAULT_CLIPS,
+    prompts: str | Sequence[str] = (),
+    images: str | Path | Sequence[str | Path] = (),
+    config_dirs: Iterable[str | Path] = (),
+) -> dict[str, Any]:
+    """Score what a run learned, forgot and copied, as `vidtune evaluate` does. docs/evaluate.md explains the scores.
+
+    Args:
+        run: A run or its folder, which stands for all of its checkpoints, or the folder of one checkpoint.
+        *overrides: As on the command line. The `validation.*` keys set the size, the seed and the guidance.
+        best: Whether to score only the checkpoint with the lowest held-out loss.
+        embedder: The image model that gives the embeddings, as a name on the hub or a folder.
+        samples: The number of videos that each model samples for held-out clips, for training clips and for
+            unrelated prompts.
+        clips: The largest number of training clips to search for copies and wrong captions.
+        prompts: Prompts that are unrelated to the data, on which forgetting is measured. There are built-in ones.
+        images: First frames that are unrelated to the data, which an image-to-video model needs for that.
+        config_dirs: Folders from which the job can import a model adapter, as with `--config-dir`.
+
+    Returns:
+        What `--json` prints. `checkpoints` is a list of each model's `step`, figures and `faults`, from which
+        `pandas.DataFrame` makes a table. The other keys are `wrong_captions`, `unavailable`, `notes`, and the paths
+        `out` and `report`.
+
+    Raises:
+        UserError: If a setting is invalid or the job fails.
+    """
+    return evaluating.evaluate(
+        absolute_path(str(run.dir if isinstance(run, Run) else run)),
+        overrides,
+        best=best,
+        embedder=str(embedder),
+        samples=samples,
+        clips=clips,
+        prompts=[prompts] if isinstance(prompts, str) else prompts,
+        images=[images] if isinstance(images, str | Path) else images,
+        config_dirs=list(config_dirs),
+    )
 
 
 def load_runs(*runs: Run | str | Path) -> "pandas.DataFrame":
