@@ -2,12 +2,13 @@
 
 A clip goes through these steps, in this order:
 
-1. **Listing.** `sources` reads a folder, a manifest or WebVid's tables, and gives one `DatasetEntry` (a path with its
-   captions) for each clip. It opens no video. For tar shards it only finds their addresses, and `streams.tar` makes
-   the entries while the tar shards are read.
-2. **Probing.** `items.Prober` hashes the file, measures it with `video.probe`, and asks `buckets` for the clip size
-   (frames, height, width) to train it at. The entry becomes a `DatasetItem`, or is skipped with a reason. `items` also
-   decides which clips are held out for validation. `ranks` divides the probing among a job's ranks.
+1. **Listing.** `sources` reads a folder, a manifest or WebVid's tables, and gives one `DatasetEntry` (a file or a span
+   of one, with its captions) for each clip. It opens no video. For tar shards it only finds their addresses, and
+   `streams.tar` makes the entries while the tar shards are read.
+2. **Probing.** `items.Prober` hashes the file, measures it with `video.probe`, finds the clip's frames with `spans`,
+   and asks `buckets` for the clip size (frames, height, width) to train it at. The entry becomes a `DatasetItem`, or is
+   skipped with a reason. `holdout` decides which clips are held out for validation. `ranks` divides the probing among
+   a job's ranks.
 3. **Ordering.** `order.Order` shuffles the items of a `map_dataset.MapDataset` into global batches, and
    `streams.dataset.StreamOrder` does the same for a `StreamingDataset` of tar shards. Each position of each batch gets
    a *draw*, which is a `SampleSpec`: an item, the window of frames to cut from it, and a caption. The draws follow from
@@ -19,5 +20,6 @@ A clip goes through these steps, in this order:
 `vidtune.training` then adds noise to those tensors, and collates the samples of one bucket into a micro-batch.
 
 `datasets.Datasets` is the place to start reading: it opens all the datasets that a config names. `contact_sheet` draws
-the picture that `vidtune data` saves, and `fingerprint` tells whether a dataset has changed.
+the picture that `vidtune data` saves, `clip_warnings` finds cuts, enlarging and unused footage, and `fingerprint` tells
+whether a dataset has changed.
 """

@@ -1,14 +1,20 @@
 """Warnings about clips that are usable, but that would train worse than their owner expects."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from vidtune.data.items import DatasetItem, ProbeResult
 from vidtune.data.order import window_start
+from vidtune.data.video.cuts import find_cuts
 
 # Warn if the windows cover less than this share of the footage.
 _LOW_COVERAGE = 0.5
 # Warn of clips that are scaled up by at least this factor.
 _MUCH_ENLARGED = 1.5
+# This many windows are enough to tell whether a dataset has cuts.
+_MAX_WINDOWS_CHECKED = 2000
 
 
 def clip_warnings(results: Sequence[ProbeResult], variants: int, reads_text: bool) -> Iterator[str]:
@@ -40,12 +46,31 @@ def clip_warnings(results: Sequence[ProbeResult], variants: int, reads_text: boo
         )
 
 
-def cuts_warning(crossing: Sequence[str], checked: int) -> str:
-    """Return the warning for the windows that cross a cut, which are given by their clips' names."""
-    return (
-        f"{len(crossing)} of the {checked} checked windows seem to cross a cut, such as one of {crossing[0]}, "
-        "which teaches the model to cut. `vidtune prepare` splits videos into their shots."
-    )
+@dataclass
+class CutLog:
+    """Looks for cuts in windows that have been decoded anyway, which costs far less than decoding or encoding them.
+
+    Attributes:
+        crosses: Whether each window that was checked crosses a cut, by its clip's name and its first frame.
+    """
+
+    crosses: dict[tuple[str, int], bool] = field(default_factory=dict)
+
+    def check(self, item: DatasetItem, start: int, frames: np.ndarray) -> None:
+        """Check the decoded window that begins at the clip's frame `start`. This may run on any thread."""
+        window = (item.entry.name, start)
+        if len(frames) > 1 and window not in self.crosses and len(self.crosses) < _MAX_WINDOWS_CHECKED:
+            self.crosses[window] = bool(find_cuts(frames))
+
+    def warning(self) -> str | None:
+        """Return a warning if any window crosses a cut."""
+        crossing = sorted(name for (name, _), crosses in self.crosses.items() if crosses)
+        if not crossing:
+            return None
+        return (
+            f"{len(crossing)} of the {len(self.crosses)} windows that were checked seem to cross a cut, such as one of "
+            f"{crossing[0]}. That teaches the model to cut. `vidtune prepare` splits videos into their shots."
+        )
 
 
 def frames_covered(item: DatasetItem, variants: int) -> int:

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vidtune.data.items import DatasetItem
 from vidtune.data.sources.own_output import is_contact_sheet
+from vidtune.types import Bucket
 from vidtune.utils.outputs import Output
 
 _FRAMES_PER_STRIP = 5
@@ -24,21 +25,19 @@ _STRIP_HEIGHT = _LABEL_HEIGHT + _CELL_HEIGHT + _GAP
 _STRIP_WIDTH = _FRAMES_PER_STRIP * (_CELL_WIDTH + _GAP) + _GAP
 
 
-def draw_strip(item: DatasetItem) -> Image.Image:
-    """Draw evenly spaced frames of a clip's first window, under its bucket, path and caption.
+def read_window(item: DatasetItem) -> np.ndarray:
+    """Decode a clip's first window, no larger than a cell of the sheet. Raises `UnusableVideo` if that fails."""
+    height, width = _cell_size(item.bucket)
+    return item.read(item.times(0), (min(height, item.bucket.height), min(width, item.bucket.width)))
 
-    Raises `UnusableVideo` if those frames cannot be decoded.
-    """
-    bucket = item.bucket
-    times = item.times(0)
-    indices = np.linspace(0, len(times) - 1, min(_FRAMES_PER_STRIP, len(times))).round().astype(int)
-    frames = item.read([times[index] for index in indices])
 
-    scale = min(_CELL_HEIGHT / bucket.height, _CELL_WIDTH / bucket.width)
-    thumbnail_size = (max(1, round(bucket.width * scale)), max(1, round(bucket.height * scale)))
+def draw_strip(item: DatasetItem, window: np.ndarray) -> Image.Image:
+    """Draw evenly spaced frames of the result of `read_window`, under the clip's bucket, name and caption."""
+    frames = window[np.linspace(0, len(window) - 1, min(_FRAMES_PER_STRIP, len(window))).round().astype(int)]
+    height, width = _cell_size(item.bucket)
     strip = Image.new("RGB", (_STRIP_WIDTH, _STRIP_HEIGHT), _BACKGROUND)
     for column, pixels in enumerate(frames):
-        thumbnail = Image.fromarray(pixels).resize(thumbnail_size)
+        thumbnail = Image.fromarray(pixels).resize((width, height))
         strip.paste(thumbnail, (_GAP + column * (_CELL_WIDTH + _GAP), _LABEL_HEIGHT))
     ImageDraw.Draw(strip).text((_GAP, 2), _label(item), "white", ImageFont.load_default(12))
     return strip
@@ -64,6 +63,11 @@ def write_sheet(path: Path, strips: Sequence[Image.Image]) -> None:
     sheet.save(encoded, Image.registered_extensions()[path.suffix.lower()])
     with Output(path, "data.sheet").writing_file() as draft:
         draft.write_bytes(encoded.getvalue())
+
+
+def _cell_size(bucket: Bucket) -> tuple[int, int]:
+    scale = min(_CELL_HEIGHT / bucket.height, _CELL_WIDTH / bucket.width)
+    return max(1, round(bucket.height * scale)), max(1, round(bucket.width * scale))
 
 
 def _label(item: DatasetItem) -> str:

@@ -281,5 +281,5 @@ def _describe_map_datasets(
     skipped = sum(dataset.skips.skipped for dataset in map_datasets)
     console.say(f"Data: {total} videos, {skipped} skipped, {len(drawn)} drawn in {steps} steps; {sampling}")
     if absent := sum(len(listing.absent) for listing in listings):
-        console.say(f"Data: {absent} more rows have no video on disk.")
+        console.say(f"Data: {absent} more rows have no video on disk, or are not for training.")
     console.table(("bucket (F×H×W)", "videos"), Counter(item.bucket for item in drawn.values()).most_common())

@@ -22,6 +22,7 @@ import torch
 
 from vidtune.data import video
 from vidtune.data.cache import Cache, Memo, pack, stable_hash, unpack
+from vidtune.data.clip_warnings import CutLog
 from vidtune.data.items import DatasetItem
 from vidtune.data.order import SampleSpec, window_start
 from vidtune.data.ranks import Ranks
@@ -102,6 +103,9 @@ class SampleStore:
         cache: The cache on disk, or None to encode every sample on the fly.
         memo: Where the hashes of the encoders' files are remembered between runs.
         skip: Called with a sample and the reason when its clip turns out to be damaged.
+
+    Attributes:
+        cuts: Which of the windows that this store has decoded cross a cut.
     """
 
     def __init__(
@@ -111,6 +115,7 @@ class SampleStore:
         self.cache = cache
         self._memo = memo
         self._skip = skip
+        self.cuts = CutLog()
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -304,6 +309,7 @@ class SampleStore:
         for job in jobs:
             offset = job.spec.start - first.start
             window = pixels[offset : offset + length]
+            self.cuts.check(job.spec.item, job.spec.start, window.numpy())
             clip = Clip(window, item.fps, self._metadata(job.spec), self._variant_key(job.spec))
             decoded.append(Fetched(job.spec, dict(job.tensors), job.missing, clip))
         return decoded

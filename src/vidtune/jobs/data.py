@@ -13,7 +13,7 @@ from vidtune.config.schema import Config, ModelConfig
 from vidtune.data import contact_sheet, video
 from vidtune.data.buckets import crop_loss
 from vidtune.data.cache import Memo
-from vidtune.data.clip_warnings import clip_warnings
+from vidtune.data.clip_warnings import CutLog, clip_warnings
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.order import window_start
@@ -83,6 +83,8 @@ def run(config: Config) -> dict[str, Any]:
         _print_caption_warnings(reports, tokens_counted=counter is not None)
     for warning in clip_warnings(usable, data.variants, bool(adapter.text_parts)):
         console.warn(printable(warning))
+    if cuts := sheet.cuts.warning():
+        console.warn(printable(cuts))
     _print_summary(reports, data.max_skipped)
     if not complete:
         console.warn(
@@ -110,6 +112,7 @@ class _SheetBuilder:
 
     def __init__(self) -> None:
         self.strips: list[Image.Image] = []
+        self.cuts = CutLog()
         self._buckets: set[Bucket] = set()
 
     def offer(self, result: ProbeResult) -> ProbeResult:
@@ -119,9 +122,11 @@ class _SheetBuilder:
             return result
         if len(self.strips) < _CLIPS_ON_SHEET or item.bucket not in self._buckets:
             try:
-                self.strips.append(contact_sheet.draw_strip(item))
+                window = contact_sheet.read_window(item)
             except video.UnusableVideo as error:
                 return dataclasses.replace(result, item=None, reason=str(error))
+            self.strips.append(contact_sheet.draw_strip(item, window))
+            self.cuts.check(item, 0, window)
             self._buckets.add(item.bucket)
         return result
 
@@ -216,7 +221,7 @@ def _print_summary(reports: list[ClipReport], max_skipped: float) -> None:
     skipped = len(reports) - usable - absent
     totals = f"{len(reports)} clips: {usable} usable, {skipped} skipped"
     if absent:
-        totals += f", {absent} not downloaded"
+        totals += f", {absent} not downloaded or not for training"
     console.say(totals)
     if held_out := sum(report["held_out"] for report in reports):
         console.say(f"{held_out} of the usable clips are held out for validation, and never train.")

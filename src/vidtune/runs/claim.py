@@ -48,7 +48,7 @@ def keep_data_conventions(run: Run, config: Config) -> None:
 
     Runs from before that key did so by default, and the command that began one has to resume it in the same order.
     """
-    if config.data.conventions and run.checkpoints:
+    if config.data.conventions and (run.checkpoints or (recovery.stored_result(run) or {}).get("step")):
         previous = recovery.stored_config(run)
         config.data.conventions = previous is None or previous.data.conventions
 

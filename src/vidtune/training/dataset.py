@@ -8,6 +8,7 @@ from typing import Any
 from vidtune.config.schema import Config, DataConfig
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Cache, Memo
+from vidtune.data.clip_warnings import CutLog
 from vidtune.data.datasets import DRAWS_SURVEYED, Datasets, describe_data
 from vidtune.data.map_dataset import EpochPosition
 from vidtune.data.order import Choices, Order, OrderPosition, SampleSpec
@@ -48,6 +49,7 @@ class TrainingDataset:
     memo: Memo  # Remembers what probing and hashing each file found.
 
     _truncations_reported: int = field(default=0, init=False)
+    _cuts_reported: bool = field(default=False, init=False)
     # `needs_encoding` leaves its list here for `precompute`, under the step after which the samples come.
     _samples_to_cache: dict[int, list[SampleSpec]] = field(default_factory=dict, init=False)
 
@@ -126,6 +128,7 @@ class TrainingDataset:
             if copied := exchange_entries(self.store.cache, holders, dist):
                 console.say(f"Cache: {copied} entries were copied between the nodes' caches")
         self._report_truncated_captions()
+        self._report_cuts()
         return encoded
 
     def report_skipped(self) -> dict[str, str]:
@@ -144,6 +147,7 @@ class TrainingDataset:
         if uncaptioned and "text" in self.encoder.stages:
             console.warn(f"{uncaptioned} of the clips read were without a caption, and had no text.")
         self._report_truncated_captions()
+        self._report_cuts()
         self.sources.warn()
         return reasons
 
@@ -154,6 +158,14 @@ class TrainingDataset:
 
     def _sum_over_replicas(self, count: int) -> int:
         return sum(self.dist.all_gather_replicas(count))
+
+    def _report_cuts(self) -> None:
+        if self._cuts_reported:
+            return
+        # The copy is for the threads that may still be decoding.
+        if warning := CutLog(self.dist.all_gather_dict(self.store.cuts.crosses.copy())).warning():
+            self._cuts_reported = True
+            console.warn(printable(warning))
 
     def _report_truncated_captions(self) -> None:
         by_replica = self.dist.all_gather_replicas((self.encoder.truncated_count, self.encoder.first_truncated))
