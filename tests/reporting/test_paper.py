@@ -153,6 +153,13 @@ def test_a_ranking_says_what_it_lacks(tmp_path):
     assert "differ in their seeds" in vidtune.Report(tmp_path / "enough").caveats[-1]
 
 
+def test_a_winner_that_is_worse_than_the_base_model_is_said_to_be(tmp_path):
+    for lr in (1, 2):
+        write_run(tmp_path / str(lr), [2 * loss + lr for loss in CLIPS], lr=lr)
+    caveat = vidtune.Report(tmp_path).caveats[1]
+    assert caveat.startswith("Even the best, optim.lr=1, ended with a higher held-out loss than the base model had (+1")
+
+
 def test_a_lower_training_loss_of_another_kind_wins_nothing(tmp_path):
     write_run(tmp_path / "a", lr=1)
     other = write_run(tmp_path / "b", [loss + 0.1 for loss in CLIPS], lr=2)

@@ -130,6 +130,10 @@ class Ranking:
     def caveats(self, table: Sequence[RankedRun]) -> list[str]:
         """Return what a reader must know before trusting one of the tables. Whatever shows a table shows these too."""
         caveats = _collapse_caveats(table)
+        change = table[0].against_start
+        if change and change.mean > 0:
+            whose = table[0].label if len(table) == 1 else f"Even the best, {table[0].label},"
+            caveats.append(f"{whose} ended with a higher held-out loss than the base model had ({change}).")
         clips = len(table[0].runs[0].held_out[-1].clips)
         if clips < FEW_CLIPS:
             caveats.append(
