@@ -56,6 +56,9 @@ def read(tmp_path):
         ("timestamps", '"[(0.0, 2.0), (4.0, 6.5)]"', [Span(0, 2), Span(4, 6.5)]),
         ("segments", "\"[{'start': 1.5, 'end': 2}, {'start': 4, 'end': 6}]\"", [Span(1.5, 2), Span(4, 6)]),
         ("cut", '"[48,96]"', [Span(48, 96, "frames")]),
+        ("start_frame_idx,end_frame_idx", "4,9", [Span(4, 9, "frames")]),
+        ("start_time,last_modified", "2,2024-06-01", [Span(2, None)]),
+        ("first_frame_score,last_frame_score,start_image,end_image", "1,2,,", [None]),
         ("timestamp", "2024-06-01 12:00:00", [None]),
         ("frame,seconds,duration", "48,2,2", [None]),
         ("start_frame,end_frame", "1.png,2.png", [None]),
@@ -78,6 +81,7 @@ def test_ranges(read, first, header, cells, spans):
         ("start,end,fps", "60,120,30", "frames", Span(2, 4)),
         ("start,end,fps", "60,120,30", "seconds", Span(60, 120)),
         ("action_start,action_end", "2,4", "seconds", Span(2, 4)),
+        ("start_idx,end_idx", "2,9", "frames", Span(2, 9, "frames")),
         ("start_time,end", "2,4", "seconds", Span(2, 4)),
         ("audio_start,audio_end", "2,4", "ignore", None),
     ],
@@ -95,6 +99,9 @@ def test_a_range_in_doubt_is_refused_until_its_unit_is_set(read, header, cells, 
         ({"start_time": "1,500", "end_time": 4}, "range in start_time and end_time cannot be read from '1,500'"),
         ({"start_time": "00:00:02:12", "end_time": "00:00:04:00"}, "cannot be read"),
         ({"start_frame": 2.5, "end_frame": 48}, "cannot be read"),
+        ({"start_time": 1, "end_time": "#DIV/0!"}, "cannot be read"),
+        ({"timestamp": [[0, 2], [4, 6]], "caption": "['one', 'tw"}, "list of captions"),
+        ({"crop": {"x": 0, "y": 0, "width": "1.280", "height": 720}}, "not a rectangle in whole pixels"),
         ({"timestamp": [1, 2, 3]}, "cannot be read"),
         ({"timestamp": [[0, 2], [4, 6]], "caption": ["a", "b", "c"]}, "2 ranges and 3 captions"),
         ({"crop": {"x": 0.1, "y": 0.1, "width": 0.5, "height": 0.5}}, "not a rectangle in whole pixels"),
@@ -103,6 +110,22 @@ def test_a_range_in_doubt_is_refused_until_its_unit_is_set(read, header, cells, 
 )
 def test_a_row_that_cannot_be_read_never_trains_whole(read, row, problem):
     assert problem in read([{"video": "a.mp4"} | row]).entries[0].problem
+
+
+def test_a_missing_start_is_not_taken_for_zero(read):
+    entries = read("video,start_time,end_time\na.mp4,1,2\na.mp4,NaN,4\nb.mp4,,\n").entries
+    assert [(entry.span, bool(entry.problem)) for entry in entries] == [
+        (Span(1, 2), False),
+        (None, True),
+        (None, False),
+    ]
+
+
+def test_one_json_object_is_a_row_unless_it_wraps_the_rows(read):
+    [entry] = read([{"video": "a.mp4", "segments": [{"start": 0.5, "end": 2}]}]).entries
+    assert (entry.path.name, entry.span) == ("a.mp4", Span(0.5, 2))
+    [entry] = read([{"video": "a.mp4", "clips": [{"path": "b.mp4"}]}]).entries
+    assert entry.path.name == "b.mp4"
 
 
 def test_a_list_of_ranges_pairs_with_its_captions_and_shares_the_rest_of_its_row(read):
@@ -163,6 +186,7 @@ def test_a_validation_set_is_used_whatever_its_split_is_called(read, tmp_path):
         ("""['it\\'s', "it's", 'a\\nb', '风筝']""", ("it's", "it's", "a\nb", "风筝")),
         ("['one' 'two'\n 'three']", ("one", "two", "three")),
         ("[]", ()),
+        ("['one', None, nan]", ("one",)),
         ("[wide shot] a kite [slow]", ("[wide shot] a kite [slow]",)),
         ("['a', print('run')]", ("['a', print('run')]",)),
         ('"a sign says "GO" twice"', ('a sign says "GO" twice',)),
@@ -244,5 +268,6 @@ def test_without_the_conventions_a_manifest_lists_what_it_always_has(read, tmp_p
     first, second = read(text, conventions=False).entries
     assert first == DatasetEntry(tmp_path / "a.mp4", ("['x', 'y']",), first.metadata)
     assert "does not exist" in second.problem
+    assert read("video,image\na.mp4,a.png\n", conventions=False).entries[0].captions == ()
     [entry] = read('video_id,clip_path,caption,timestamp\na,b.mp4,x,"[[0,2],[4,6]]"\n', conventions=False).entries
     assert entry == DatasetEntry(tmp_path / "a.mp4", ("x",))

@@ -10,9 +10,9 @@ from vidtune.data.sources.entry import captions_in
 
 # How pandas, R, databases and people write that a cell is empty.
 _NO_VALUE = frozenset(("", "nan", "none", "null", "na", "n/a", "#n/a", "<na>", "nat", "-", "[]", "{}"))
-_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|None|null|nan|NaN""", re.DOTALL)
 # Python and JSON put commas between the items of a list, and NumPy prints an array without them.
-_LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]", re.DOTALL)
+_LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})\s*+,?\s*+)*+\]", re.DOTALL)
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?", re.IGNORECASE)
 # With three digits after it, a comma may also separate thousands.
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(?:\d{1,2}|\d{4,})")
@@ -64,7 +64,7 @@ def list_in(cell: object) -> list[object] | None:
     if not isinstance(cell, str) or not _LIST_OF_STRINGS.fullmatch(cell.strip()):
         return None
     try:
-        return [_string_literal(match[0]) for match in _STRING.finditer(cell)]
+        return [_string_literal(match[0]) for match in _ITEM.finditer(cell)]
     except (ValueError, SyntaxError):
         return None
 
@@ -84,6 +84,8 @@ def quoted(cell: object) -> str:
 
 def _string_literal(literal: str) -> str:
     """Return the text of one quoted string, with its escapes resolved. Nothing in it is run."""
+    if literal[0] not in "'\"":
+        return ""  # A missing item keeps its place, since lists in other columns may run parallel.
     try:
         return json.loads(literal, strict=False)
     except ValueError:

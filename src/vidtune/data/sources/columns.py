@@ -26,6 +26,8 @@ from vidtune.errors import UserError
 _NON_CAPTION_COLUMNS = ("type", "id", "split", "url", "duration", "resolution")
 _CAPTION_HINT = re.compile("caption|prompt|text|desc")
 _ABOUT_CAPTIONS = re.compile(r"negative|captioner|context|(^|_)(id|url|path|file|model|source|type|lang|language)$")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u9fff]|(?<!\S)[^\W\d_]+")
 # Columns of control and reference inputs, which vidtune does not use.
 _CONDITION_COLUMN = re.compile(r"control|reference|vace|mask|input_image|end_image")
 # Columns of other files that come with a clip. One of them holds the paths only if no other column names a file.
@@ -122,7 +124,8 @@ def _is_rival(table: Table, other: int, usual: int) -> bool:
     if "caption" in name and not usual_name.startswith("cap"):
         return True
     texts, usual_texts = ({all_captions_in(cell) for cell in table.sample(index)} for index in (other, usual))
-    is_prose = _CAPTION_HINT.search(name) or all(len(" ".join(captions).split()) >= 4 for captions in texts)
+    sentences = sum(len(_WORD.findall(" ".join(captions))) >= 3 for captions in texts)
+    is_prose = _CAPTION_HINT.search(name) or 2 * sentences >= len(texts)
     # The usual column says the same of every clip, or nothing, while the other tells them apart.
     return bool(is_prose) and len(usual_texts) <= 1 and len(texts) > len(usual_texts)
 

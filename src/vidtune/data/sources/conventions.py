@@ -171,10 +171,8 @@ class Conventions:
             spans = self._spans(row)
             if spans:
                 entry = dataclasses.replace(entry, span=spans[part])
-            if len(spans) > 1 and (captions := list_in(cell)):
-                if len(captions) != len(spans):
-                    raise ValueError(f"its row has {len(spans)} ranges and {len(captions)} captions. Give one for each")
-                entry = dataclasses.replace(entry, captions=captions_in(captions[part]))
+            if len(spans) > 1:
+                entry = dataclasses.replace(entry, captions=_captions_of_range(cell, part, len(spans)))
             if self.crops and (crop := self.crops.crop(row)):
                 entry = dataclasses.replace(entry, crop=crop, crop_reference=self.crops.reference(row))
         except ValueError as error:
@@ -189,6 +187,18 @@ def unused_columns(table: Table, used: Iterable[int | None]) -> dict[str, str]:
     """Return the columns that are not among `used`, as `Listing.unused_columns` holds them."""
     taken = set(used)
     return {normalize_column(name): name for index, name in enumerate(table.columns) if name and index not in taken}
+
+
+def _captions_of_range(cell: object, part: int, ranges: int) -> tuple[str, ...]:
+    """Return the caption of one of a row's ranges. A list has one for each range, and a single caption is shared."""
+    captions = list_in(cell)
+    if captions is None and re.search(r"""\[\s*['"]""", str(cell)):
+        raise ValueError(f"its row has {ranges} ranges, and its list of captions {quoted(cell)} cannot be read")
+    if not captions:
+        return all_captions_in(cell)
+    if len(captions) != ranges:
+        raise ValueError(f"its row has {ranges} ranges and {len(captions)} captions. Give one for each")
+    return captions_in(captions[part])
 
 
 def _split_column(table: Table) -> int | None:

@@ -121,8 +121,8 @@ def _crop_in(cell: object, order: Sequence[str]) -> Crop | None:
         height = sides["height"] if "height" in sides else sides["bottom"] - top
     except (ValueError, KeyError):
         return None
-    # Sides of 1 or less are shares of the picture, and not pixels.
-    if min(left, top) < 0 or min(width, height) <= 1:
+    # Fractions and sides of 1 are shares of the picture, or numbers with a point between the thousands.
+    if min(left, top) < 0 or min(width, height) <= 1 or any(side % 1 for side in (left, top, width, height)):
         return None
     return Crop(*map(round, (left, top, width, height)))
 

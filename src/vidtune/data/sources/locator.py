@@ -49,11 +49,12 @@ class FileLocator:
         """Yield the files that each way of searching finds, the surest way first. `path` is `given` as written."""
         # An absolute path from another machine is looked for only where the user says that the files have moved to.
         may_search = self._has_root or not is_absolute
+        if self._loose:
+            yield _with_any_extension(path)
         if may_search:
             yield self._under_base(given, is_absolute)
         if not self._loose or not given.name:
             return
-        yield _with_any_extension(path)
         if may_search and given.suffix.lower() not in MEDIA_SUFFIXES:
             names = (given.with_name(given.name + suffix) for suffix in MEDIA_SUFFIXES)
             yield sorted(match for name in names for match in self._under_base(name, is_absolute))

@@ -74,11 +74,12 @@ def _list_table(path: Path, locator: FileLocator, config: DataConfig, decoder: D
     table = read_table(path, config, decoder)
     if not table.rows:
         raise UserError(f"{path} lists no clips. It needs a header such as video,caption and a row for each clip.")
-    media = _ever_used(table, path_columns(table, config, path), config)
+    possible_media = path_columns(table, config, path)
+    media = _ever_used(table, possible_media, config)
     conventions = Conventions.detect(table, config, path)
-    taken = [*media, *conventions.columns]
+    taken = [*possible_media, *conventions.columns]
     caption = caption_column(table, taken, config, path)
-    used = taken if caption is None else [*taken, caption]
+    used = [*media, *conventions.columns, *([] if caption is None else [caption])]
     refuse_twins(table, used, path)
     metadata_keys = [normalize_column(name) for name in table.columns]
 
@@ -93,7 +94,7 @@ def _list_table(path: Path, locator: FileLocator, config: DataConfig, decoder: D
         return DatasetEntry(file, captions, metadata, problem)
 
     notices = []
-    if caption is None and (of_words := columns_of_words(table, used, config)):
+    if caption is None and (of_words := columns_of_words(table, taken, config)):
         names = ", ".join(table.columns[index] for index in of_words)
         notices.append(f"{path}: set data.caption_column if one of {names} holds captions.")
     roles = [

@@ -16,6 +16,8 @@ from vidtune.errors import UserError
 
 _STARTS = ("start", "begin", "from", "in", "first")
 _ENDS = ("end", "stop", "finish", "to", "out", "last")
+# The others also have everyday uses, as in `last_modified`.
+_PLAIN_EDGES = {"start", "begin", "end", "stop"}
 # The words by which a column's name gives its unit. "time" means seconds unless the values make that doubtful.
 _UNITS = {
     "milliseconds": {"ms", "msec", "millis", "milliseconds"},
@@ -24,8 +26,10 @@ _UNITS = {
     "time": {"t", "ts", "time", "times", "timestamp", "timestamps", "timestep", "timecode", "timecodes"},
 }
 _RANGE_WORDS = {"range", "ranges", "span", "spans", "interval", "intervals", "segment", "segments", "clips", "scenes"}
-_OTHER_WORDS = {"clip", "scene", "shot", "cut", "trim", "video", "point", "index", "idx", "id", "number", "num", "no"}
-_KNOWN_WORDS = {*_RANGE_WORDS, *_OTHER_WORDS}.union(*_UNITS.values())
+_OTHER_WORDS = {"clip", "scene", "shot", "cut", "trim", "video", "point"}
+# These are at home in `start_frame_idx`, but `start_idx` could count anything.
+_COUNTING_WORDS = {"index", "idx", "id", "number", "num", "no"}
+_KNOWN_WORDS = _OTHER_WORDS.union(_RANGE_WORDS, _COUNTING_WORDS, *_UNITS.values())
 _LENGTHS = {"frames": ("num_frames", "n_frames", "frame_count", "length"), "time": ("duration", "length")}
 
 # The word "start" or "end" in a name that has no separators, such as STARTTIME.
@@ -74,7 +78,7 @@ class RangeColumns:
         Raises `ValueError` with the reason, worded to follow the clip's name, if they cannot be read.
         """
         try:
-            return [self._span(start, end, row) for start, end in self.edges(row)]
+            return [self._span(start, end, row) for start, end in self._edges(row)]
         except (ValueError, ZeroDivisionError) as error:
             cells = " and ".join(quoted(row[index]) for index in self.columns)
             raise ValueError(
@@ -82,7 +86,7 @@ class RangeColumns:
                 "or set data.range_unit=ignore"
             ) from error
 
-    def edges(self, row: Sequence[Any]) -> list[tuple[Any, Any]]:
+    def _edges(self, row: Sequence[Any]) -> list[tuple[Any, Any]]:
         """Return the start and the end (or the length) of each of a row's ranges, as they are written."""
         if self.pairs is not None:
             return _pairs_in(row[self.pairs])
@@ -105,7 +109,7 @@ class RangeColumns:
                 raise ValueError(cell)
             return number / (per_second or 1)
 
-        start = 0.0 if is_blank(first) else position(first)
+        start = 0.0 if self.start is None and self.pairs is None else position(first)
         end = None if is_blank(second) or str(second).strip() in ("-1", "-1.0") else position(second)
         if end is not None:
             end += start if self.length is not None else self.includes_end
@@ -140,7 +144,7 @@ def find_ranges(table: Table, config: DataConfig, manifest: Path, in_seconds: bo
     if best.unit in ("time", None):
         best = _with_unit(best, "seconds" if in_seconds else _unit_of_values(best, table, manifest), table)
     others = [ranges for ranges in found[1:] if ranges.certain and ranges.unit not in ("time", None)]
-    return [best, *others]
+    return [best, *(ranges for ranges in others if ranges.pairs is None)]
 
 
 def count_pairs(cell: object) -> int:
@@ -194,21 +198,23 @@ def _columns_of_edges(table: Table) -> Iterator[RangeColumns]:
         words = _words(name)
         for edge_words, found in ((_STARTS, starts), (_ENDS, ends)):
             rest = tuple(word for word in words if word not in edge_words)
-            if len(rest) == len(words) - 1 and _may_hold_positions(table, index):
+            is_edge = len(rest) == len(words) - 1 and (_is_certain(rest) or _PLAIN_EDGES.intersection(words))
+            if is_edge and _holds_positions(table, index):
                 found.setdefault(rest, index)
 
-    for rest in dict.fromkeys([*starts, *ends]):
+    lone_starts = [index for rest, index in starts.items() if rest not in ends]
+    lone_ends = [index for rest, index in ends.items() if rest not in starts and _is_certain(rest)]
+    for rest, index in (ends | starts).items():
         start, end, length = starts.get(rest), ends.get(rest), None
-        unit, certain = _unit_in(rest), _KNOWN_WORDS.issuperset(rest)
+        unit, certain = _unit_in(rest), _is_certain(rest)
         if start is None or end is None:
-            alone = _words(table.columns[starts[rest] if end is None else end])
-            if not certain or not {"start", "begin", "end", "stop"}.intersection(alone):
+            if not certain or not _PLAIN_EDGES.intersection(_words(table.columns[index])):
                 continue
-            # A start and an end that are named unalike may still belong together, and must not be used apart.
-            if start is None and starts.keys() - ends.keys():
+            # A start and an end that are named unalike may still belong together, so neither is used alone.
+            if start is None and lone_starts:
                 continue
-            if end is None and (unpaired := [index for key, index in ends.items() if key not in starts]):
-                end, certain = unpaired[0], False
+            if end is None and lone_ends:
+                end, certain = lone_ends[0], False
             elif end is None:
                 length = _length_column(table, rest, unit)
         names = " and ".join(table.columns[index] for index in (start, end, length) if index is not None)
@@ -232,11 +238,10 @@ def _columns_of_pairs(table: Table) -> Iterator[RangeColumns]:
         unit = "frames" if words == ["cut"] else _unit_in(words)
         if not _KNOWN_WORDS.issuperset(words) or not (unit or _RANGE_WORDS.intersection(words)):
             continue
-        ranges = RangeColumns(name, unit, pairs=index)
         # A `timestamp` may also be a date, and `frames` a count. A list under such a name is never passed over.
         cells = table.sample(index)
         if any(map(_is_range, cells)) or (unit and any(str(cell).lstrip().startswith("[") for cell in cells)):
-            yield ranges
+            yield RangeColumns(name, unit, pairs=index)
 
 
 def _words(name: str) -> list[str]:
@@ -247,22 +252,23 @@ def _unit_in(words: Sequence[str]) -> str | None:
     return next((unit for unit, names in _UNITS.items() if names.intersection(words)), None)
 
 
-def _may_hold_positions(table: Table, column: int) -> bool:
+def _is_certain(words: Sequence[str]) -> bool:
+    """Return whether a start or an end whose name has these other words can only be a place in the video."""
+    return _KNOWN_WORDS.issuperset(words) and (bool(_unit_in(words)) or _COUNTING_WORDS.isdisjoint(words))
+
+
+def _holds_positions(table: Table, column: int) -> bool:
     """Return false for a column of other things, as `end_frame` is when it names the image that a clip ends on."""
     cells = [str(cell) for cell in table.sample(column)]
-    return not cells or any(re.match(r"\W*\d|PT\d", cell) and not is_media_name(cell) for cell in cells)
+    return any(re.match(r"\W*\d|PT\d", cell) and not is_media_name(cell) for cell in cells)
 
 
 def _is_range(cell: object) -> bool:
     try:
-        pairs = [[_timestamp_in(edge) or _number_or_zero(edge) for edge in pair] for pair in _pairs_in(cell)]
+        spans = RangeColumns("", None, pairs=0).spans([cell])
     except ValueError:
         return False
-    return any(start < end for start, end in pairs)
-
-
-def _number_or_zero(cell: object) -> float:
-    return 0.0 if _timestamp_in(cell) == 0 else number_in(cell)
+    return any(span.end is not None and span.start < span.end for span in spans)
 
 
 def _pairs_in(cell: object) -> list[tuple[Any, Any]]:

@@ -8,7 +8,7 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class Table:
 
     columns: list[str]
     rows: Sequence[Sequence[Any]]
+    _samples: dict[int, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     def cells(self, column: int) -> Iterator[Any]:
         """Yield every row's cell in one column."""
@@ -67,10 +68,12 @@ class Table:
         return [self.rows[index] for index in range(0, count, max(1, count // _SAMPLE_ROWS))]
 
     def sample(self, column: int) -> list[Any]:
-        """Return some of a column's filled cells. None are returned only if the whole column is blank."""
-        if cells := [row[column] for row in self.sample_rows if not is_blank(row[column])]:
-            return cells
-        return list(itertools.islice(itertools.filterfalse(is_blank, self.cells(column)), _SAMPLE_ROWS))
+        """Return some of a column's filled cells. The list is empty only if the whole column is blank."""
+        if column not in self._samples:
+            cells = [row[column] for row in self.sample_rows if not is_blank(row[column])]
+            filled = itertools.filterfalse(is_blank, self.cells(column))
+            self._samples[column] = cells or list(itertools.islice(filled, _SAMPLE_ROWS))
+        return self._samples[column]
 
 
 def read_table(path: Path, config: DataConfig, decoder: Decoder) -> Table:
@@ -198,18 +201,21 @@ def _json_objects(text: str, path: Path) -> list[Any]:
     document = values[0]
     if isinstance(document, list):  # [{"video": "a.mp4", ...}, ...]
         return document
-    if any(key in MEDIA_COLUMNS and is_media_name(str(value)) for key, value in document.items()):
-        return values  # JSONL with a single line, whose lists are its own cells.
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) == 1:  # {"clips": [{"video": "a.mp4", ...}, ...]}
-        return lists[0]
+    # The one line of a JSONL file may have a list of its own, as in {"video": "a.mp4", "segments": [{...}]}.
+    if len(lists) == 1 and (_names_a_file(lists[0][0]) or not _names_a_file(document)):
+        return lists[0]  # {"clips": [{"video": "a.mp4", ...}, ...]}
     if any(map(is_media_name, document)) or path.name.lower() == "captions.json":  # {"a.mp4": "a kite", ...}
         objects = []
         for name, value in document.items():
             fields = value if isinstance(value, dict) else {"caption": value}
             objects.append({"video": name} | fields)
         return objects
-    return values
+    return values  # JSONL with a single line.
+
+
+def _names_a_file(fields: dict[str, Any]) -> bool:
+    return bool(find_columns(list(fields), MEDIA_COLUMNS)) or any(is_media_name(str(cell)) for cell in fields.values())
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:

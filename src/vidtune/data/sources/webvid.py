@@ -148,6 +148,8 @@ def _join(index: pa.Table, root: Path, tables: list[Path], of_webvid: bool) -> _
     advice = "Set data.root to the folder of the videos, or data.path_column if another column names them."
     if of_webvid:
         advice = EXPECTED_LAYOUT
+    if not len(index):
+        raise UserError(f"{tables[0]} lists no clips. It needs a row for each clip under its header.")
     videos = _list_videos(root)
     video_count = len(videos.stem_hashes)
     if not video_count:
