@@ -175,6 +175,15 @@ def test_splits_and_repeats(read, first):
     assert any("2 of its rows are left out" in notice for notice in listing.notices)
 
 
+def test_a_table_of_ids_keeps_its_rows_together_across_the_blocks_that_it_is_read_in(read):
+    ids = {10: "a", 1500: "b", 2990: "a"}
+    rows = (f"{ids.get(n, n)},{n} {'kite ' * 200},{'val' if n == 1500 else 'train'},{n},{n}.5\n" for n in range(3000))
+    listing = read("video_id,caption,split,start,end\n" + "".join(rows))
+    found = [(entry.path.stem, entry.span.start, entry.captions[0].split()[0]) for entry in listing.entries]
+    assert found == [(name, row, str(row)) for row, name in ids.items()]
+    assert (list(listing.held_out), len(listing.absent)) == ([1], 2997)
+
+
 def test_a_validation_set_is_used_whatever_its_split_is_called(read, tmp_path):
     assert len(read("video,split\na.mp4,test\n", holdout_path=str(tmp_path / "list.csv")).entries) == 1
 

@@ -44,25 +44,29 @@ class Decoder:
 
         Raises `EncodingNotSet` if a code page is needed and none is set, and `UserError` if the text is not in it.
         """
-        encoding = _marked_encoding(raw) or self._unmarked_encoding([raw], name)
-        refusal = f"{name} is not {encoding} text. Save it as UTF-8, or set data.encoding to its code page."
+        encoding = self._encoding(raw, [raw], name)
         try:
             text = raw.decode(encoding)
         except UnicodeError as error:
-            raise UserError(refusal) from error
+            raise UserError(
+                f"{name} is not {encoding} text. Save it as UTF-8, or set data.encoding to its code page."
+            ) from error
         if "\0" in text:
-            raise UserError(refusal)
+            raise UserError(f"{name} has zero bytes when read as {encoding}. Save it as UTF-8, or set data.encoding.")
         # Joining files leaves their byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
         return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
     def encoding_of(self, path: Path) -> str:
         """Return the encoding in which `read` would decode a file, without holding the whole file in memory."""
         with path.open("rb") as file:
-            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-            return _marked_encoding(file.peek()) or self._unmarked_encoding(blocks, str(path))
+            return self._encoding(file.peek(), iter(partial(file.read, _BLOCK_BYTES), b""), str(path))
 
-    def _unmarked_encoding(self, blocks: Iterable[bytes], name: str) -> str:
-        if _is_utf8(blocks):
+    def _encoding(self, start: bytes, blocks: Iterable[bytes], name: str) -> str:
+        for mark, encoding in _BYTE_ORDER_MARKS.items():
+            if start.startswith(mark):
+                return encoding
+        # UTF-16 without a mark can be valid UTF-8 too, but no UTF-8 text starts with a zero byte beside a letter.
+        if b"\0" not in start[:2] and _is_utf8(blocks):
             return "utf-8"
         if self.code_page is None:
             raise EncodingNotSet(
@@ -73,13 +77,10 @@ class Decoder:
         return self.code_page
 
 
-def _marked_encoding(start: bytes) -> str | None:
-    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-
-
 def _is_utf8(blocks: Iterable[bytes]) -> bool:
-    """Return whether the bytes are UTF-8 text. Zero bytes are valid in UTF-8, but no text has them."""
     try:
-        return not any("\0" in text for text in codecs.iterdecode(blocks, "utf-8"))
+        for _ in codecs.iterdecode(blocks, "utf-8"):
+            pass
     except UnicodeDecodeError:
         return False
+    return True

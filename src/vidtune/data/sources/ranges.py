@@ -198,8 +198,7 @@ def _columns_of_edges(table: Table) -> Iterator[RangeColumns]:
         words = _words(name)
         for edge_words, found in ((_STARTS, starts), (_ENDS, ends)):
             rest = tuple(word for word in words if word not in edge_words)
-            is_edge = len(rest) == len(words) - 1 and (_is_certain(rest) or _PLAIN_EDGES.intersection(words))
-            if is_edge and _holds_positions(table, index):
+            if len(rest) == len(words) - 1 and _is_edge(table, index, words, rest):
                 found.setdefault(rest, index)
 
     lone_starts = [index for rest, index in starts.items() if rest not in ends]
@@ -257,10 +256,14 @@ def _is_certain(words: Sequence[str]) -> bool:
     return _KNOWN_WORDS.issuperset(words) and (bool(_unit_in(words)) or _COUNTING_WORDS.isdisjoint(words))
 
 
-def _holds_positions(table: Table, column: int) -> bool:
-    """Return false for a column of other things, as `end_frame` is when it names the image that a clip ends on."""
-    cells = [str(cell) for cell in table.sample(column)]
-    return any(re.match(r"\W*\d|PT\d", cell) and not is_media_name(cell) for cell in cells)
+def _is_edge(table: Table, column: int, words: Sequence[str], rest: Sequence[str]) -> bool:
+    """Return whether a column may be the start or the end of a range. `rest` is its name without the word for that."""
+    is_plain, is_certain = not _PLAIN_EDGES.isdisjoint(words), _is_certain(rest)
+    if not is_plain and not is_certain:
+        return False
+    # An `end_frame` may also name the image that a clip ends on.
+    cells = [text for text in map(str, table.sample(column)) if not is_media_name(text)]
+    return bool(cells) if is_plain and is_certain else any(re.match(r"\W*\d", text) for text in cells)
 
 
 def _is_range(cell: object) -> bool:

@@ -1,5 +1,6 @@
 """Converts a CSV file of video ids to a memory-mapped Arrow file, once, which ranks and later runs then share."""
 
+import bisect
 import csv
 import io
 import itertools
@@ -40,31 +41,36 @@ _NEVER_INDEXED = ("page_idx", "contentUrl", "url")
 
 
 class IndexRows(Sequence[Any]):
-    """Some rows of an index, by their numbers. Each becomes Python objects only when it is asked for."""
+    """Some rows of an index, by their sorted numbers. Each becomes Python objects only when it is asked for."""
 
     def __init__(self, index: pa.Table, numbers: np.ndarray) -> None:
-        self.index_table = index
-        self.numbers = numbers
+        self._batches = [batch.columns for batch in index.to_batches()]
+        self._starts = [0, *itertools.accumulate(len(columns[ID]) for columns in self._batches)]
+        self._numbers = numbers
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self._numbers)
 
     def __getitem__(self, position: Any) -> list[str | None]:
-        return [column[0].as_py() for column in self.index_table.slice(int(self.numbers[position]), 1).columns]
+        number = int(self._numbers[position])
+        batch = bisect.bisect_right(self._starts, number) - 1
+        return [column[number - self._starts[batch]].as_py() for column in self._batches[batch]]
+
+    def cells(self, column: int) -> Iterator[str | None]:
+        """Yield each row's cell in one column, converting a batch at a time."""
+        for columns, (start, end) in zip(self._batches, itertools.pairwise(self._starts), strict=True):
+            first, stop = np.searchsorted(self._numbers, (start, end))
+            yield from columns[column].take(self._numbers[first:stop] - start).to_pylist()
 
 
 class IndexTable(Table):
-    """A table whose rows are `IndexRows`, in the index's order."""
+    """A table whose rows are `IndexRows`."""
 
     rows: IndexRows
 
     def cells(self, column: int) -> Iterator[Any]:
-        """Yield every row's cell in one column, converting a chunk at a time."""
-        numbers, start = self.rows.numbers, 0
-        for chunk in self.rows.index_table.column(column).chunks:
-            first, stop = np.searchsorted(numbers, (start, start + len(chunk)))
-            yield from chunk.take(numbers[first:stop] - start).to_pylist()
-            start += len(chunk)
+        """Yield every row's cell in one column, without converting the other columns."""
+        return self.rows.cells(column)
 
 
 def read_head(path: Path, config: DataConfig) -> Table:
