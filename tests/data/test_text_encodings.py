@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 import vidtune
-from layouts import dataset, write_tar
-from vidtune.config.changes import changes
+from layouts import write_tar
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources import open_source
 from vidtune.data.sources.entry import Listing
@@ -67,19 +66,18 @@ def test_a_codec_that_is_not_for_text_is_refused(tmp_path):
         vidtune.compose("data=folder", f"data.path={tmp_path}", "data.encoding=base64")
 
 
-@pytest.mark.slow
-def test_a_stopped_run_may_set_the_key_and_keeps_its_order(jobs, tmp_path):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("conventions", ["true", "false"])
+def test_a_stopped_run_may_set_the_key_and_keeps_its_order(jobs, tmp_path, conventions):
     folder = shutil.copytree(jobs.clips, tmp_path / "set")
-
-    def order(*overrides):
-        steps = dataset(jobs, f"data.path={folder}", *overrides).order.steps(6)
-        return [(draw.item.digest, draw.caption) for batch in steps for draw in batch]
-
+    data = (f"data.path={folder}", f"data.conventions={conventions}", "run.export=false")
     (folder / "3.txt").write_text("a café", "utf-8")
-    expected = order()
+    unbroken = jobs.train("wan_t2v", *data, "train.steps=5")
+    stopped = jobs.train("wan_t2v", *data, f"run.dir={tmp_path / 'run'}")
     (folder / "3.txt").write_text("a café", "cp1252")
+    resume = (*data, f"run.dir={tmp_path / 'run'}", "train.steps=5")
     with pytest.raises(vidtune.UserError, match=r"data\.encoding"):
-        order()
-    assert order("data.encoding=cp1252") == expected
-    [change] = changes(jobs.config("wan_t2v"), jobs.config("wan_t2v", "data.encoding=cp1252"))
-    assert change.objection is None
+        jobs.train("wan_t2v", *resume)
+    assert len(stopped.metrics) == 2
+    resumed = jobs.train("wan_t2v", *resume, "data.encoding=cp1252")
+    assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in unbroken.metrics]
