@@ -1,6 +1,5 @@
 """The parent's side of `vidtune sample`: finds the weights and the config, and starts the ranks."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,17 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.overrides import parse_override
-from vidtune.config.schema import (
-    Config,
-    HardwareConfig,
-    LossConfig,
-    MemoryConfig,
-    SelectConfig,
-    SpeedConfig,
-    StrategyConfig,
-)
+from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.launch import cluster
+from vidtune.launch.inference import INFERENCE_KEYS, release_kernel, without_training
 from vidtune.launch.launcher import run_job
 from vidtune.launch.stored_run import (
     choose_checkpoint,
@@ -35,15 +27,8 @@ from vidtune.utils.files import absolute_path
 SETTINGS = ("prompts", "images", "negative_prompt", "samples", "seed", "inference_steps", "guidance", "size", "frames")
 # Each cell of a grid is a whole video for each prompt, and more of them cannot be told apart on a screen.
 _MAX_CELLS = 100
-_MEMORY_SETTINGS = ("stream_frozen", "chunks", "text_encoder", "vae")
-# The values of `speed.attention` that work on every machine.
-_PORTABLE_ATTENTION = ("auto", "sdpa", "math")
 # The keys that have an effect on sampling. An override of any other is refused.
-_KEYS = (
-    *("model", "data", "precision", "strategy", "speed.attention", "hardware.host_gib"),
-    *(f"memory.{name}" for name in _MEMORY_SETTINGS),
-    *(f"validation.{name}" for name in (*SETTINGS, "prompts_file")),
-)
+_KEYS = (*INFERENCE_KEYS, "strategy", *(f"validation.{name}" for name in (*SETTINGS, "prompts_file")))
 
 
 def sample(
@@ -94,17 +79,14 @@ def sample(
             out = out or Path(new_run_dir())
         else:
             run, checkpoint, config = choose_checkpoint(
-                "sample", absolute_path(source), best, overrides, config_dirs, _KEYS, _without_training
+                "sample", absolute_path(source), best, overrides, config_dirs, _KEYS, without_training
             )
             if run is None and out is None:
                 raise no_run_folder(checkpoint)
         strategy = config.strategy
         if strategy.backend == "deepspeed":
             raise UserError("ZeRO is only for training. To shard the weights, use strategy=fsdp or fsdp_offload.")
-        # A run may be sampled on a machine that lacks its kernel, so only a kernel that is asked for now must run.
-        trained_kernel = None
-        if "speed.attention" not in _keys_of(overrides) and config.speed.attention not in _PORTABLE_ATTENTION:
-            trained_kernel, config.speed.attention = config.speed.attention, "auto"
+        trained_kernel = release_kernel(config, overrides)
         return run_job(
             "sample",
             config,
@@ -158,22 +140,8 @@ def _base_model_config(
         )
     if best or not base:
         raise UserError(f"{'--best' if best else '--no-base'} needs a run, and only a base model is given. Remove it.")
-    config = config_for("sample", None, overrides, config_dirs, _KEYS, _without_training)
+    config = config_for("sample", None, overrides, config_dirs, _KEYS, without_training)
     has_inputs = settings.keys() & {"prompts", "images"} or config.validation.prompts or config.validation.images
     if not has_inputs and config.data.source == "demo":
         raise UserError("A base model has no prompts of its own. Give --prompt, or --image if it takes a first frame.")
     return config
-
-
-def _without_training(config: Config) -> Config:
-    """Drop the settings that describe how and where a run trained, so that sampling is not held to their limits."""
-    return dataclasses.replace(
-        config,
-        # Every weight of the model is frozen, as under a LoRA, and so can be quantized or swapped.
-        select=SelectConfig(mode="lora"),
-        loss=LossConfig(),  # The plan would import it.
-        strategy=StrategyConfig(backend="auto"),
-        memory=MemoryConfig(**{name: getattr(config.memory, name) for name in _MEMORY_SETTINGS}),
-        speed=SpeedConfig(attention=config.speed.attention),
-        hardware=HardwareConfig(host_gib=config.hardware.host_gib),
-    )

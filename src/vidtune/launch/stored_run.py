@@ -123,15 +123,15 @@ def require_one_run(paths: Sequence[Path], best: bool, lora_files: bool = False)
     """Return the run that these checkpoints are of. With `lora_files`, they may also be the LoRA files that it kept."""
     if best:
         raise UserError(f"--best chooses a checkpoint, and {paths[0]} is given already. Remove one.")
-    run = Run(paths[0].resolve().parents[1] if len(paths[0].resolve().parents) > 1 else paths[0])
+    run = Run(Path(os.path.normpath(paths[0])).parent.parent)
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} does not exist. Give step-N folders from a run's checkpoints/.")
-        is_checkpoint = path.is_dir() and path.resolve().parent == run.checkpoint_dir
-        if not (is_checkpoint or (lora_files and path.is_file() and path.resolve().parent == run.lora_dir)):
+        home = run.lora_dir if lora_files and path.is_file() else run.checkpoint_dir
+        if path.parent.resolve() != home.resolve():
             kinds = "checkpoints/ or its loras/" if lora_files else "checkpoints/"
             raise UserError(
-                f"{path} cannot be one of several: they must all be in one run's {kinds}, as in RUN/checkpoints/*."
+                f"{path} cannot be used here. Give a run's folder alone, or only what is in one run's {kinds}."
             )
     return run
 
