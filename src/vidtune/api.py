@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_config
+from vidtune.errors import UserError
 from vidtune.launch import evaluating, launcher, sampling, training
 from vidtune.reporting import notebook
 from vidtune.reporting.ranking import RankedRun, rank_runs
@@ -91,10 +92,11 @@ def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
 
 
 def sample(
-    source: Run | str | Path,
+    source: Run | str | Path | Sequence[str | Path],
     *overrides: str,
     prompts: str | Sequence[str] | None = None,
     images: str | Path | Sequence[str | Path] | None = None,
+    strength: float | Sequence[float] | None = None,
     best: bool = False,
     base: bool = True,
     out: str | Path | None = None,
@@ -107,9 +109,11 @@ def sample(
 
     Args:
         source: A run, the folder of a run or of one checkpoint, or `"model=PRESET"` for a base model with no run.
+            A list of one run's checkpoints or kept LoRA files, such as `run.checkpoints`, is compared in a grid.
         *overrides: As on the command line. The `validation.*` keys set the size, the seed and the guidance.
         prompts: The prompt of each video. The default is the run's validation prompts.
         images: The first frame of each video, for an image-to-video model.
+        strength: The strengths to compare in a grid. 0 is the base model, and 1 is the checkpoint as it was trained.
         best: Whether to take the run's checkpoint with the lowest held-out loss, and not its newest.
         base: Whether to make each of a run's videos with the base model too, and a third that shows both.
         out: A new or empty folder for the videos. The default is a new one in the run folder, or under `outputs/`.
@@ -124,6 +128,13 @@ def sample(
     """
     if isinstance(source, Run):
         source = source.dir
+    if not isinstance(source, str | Path):
+        if not source:
+            raise UserError("The list of checkpoints to sample is empty. Give a run, or some of its checkpoints.")
+        overrides = (*(str(absolute_path(str(path))) for path in source[1:]), *overrides)
+        source = Path(source[0])
+    if isinstance(strength, int | float):
+        strength = [strength]
     if isinstance(prompts, str):
         prompts = [prompts]
     if isinstance(images, str | Path):
@@ -137,6 +148,7 @@ def sample(
         out=absolute_path(str(out)) if out else None,
         processes=processes,
         config_dirs=list(config_dirs),
+        strengths=[] if strength is None else [float(value) for value in strength],
     )
     return [Path(video) for video in answer.get("videos", [])]
 

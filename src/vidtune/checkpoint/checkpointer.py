@@ -31,6 +31,8 @@ class Checkpointer:
     data_fingerprint: str
     # Returns the held-out loss of each validated step so far. On ranks other than the first it returns nothing.
     held_out_losses: Callable[[], dict[int, float]]
+    # Called on the first rank with each checkpoint's folder, once it is on disk and before an older one is deleted.
+    on_saved: Callable[[Path], None] | None = None
 
     # The step of the latest checkpoint that was saved or loaded.
     saved_step: int = field(default=0, init=False)
@@ -51,6 +53,8 @@ class Checkpointer:
 
         def on_written() -> None:
             update_result(self.run, step=step)
+            if self.on_saved:
+                self.on_saved(folder)
             self.prune()
 
         folder = self.run.checkpoint_dir / step_name(step)

@@ -99,13 +99,15 @@ VERBS = {
     "sample": VerbHelp(
         "Generate videos from a run's weights or from a base model, on one GPU or several",
         "Generate videos from a run's checkpoint, and from the base model with the same seeds for comparison. The "
-        "settings that you leave out come from the run's validation.* keys. With model=PRESET in place of a run, only "
+        "settings that you leave out come from the run's validation.* keys. With several checkpoints or --strength, "
+        "it draws them all in a labeled grid. With model=PRESET in place of a run, only "
         "that model is sampled. With --processes, the GPUs share each video by context parallelism and hold a shard "
         "of the weights each, where the model allows it. strategy.context_parallel=1 gives each GPU its own videos, "
         "and strategy=ddp, fsdp or fsdp_offload says where the weights go. Sampling on several processes has been "
         "tested on CPUs, and has not run on GPUs.",
         (
             'vidtune sample runs/first --prompt "a kite rises" --samples 3',
+            "vidtune sample runs/first/checkpoints/* --strength 0.6 1",
             "vidtune sample runs/first --best --no-base --size 480 832",
             'vidtune sample model=wan14b --prompt "a kite rises" --processes 4',
             "vidtune sample runs/first --samples 8 --processes 8 strategy.context_parallel=1",

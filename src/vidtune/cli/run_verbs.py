@@ -85,6 +85,13 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the first frame for an image-to-video model, as an image or a video; may be repeated",
     )
+    parser.add_argument(
+        "--no-trigger",
+        dest="trigger",
+        action="store_const",
+        const=False,
+        help="do not put the run's data.trigger before the prompts; it still takes the place of [trigger]",
+    )
     parser.add_argument("--negative-prompt", metavar="TEXT", help="the text that guidance steers away from")
     parser.add_argument(
         "--samples", type=int, metavar="N", help="the number of videos; prompts repeat with new seeds if need be"

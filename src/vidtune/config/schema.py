@@ -926,6 +926,13 @@ class CheckpointConfig:
     keep_best: bool = setting(
         True, "Whether to also save and keep the checkpoint with the lowest held-out loss.", example="false"
     )
+    keep_lora: str | None = setting(
+        None,
+        "The format of a LoRA file that is written to `loras/` in the run folder at every save, and is never deleted. "
+        "Null writes none.",
+        example="comfyui",
+        choices=("diffusers", "comfyui"),
+    )
     background_gib: float = setting(
         4.0,
         "The size in GiB up to which a checkpoint is copied to host memory and written in the background. Training "
@@ -1048,6 +1055,13 @@ class ValidationConfig:
         "The first frames of an image-to-video model's sample videos, as images, or as videos whose first frames are "
         "used. If you give none, vidtune takes them from the dataset.",
         example="[kite.png]",
+    )
+    trigger: bool | None = setting(
+        None,
+        "Whether `data.trigger` is put before each prompt that lacks it. With false, it only takes the place of "
+        "`[trigger]`. Null means true, except that a run with `data.conventions=false` trains with its prompts as "
+        "they are written.",
+        example="false",
     )
     negative_prompt: str = setting(
         "", "The negative prompt of the sample videos, which guidance steers away from.", example="blurry"

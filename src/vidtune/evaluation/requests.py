@@ -17,6 +17,7 @@ from vidtune.config.schema import Config, ValidationConfig
 from vidtune.data import video
 from vidtune.data.buckets import Buckets
 from vidtune.data.items import DatasetItem
+from vidtune.data.trigger import PLACEHOLDER, trigger_words, with_trigger
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.runs.records import SampleVideo
@@ -61,7 +62,7 @@ def plan_requests(
     sources: list[DatasetItem] = []
     own_settings = _applicable_settings(validation, adapter) or [{}]
     if validation.prompts or validation.images:
-        prompts: Sequence[str | None] = [*validation.prompts] or [None]
+        prompts: Sequence[str | None] = _triggered_prompts(config) if adapter.text_parts else [None]
         images: Sequence[str | None] = [*validation.images] or [None]
         conditionings = []
         for index in range(max(len(prompts), len(images))):  # The shorter list is repeated.
@@ -110,6 +111,23 @@ def largest_buckets(buckets: Iterable[Bucket]) -> list[Bucket]:
     return list(dict.fromkeys(sorted(by_area, key=math.prod)[-1:] + by_area[-1:]))
 
 
+def _triggered_prompts(config: Config) -> list[str]:
+    """Return `validation.prompts` with the trigger, as the captions have it. Without prompts, that is all the text."""
+    prompts, words, wanted = [*config.validation.prompts] or [""], trigger_words(config.data), config.validation.trigger
+    if not words or (wanted is None and not config.data.conventions):
+        return prompts  # A run from an earlier release must go on with the prompts that it began with.
+    trigger = ", ".join(words)
+    triggered = []
+    for prompt in prompts:
+        # In a mix of datasets, a prompt that names one trigger is about that dataset alone.
+        names_one = any(with_trigger(prompt, word) == prompt for word in words)
+        needs_it = PLACEHOLDER.search(prompt) or (wanted is not False and not names_one)
+        triggered.append(with_trigger(prompt, trigger) if needs_it else prompt)
+    if triggered != prompts:
+        console.say(printable(f"The prompts get the trigger, {trigger}."))
+    return triggered
+
+
 def _applicable_settings(validation: ValidationConfig, adapter: Adapter) -> list[dict[str, Any]]:
     """Return each prompt's own settings, and warn of any setting or key that has no effect on the videos."""
     tables = validation.prompt_settings
@@ -130,6 +148,9 @@ def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
     for key in ("prompts", "negative_prompt"):
         if getattr(validation, key) and not adapter.text_parts:
             raise UserError(f"validation.{key} has no effect: this model reads no text. Use validation.images.")
+    uses_captions = adapter.text_parts and not (validation.prompts or validation.images)
+    if validation.trigger is False and uses_captions and trigger_words(config.data):
+        raise UserError("The dataset's captions have the trigger. To sample without it, give validation.prompts.")
     if validation.images and not adapter.condition_parts:
         raise UserError("validation.images has no effect: this model takes no first frame. Use validation.prompts.")
     if validation.prompts and adapter.condition_parts and not (validation.images or adapter.optional_image):

@@ -203,6 +203,8 @@ def _plan_videos(
     validation = dataclasses.replace(
         config.validation, **{"samples": samples, "prompt_settings": own_settings, **settings}
     )
+    if validation.trigger is None:
+        validation.trigger = True  # Unlike training, this has no earlier samples to stay comparable with.
     config = dataclasses.replace(config, validation=validation)
     try:
         resolve_validation(validation)

@@ -37,6 +37,7 @@ from vidtune.distributed.parallelize import build_denoiser
 from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held_out_clips
 from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
+from vidtune.export.kept_loras import LoraKeeper
 from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.optim.factory import describe_optimizer
@@ -106,6 +107,7 @@ class TrainingJob:
     meta_denoiser: MetaDenoiser
     base: BaseModel
     data_fingerprint: str
+    lora_keeper: LoraKeeper | None
     user_code: UserCode
     logger: RunLogger
     # `precompute` sets this.
@@ -145,6 +147,9 @@ class TrainingJob:
         self.user_code = UserCode.open(config, dist)
         meta_model = adapter.parts.empty(adapter.denoiser)
         self.selection = resolve_selection(config.select, adapter, meta_model, resumed_lora)
+        self.lora_keeper = LoraKeeper(config, adapter, self.run) if config.checkpoint.keep_lora else None
+        if self.lora_keeper:
+            self.lora_keeper.require_possible(self.selection)
         self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
         self.dataset = TrainingDataset.open(config, adapter, dist)
         if self.checkpoint:
@@ -239,8 +244,9 @@ class TrainingJob:
         state = TrainingState(backend, ema)
         writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib, config)
         metrics = MetricsLogger(config, self.run, self.logger, is_first_rank=dist.rank == 0)
+        on_saved = self.lora_keeper.write if self.lora_keeper else None
         checkpointer = Checkpointer(
-            config.checkpoint, self.run, state, writer, self.data_fingerprint, metrics.held_out_losses
+            config.checkpoint, self.run, state, writer, self.data_fingerprint, metrics.held_out_losses, on_saved
         )
         trainer = Trainer(
             config=config,
@@ -341,6 +347,8 @@ class TrainingJob:
             record_resume(self.run, self.config, self.checkpoint)
         # Held-out losses and samples from after the checkpoint are of weights that no longer exist.
         records.delete_after_step(self.run.dir, self.start_step if self.checkpoint else -1)
+        if self.lora_keeper:
+            self.lora_keeper.catch_up(self.start_step)
         self.logger.restore(self.run.result.get("tracker") or {})
         console.say(f"Engine: {self.backend.engine}")
         self._update_result(**self._summary, engine=self.backend.engine, tracker=self.logger.state())

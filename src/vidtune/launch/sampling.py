@@ -24,7 +24,18 @@ from vidtune.launch.training import new_run_dir
 from vidtune.utils.files import absolute_path
 
 # The flags of `vidtune sample` that replace the `validation.*` key of the same name.
-SETTINGS = ("prompts", "images", "negative_prompt", "samples", "seed", "inference_steps", "guidance", "size", "frames")
+SETTINGS = (
+    "prompts",
+    "images",
+    "trigger",
+    "negative_prompt",
+    "samples",
+    "seed",
+    "inference_steps",
+    "guidance",
+    "size",
+    "frames",
+)
 # Each cell of a grid is a whole video for each prompt, and more of them cannot be told apart on a screen.
 _MAX_CELLS = 100
 # The keys that have an effect on sampling. An override of any other is refused.

@@ -260,6 +260,9 @@ class Planner:
 
         # An old checkpoint is deleted only once the new one is whole, so there is one more than the number kept.
         sizes = {"checkpoints": self._checkpoint_bytes(config) * (checkpoint.keep_last + 1 + checkpoint.keep_best)}
+        if checkpoint.keep_lora:
+            saves = math.ceil(config.train.steps / (checkpoint.every_steps or config.train.steps))
+            sizes[f"LoRA files, at least {saves:,}"] = saves * self.sizes(config).all.trainable
         if config.run.export:
             only_lora = not self._selection.parameters
             sizes["export"] = self.sizes(config).all.trainable if only_lora else 4 * denoiser_numel + other_parts

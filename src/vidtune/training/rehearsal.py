@@ -92,17 +92,18 @@ class Rehearsal:
         existing = self.run.checkpoints
         existing_bytes = sum(path.stat().st_size for folder in existing for path in folder.iterdir())
         export_bytes = self._export_bytes()
+        settings, steps_left = config.checkpoint, config.train.steps - self.start_step
+        certain_saves = math.ceil(steps_left / (settings.every_steps or config.train.steps))
+        kept_lora_bytes = certain_saves * self._lora_bytes() if settings.keep_lora else 0
 
         def bytes_needed(saves: int, kept: int) -> int:
             count = saves + len(existing)
             # An old checkpoint is deleted only once the new one is whole, and the export is written after the last.
             while_saving = size * min(count, kept + 1)
             while_exporting = size * min(count, kept) + export_bytes
-            return max(while_saving, while_exporting) - existing_bytes
+            return max(while_saving, while_exporting) + kept_lora_bytes - existing_bytes
 
-        settings, steps_left = config.checkpoint, config.train.steps - self.start_step
         remedy = f"Set run.dir to a larger disk, or lower checkpoint.keep_last (each takes {format_size(size)})."
-        certain_saves = math.ceil(steps_left / (settings.every_steps or config.train.steps))
         require_space(self.run.dir, bytes_needed(certain_saves, settings.keep_last), "Saving", remedy)
         # How many saves the clock or the held-out loss will ask for is not known yet.
         most = bytes_needed(steps_left, settings.keep_last + settings.keep_best)
@@ -114,11 +115,15 @@ class Rehearsal:
 
     def _export_bytes(self) -> int:
         """Return the export's size with the denoiser in fp32, which is an upper bound."""
-        adapter, backend = self.trainer.adapter, self.trainer.backend
+        adapter = self.trainer.adapter
         if not self.trainer.config.run.export:
             return 0
         if self.selection.parameters:
             return 4 * adapter.parts.size(adapter.denoiser) + other_components_bytes(adapter)
+        return self._lora_bytes()
+
+    def _lora_bytes(self) -> int:
+        backend = self.trainer.backend
         return 4 * sum(map(backend.numel, backend.parameter_names))
 
     def _save_and_export(self) -> None:
