@@ -34,6 +34,7 @@ from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.context_parallel import ContextParallel
 from vidtune.distributed.parallelize import build_denoiser
+from vidtune.evaluation.clip_stats import measure_real_clips
 from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held_out_clips
 from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
@@ -181,6 +182,8 @@ class TrainingJob:
         held_out_loss = prepare_held_out_loss(config, adapter, dist, dataset.sources, dataset.store, dataset.memo)
         sampler = prepare_sampler(config, adapter, dist, dataset.sources, dataset.store)
         self.validator = Validator(config, self.run, adapter, dist, self.precision.compute, held_out_loss, sampler)
+        if sampler:
+            self.validator.real_clips = measure_real_clips(dataset.sources, decode=dist.rank == 0)
 
         if config.run.rehearse and dataset.needs_encoding(self.start_step):
             # Encoding can take hours, so it is worth loading the denoiser an extra time to rehearse before it.

@@ -114,7 +114,7 @@ class Inputs:
         return self.held_out, self.training
 
     def _add_samples_of_the_data(self, config: Config, adapter: Adapter, count: int) -> None:
-        config = _with_validation(config, prompts=[], images=[])
+        config = _with_validation(config, prompts=[], images=[], trigger=None)
         for kind, items in zip(("held-out", "training"), self._sets, strict=True):
             usable = [item for item in items if item.encoded is None or not adapter.condition_parts][:count]
             if usable:
@@ -130,8 +130,7 @@ class Inputs:
             built_in = _TOY_PROMPTS if config.model.architecture == "toy" else UNRELATED_PROMPTS
             prompts = [""] if options.images else built_in
         count = max(options.samples, len(options.prompts), len(options.images))
-        config = _with_validation(config, prompts=list(prompts), images=list(options.images))
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, trigger=None, mix=None))
+        config = _with_validation(config, prompts=list(prompts), images=list(options.images), trigger=False)
         try:
             self._add("unrelated", plan_requests(config, adapter, count, lambda _: []))
         except UserError as error:
