@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import vidtune
+from harness import forked_command, write_clip
 from vidtune.data import video
 from vidtune.reporting.gallery import build_gallery
 from vidtune.reporting.page import report_html
@@ -86,9 +88,9 @@ def test_the_table_has_the_mean_and_the_spread_over_seeds(seeds):
     rows = [[cell.strip() for cell in line.split("&")] for line in re.findall(r"(.*) \\\\\n", report.latex())]
     assert rows == [
         ["Setting", "Seeds", r"Held-out loss $\downarrow$", "Minus the best", r"sharp\_\%"],
-        ["Base model", "--", "$1.500$", "--", "--"],
-        ["optim.lr=1", "3", r"$0.883 \pm 0.153$", "--", r"$11.00 \pm 1.00$"],
-        ["optim.lr=2", "3", r"$1.017 \pm 0.306$", r"$+0.13 \pm 0.38$", r"$21.00 \pm 1.00$"],
+        ["Base model", "--", "$1.5000$", "--", "--"],
+        ["optim.lr=1", "3", r"$0.8833 \pm 0.1528$", "--", r"$11.00 \pm 1.00$"],
+        ["optim.lr=2", "3", r"$1.0167 \pm 0.3055$", r"$+0.13 \pm 0.38$", r"$21.00 \pm 1.00$"],
     ]
 
 
@@ -137,6 +139,23 @@ def test_a_black_winner_is_never_named_without_saying_so(black_winner, capsys):
     assert warning in (text := said(capsys)) and "not checked" not in text
 
 
+@pytest.mark.exhaustive
+def test_a_real_sweep_that_learns_to_draw_black_videos_says_so(tmp_path):
+    (clips := tmp_path / "clips").mkdir()
+    video.write(clips / "black.mp4", np.zeros((9, 64, 64, 3), np.uint8), 8)
+    (clips / "black.txt").write_text("a red square moves right")
+    for number in range(2):
+        write_clip(tmp_path / "held-out" / f"{number}.mp4", "a red square moves right", size=(64, 64), seed=number)
+    data = ["data=folder", f"data.path={clips}", f"data.holdout_path={tmp_path / 'held-out'}"]
+    brief = ["train.steps=40", "train.batch_size=1", "validation.samples=2", "validation.levels=2", "run.export=false"]
+    brief += ["run.rehearse=false", "memory.plan=false"]
+    done = forked_command("-m", "optim.lr=1e-3,2e-3", *data, *brief, "--json", cwd=tmp_path)
+    answer = json.loads(done.stdout)
+    assert "has the lowest held-out loss, but its samples are black" in answer["caveats"][0]
+    assert answer["caveats"][0] in " ".join(done.stderr.split())
+    assert answer["caveats"][0] in report_html([Path(answer["dir"])])
+
+
 def test_a_ranking_says_what_it_lacks(tmp_path):
     write_run(tmp_path / "few" / "0", CLIPS[:1])
     write_run(tmp_path / "few" / "1", [None], seed=1)
@@ -155,8 +174,10 @@ def test_a_ranking_says_what_it_lacks(tmp_path):
 
 def test_a_winner_that_is_worse_than_the_base_model_is_said_to_be(tmp_path):
     for lr in (1, 2):
-        write_run(tmp_path / str(lr), [2 * loss + lr for loss in CLIPS], lr=lr)
-    caveat = vidtune.Report(tmp_path).caveats[1]
+        write_run(tmp_path / str(lr), [2 * loss + lr**12 for loss in CLIPS], lr=lr)
+    report = vidtune.Report(tmp_path)
+    assert "$1.500$" in report.latex() and "boldmath" not in report.latex()
+    caveat = report.caveats[1]
     assert caveat.startswith("Even the best, optim.lr=1, ended with a higher held-out loss than the base model had (+1")
 
 

@@ -51,9 +51,10 @@ class Mean(NamedTuple):
 
 
 def decimals(means: Sequence[Mean]) -> int:
-    """Return the number of decimals for showing these together, which gives the largest four significant digits."""
-    largest = max((abs(mean.value) for mean in means), default=0) or 1
-    places = max(0, 3 - math.floor(math.log10(largest)))
+    """Return the number of decimals for showing these together, which gives the smallest four significant digits."""
+    sizes = [abs(mean.value) for mean in means if mean.value] or [1]
+    # A mean that is zero but for rounding does not get all the decimals that it would need.
+    places = max(0, 3 - math.floor(math.log10(max(min(sizes), max(sizes) / 1e5))))
     # A spread that rounds to zero would claim that the seeds agree exactly, so it may take up to two more.
     if spreads := [mean.std for mean in means if mean.std]:
         places = max(places, min(places + 2, -math.floor(math.log10(min(spreads)))))

@@ -147,7 +147,9 @@ def _latex_table(table: Sequence[RankedRun], caveats: Sequence[str], metrics: Se
 def _has_clear_winner(table: Sequence[RankedRun]) -> bool:
     """Return whether the best row has earned bold type, which a reader takes for a result."""
     gaps = [row.against_best for row in table if row.against_best]
-    return bool(gaps) and all(gap.clear for gap in gaps) and not table[0].collapse
+    change = table[0].against_start
+    harmed = table[0].collapse or (change and change.mean > 0)
+    return bool(gaps) and all(gap.clear for gap in gaps) and not harmed
 
 
 def _latex_caption(table: Sequence[RankedRun]) -> str:
@@ -158,7 +160,7 @@ def _latex_caption(table: Sequence[RankedRun]) -> str:
     if units := sorted({row.against_best.unit for row in table if row.against_best and row.against_best.margin}):
         caption += f" Differences are paired, with {CONFIDENCE:.0%} confidence intervals over {' or '.join(units)}."
     if _has_clear_winner(table):
-        caption += " Bold marks the lowest loss, which no other setting's interval reaches."
+        caption += " Bold marks the lowest loss, from which every other differs significantly."
     if any(not (row.collapse or row.collapse_checked) for row in table):
         caption += " Not every run's samples were checked for collapse."
     caption = latex_text(caption)
