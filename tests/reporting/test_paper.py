@@ -20,7 +20,9 @@ from vidtune.reporting.ranking import print_ranking, rank_runs
 from vidtune.reporting.reading import read_runs
 from vidtune.reporting.tables import latex_text
 from vidtune.runs import records
+from vidtune.runs.collapse import Collapse
 from vidtune.runs.records import SweepJob
+from vidtune.runs.scores import ModelScores, ScoredSample, Scores
 from vidtune.utils.generated import write_generated
 from written_runs import CLIPS, write_run
 
@@ -65,7 +67,7 @@ def seeds(tmp_path_factory):
             add_metrics(
                 run,
                 lambda step, seed=seed: {"loss/edges": step + seed, "epoch": 1 + (step - 1) // 8},
-                [{"step": 0, "sharp_%": 0}, {"step": 20, "sharp_%": 10 * lr + seed}],
+                [{"step": 0, "samples/sharp_%": 0}, {"step": 20, "samples/sharp_%": 10 * lr + seed}],
             )
     return folder
 
@@ -83,11 +85,13 @@ def test_the_table_has_the_mean_and_the_spread_over_seeds(seeds):
     row = report.table().loc["optim.lr=2"]
     assert (row["rank"], row.seeds, row.clips, row.collapsed, row["optim.lr"]) == (2, 3, 4, "not checked", 2)
     assert (row.val_loss, row.val_loss_std) == pytest.approx((fmean(CLIPS) + 0.8 / 3, 2 * stdev(RAISED_BY)))
-    assert (row["sharp_%"], row["sharp_%_std"], row.gap, row.base_val_loss) == pytest.approx((21, 1, 0.4 / 3, 1.5))
+    assert (row["samples/sharp_%"], row["samples/sharp_%_std"], row.gap, row.base_val_loss) == pytest.approx(
+        (21, 1, 0.4 / 3, 1.5)
+    )
 
     rows = [[cell.strip() for cell in line.split("&")] for line in re.findall(r"(.*) \\\\\n", report.latex())]
     assert rows == [
-        ["Setting", "Seeds", r"Held-out loss $\downarrow$", "Minus the best", r"sharp\_\%"],
+        ["Setting", "Seeds", r"Held-out loss $\downarrow$", "Minus the best", r"samples/sharp\_\%"],
         ["Base model", "--", "$1.5000$", "--", "--"],
         ["optim.lr=1", "3", r"$0.8833 \pm 0.1528$", "--", r"$11.00 \pm 1.00$"],
         ["optim.lr=2", "3", r"$1.0167 \pm 0.3055$", r"$+0.13 \pm 0.38$", r"$21.00 \pm 1.00$"],
@@ -105,7 +109,7 @@ def test_a_curve_is_the_mean_with_a_band_of_one_standard_deviation(seeds):
     assert report.plot("loss/edges", x="epoch", ax=mine) is mine.figure
     # Twenty steps are smoothed in pairs, and the seeds add 1 on average.
     assert mine.lines[0].get_xydata()[-1] == pytest.approx([2.5, 20.5]) and mine.get_xlabel() == "Epoch"
-    with pytest.raises(vidtune.UserError, match=r"metric 'edges'.*loss/edges, epoch, sharp_%"):
+    with pytest.raises(vidtune.UserError, match=r"metric 'edges'.*loss/edges, epoch, samples/sharp_%"):
         report.plot("edges")
 
     page = report_html([seeds])
@@ -170,6 +174,19 @@ def test_a_ranking_says_what_it_lacks(tmp_path):
     assert unchecked.startswith("Collapse was not checked for optim.lr=2,")
     write_run(tmp_path / "enough" / "c", CLIPS * 2, lr=2, seed=1)
     assert "differ in their seeds" in vidtune.Report(tmp_path / "enough").caveats[-1]
+
+
+def test_the_scores_of_evaluate_are_averaged_and_count_as_a_check_for_collapse(tmp_path):
+    for seed, drift in enumerate((0.1, 0.3)):
+        sample = ScoredSample("00.mp4", "unrelated", "a kite", None, 0, drift=drift)
+        trained = ModelScores(20, "raw", "", samples=[sample], collapse=Collapse({"black": seed}, None))
+        scores = Scores("key", "embedder", None, [], {}, [ModelScores(0, "base", ""), trained])
+        scores.write(write_run(tmp_path / str(seed), seed=seed) / "scores.json")
+    report = vidtune.Report(tmp_path)
+    row = report.table().iloc[0]
+    assert (row["scores/drift"], row.collapsed) == (pytest.approx(0.2), "black in 1 of 2 seeds")
+    assert r"$0.2000 \pm 0.1414$" in report.latex("scores/drift") and "drift" not in report.latex()
+    assert vidtune.Report(tmp_path / "0").table().collapsed.tolist() == ["no"]
 
 
 def test_a_winner_that_is_worse_than_the_base_model_is_said_to_be(tmp_path):

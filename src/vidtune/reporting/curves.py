@@ -11,6 +11,7 @@ from statistics import fmean
 from vidtune.errors import UserError
 from vidtune.reporting.reading import RunSummary, differing_keys
 from vidtune.reporting.seeds import Mean, Points, SeedGroup
+from vidtune.runs.collapse import CHECK_METRICS
 from vidtune.utils.console import printable
 
 # The name of the one curve whose x is the noise level and not the step.
@@ -84,8 +85,7 @@ def report_curves(groups: Sequence[SeedGroup]) -> list[Curves]:
     return [
         curves
         for curves in found
-        if not curves.metric.startswith("samples/")
-        or any(mean.value for line in curves.lines.values() for _, mean in line)
+        if curves.metric not in CHECK_METRICS or any(mean.value for line in curves.lines.values() for _, mean in line)
     ]
 
 

@@ -1,5 +1,6 @@
 """Finds run folders and reads what they recorded. A damaged run is listed as such, and does not affect the others."""
 
+import contextlib
 import functools
 import math
 import os
@@ -15,6 +16,7 @@ from vidtune.errors import UserError
 from vidtune.runs import records
 from vidtune.runs.folder import Run
 from vidtune.runs.records import SWEEP_JOB_FILE, SweepJob
+from vidtune.runs.scores import SCORES_FILE, ModelScores, Scores
 
 # These settings say where things are kept and not what was trained, so comparisons leave them out.
 _IGNORED_KEY_PREFIXES = ("run.", "logger.", "data.cache_dir", "data.sheet")
@@ -56,6 +58,8 @@ class RunSummary:
     samples: list[records.SampleIndex] = field(default_factory=list)
     # The dataset's clips that the samples imitate, if the run saved any.
     real_clips: records.SampleIndex | None = None
+    # What `vidtune evaluate` measured of the last step. The figures of all steps are also among the validations.
+    final_scores: ModelScores | None = None
 
     @property
     def name(self) -> str:
@@ -166,6 +170,18 @@ def _fill_from_run(summary: RunSummary, run: Run) -> None:
     summary.held_out = records.held_out_records(run.dir)
     summary.samples = records.sample_records(run.dir)
     summary.real_clips = records.real_clips(run.dir)
+    # The report's section on scores says so if their file is damaged.
+    with contextlib.suppress(UserError):
+        _add_scores(summary, Scores.read(run.dir / SCORES_FILE))
+
+
+def _add_scores(summary: RunSummary, scores: Scores) -> None:
+    """Make each figure of `vidtune evaluate` a metric, `scores/NAME`, so that it can be averaged and plotted."""
+    for model in scores.models:
+        figures = {f"scores/{name}": value for name, value in scores.figures(model).items() if name != "held_out_loss"}
+        summary.validations.append({"step": model.step, **figures})
+        if model.step == summary.result.get("step"):
+            summary.final_scores = model
 
 
 def _is_number(value: object) -> bool:

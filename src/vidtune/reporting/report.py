@@ -67,7 +67,8 @@ class Report:
 
         Args:
             *metrics: The metrics whose values at the last step get a column beside the held-out loss. The default is
-                every metric that your own code logged at validations.
+                every metric that your own code logged at validations. The scores of `vidtune evaluate` have names such
+                as "scores/drift".
 
         Raises:
             UserError: If no run has one of the metrics.
@@ -75,7 +76,9 @@ class Report:
         for metric in metrics:
             if not any(metric in run.metric_names for run in self._ranking.runs):
                 raise self._no_such_metric(metric)
-        return tables.as_latex(self._ranking, metrics or tables.own_metrics(self._ranking.runs))
+        # All the scores together are wider than a page.
+        own = [name for name in tables.final_metrics(self._ranking.runs) if not name.startswith("scores/")]
+        return tables.as_latex(self._ranking, metrics or own)
 
     def plot(self, metric: str = "val_loss", *, x: str = "step", ax: "Axes | None" = None) -> "Figure":
         """Draw a metric of each setting, as the mean over its seeds with a band of one standard deviation.

@@ -10,7 +10,6 @@ from typing import NamedTuple, Self, TypeVar
 
 from vidtune.reporting.collapse import latest_check
 from vidtune.reporting.reading import RunSummary
-from vidtune.runs.collapse import Collapse
 
 SEED_KEY = "train.seed"
 # What the spread over seeds is, in the words that every table and figure uses.
@@ -86,7 +85,7 @@ class SeedGroup:
     @property
     def collapse(self) -> str | None:
         """How the last samples have collapsed, such as "black" or "frozen in 1 of 3 seeds". None if no run's have."""
-        faults = [check.fault for check in self._checks if check and check.fault]
+        faults = [fault for fault, _ in self._checks if fault]
         if not faults:
             return None
         kinds = " or ".join(dict.fromkeys(faults))
@@ -95,13 +94,11 @@ class SeedGroup:
     @property
     def collapse_checked(self) -> bool:
         """Whether every run has samples from its last step, and those could be checked for collapse."""
-        at_the_end = all(run.samples and run.samples[-1].step == run.result.get("step") for run in self.runs)
-        return at_the_end and all(self._checks)
+        return all(checked for _, checked in self._checks)
 
     @functools.cached_property
-    def _checks(self) -> list[Collapse | None]:
-        # For a run that recorded no checks, this decodes its videos.
-        return [latest_check(run) for run in self.runs]
+    def _checks(self) -> list[tuple[str | None, bool]]:
+        return [_check_for_collapse(run) for run in self.runs]
 
     @property
     def collapse_status(self) -> str:
@@ -147,6 +144,16 @@ def group_seeds(runs: Iterable[RunSummary], kind: type[Group]) -> list[Group]:
         else:
             groups.append(kind([run]))
     return groups
+
+
+def _check_for_collapse(run: RunSummary) -> tuple[str | None, bool]:
+    """Return what is wrong with a run's latest samples, if anything, and whether its last step was checked."""
+    scored = run.final_scores
+    if scored and scored.collapse_fault:
+        return scored.collapse_fault, True
+    check = latest_check(run)  # For a run that recorded no checks, this decodes its videos.
+    sampled_last_step = bool(run.samples) and run.samples[-1].step == run.result.get("step")
+    return check.fault if check else None, bool(check and sampled_last_step) or bool(scored and scored.collapse)
 
 
 def _names_without_seed(run: RunSummary) -> set[str]:

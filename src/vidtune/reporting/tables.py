@@ -12,6 +12,7 @@ from typing import Any
 from vidtune.reporting.ranking import CONFIDENCE, RankedRun, Ranking
 from vidtune.reporting.reading import RunSummary, differing_keys
 from vidtune.reporting.seeds import SEED_KEY, SPREAD, Mean, SeedGroup, decimals
+from vidtune.runs.collapse import CHECK_METRICS
 from vidtune.utils.console import printable
 
 # The figures of `RunSummary.figures` that the table has.
@@ -45,16 +46,16 @@ def last_value(run: RunSummary, metric: str) -> float | None:
     return dict(run.curve(metric)).get(run.result.get("step", -1))
 
 
-def own_metrics(runs: Sequence[RunSummary]) -> list[str]:
-    """Return the names of the metrics that users' own code logged at validations."""
+def final_metrics(runs: Sequence[RunSummary]) -> list[str]:
+    """Return the names of the metrics that users' own code logged at validations, and of the scores."""
     logged = {name for run in runs for line in run.validations for name in line}
     names = dict.fromkeys(name for run in runs for name in run.metric_names if name in logged)
-    return [name for name in names if name.partition("/")[0] not in ("val_loss", "samples", "epoch")]
+    return [name for name in names if name.partition("/")[0] not in ("val_loss", "epoch") and name not in CHECK_METRICS]
 
 
 def table_rows(ranking: Ranking) -> list[dict[str, Any]]:
     """Return a row for each group of seeds, best first. docs/sweeps.md describes the columns."""
-    metrics = own_metrics(ranking.runs)
+    metrics = final_metrics(ranking.runs)
     keys = [key for key in differing_keys(ranking.runs) if key != SEED_KEY]
     numbers = {row: number for number, table in enumerate(ranking.tables) for row in table}
     rows = []

@@ -40,6 +40,8 @@ _MIN_DIVERSITY = 0.25
 # The word for each fault of a single video, by the name of its share in metrics.jsonl.
 _FAULTS = {"black": "black", "blank": "blank", "frozen": "frozen", "flicker": "flickering"}
 _PREFIX = "samples/"
+# What the checks log. Users' own metrics have the same prefix.
+CHECK_METRICS = tuple(_PREFIX + name for name in (*_FAULTS, "diversity", "collapsed"))
 
 
 @dataclass(frozen=True)
