@@ -47,7 +47,9 @@ def test_a_verb_s_help_has_its_description_every_flag_and_an_example(verb, comma
     assert VERBS[verb].description in " ".join(text.split()) and f"Examples:\n  vidtune {verb} " in text
     [parser] = parsers
     assert [action.dest for action in parser._actions if not action.help] == []
-    assert "--json" in text and ("cogvideox5b" in text) == (verb not in (*run_verbs.VERBS, "convert", "doctor"))
+    assert "--json" in text and ("cogvideox5b" in text) == (
+        verb not in (*run_verbs.VERBS, "convert", "doctor", "prepare")
+    )
 
 
 def test_help_lists_the_options_in_a_config_dir(command, tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from footage import shot, shots, with_bars, with_flash
 
+from footage import shot, shots, with_bars, with_flash
 from vidtune.data.video.cuts import find_cuts
 
 FLASHES = [(1.0,), (0.3,), (1.0, 0.6, 0.3), (0.5, 1.0, 1.0, 0.5)]

@@ -7,7 +7,7 @@ import pytest
 import reference
 import vidtune
 from harness import ROOT
-from vidtune.cli import config_verbs, convert_verb, doctor_verb, run_verbs, split_verb
+from vidtune.cli import config_verbs, convert_verb, doctor_verb, prepare_verb, run_verbs, split_verb
 from vidtune.cli.help import VERBS, overview
 from vidtune.config.compose import hydra_settings
 from vidtune.config.overrides import hydra_overrides, parse_override
@@ -49,6 +49,9 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     verb, arguments = split_verb([word for word in shlex.split(line, comments=True) if word != "--json"])
     if verb == "doctor":
         assert select_checks(doctor_verb.parse(arguments).only, under_launcher=False)
+        return
+    if verb == "prepare":
+        assert prepare_verb.parse(arguments).out
         return
     if verb == "convert":
         options = convert_verb.parse(arguments)

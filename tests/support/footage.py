@@ -1,8 +1,11 @@
 """Generated footage whose cuts, flashes and bars are known."""
 
+import json
+
 import numpy as np
 from PIL import Image, ImageDraw
 
+from vidtune.cli import prepare_verb
 from vidtune.data import video
 
 
@@ -49,3 +52,29 @@ def save(path, frames, fps=24):
     path.parent.mkdir(parents=True, exist_ok=True)
     video.write(path, np.ascontiguousarray(frames), fps)
     return path
+
+
+class Workspace:
+    """A folder of footage, and the dataset that `vidtune prepare` makes of it."""
+
+    def __init__(self, folder):
+        self.raw, self.out = folder / "raw", folder / "dataset"
+        self.raw.mkdir()
+
+    def add(self, name, frames, fps=24):
+        return save(self.raw / name, frames, fps)
+
+    def prepare(self, *flags):
+        """Runs the verb in this process, and returns the rows. The size is that of `shot`, unless a flag sets it."""
+        self.summary = prepare_verb.run([str(self.raw), "--out", str(self.out), "--size", "72", "128", *flags])
+        return self.rows()
+
+    def rows(self):
+        return [json.loads(line) for line in (self.out / "metadata.jsonl").read_text().split("\n") if line]
+
+    def write_rows(self, rows, encoding="utf-8"):
+        (self.out / "metadata.jsonl").write_text("".join(json.dumps(row) + "\r\n" for row in rows), encoding)
+
+
+def frame_ranges(rows, fps=24):
+    return [(round(row["start"] * fps), round(row["end"] * fps)) for row in rows]

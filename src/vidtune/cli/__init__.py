@@ -1,7 +1,7 @@
 """The `vidtune` command. It builds the config and hands each job to `launch`, without importing torch.
 
-`config_verbs` has the verbs that take overrides, `run_verbs` those that take a run folder, `convert_verb` and
-`doctor_verb` one each, and `help` their help.
+`config_verbs` has the verbs that take overrides, `run_verbs` those that take a run folder, `convert_verb`,
+`doctor_verb` and `prepare_verb` one each, and `help` their help.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vidtune.cli import config_verbs, convert_verb, doctor_verb, run_verbs
+from vidtune.cli import config_verbs, convert_verb, doctor_verb, prepare_verb, run_verbs
 from vidtune.cli.help import VERBS
 from vidtune.errors import UserError, disk_problem, suggest
 from vidtune.launch import cluster
@@ -35,6 +35,8 @@ def main() -> None:
                 doctor_verb.run(arguments, answer)
             elif verb == "convert":
                 answer |= convert_verb.run(arguments)
+            elif verb == "prepare":
+                answer |= prepare_verb.run(arguments)
             elif verb is not None and verb in run_verbs.VERBS:
                 answer |= run_verbs.run(verb, arguments)
             else:

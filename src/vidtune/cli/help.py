@@ -58,6 +58,18 @@ VERBS = {
         ),
         ("hardware.gpus", "hardware.gpu", "hardware.gpu_gib", "hardware.host_gib"),
     ),
+    "prepare": VerbHelp(
+        "Split raw footage at its cuts, caption it, and write a dataset's manifest",
+        "Turn a folder of raw footage into a dataset, without changing or copying a file. It splits the videos at "
+        "their cuts, finds black bars, flags faulty clips, groups near-duplicates and, if asked, writes captions. The "
+        "result is DIR/metadata.jsonl, on which data=manifest trains, and the page DIR/review.html. Repeating the "
+        "command does only what is new, and keeps your edits to the manifest.",
+        (
+            "vidtune prepare raw --out clips",
+            "vidtune prepare raw --out clips --captioner",
+            "vidtune prepare raw --out clips --captioner http://localhost:8000/v1",
+        ),
+    ),
     "data": VerbHelp(
         "Show what happens to each clip of a dataset, and draw a contact sheet",
         "Show what training would do with each clip of a dataset: its bucket, the share that is lost to cropping and "

@@ -22,6 +22,8 @@ MIGRATIONS: dict[str, list[Migration]] = {
     "samples": [],
     "scores": [],
     "sweep job": [],
+    "prepared dataset": [],
+    "prepared clips": [],
     # Version 2 may give a clip a span, a split and a group. A vidtune that ignored them would train on held-out clips.
     "encoded shard": [dict],
 }

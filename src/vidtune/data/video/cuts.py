@@ -5,6 +5,8 @@ it. Both tests are relative, so dark footage is judged like bright footage. Diss
 faster than motion does, and are not found.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
@@ -34,7 +36,7 @@ def find_cuts(frames: np.ndarray) -> list[int]:
     if len(frames) < 2:
         return []
     if frames.shape[1:3] != (THUMBNAIL_SIDE, THUMBNAIL_SIDE):
-        frames = np.stack([thumbnail(frame) for frame in frames])
+        frames = make_thumbnails([pick_pixels(frame) for frame in frames])
     pictures = frames.reshape(len(frames), -1).astype(np.float32)
     # steps[n] is the change from frame n to frame n + 1.
     steps = _change(pictures[:-1], pictures[1:])
@@ -50,10 +52,16 @@ def find_cuts(frames: np.ndarray) -> list[int]:
     return (np.flatnonzero(sudden & (stands_out | unrelated)) + 1).tolist()
 
 
-def thumbnail(frame: np.ndarray) -> np.ndarray:
-    """Reduce uint8 RGB [height, width, 3] to the square in which frames are compared."""
-    picked = Image.fromarray(frame).resize((PICKED_SIDE, PICKED_SIDE), Image.Resampling.NEAREST)
-    return np.asarray(picked.reduce(PICKED_SIDE // THUMBNAIL_SIDE))
+def pick_pixels(frame: np.ndarray) -> np.ndarray:
+    """Return an even grid of the pixels of uint8 RGB [height, width, 3], as [PICKED_SIDE, PICKED_SIDE, 3]."""
+    return np.asarray(Image.fromarray(frame).resize((PICKED_SIDE, PICKED_SIDE), Image.Resampling.NEAREST))
+
+
+def make_thumbnails(picked: Sequence[np.ndarray]) -> np.ndarray:
+    """Average each frame's picked pixels to a thumbnail, and return uint8 [frames, side, side, 3]."""
+    # As one tall image, the frames cost a quarter of what they would one by one.
+    column = Image.fromarray(np.concatenate(picked)).reduce(PICKED_SIDE // THUMBNAIL_SIDE)
+    return np.asarray(column).reshape(len(picked), THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
 
 
 def _change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
