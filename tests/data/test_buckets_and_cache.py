@@ -197,7 +197,7 @@ def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_p
     settings = (f"data.path={tmp_path / 'long'}", "train.steps=12", f"data.cache_dir={tmp_path / 'cache'}")
     data, alone = dataset(jobs, *settings), dataset(jobs, *settings, "data.cache=false")
     read, lengths = video.read, []
-    monkeypatch.setattr(video, "read", lambda path, times, size: lengths.append(len(times)) or read(path, times, size))
+    monkeypatch.setattr(video, "read", lambda path, times, *how: lengths.append(len(times)) or read(path, times, *how))
     data.precompute()
     assert sorted(lengths) == [14, 14]
     draws = {draw.start: draw for step in data.order.steps(12) for draw in step}

@@ -46,6 +46,12 @@ def test_an_order_with_repeats_goes_on_from_any_step(jobs, tmp_path, repeats):
         assert list(order.steps(30, after=step)) == unbroken[step:]
 
 
+def test_a_share_to_hold_out_gives_way_to_a_validation_split_with_a_notice(jobs, tmp_path, capsys):
+    files = listed(jobs, tmp_path, *[{"split": "train"}] * 4, {"split": "val"})
+    assert drawn_in(dataset(jobs, *files, "data.holdout=0.9").sources.all[0], 1).keys() == set("0123")
+    assert "takes the place of data.holdout" in " ".join("".join(capsys.readouterr()).split())
+
+
 def test_a_dataset_with_only_a_validation_split_is_refused(jobs, tmp_path):
     with pytest.raises(UserError, match=r"held out|training"):
         list(dataset(jobs, *listed(jobs, tmp_path, {"split": "val"})).order.steps(1))

@@ -73,7 +73,7 @@ def test_a_resume_does_not_probe_the_clips_that_are_behind_it(jobs, tmp_path, mo
     *_, (_, position), (expected, _) = dataset(jobs, *settings).order.steps_with_positions(151, after=0)
     order = dataset(jobs, *settings).order
     order.resumed_at = position
-    probes = count_calls(monkeypatch, Prober, "_bucket_video")
+    probes = count_calls(monkeypatch, Prober, "_as_video")
     assert list(order.steps(151, after=150)) == [expected] and len(probes) == 64
 
 

@@ -17,6 +17,7 @@ from vidtune.data.streams import shard_writer
 from vidtune.data.streams.existing_shard import ExistingShard
 from vidtune.errors import UserError
 from vidtune.jobs import cache
+from vidtune.runs.versions import current_version
 
 SHARD = "00000-of-00001.tar"
 KILLED_WRITER = """
@@ -140,7 +141,8 @@ def test_a_shard_outlives_a_source_that_has_become_unreadable(encode, out, tmp_p
 def test_a_released_shard_is_recognized_whole_and_wherever_it_is_cut(tmp_path):
     released = RELEASED / "shard" / SHARD
     shard = ExistingShard.read(released)
-    assert shard.is_whole and shard.header["version"] == 1 and "/data/release/clips/0.mp4" in shard.clips
+    assert shard.header["version"] == current_version("encoded shard")  # It is migrated as it is read.
+    assert shard.is_whole and "/data/release/clips/0.mp4" in shard.clips
 
     with tarfile.open(released) as archive:
         members = archive.getmembers()

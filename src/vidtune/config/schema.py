@@ -396,7 +396,9 @@ class DataConfig:
         example="false",
     )
     trigger: str | None = setting(
-        None, "A trigger word to put before each caption that does not already start with it.", example="ohwx"
+        None,
+        "A trigger word to put in place of `[trigger]`, or else before each caption that does not start with it.",
+        example="ohwx",
     )
     source_fps: float | None = setting(
         None,

@@ -141,6 +141,12 @@ class Datasets:
         for dataset in self.map_datasets:
             notices.extend(dataset.listing.notices)
             notices.extend(dataset.listing.unused_columns_notice(self._metadata_keys))
+            data = dataset.config
+            if len(dataset.listing.held_out) and (data.holdout != DataConfig.holdout or data.holdout_group):
+                notices.append(
+                    f"{dataset.layout} has a validation split, which takes the place of data.holdout and "
+                    "data.holdout_group for it. data.conventions=false ignores its splits."
+                )
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)
