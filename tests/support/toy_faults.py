@@ -55,7 +55,8 @@ def _swapped(place, chance):
     captions = chance.sample(sorted((place / "clips").glob("*.txt")), SWAPPED_CAPTIONS)
     for path, other in zip(captions, reversed(captions), strict=True):
         path.write_text(_caption_of(other))
-    return overrides
+    # The base model judges the captions, so the run has only to draw each clip once.
+    return [*overrides, "train.steps=5"]
 
 
 def _forgetful(place, chance):

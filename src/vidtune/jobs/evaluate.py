@@ -189,7 +189,7 @@ class ScoringJob:
         if self._embedder_name.rpartition("/")[2] != DEFAULT_EMBEDDER.rpartition("/")[2]:
             notes.append(f"The thresholds of Forgot and Copied were settled with {DEFAULT_EMBEDDER}, and may not suit.")
         unavailable = inputs.unavailable | ({"listens": self._probe.unavailable} if self._probe.unavailable else {})
-        return Scores(self._key, self._embedder_name, self._similarities.expected_similarity(), notes, unavailable)
+        return Scores(self._key, self._embedder_name, self._similarities.expected_nearness(), notes, unavailable)
 
     @torch.no_grad()
     def score(self, checkpoint: Checkpoint | None, scores: Scores) -> ModelScores:

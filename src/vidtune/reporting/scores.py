@@ -17,6 +17,7 @@ _FIGURES = {
     "held_out_similarity": ("learned", "similarity to held-out clips", "{:.2f}"),
     "drift": ("forgot", "drift on unrelated prompts", "{:.2f}"),
     "training_similarity": ("copied", "similarity to training clips", "{:.2f}"),
+    "training_correlation": ("copied", "pixel correlation with them", "{:.2f}"),
     "copied_share": ("copied", "samples that are copies", "{:.0%}"),
     "diversity": ("collapsed", "diversity", "{:.2f}"),
     "caption_rise": ("listens", "loss with another caption", "{:+.1%}"),
@@ -58,6 +59,11 @@ def remarks(scores: Scores) -> list[str]:
     lines = [f"{name.capitalize()}: {scores.unavailable[name]}" for name in SCORE_NAMES if name in scores.unavailable]
     if scores.wrong_captions() is None and any(clip.caption_rise is not None for clip in scores.base.rises):
         lines.append("Listens: The base model cannot tell these captions apart, so none can be named as wrong.")
+    if scores.expected:
+        lines.append(
+            f"Copied: For comparison, real clips have a similarity of {scores.expected.similarity:.2f} and a pixel "
+            f"correlation of {scores.expected.correlation:.2f} with their nearest training clips."
+        )
     return lines + scores.notes
 
 
@@ -72,8 +78,6 @@ def print_scores(scores: Scores) -> None:
             lines.append([title, row.label, *(text + " !" * at_fault for text, at_fault in row.cells)])
         console.say()
         console.table(["", "", *(model.name for model in models)], lines)
-    if scores.expected_similarity is not None:
-        console.say(f"  Real clips have a similarity of {scores.expected_similarity:.2f} to the training clips.")
 
     console.say()
     for model in checkpoints:

@@ -27,9 +27,10 @@ DEFAULT_EMBEDDER = "facebook/dinov2-small"
 SCORE_NAMES = ("learned", "forgot", "copied", "collapsed", "listens")
 
 # A checkpoint has forgotten if its samples of unrelated prompts are this far from the base model's, in cosine distance.
-MAX_DRIFT = 0.4
-# A sample is a copy if it has closed this share of the gap between what is to be expected and an identical video.
-_COPY_MARGIN = 0.25
+_MAX_DRIFT = 0.4
+# A sample is a copy if it has closed this share of the gap between what is to be expected and an identical video, by
+# either measure of `Nearness`.
+_COPY_MARGINS = {"similarity": 0.5, "correlation": 0.9}
 # A checkpoint copies if this share of its samples of training captions are copies.
 _COPIED_SHARE = 0.5
 # A checkpoint has stopped listening if a swap raises its loss by under this share of what it does for the base model.
@@ -41,18 +42,31 @@ _MIN_SHARE_RISING = 0.7
 
 
 @dataclass
+class Nearness:
+    """How near two videos are, as means over matching frames. Each measure is 1 for identical videos.
+
+    Attributes:
+        similarity: The cosine of their embeddings.
+        correlation: The correlation of their thumbnails' pixels.
+    """
+
+    similarity: float
+    correlation: float
+
+
+@dataclass
 class Match:
     """The training clip that is nearest to a sample.
 
     Attributes:
         name: The clip's path, with its range if it has one.
         file: A copy of the matching window, as a path in the run folder.
-        similarity: The cosine similarity of the two.
+        nearness: How near it is.
     """
 
     name: str
     file: str
-    similarity: float
+    nearness: Nearness
 
 
 @dataclass
@@ -145,8 +159,8 @@ class Scores:
     Attributes:
         key: A hash of everything besides the weights that the scores depend on.
         embedder: The model that gave the embeddings.
-        expected_similarity: How near real clips are to their nearest training clips, as the median over the held-out
-            clips. Without those it is the median over the training clips, each against those of other videos.
+        expected: How near real clips are to their nearest training clips, as the median over the held-out clips.
+            Without those it is the median over the training clips, each against those of other videos.
         notes: Sentences on where the work was bounded, and on figures that rest on few clips.
         unavailable: The reason why a score, or a part of it, is missing, by the score's name.
         models: The base model, and then the checkpoints in the order of their steps.
@@ -154,7 +168,7 @@ class Scores:
 
     key: str
     embedder: str
-    expected_similarity: float | None
+    expected: Nearness | None
     notes: list[str]
     unavailable: dict[str, str]
     models: list[ModelScores] = field(default_factory=list)
@@ -168,12 +182,14 @@ class Scores:
         """Return a model's headline figures. Every model has the same keys, with None for a figure that it lacks."""
         losses = list(model.losses.values())
         trained = [sample for sample in model.samples if sample.kind == "training" and sample.nearest]
+        nearest = [sample.nearest.nearness for sample in trained if sample.nearest]
         compared = [clip for clip in model.rises if clip.compared]
         return {
             "held_out_loss": None if None in losses else _mean(losses),
             "held_out_similarity": _mean(sample.held_out_similarity for sample in model.samples),
             "drift": _mean(sample.drift for sample in model.samples),
-            "training_similarity": _mean(sample.nearest and sample.nearest.similarity for sample in trained),
+            "training_similarity": _mean(nearness.similarity for nearness in nearest),
+            "training_correlation": _mean(nearness.correlation for nearness in nearest),
             "copied_share": _mean(self.is_copy(sample) for sample in trained) if model.step else None,
             "diversity": model.collapse.diversity if model.collapse else None,
             "caption_rise": _median(clip.caption_rise for clip in compared),
@@ -186,9 +202,14 @@ class Scores:
         The base model's sample counts because a training clip's first frame brings any model near to that clip.
         """
         before = self.base_sample(sample)
-        references = [self.expected_similarity, before.nearest.similarity if before and before.nearest else None]
-        expected = max((value for value in references if value is not None), default=1)
-        return sample.nearest is not None and sample.nearest.similarity > expected + _COPY_MARGIN * (1 - expected)
+        references = [self.expected, before.nearest.nearness if before and before.nearest else None]
+        if sample.nearest is None or not any(references):
+            return False
+        for measure, margin in _COPY_MARGINS.items():
+            expected = max(getattr(reference, measure) for reference in references if reference)
+            if getattr(sample.nearest.nearness, measure) > expected + margin * (1 - expected):
+                return True
+        return False
 
     def base_sample(self, sample: ScoredSample) -> ScoredSample | None:
         """Return the base model's sample from the same prompt and seed."""
@@ -204,7 +225,7 @@ class Scores:
             faults["learned"] = "Its held-out loss is not finite."
         elif own["held_out_loss"] and base["held_out_loss"] and own["held_out_loss"] >= base["held_out_loss"]:
             faults["learned"] = "Its held-out loss is no lower than the base model's."
-        if (drift := own["drift"] or 0) > MAX_DRIFT:
+        if (drift := own["drift"] or 0) > _MAX_DRIFT:
             faults["forgot"] = f"On unrelated prompts it has drifted {drift:.2f} from the base model."
         if (share := own["copied_share"] or 0) >= _COPIED_SHARE:
             faults["copied"] = f"{share:.0%} of its samples that were prompted as in training copy a training clip."
