@@ -6,8 +6,11 @@ import shutil
 import harness
 import vidtune
 from vidtune.data.sources.demo import demo_folder
-from vidtune.jobs import train
+from vidtune.jobs import evaluate, train
+from vidtune.launch.evaluating import DEFAULT_CLIPS, DEFAULT_SAMPLES
+from vidtune.launch.inference import without_training
 from vidtune.runs.claim import start_run
+from vidtune.runs.scores import SCORES_FILE, Scores
 
 SWAPPED_CAPTIONS = 4
 
@@ -16,12 +19,20 @@ def train_toy(kind, seed, folder, *overrides):
     """Train the demo with the fault `kind` in `folder`, and return the run. `seed` also picks the faulty clips."""
     place = folder / f"{kind}-{seed}"
     usual = [f"run.dir={place / 'run'}", f"train.seed={seed}", f"validation.seed={100 * seed}"]
-    usual += ["run.rehearse=false", "run.export=false", "memory.plan=false"]
+    usual += ["run.rehearse=false", "run.export=false", "memory.plan=false", "validation.enabled=false"]
     settings = [*usual, *KINDS[kind](place, random.Random(seed)), *overrides]
     config = vidtune.compose(*{text.partition("=")[0]: text for text in settings}.values())
     with start_run(config) as run:
         train.run(config)
     return run
+
+
+def score_toy(kind, run, embedder):
+    """Score the run's last checkpoint. Samples and clips that have no bearing on its fault are cut down."""
+    samples = 1 if kind == "swapped" else DEFAULT_SAMPLES
+    clips = 4 if kind in ("collapsed", "forgetful") else DEFAULT_CLIPS
+    evaluate.run(without_training(run.config), str(run.dir), [str(run.checkpoints[-1])], embedder, samples, clips)
+    return Scores.read(run.dir / SCORES_FILE)
 
 
 def swapped_clips(run):

@@ -126,6 +126,21 @@ VERBS = {
         ),
         ("speed.attention", "memory.stream_frozen", "memory.chunks", "memory.text_encoder", "memory.vae"),
     ),
+    "evaluate": VerbHelp(
+        "Score what a run learned, forgot and copied, beside its base model",
+        "Score each checkpoint of a run beside the base model, on the same seeds: what it has learned, what it has "
+        "forgotten, whether it copies its training clips, whether its samples have collapsed, and whether it listens "
+        "to its captions. It also names the captions that are likely wrong. The scores go into scores.json and "
+        "report.html in the run folder, and a checkpoint that has been scored is not scored again. It runs on one "
+        "GPU, and downloads a small image model for the embeddings.",
+        (
+            "vidtune evaluate runs/first",
+            "vidtune evaluate runs/first --best --samples 8 validation.inference_steps=20",
+            'vidtune evaluate runs/first --prompt "a kite rises" --embedder facebook/dinov2-base',
+            "vidtune evaluate runs/first data.holdout_path=unseen",
+        ),
+        ("validation.guidance", "validation.seed", "validation.size", "validation.frames", "data.holdout_path"),
+    ),
     "export": VerbHelp(
         "Write the weights of a run's checkpoint for diffusers or ComfyUI",
         "Write the weights of a run's checkpoint as a LoRA file, a diffusers pipeline or a ComfyUI file, and verify "

@@ -1,4 +1,4 @@
-"""The verbs that take a run folder: resume, sample, export and report.
+"""The verbs that take a run folder: resume, sample, evaluate, export and report.
 
 They read the config that the run saved, so later edits to conf/ do not affect them. `sample` also takes a base
 model in place of a run.
@@ -12,9 +12,10 @@ from vidtune.cli import config_verbs
 from vidtune.cli.help import verb_parser
 from vidtune.config.schema import DTYPES
 from vidtune.config.search import outside_dirs
-from vidtune.launch import exporting, sampling
+from vidtune.launch import evaluating, exporting, sampling
 from vidtune.launch.stored_run import config_to_resume
 from vidtune.reporting.report import Report
+from vidtune.runs.scores import DEFAULT_EMBEDDER
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
 
@@ -138,6 +139,67 @@ def _sample(options: argparse.Namespace) -> dict[str, Any]:
     )
 
 
+def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", type=absolute_path, help="a run folder, which stands for all of its checkpoints, or one checkpoint in it"
+    )
+    _add_checkpoint_flags(parser)
+    parser.add_argument(
+        "--embedder",
+        default=DEFAULT_EMBEDDER,
+        metavar="MODEL",
+        help="the image model that gives the embeddings, as a name on the hub or a folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--samples",
+        type=int,
+        default=evaluating.DEFAULT_SAMPLES,
+        metavar="N",
+        help="the number of videos that each model samples for held-out clips, for training clips and for unrelated "
+        "prompts (default: %(default)s of each)",
+    )
+    parser.add_argument(
+        "--clips",
+        type=int,
+        default=evaluating.DEFAULT_CLIPS,
+        metavar="N",
+        help="the largest number of training clips to search for copies and wrong captions (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--prompt",
+        dest="prompts",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a prompt that is unrelated to the data, on which forgetting is measured; may be repeated (default: "
+        "built-in prompts)",
+    )
+    parser.add_argument(
+        "--image",
+        dest="images",
+        action="append",
+        default=[],
+        type=absolute_path,
+        metavar="FILE",
+        help="a first frame that is unrelated to the data, which an image-to-video model needs in order to measure "
+        "forgetting; may be repeated",
+    )
+
+
+def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
+    return evaluating.evaluate(
+        options.run,
+        options.overrides,
+        best=options.best,
+        embedder=options.embedder,
+        samples=options.samples,
+        clips=options.clips,
+        prompts=options.prompts,
+        images=options.images,
+        config_dirs=options.config_dir,
+    )
+
+
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=absolute_path, help=f"{_CHECKPOINT_HELP}; several checkpoints are averaged")
     _add_checkpoint_flags(parser)
@@ -224,6 +286,7 @@ def _report(options: argparse.Namespace) -> dict[str, Any]:
 VERBS = {
     "resume": RunVerb(_add_resume_flags, _resume),
     "sample": RunVerb(_add_sample_flags, _sample),
+    "evaluate": RunVerb(_add_evaluate_flags, _evaluate),
     "export": RunVerb(_add_export_flags, _export),
     "report": RunVerb(_add_report_flags, _report),
 }

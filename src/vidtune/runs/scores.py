@@ -36,7 +36,7 @@ _COPIED_SHARE = 0.5
 # A checkpoint has stopped listening if a swap raises its loss by under this share of what it does for the base model.
 _MIN_RISE_KEPT = 0.1
 # A caption is likely wrong if swapping it raises the loss by under this share of the median over all clips.
-_MIN_RISE_OF_MEDIAN = 0.25
+_MIN_RISE_OF_MEDIAN = 0.1
 # Wrong captions are named only if swapping raises the loss of this share of the clips. Chance alone gives one half.
 _MIN_SHARE_RISING = 0.7
 

@@ -31,7 +31,7 @@ class Embedder:
     """
 
     def __init__(self, name: str, side: int) -> None:
-        self._folder = _find(name)
+        self._folder = find_model(name)
         try:
             settings = read_json(self._folder / _PREPROCESSOR_FILE)
             self._model, self._has_pooler = _load(self._folder)
@@ -62,7 +62,7 @@ class Embedder:
         return functional.normalize(pooled.flatten(1).float(), dim=1).cpu()
 
 
-def _find(name: str) -> Path:
+def find_model(name: str) -> Path:
     """Return the model's folder, and download it first if it is on the hub."""
     if Path(name).is_dir():
         return Path(name)
