@@ -4,15 +4,18 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import yaml
 from sampling_ranks import sample_here, sample_on_ranks
 
 import vidtune
 from vidtune.data import video
 from vidtune.evaluation.pipeline import StockPipeline
 from vidtune.evaluation.requests import plan_requests
-from vidtune.jobs import plan
+from vidtune.jobs import plan, train
+from vidtune.launch.stored_run import config_to_resume
 from vidtune.models.factory import open_adapter
 from vidtune.runs import records
+from vidtune.runs.claim import start_run
 from vidtune.utils.modules import relative_error
 
 pytestmark = pytest.mark.slow
@@ -76,6 +79,27 @@ def test_training_rehearses_and_makes_the_videos_of_the_diffusers_pipeline(jobs,
     assert settings_in(again) == [(5, *rest) for _, *rest in WANTED]
     assert sample_here([run.dir, "--no-base", "--prompt=a cat"], jobs.folder / "other").error is None
     assert settings_in(records.SampleIndex.open(jobs.folder / "other").videos) == [(9, 32, 32, 20, 2, 4.0, "grey")]
+
+
+@pytest.mark.exhaustive
+def test_a_resumed_run_keeps_the_settings_and_an_older_run_keeps_its_flags_as_text(jobs):
+    def resumed(run, steps):
+        config = config_to_resume(run.dir, [f"train.steps={steps}"], [])
+        with start_run(config):
+            train.run(config)
+        return records.sample_records(run.dir)[-1]
+
+    run = jobs.train("wan_t2v", prompt_file(jobs), *DEFAULTS, "select=lora", "run.export=false")
+    (jobs.folder / "prompts.txt").unlink()
+    samples = resumed(run, 3)
+    assert (samples.step, settings_in(samples.videos)) == (3, WANTED)
+
+    # Earlier releases stored each line of the file whole.
+    stored = yaml.safe_load(run.config_file.read_text())
+    del stored["validation"]["prompt_settings"]
+    stored["validation"]["prompts"] = ["# a comment", "a kite --w wide"]
+    run.config_file.write_text(yaml.safe_dump(stored))
+    assert [(one.prompt, one.width) for one in resumed(run, 4).videos] == [("# a comment", 32), ("a kite --w wide", 32)]
 
 
 def test_a_prompts_image_is_its_first_frame(jobs):

@@ -176,7 +176,8 @@ def _resolve_holdout(data: DataConfig) -> None:
         is_inside = dataset.source == "folder" and Path(data.holdout_path).is_relative_to(str(dataset.path))
         if is_inside or data.holdout_path == dataset.path:
             raise UserError(
-                f"data.holdout_path={data.holdout_path} is part of {dataset.path}, which trains. Move it out."
+                f"data.holdout_path={data.holdout_path} is part of {dataset.path}, which trains. Move it out. "
+                "A subfolder called val or validation is held out without this key."
             )
 
 

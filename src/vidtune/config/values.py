@@ -9,8 +9,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vidtune.config.mistakes import check_value
-from vidtune.config.schema import Config
+from vidtune.config.mistakes import check_value, split_optional
+from vidtune.config.schema import KEYS, Config
 from vidtune.config.yaml_files import read_yaml_values
 from vidtune.errors import UserError
 
@@ -28,7 +28,17 @@ def from_values(values: dict[str, Any]) -> Config:
         check_value("", escaped)
         raise UserError(f"{error.full_key or 'The config'} has no valid value. Give it one.") from error
     assert isinstance(config, Config)
+    for key, spec in KEYS.items():
+        # OmegaConf takes any whole number but 0 for true.
+        if split_optional(spec.type)[0] is bool and type(value := _value_at(values, key)) is int:
+            check_value(key, value)
     return config
+
+
+def _value_at(values: Any, key: str) -> Any:
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
 
 
 def to_yaml(config: Config) -> str:

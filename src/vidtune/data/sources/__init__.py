@@ -1,8 +1,11 @@
 """The dataset layouts that vidtune reads. A source only lists its clips: it opens no video, and decides no order.
 
 `open_source` picks the module for a layout: `folder`, `manifest`, `trainer_configs`, `webvid`, `tar_shards` or `demo`.
-They share `entry` (what a listing is made of), `tables` (CSV, JSON and Parquet files) and `own_output` (what vidtune
-wrote, which is never listed). `folder_names`, `splits` and `side_files` tell what the names in a folder mean.
+They share `entry` (what a listing is made of) and `own_output` (what vidtune wrote, which is never listed).
+
+- For folders, `folder_names`, `splits` and `side_files` tell what the names in them mean.
+- For manifests, `tables` reads the file, `columns` finds the paths and captions, and `locator` finds the clips.
+  `conventions` reads the other columns, with `ranges`, `crops` and `cells`. `webvid_index` finds WebVid's videos.
 """
 
 import dataclasses
@@ -22,6 +25,9 @@ from vidtune.errors import UserError
 from vidtune.utils.text import Decoder
 
 __all__ = ["DatasetEntry", "Decoder", "Listing", "TarShards", "open_source"]
+
+# The keys of `data` that only a manifest uses.
+_MANIFEST_KEYS = ("root", "path_column", "range_unit")
 
 
 def open_source(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
@@ -85,7 +91,7 @@ def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
             unlisted, where = unlisted_videos(path, listing), str(manifest)
             listing = apply_splits(listing, splits)
     if listing is None:
-        refuse_keys(config, ("root", "path_column"), f"{path} holds no manifest")
+        refuse_keys(config, _MANIFEST_KEYS, f"{path} holds no manifest")
         listing = read_folder(path, config, decoder)
     elif unlisted:
         notices.append(f"{len(unlisted)} videos are not in {where} and are left out, such as {unlisted[0]}.")
@@ -126,10 +132,10 @@ def _open_webvid(path: Path, config: DataConfig, decoder: Decoder) -> Listing | 
 
     # video2dataset's output is looked for first, because its input CSV often lies beside it.
     if path.is_dir() and (shards := shards_in(path, depth=2)):
-        refuse_keys(config, ("root", "path_column"), f"{path} holds tar shards")
+        refuse_keys(config, _MANIFEST_KEYS, f"{path} holds tar shards")
         return TarShards(f"WebVid shards in {path}", shards)
     if any(path.glob("[0-9]*/[0-9]*.json")):
-        refuse_keys(config, ("root", "path_column"), f"{path} holds video2dataset's files")
+        refuse_keys(config, _MANIFEST_KEYS, f"{path} holds video2dataset's files")
         return read_folder(path, config, decoder)
     if listing := _read_if_webvid(path, config, decoder):
         return listing

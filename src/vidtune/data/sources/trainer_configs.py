@@ -127,7 +127,7 @@ class _Dataset:
             raise UserError(f"{self.where} needs exactly one of {', '.join(_MUSUBI_SOURCES)}. Or use data=folder.")
         source = self._path(keys[0])
         if suffixes := _MUSUBI_SOURCES[keys[0]]:
-            refuse_keys(self.config, ("path_column",), f"{self.where} names a folder")
+            refuse_keys(self.config, ("path_column", "range_unit"), f"{self.where} names a folder")
             config = dataclasses.replace(self.config, caption_suffix=self._text("caption_extension") or None)
             return read_folder(source, config, self.decoder, only=suffixes)
         return read_manifest(source, self.config, self.decoder)
@@ -135,7 +135,7 @@ class _Dataset:
     def list_diffusion_pipe(self) -> Listing:
         """List a folder by its captions.json or its caption files, and put the prefix before each caption."""
         folder = self._path("path")
-        refuse_keys(self.config, ("path_column",), f"{self.where} names a folder")
+        refuse_keys(self.config, ("path_column", "range_unit"), f"{self.where} names a folder")
         listing = read_folder(folder, self.config, self.decoder, only=MEDIA_SUFFIXES)
         entries: list[DatasetEntry] = list(listing.entries)
         if (folder / "captions.json").is_file():
