@@ -226,7 +226,7 @@ class ScoringJob:
                 raise UserError(f"{error} {_MEMORY_ADVICE}") from error
 
     def _store_videos(self, latents: dict[int, Latents], model: ModelScores) -> None:
-        """Decode the samples into the run folder, and list them in `model`."""
+        """Decode the samples into the run folder, and list them in `model`. Those that are not finite are left out."""
         for index, pixels in self._sampler.decode(latents.items()):
             record = self._inputs.requests[index].video
             path = self._folder / step_name(model.step) / record.file
@@ -239,13 +239,12 @@ class ScoringJob:
         for failure in self._sampler.failures():
             if NOT_FINITE not in failure:
                 raise UserError(f"{failure} {_MEMORY_ADVICE}")
-            model.not_finite += 1
 
-    def _check_for_collapse(self, model: ModelScores, scores: Scores | None) -> Collapse | None:
+    def _check_for_collapse(self, model: ModelScores, scores: Scores | None) -> Collapse:
         """Check the samples of the data's own prompts, if there are any. The base model is given no `scores`."""
+        if len(model.samples) < len(self._inputs.requests):
+            return Collapse({}, None, finite=False)
         samples = [sample for sample in model.samples if sample.kind != "unrelated"] or model.samples
-        if not samples:
-            return None
         videos = [VideoStats.of_file(self._run_dir / sample.file) for sample in samples]
         if scores is None:
             return check_videos(videos, videos, self._real_clips)

@@ -48,7 +48,7 @@ def score_rows(scores: Scores, models: Sequence[ModelScores]) -> list[Row]:
 
     for key, (score, label, form) in _FIGURES.items():
         if key == "diversity":
-            add(score, "samples", [model.collapse_fault or "healthy" for model in models])
+            add(score, "samples", [model.collapse.fault or "healthy" for model in models])
         if any(scores.figures(model)[key] is not None for model in scores.models):
             add(score, label, ["–" if own[key] is None else form.format(own[key]) for own in figures])
     return rows

@@ -102,14 +102,18 @@ class Collapse:
             towards the first of these that applies.
         diversity: How much the videos differ from each other, as a multiple of the same figure for the base model or
             for the real clips, whichever is lower. It is None if there is only one video.
+        finite: False if some videos could not be made at all, because their pixels were not finite.
     """
 
     shares: dict[str, float]
     diversity: float | None
+    finite: bool = True
 
     @property
     def fault(self) -> str | None:
         """Words that complete "the samples are", such as "black", or None if the samples have not collapsed."""
+        if not self.finite:
+            return "not finite"
         if sum(self.shares.values()) >= _COLLAPSED_SHARE:
             return " or ".join(word for name, word in _FAULTS.items() if self.shares.get(name))
         if self.diversity is not None and self.diversity < _MIN_DIVERSITY:

@@ -124,8 +124,7 @@ class ModelScores:
         losses: Each held-out clip's loss by the clip's id, or None where it was not finite.
         rises: The effect of swapped captions and first frames on each clip.
         samples: The sample videos. One whose pixels were not finite is left out.
-        not_finite: The number of those.
-        collapse: The result of the checks for collapse, or None if there was no sample to check.
+        collapse: The result of the checks for collapse.
     """
 
     step: int
@@ -134,8 +133,7 @@ class ModelScores:
     losses: dict[str, float | None] = field(default_factory=dict)
     rises: list[ClipRise] = field(default_factory=list)
     samples: list[ScoredSample] = field(default_factory=list)
-    not_finite: int = 0
-    collapse: Collapse | None = None
+    collapse: Collapse = field(default_factory=lambda: Collapse({}, None))
 
     @property
     def name(self) -> str:
@@ -143,13 +141,6 @@ class ModelScores:
         if not self.step:
             return "base model"
         return f"step {self.step}" + (" (EMA)" if self.weights == "ema" else "")
-
-    @property
-    def collapse_fault(self) -> str | None:
-        """Words that complete "the samples are", or None if they have not collapsed."""
-        if self.not_finite:
-            return "not finite"
-        return self.collapse.fault if self.collapse else None
 
 
 @dataclass
@@ -191,7 +182,7 @@ class Scores:
             "training_similarity": _mean(nearness.similarity for nearness in nearest),
             "training_correlation": _mean(nearness.correlation for nearness in nearest),
             "copied_share": _mean(self.is_copy(sample) for sample in trained) if model.step else None,
-            "diversity": model.collapse.diversity if model.collapse else None,
+            "diversity": model.collapse.diversity,
             "caption_rise": _median(clip.caption_rise for clip in compared),
             "image_rise": _median(clip.image_rise for clip in compared),
         }
@@ -229,8 +220,8 @@ class Scores:
             faults["forgot"] = f"On unrelated prompts it has drifted {drift:.2f} from the base model."
         if (share := own["copied_share"] or 0) >= _COPIED_SHARE:
             faults["copied"] = f"{share:.0%} of its samples that were prompted as in training copy a training clip."
-        if model.collapse_fault:
-            faults["collapsed"] = f"Its samples are {model.collapse_fault}."
+        if model.collapse.fault:
+            faults["collapsed"] = f"Its samples are {model.collapse.fault}."
         ignored = []
         for key, word in (("caption_rise", "caption"), ("image_rise", "first frame")):
             rise = own[key]
