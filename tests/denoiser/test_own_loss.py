@@ -14,6 +14,9 @@ from vidtune.config.schema import ObjectiveConfig
 from vidtune.denoiser.batch import noised_sample
 from vidtune.denoiser.loss import Huber, LossBatch
 from vidtune.objectives import TimestepSampler
+from vidtune.planning.plan import machine_for
+from vidtune.planning.planner import Planner
+from vidtune.utils.tensor_files import read_shards
 
 ALIGNED = "loss.name=my_method.AlignedLoss"
 BUCKET = vidtune.Bucket(9, 32, 32)
@@ -168,3 +171,43 @@ def test_added_layers_train_and_are_exported_with_the_ema(jobs, select):
             assert not torch.equal(tensor, weights[f"added_layers.{owner}.{name}"])
     assert run.result["trainable_parameters"] == sum(tensor.numel() for tensor in weights.values())
     assert "layers/adapter.safetensors" in (run.export_dir / "README.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_the_plan_counts_added_layers_and_their_activations():
+    def planned(*settings):
+        config = vidtune.compose("model=wan1_3b", "select=lora", "data.frames=9", "hardware.gpu=h100", *settings)
+        planner = Planner.open(config, machine_for(config))
+        activations = max(segment.activations for segment in planner.trace(config).segments)
+        return planner.sizes(config).all.trainable // 4, activations
+
+    width, blocks = 1536, 30
+    plain, plain_activations = planned()
+    added, activations = planned(ALIGNED, "loss.options.student=10", "model.adapter=own_code.Bottlenecks")
+    assert added - plain == 2 * (width + 1) * width + blocks * (2 * 4 * width + 4)
+    assert activations > plain_activations
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "wan_t2v precision=bf16_pure",
+        "wan_t2v precision=fp16 select=lora",
+        "wan_t2v precision=nf4 select=lora",
+        "cogvideox_t2v memory.step_in_backward=true train.batch_size=1 optim.max_grad_norm=0",
+    ],
+)
+def test_a_loss_s_layers_train_in_every_precision(jobs, settings):
+    config = jobs.config(*settings.split(), ALIGNED, "validation.enabled=false", "checkpoint.every_steps=1")
+    run = jobs.witnessed(config)
+    first, last = (read_shards(folder, "weights")["added_layers.loss.projector.2.weight"] for folder in run.checkpoints)
+    assert not torch.equal(first, last)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("miniature", ["easyanimate_v3_inpaint", "wan_ti2v_image", "svd_i2v"])
+def test_the_default_loss_of_each_clip_adds_up_to_the_family_s_own(jobs, miniature):
+    common = ("train.steps=1", "train.micro_batch=2", "validation.enabled=false", "run.export=false")
+    default, own = (jobs.train(miniature, *common, f"loss.name={name}") for name in ("default", "own_code.DefaultLoss"))
+    assert steps_of(own, "loss", "grad_norm")[0] == pytest.approx(steps_of(default, "loss", "grad_norm")[0], rel=1e-4)

@@ -27,6 +27,11 @@ class SameLoss(vidtune.Loss):
         return batch.mean((prediction - target).square()) * terms["one"], terms
 
 
+class DefaultLoss(vidtune.Loss):
+    def forward(self, prediction, target, batch):
+        return batch.default_loss()
+
+
 class FaultyLoss(vidtune.Loss):
     def __init__(self, adapter, fault: str):
         super().__init__(adapter)
