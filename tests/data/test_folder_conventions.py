@@ -72,6 +72,21 @@ def test_split_folders_are_followed_with_one_manifest_or_with_one_each(tmp_path,
     assert "a test split" in notices and "are not in" not in notices
 
 
+def test_a_metadata_file_follows_the_split_folders_and_a_list_of_test_clips_does_not(tmp_path):
+    rows = "video,caption\ntrain/a.mp4,a kite\ntest/a.mp4,a gull"
+    make(tmp_path, ["train/a.mp4", "test/a.mp4", f"metadata.csv={rows}", f"chosen.csv={rows}"])
+    for name, count in (("metadata.csv", 1), ("chosen.csv", 2)):
+        assert (
+            len(open_source(DataConfig("manifest", str(tmp_path / name), cache=False), Decoder(None)).entries) == count
+        )
+
+
+def test_videos_outside_the_split_folders_are_named_unless_a_split_lists_them(tmp_path):
+    files = ["videos/a.mp4", "videos/b.mp4", "train/metadata.csv=video,caption\n../videos/a.mp4,a kite"]
+    found, notices = listing_of(tmp_path, files)
+    assert len(found) == 1 and "1 videos are not in any split" in notices and "b.mp4" in notices
+
+
 @pytest.mark.parametrize(
     ("wanted", "notice"),
     [

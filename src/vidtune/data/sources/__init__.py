@@ -77,9 +77,9 @@ def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     listing = None
     if _has_a_manifest_for_each_split(path, manifest, splits):
         listing = join_splits(splits, functools.partial(_open_split, config=config, decoder=decoder))
-        # Each folder has given its own notice.
-        unlisted = [video for video in videos_under(path) if not nearest_folder(video, splits)]
-        where = "a split's folder"
+        # Each split's folder has given its own notice.
+        outside = [video for video in videos_under(path) if not nearest_folder(video, splits)]
+        unlisted, where = unlisted_videos(outside, listing), "any split"
     elif manifest:
         if listing := _read_if_webvid(manifest, config, decoder):
             return listing
@@ -88,7 +88,7 @@ def _open_folder(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
         except NotAManifest:
             notices.append(f"{manifest} is not used: it has no column of paths. Name one with data.path_column.")
         else:
-            unlisted, where = unlisted_videos(path, listing), str(manifest)
+            unlisted, where = unlisted_videos(videos_under(path), listing), str(manifest)
             listing = apply_splits(listing, splits)
     if listing is None:
         refuse_keys(config, _MANIFEST_KEYS, f"{path} holds no manifest")
@@ -114,8 +114,10 @@ def _open_split(folder: Path, config: DataConfig, decoder: Decoder) -> Listing:
 def _open_manifest(path: Path, config: DataConfig, decoder: Decoder) -> Listing:
     """List the clips in a manifest or a trainer's dataset config. `path` is the file, or the folder that holds it."""
     manifest = find_manifest(path, any_name=True) if path.is_dir() else path
-    splits = top_level_splits(path) if config.conventions and path.is_dir() else {}
-    if _has_a_manifest_for_each_split(path, manifest, splits):
+    folder = path if path.is_dir() else path.parent
+    # A metadata.csv describes its whole folder. A file such as test.csv is chosen for the very clips that it lists.
+    splits = top_level_splits(folder) if config.conventions and (path == folder or path.stem == "metadata") else {}
+    if _has_a_manifest_for_each_split(folder, manifest, splits):
         return join_splits(splits, functools.partial(_open_split, config=config, decoder=decoder))
     if manifest is None:
         raise UserError(

@@ -165,10 +165,12 @@ def count_media(root: Path) -> int:
     return sum(Path(name).suffix.lower() in MEDIA_SUFFIXES for _, names in walk(root) for name in names)
 
 
-def unlisted_videos(root: Path, listing: Listing) -> list[Path]:
-    """Return the videos under `root` that are not in a manifest's listing."""
+def unlisted_videos(videos: list[Path], listing: Listing) -> list[Path]:
+    """Return those of `videos` that are not in a manifest's listing."""
+    if not videos:
+        return []
     listed = {os.path.realpath(str(entry.path)) for entry in itertools.chain(listing.entries, listing.absent)}
-    return [path for path in videos_under(root) if os.path.realpath(path) not in listed]
+    return [path for path in videos if os.path.realpath(path) not in listed]
 
 
 def videos_under(root: Path) -> list[Path]:

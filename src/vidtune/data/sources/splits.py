@@ -1,6 +1,7 @@
 """Split folders whose clips are listed by manifests, as in Hugging Face's videofolder layout."""
 
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -9,15 +10,20 @@ from vidtune.data.sources.concatenate import concatenate
 from vidtune.data.sources.entry import Listing
 from vidtune.data.sources.folder import count_media
 from vidtune.data.sources.folder_names import TRAINING_ON_TESTS, Split, nearest_folder, split_folders, split_notices
-from vidtune.data.video import MEDIA_SUFFIXES
 from vidtune.errors import UserError
 
 
 def top_level_splits(root: Path) -> dict[Path, Split]:
-    """Return the split folders in `root`, or in its data/ folder, where the Hugging Face hub often has them."""
-    places = [place for place in (root, root / "data") if place.is_dir()]
-    children = (child for place in places for child in sorted(place.iterdir()) if not child.name.startswith("."))
-    return split_folders([child for child in children if child.suffix.lower() not in MEDIA_SUFFIXES and child.is_dir()])
+    """Return the split folders in `root`, or in its data/ folder, where the Hugging Face hub often has them.
+
+    A validation or test folder counts only if it has clips, since a project's own test/ folder has none.
+    """
+    children = []
+    for place in filter(Path.is_dir, (root, root / "data")):
+        with os.scandir(place) as entries:  # A dataset's folder may have millions of files.
+            children += [Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    splits = split_folders(sorted(children))
+    return {folder: split for folder, split in splits.items() if split == "train" or count_media(folder)}
 
 
 def join_splits(splits: dict[Path, Split], open_folder: Callable[[Path], Listing]) -> Listing:
@@ -27,13 +33,13 @@ def join_splits(splits: dict[Path, Split], open_folder: Callable[[Path], Listing
     for folder, split in splits.items():
         if split == "train":
             listings.append(open_folder(folder))
-        elif files := count_media(folder):
-            counts[folder] = files
-            if split == "validation":
-                listing = open_folder(folder)
-                entries = [dataclasses.replace(entry, split="held_out") for entry in listing.entries]
-                listings.append(dataclasses.replace(listing, entries=entries))
-                counts[folder] = len(entries)
+        elif split == "test":
+            counts[folder] = count_media(folder)
+        else:
+            listing = open_folder(folder)
+            entries = [dataclasses.replace(entry, split="held_out") for entry in listing.entries]
+            listings.append(dataclasses.replace(listing, entries=entries))
+            counts[folder] = len(entries)
     layout = " and ".join(listing.layout for listing in listings)
     return concatenate(layout, listings, split_notices(counts, splits))
 
