@@ -149,8 +149,8 @@ def group_seeds(runs: Iterable[RunSummary], kind: type[Group]) -> list[Group]:
 def _check_for_collapse(run: RunSummary) -> tuple[str | None, bool]:
     """Return what is wrong with a run's latest samples, if anything, and whether its last step was checked."""
     scored = run.final_scores
-    if scored and scored.collapse_fault:
-        return scored.collapse_fault, True
+    if scored and scored.collapse.fault:
+        return scored.collapse.fault, True
     check = latest_check(run)  # For a run that recorded no checks, this decodes its videos.
     sampled_last_step = bool(run.samples) and run.samples[-1].step == run.result.get("step")
     return check.fault if check else None, bool(check and sampled_last_step) or bool(scored and scored.collapse)

@@ -27,7 +27,7 @@ DEFAULT_EMBEDDER = "facebook/dinov2-small"
 SCORE_NAMES = ("learned", "forgot", "copied", "collapsed", "listens")
 
 # A checkpoint has forgotten if its samples of unrelated prompts are this far from the base model's, in cosine distance.
-_MAX_DRIFT = 0.4
+_MAX_DRIFT = 0.32
 # A sample is a copy if it has closed this share of the gap between what is to be expected and an identical video, by
 # either measure of `Nearness`.
 _COPY_MARGINS = {"similarity": 0.5, "correlation": 0.9}
