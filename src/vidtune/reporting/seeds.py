@@ -153,7 +153,7 @@ def _check_for_collapse(run: RunSummary) -> tuple[str | None, bool]:
         return scored.collapse.fault, True
     check = latest_check(run)  # For a run that recorded no checks, this decodes its videos.
     sampled_last_step = bool(run.samples) and run.samples[-1].step == run.result.get("step")
-    return check.fault if check else None, bool(check and sampled_last_step) or bool(scored and scored.collapse)
+    return check.fault if check else None, bool(check and sampled_last_step) or scored is not None
 
 
 def _names_without_seed(run: RunSummary) -> set[str]:
