@@ -11,6 +11,7 @@ import pytest
 import vidtune
 from vidtune.jobs import data as data_job
 
+pytestmark = pytest.mark.slow
 CASES = Path(__file__).parent / "cases"
 RED, GREEN, BLUE = (f"a square crosses a {color} field" for color in ("red", "green", "blue"))
 
@@ -26,7 +27,6 @@ def report(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manifest", "expected"),
     [
@@ -94,7 +94,6 @@ def test_a_doubtful_manifest_is_refused_until_its_columns_are_named(report, mani
     assert [(Path(clip["path"]).name, clip["caption"]) for clip in clips if clip["bucket"]] == expected
 
 
-@pytest.mark.slow
 def test_files_that_are_already_cut_train_whole(report, tmp_path):
     shutil.copy(CASES / "already-cut" / "reel_7.mp4", tmp_path / "000017.mp4")
     (tmp_path / "miradata.csv").write_text(
@@ -106,7 +105,6 @@ def test_files_that_are_already_cut_train_whole(report, tmp_path):
     assert [(clip["skipped"], clip["start"], clip["end"]) for clip in clips] == [(None, None, None)] * 2
 
 
-@pytest.mark.slow
 def test_taichis_frames_and_box_follow_a_download_of_another_rate_and_size(report, tmp_path):
     shutil.copy(CASES / "frame-ranges" / "reel.mp4", tmp_path)
     (tmp_path / "whole.csv").write_text("video\nreel.mp4\n")
@@ -121,7 +119,6 @@ def test_taichis_frames_and_box_follow_a_download_of_another_rate_and_size(repor
     assert clip["crop"] == {"x": width // 2, "y": 0, "width": width // 2, "height": height}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "unused"), [("wan1_3b", "columns Score, motion_bucket_id are"), ("svd", "column Score is")]
 )

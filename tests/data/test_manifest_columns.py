@@ -60,6 +60,7 @@ def read(tmp_path):
         ("start_time,last_modified", "2,2024-06-01", [Span(2, None)]),
         ("first_frame_score,last_frame_score,start_image,end_image", "1,2,,", [None]),
         ("timestamp", "2024-06-01 12:00:00", [None]),
+        ("frames,seconds,time", '"1,200","4,5","0:00:02,500"', [None]),
         ("frame,seconds,duration", "48,2,2", [None]),
         ("start_frame,end_frame", "1.png,2.png", [None]),
     ],
@@ -175,6 +176,7 @@ def test_splits_and_repeats(read, first):
     assert any("2 of its rows are left out" in notice for notice in listing.notices)
 
 
+@pytest.mark.slow
 def test_a_table_of_ids_keeps_its_rows_together_across_the_blocks_that_it_is_read_in(read):
     ids = {10: "a", 1500: "b", 2990: "a"}
     rows = (f"{ids.get(n, n)},{n} {'kite ' * 200},{'val' if n == 1500 else 'train'},{n},{n}.5\n" for n in range(3000))

@@ -34,7 +34,7 @@ _LENGTHS = {"frames": ("num_frames", "n_frames", "frame_count", "length"), "time
 
 # The word "start" or "end" in a name that has no separators, such as STARTTIME.
 _JOINED_EDGE = re.compile(r"(?<![a-z])(?:start|end)(?=time|frame|sec|ms)|(?:(?<=time)|(?<=frame))(?:start|end)")
-_TIMESTAMP = re.compile(r"(?:(\d+):)?(\d+):(\d\d?(?:[.,]\d+)?)")
+_TIMESTAMP = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d?(?:[.,]\d+)?)")
 _INNERMOST_BRACKETS = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _BETWEEN_TIMES = re.compile(r"(?<=[\ds])\s*(?:-->|->|-|–|~|to)\s*(?=\d)|[\s;]+")
 # Whole numbers of no stated unit are seconds if a typical range would be too few frames to train on. They are compared
@@ -79,7 +79,7 @@ class RangeColumns:
         """
         try:
             return [self._span(start, end, row) for start, end in self._edges(row)]
-        except (ValueError, ZeroDivisionError) as error:
+        except ValueError as error:
             cells = " and ".join(quoted(row[index]) for index in self.columns)
             raise ValueError(
                 f"its range in {self.names} cannot be read from {cells}. Write seconds, H:MM:SS.mmm or frame numbers, "
@@ -95,7 +95,7 @@ class RangeColumns:
         return [] if is_blank(start) and (is_blank(end) or self.length is not None) else [(start, end)]
 
     def _span(self, first: object, second: object, row: Sequence[Any]) -> Span:
-        per_second = _MILLISECONDS if self.unit == "milliseconds" else None
+        per_second: float | None = _MILLISECONDS if self.unit == "milliseconds" else None
         if self.fps is not None and not is_blank(row[self.fps]):
             per_second = number_in(row[self.fps])
 
@@ -125,7 +125,7 @@ def find_ranges(table: Table, config: DataConfig, manifest: Path, in_seconds: bo
     """
     chosen = config.range_unit
     found = [*_columns_of_edges(table), *_columns_of_pairs(table)]
-    if chosen and not found:
+    if chosen and not found and config.path != config.holdout_path:
         raise UserError(f"data.range_unit={chosen} has no effect: {manifest} has no columns of ranges. Remove it.")
     if chosen == "ignore" or not found:
         return []
@@ -279,7 +279,11 @@ def _pairs_in(cell: object) -> list[tuple[Any, Any]]:
     if is_blank(cell):
         return []
     if isinstance(cell, str):
-        items: list[Any] = [_split_pair(text) for text in _INNERMOST_BRACKETS.findall(cell) or [cell]]
+        bracketed = _INNERMOST_BRACKETS.findall(cell)
+        # Without brackets, a comma or a space may be part of one number, as in 4,5 or 1 200 or 0:00:02,500.
+        if not bracketed and (_timestamp_in(cell) is not None or not re.search("[-–~:]|to", cell)):
+            raise ValueError(cell)
+        items: list[Any] = [_split_pair(text) for text in bracketed or [cell]]
     else:
         items = cell if isinstance(cell, list) and isinstance(cell[0], list | dict) else [cell]
     pairs = []

@@ -158,7 +158,7 @@ def _join(index: pa.Table, root: Path, tables: list[Path], of_webvid: bool) -> _
     id_hashes = _hash_column(index.column(ID))
     nearest = np.searchsorted(videos.stem_hashes, id_hashes).clip(max=video_count - 1)
     has_video = videos.stem_hashes[nearest] == id_hashes
-    unlisted = video_count - np.count_nonzero(np.bincount(nearest[has_video]))
+    unlisted = video_count - int(np.count_nonzero(np.bincount(nearest[has_video])))
 
     if len(tables) > 1:
         # The 10M file repeats the 2M one, and people keep both. Only the first of the rows that agree is kept.
