@@ -14,7 +14,6 @@ import contextlib
 import gc
 import importlib
 import json
-import logging
 import os
 import signal
 import sys
@@ -31,15 +30,9 @@ from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.files import read_json, write_text
+from vidtune.utils.import_warnings import quiet_import_warnings
 from vidtune.utils.signals import RESUMABLE, Interrupted, stop_signals
 from vidtune.utils.streams import protect_standard_streams
-
-_NOISY_LOGGERS = (
-    # Importing torchao, which diffusers does if it is installed, makes these warn about kernels for other GPUs.
-    *("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"),
-    # On some CPUs, importing bitsandbytes asks the hub for a kernel that training does not use. Offline, these warn.
-    *("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"),
-)
 
 
 def main(job_folder: Path) -> int:
@@ -89,8 +82,7 @@ def _run_job(job_folder: Path) -> None:
     # Under an outside launcher, each parent has one worker and knows it as process 0.
     index = 0 if cluster.under_launcher() else int(os.environ.get("RANK", "0"))
     activity.keep_in(job_folder, index)
-    for name in _NOISY_LOGGERS:
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    quiet_import_warnings()
 
     sys.path += request["import_dirs"]
     job = importlib.import_module(f"vidtune.jobs.{request['verb']}")

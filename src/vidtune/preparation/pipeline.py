@@ -18,6 +18,7 @@ from vidtune.preparation.options import DEFAULT_CLIP_SECONDS, DEFAULT_SIZE, Opti
 from vidtune.preparation.review import ReviewPage
 from vidtune.preparation.state import State, locked
 from vidtune.utils import console
+from vidtune.utils.import_warnings import quiet_import_warnings
 
 _MAX_FILES_NAMED = 20
 
@@ -67,6 +68,7 @@ def _open_captioner(name: str, model: str | None) -> Captioner:
         from vidtune.preparation.endpoint_captioner import EndpointCaptioner
 
         return EndpointCaptioner(name, model)
+    quiet_import_warnings()
     from vidtune.preparation.local_captioner import LocalCaptioner
 
     return LocalCaptioner(name)
