@@ -211,3 +211,11 @@ def test_the_default_loss_of_each_clip_adds_up_to_the_family_s_own(jobs, miniatu
     common = ("train.steps=1", "train.micro_batch=2", "validation.enabled=false", "run.export=false")
     default, own = (jobs.train(miniature, *common, f"loss.name={name}") for name in ("default", "own_code.DefaultLoss"))
     assert steps_of(own, "loss", "grad_norm")[0] == pytest.approx(steps_of(default, "loss", "grad_norm")[0], rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_resume_that_would_drop_a_loss_s_layers_is_refused_at_once(jobs, monkeypatch):
+    run = jobs.train("wan_t2v", ALIGNED, "validation.enabled=false", "run.export=false")
+    monkeypatch.delattr("vidtune.jobs.train.TrainingJob.precompute")
+    with pytest.raises(vidtune.UserError, match=r"added_layers\.loss\.projector\.0\.bias differs"):
+        jobs.train("wan_t2v", f"run.dir={run.dir}", "train.steps=3")

@@ -4,10 +4,13 @@ import dataclasses
 import math
 from pathlib import Path
 
+from torch import nn
+
 from vidtune.checkpoint.format import EMA, OPTIMIZER, OWN_STATE, WEIGHTS, BaseModel, Checkpoint, newest_checkpoint
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.data.datasets import Datasets
 from vidtune.data.fingerprint import fingerprint_names
+from vidtune.denoiser.added_layers import is_added, state_of
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.loading.loras.merged import MergedLoraParts
@@ -97,6 +100,17 @@ def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, fingerpr
                 "Restore it to resume the run, or choose another run.dir."
             )
     console.warn("the dataset has changed since the checkpoint, so clips come in a new order from here on.")
+
+
+def require_same_added_layers(checkpoint: Checkpoint, model: nn.Module) -> None:
+    """Refuse a loss or an adapter that adds other trainable layers to `model` than those in the checkpoint."""
+    stored = {name: shape for name, shape in checkpoint.tensors(WEIGHTS).shapes.items() if is_added(name)}
+    made = {name: tuple(tensor.shape) for name, tensor in state_of(model).items() if tensor.requires_grad}
+    if differing := stored.items() ^ made.items():
+        raise UserError(
+            f"The loss and the adapter do not add the layers that {checkpoint.folder} trained: {min(differing)[0]} "
+            "differs.\nRestore loss.name, loss.options and their code to resume the run, or choose another run.dir."
+        )
 
 
 def record_resume(run: Run, config: Config, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """`Metric`, the interface of a measure of the sample videos, and the code that applies a run's metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,11 @@ class Metric(Stateful, ABC):
         """
 
 
-def measure_samples(metrics: Iterable[Metric], folder: Path) -> dict[str, float]:
-    """Apply the metrics to the sample videos in `folder`, and return their figures under the names that are logged."""
-    metrics = list(metrics)
+def measure_samples(metrics: Sequence[Metric], folder: Path, taken: Container[str] = ()) -> dict[str, float]:
+    """Apply the metrics to the sample videos in `folder`, and return their figures under the names that are logged.
+
+    `taken` holds the names that the step's line has already.
+    """
     if not metrics:
         return {}
     requests = SampleIndex.open(folder).videos
@@ -49,8 +51,8 @@ def measure_samples(metrics: Iterable[Metric], folder: Path) -> dict[str, float]
         with torch.no_grad():
             returned = metric(videos, requests)
         for name, value in _as_floats(metric, returned).items():
-            if PREFIX + name in figures:
-                raise UserError(f"{type(metric).__name__} returns {name}, as an earlier metric does. Rename it.")
+            if PREFIX + name in figures or PREFIX + name in taken:
+                raise UserError(f"{type(metric).__name__} returns {name}, which another metric also logs. Rename it.")
             figures[PREFIX + name] = value
     return figures
 

@@ -33,12 +33,17 @@ Result = TypeVar("Result")
 
 @dataclass
 class ValidationResult:
-    """What one validation gives to the loggers."""
+    """What one validation gives to the callbacks and the loggers.
+
+    Attributes:
+        step: The step that was validated, or 0 for the base model.
+        metrics: Its line of metrics.jsonl. It has `val_loss` if that was due, and `samples/NAME` if samples were. A
+            loss that is not finite is None. Callbacks get the same line on every rank.
+        videos: Each sample video's file and caption. Only the first rank has them.
+    """
 
     step: int
-    # The line for metrics.jsonl. Only the first rank's has the checks on the samples.
     metrics: dict[str, Any] = field(default_factory=dict)
-    # Each sample video's file and caption. Only the first rank has them.
     videos: list[tuple[Path, str]] = field(default_factory=list)
 
 

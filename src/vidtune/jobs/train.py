@@ -18,6 +18,7 @@ from vidtune.checkpoint.resume import (
     identify_base,
     open_base,
     record_resume,
+    require_same_added_layers,
     require_same_data,
 )
 from vidtune.checkpoint.state import TrainingState
@@ -168,6 +169,7 @@ class TrainingJob:
             self._summary["dataset"] = summarize_contents(self.dataset.sources.listed)
         if self.checkpoint and dist.rank == 0:
             require_same_data(self.run, config, self.checkpoint, self.data_fingerprint)
+            require_same_added_layers(self.checkpoint, meta_model)
         if self.checkpoint:
             require_same_held_out_clips(self.run, config, self.dataset.sources, dist)
         if config.run.export and self.selection.parameters and dist.rank == 0:

@@ -17,7 +17,6 @@ from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.loss_forward import loss_and_terms
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
-from vidtune.evaluation.sample_metrics import measure_samples
 from vidtune.evaluation.validator import Validator
 from vidtune.models.adapter import Adapter
 from vidtune.optim.schedules import Schedule
@@ -124,7 +123,7 @@ class Trainer:
         self.backend.set_lr(lr_scale)
         rates = {"lr": self.config.optim.lr * lr_scale, **self.backend.lr_metrics()}
 
-        losses, terms = [], []
+        terms = []  # Each micro-batch's loss, and any named terms of it.
         for batch in micro_batches:
             if batch.specs:
                 activity.note(f"training on {len(batch.specs)} × bucket {batch.specs[0].item.bucket} (F×H×W)")
@@ -132,19 +131,13 @@ class Trainer:
             _seed_global_generator(device, seed, self.step, [spec.key for spec in batch.specs])
             # Gradients add up over the micro-batches, and are summed over the ranks after the last one.
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
-                terms.append(self.compute_loss(model, batch))
-                loss = poison_if_not_finite(terms[-1].pop("loss"))
-                self.backend.backward(loss)
+                losses = self.compute_loss(model, batch)
+                losses["loss"] = poison_if_not_finite(losses["loss"])
+                self.backend.backward(losses["loss"])
                 # This frees the graph, which would keep the inputs of compiled blocks alive through the next pass.
-                loss = loss.detach()
-            losses.append(loss)
-
-        # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
-        # that share their clips through context parallelism each hold a copy of the same loss.
-        means = {"loss": self.dist.all_reduce_sum(torch.stack(losses).sum()) / self.dist.cp_size}
-        if names := list(terms[0]):
-            sums = torch.stack([torch.stack(list(of_batch.values())) for of_batch in terms]).sum(0)
-            means.update(zip(names, self.dist.all_reduce_sum(sums) / self.dist.cp_size, strict=True))
+                losses["loss"] = losses["loss"].detach()
+            terms.append(losses)
+        means = self._global_means(terms)
 
         # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
         _seed_global_generator(device, seed, self.step)
@@ -153,7 +146,7 @@ class Trainer:
         optimizer_metrics = self.backend.optimizer_step()
 
         metrics = {**means, **rates, **optimizer_metrics}
-        return StepOutput(self.step, micro_batches, losses, metrics)
+        return StepOutput(self.step, micro_batches, [losses["loss"] for losses in terms], metrics)
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> Tensors:
         """Run the denoiser on one micro-batch, and return its weighted `loss` and any named terms, as scalars.
@@ -214,10 +207,7 @@ class Trainer:
         activity.note(f"validating at step {self.step}")
         with self.ema_weights():
             result = self.validator.validate(self.step, self.backend)
-            if self.config.validation.metrics:
-                # Only the first rank has the videos, and every rank's callbacks are to see the figures.
-                figures = measure_samples(self.user_code.metrics, result.videos[0][0].parent) if result.videos else {}
-                result.metrics |= self.dist.from_first_rank(figures)
+            self.user_code.add_metrics(result)
             for callback in self.callbacks:
                 callback.on_validation_end(result)
         self._state_predates_validation = False
@@ -274,6 +264,13 @@ class Trainer:
         self._stop_if_signalled(signals)  # A signal that arrived since still stops the job before its export.
         for callback in self.callbacks:
             callback.on_train_end(self.step)
+
+    def _global_means(self, terms: list[Tensors]) -> Tensors:
+        """Turn the micro-batches' shares of the loss, and of each named term, into means over the global batch."""
+        # Each clip's loss is already divided by the global batch size, so the sum is the mean over the batch. Ranks
+        # that share their clips through context parallelism each hold a copy of the same loss.
+        sums = torch.stack([torch.stack([losses[name] for losses in terms]).sum() for name in terms[0]])
+        return dict(zip(terms[0], self.dist.all_reduce_sum(sums) / self.dist.cp_size, strict=True))
 
     @contextlib.contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:

@@ -10,7 +10,8 @@ from vidtune.config.class_paths import construct, construct_each, is_class_path
 from vidtune.config.schema import Config
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.evaluation.sample_metrics import Metric
+from vidtune.evaluation.sample_metrics import Metric, measure_samples
+from vidtune.evaluation.validator import ValidationResult
 from vidtune.training.callbacks import Callback
 from vidtune.training.loggers.base import Logger
 from vidtune.types import Tensors
@@ -48,6 +49,15 @@ class UserCode:
                 code.logger = construct("logger.name", logger.name, Logger, "logger.options", logger.options)  # type: ignore[type-abstract]
                 code.named |= by_class("logger.name", [code.logger])
         return code
+
+    def add_metrics(self, result: ValidationResult) -> None:
+        """Measure a validation's videos, and give every rank the first rank's line. All ranks must call this."""
+        if not self.present:
+            return
+        if result.videos:
+            first_file, _ = result.videos[0]
+            result.metrics |= measure_samples(self.metrics, first_file.parent, taken=result.metrics)
+        result.metrics = self.dist.from_first_rank(result.metrics)
 
     def state_dict(self) -> tuple[dict[str, Any], Tensors]:
         """Return the first rank's states, as JSON values by name and the tensors in them. All ranks must call this."""
