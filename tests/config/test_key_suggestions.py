@@ -40,7 +40,7 @@ def guess(name):
         ("lora_rank", "select.rank"),
         ("lora.dim", "select.rank"),
         ("max_train_steps", "train.steps"),
-        ("trainer.max_epochs", "train.steps"),
+        ("trainer.max_epochs", "train.epochs"),
         ("gradient_accumulation_steps", "train.batch_size"),
         ("grad_accum_steps", "train.batch_size"),
         ("per_device_train_batch_size", "train.micro_batch"),

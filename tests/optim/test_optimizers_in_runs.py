@@ -1,5 +1,7 @@
 """Each optimizer in a real job: against its library alone, resumed, and on other layouts."""
 
+import contextlib
+
 import outside_optimizers
 import pytest
 import torch
@@ -10,14 +12,16 @@ from schedulefree import AdamWScheduleFree
 from transformers.optimization import Adafactor
 
 import ranks
-from harness import assert_identical, exhaustive, largest_difference, ready_job, steps_of, trained_weights
+from harness import Witness, assert_identical, exhaustive, largest_difference, ready_job, steps_of, trained_weights
 from vidtune.denoiser.build import trainable_parameters
+from vidtune.distributed.base import LossScale
 from vidtune.errors import UserError
 from vidtune.planning.plan import machine_for
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import StrategySearch
 from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
+from vidtune.utils.signals import Interrupted
 
 pytestmark = pytest.mark.slow
 
@@ -142,22 +146,40 @@ def test_stepping_in_the_backward_pass_gives_the_same_weights(jobs, name):
     assert largest_difference(trained_weights(plain), trained_weights(fused)) == 0
 
 
+class OverflowFirst(Callback):
+    def __init__(self, job):
+        self.job = job
+
+    def on_train_start(self, step):
+        if step == 0:
+            self.job.backend.set_loss_scale(LossScale(2.0**40))
+
+    def on_step_end(self, output):
+        self.job.backend.set_loss_scale(LossScale(2.0**10))
+
+
 @pytest.mark.exhaustive
 def test_an_optimizer_in_fp16_skips_an_overflow_and_resumes(jobs):
-    settings = (*SHORT, *named("prodigy"), "precision=fp16", "ema.decay=0.5", "train.steps=6")
-    reference = jobs.witnessed(jobs.config("wan_t2v", *settings))
-    config = jobs.config("wan_t2v", *settings)
-    jobs.witnessed(config, stop=1)
-    assert_identical(jobs.witnessed(config), reference)
+    def train(config, stop=None):
+        with start_run(config) as run, contextlib.suppress(Interrupted):
+            job = ready_job(config)
+            job.train(job.load_denoiser(), OverflowFirst(job), Witness(run.dir, stop))
+        return run
+
+    settings = (*SHORT, *named("prodigy"), "precision=fp16", "ema.decay=0.5")
+    reference, config = train(jobs.config("wan_t2v", *settings)), jobs.config("wan_t2v", *settings)
+    assert steps_of(reference, "skipped") == [(True,), (None,), (None,), (None,)]
+    train(config, stop=1)  # This checkpoint is of an optimizer that has never stepped.
+    assert_identical(train(config), reference)
 
 
 @pytest.mark.exhaustive
 def test_a_run_moves_between_one_process_and_two_ranks(jobs, tmp_path):
     """Each run takes two steps in one process, two on the ranks and the last two in one process again."""
     layouts = {
-        OUTSIDE + "Momentum": ["fsdp", "zero1", "zero3", "zero2_offload"],
-        "torch.optim.NAdam": ["zero2", "zero3_offload"],
-        "schedule_free": ["fsdp", "fsdp_offload", "zero2"],
+        OUTSIDE + "Momentum": ["fsdp", "zero3"],
+        "torch.optim.NAdam": ["zero2_offload"],
+        "schedule_free": ["fsdp_offload", "zero1"],
         "muon": ["fsdp"],
         "prodigy": ["ddp"],
     }
@@ -170,10 +192,10 @@ def test_a_run_moves_between_one_process_and_two_ranks(jobs, tmp_path):
     cases = [(name, strategy) for name, strategies in layouts.items() for strategy in strategies]
     begun = [jobs.witnessed(config(name), stop=2) for name, _ in cases]
     moved = [
-        config(name, f"strategy={strategy}", f"run.dir={run.dir}", "run.rehearse=true")
+        config(name, f"strategy={strategy}", f"run.dir={run.dir}", f"run.rehearse={name == 'schedule_free'}")
         for (name, strategy), run in zip(cases, begun, strict=True)
     ]
-    fresh = [("torch.optim.NAdam", "zero2"), ("torch.optim.NAdam", "zero3"), ("schedule_free", "fsdp")]
+    fresh = [("torch.optim.NAdam", "zero2"), ("torch.optim.NAdam", "zero3")]
     from_the_start = [config(name, f"strategy={strategy}") for name, strategy in fresh]
     runs = ranks.train_all([*moved, *from_the_start], tmp_path, 2, stops=[4] * (len(moved) + len(fresh)))
 

@@ -40,7 +40,7 @@ VERBS = {
     "resume": VerbHelp(
         "Continue a run from its last checkpoint, with its own settings",
         "Continue a run from its last checkpoint. It uses the config that the run saved, so only the settings that you "
-        "give here change. To train a finished run further, raise train.steps.",
+        "give here change. To train a finished run further, raise train.steps or train.epochs.",
         (
             "vidtune resume runs/first",
             "vidtune resume runs/first train.steps=4000 optim.lr=5e-5",

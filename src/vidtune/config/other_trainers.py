@@ -52,9 +52,9 @@ EQUIVALENTS = (
     Equivalent("select.rslora", "use_rslora"),
     Equivalent("select.patterns", "target_modules lora_target_modules lora_layers trainable_modules include_patterns"),
     Equivalent(
-        "select.patterns",
+        "optim.groups",
         "trainable_modules_low_learning_rate",
-        "An entry such as {pattern:attn1,lr:1e-5} has its own learning rate.",
+        "Add the modules to select.patterns, and halve their rate with optim.groups.low={pattern:attn1,lr_scale:0.5}.",
     ),
     Equivalent("select.exclude", "exclude_modules exclude_patterns"),
     Equivalent("select.modules", "modules_to_save"),
@@ -124,11 +124,8 @@ EQUIVALENTS = (
     Equivalent("objective.weighting", "snr_gamma min_snr_gamma", "objective.weighting=min_snr uses γ = 5."),
     # Training
     Equivalent("train.steps", "max_train_steps max_steps train_steps total_steps iterations"),
-    Equivalent(
-        "train.steps",
-        "epochs num_epochs max_epochs train_epochs num_train_epochs max_train_epochs dataset_repeat",
-        "There is no key for epochs. Set train.steps to epochs × clips / train.batch_size.",
-    ),
+    Equivalent("train.epochs", "num_epochs max_epochs train_epochs num_train_epochs max_train_epochs"),
+    Equivalent("train.epochs", "dataset_repeat", "Multiply train.epochs by the number of repeats."),
     Equivalent("train.batch_size", "bs global_batch_size total_batch_size effective_batch_size"),
     Equivalent(
         "train.batch_size",
@@ -159,11 +156,16 @@ EQUIVALENTS = (
     Equivalent("optim.betas", "momentum beta1 beta2 adam_beta1 adam_beta2"),
     Equivalent("optim.eps", "epsilon adam_epsilon"),
     Equivalent("optim.max_grad_norm", "gradient_clipping gradient_clip_val grad_clip clip_grad_norm"),
+    Equivalent("optim.name", "optimizer optimizer_type optimizer_name"),
+    Equivalent("optim.name", "use_came", "Set optim.name=came."),
     Equivalent(
-        "memory.optimizer",
-        "optimizer optimizer_type optimizer_name use_8bit_adam use_came",
-        "The optimizer is always AdamW. memory.optimizer=8bit keeps its state in 8 bits.",
+        "optim.options",
+        "optimizer_args optimizer_params optimizer_config beta3 prodigy_beta3 prodigy_decouple d_coef "
+        "prodigy_use_bias_correction prodigy_safeguard_warmup",
     ),
+    Equivalent("optim.schedule_options", "lr_scheduler_args lr_scheduler_kwargs lr_num_cycles lr_power"),
+    Equivalent("optim.groups", "loraplus_lr_ratio loraplus_ratio", "For LoRA+, set optim.groups.lora_B.lr_scale=4."),
+    Equivalent("memory.optimizer", "use_8bit_adam", "memory.optimizer=8bit keeps AdamW's state in 8 bits."),
     Equivalent("ema.decay", "use_ema ema_rate"),
     # Memory and speed
     Equivalent(

@@ -93,6 +93,8 @@ def _render_view(folder: Path, steps: int, log: str, final: bool) -> dict[str, s
         # The job has not created its run yet, or was refused.
         run = RunSummary(folder)
     step = run.steps[-1]["step"] if run.steps else 0
+    if run.settings.get("train.epoch_size"):
+        steps = run.settings["train.steps"]  # The job has worked it out from `train.epochs`.
     log_lines = log.splitlines()
 
     status = f"{folder.name}: step {step} of {steps}"
