@@ -9,7 +9,7 @@ import torch
 from sampling_ranks import _run_job_here, sample_here, sample_on_ranks
 
 import vidtune
-from harness import Jobs, exhaustive
+from harness import FAULTS, Jobs, exhaustive
 from vidtune.data import video
 from vidtune.evaluation.denoisers import DenoiserLoader
 from vidtune.evaluation.grid import BASE, Grid, Variant, arrange
@@ -128,6 +128,16 @@ def test_python_compares_the_kept_lora_files_as_it_does_their_checkpoints(run, t
     assert [path.stem for path in files] == ["00-step-1-strength-0.5", "00-step-2-strength-0.5", "00-grid"]
     assert [path.read_bytes() for path in files] == [path.read_bytes() for path in checkpoints]
     assert SampleIndex.open(tmp_path / "files").videos[0].prompt == "a kite"
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_an_adapters_own_layers_are_compared_but_have_no_strength(jobs, loads):
+    run = jobs.train("wan_t2v", "select=lora", "model.adapter=own_code.Bottlenecks", *LEARNS)
+    words = [*run.checkpoints, f"--config-dir={FAULTS}", *BRIEF]
+    assert "adds layers" in sample_here([*words, "--strength", 1, 2], jobs.folder / "refused").error and not loads
+    grid, alone = sample_here(words, jobs.folder / "grid"), sample_here(words[1:], jobs.folder / "alone")
+    torch.testing.assert_close(grid.latents[1:], alone.latents, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -75,12 +75,19 @@ def test_a_file_from_after_a_damaged_checkpoint_is_set_aside_and_made_again(jobs
         ("wan_t2v", "select=full", "trains only a LoRA"),
         ("wan_t2v", "select.modules=[proj_out]", "trained in full"),
         ("cogvideox_t2v", "select.rank=2", "key names"),
+        ("wan_t2v", "model.adapter=own_code.Bottlenecks", "trains only a LoRA"),
     ],
 )
 def test_a_run_whose_weights_the_file_cannot_hold_is_refused_before_it_trains(jobs, miniature, setting, message):
     with pytest.raises(vidtune.UserError, match=f"(?s)checkpoint.keep_lora.*{message}"):
         jobs.train(miniature, "select=lora", setting, "checkpoint.keep_lora=comfyui")
     assert not list(jobs.folder.glob("run*/checkpoints"))
+
+
+@pytest.mark.exhaustive
+def test_a_schedule_free_run_keeps_the_weights_that_it_exports(jobs):
+    run = jobs.train("wan_t2v", *KEEPS, "checkpoint.keep_lora=diffusers", "optim.name=schedule_free", "train.steps=3")
+    assert largest_difference(kept(run)["-step-00000003.safetensors"], exported(run.export_dir)) == 0
 
 
 @pytest.mark.exhaustive

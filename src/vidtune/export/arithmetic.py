@@ -48,11 +48,7 @@ def combine(selections: Sequence[Selection], base: Weights, strength: float = 1.
     last, share = selections[-1], strength / len(selections)
     if len(selections) == 1 and strength == 1:
         return last
-    if added := tensors_of(ADAPTER, last.added or {}):
-        raise UserError(
-            f"This run's model adapter adds layers, such as {min(added)}. They are no update to a weight of the base "
-            "model, so they cannot be given a strength or averaged. Use each checkpoint as it is."
-        )
+    require_combinable(last)
 
     def combined_parameter(name: str) -> Tensor:
         mean = sum((one.initial[name].float() for one in selections), torch.zeros(())) / len(selections)
@@ -69,6 +65,15 @@ def combine(selections: Sequence[Selection], base: Weights, strength: float = 1.
         up = torch.cat([term.up * (share * term.gain / gain) for term in terms], dim=1)
         layers[target] = _Layer(up, torch.cat([term.down for term in terms]), gain)
     return _with_layers(result, layers, base)
+
+
+def require_combinable(selection: Selection) -> None:
+    """Raise `UserError` if what was trained is more than an update to the base model's weights."""
+    if added := tensors_of(ADAPTER, selection.added or {}):
+        raise UserError(
+            f"This run's model adapter adds layers, such as {min(added)}. They are no update to a weight of the base "
+            "model, so they cannot be given a strength or averaged. Use each checkpoint as it is."
+        )
 
 
 def reduce_rank(selection: Selection, base: Weights, rank: int) -> tuple[Selection, float]:

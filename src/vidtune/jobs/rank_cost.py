@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from vidtune.config.schema import Config, SpeedConfig, StrategyConfig
+from vidtune.config.schema import Config, MemoryConfig, SpeedConfig, StrategyConfig
 from vidtune.denoiser.attention import SMALL_SHAPE, choose_kernel
 from vidtune.denoiser.precision import resolve_precision
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.denoisers import DenoiserLoader
-from vidtune.evaluation.held_out import prepare_held_out_loss
+from vidtune.evaluation.held_out import HeldOutLoss, encode_held_out_clips, noise_levels
 from vidtune.evaluation.parallelism import choose_parallelism, room_for_weights
 from vidtune.models.adapter import Adapter
 from vidtune.training.dataset import TrainingDataset
@@ -61,11 +61,12 @@ def _held_out_losses(config: Config, adapter: Adapter, selections: Sequence[Sele
     if not config.validation.clips:
         raise UserError("validation.clips=0 turns it off.")
     # How the run was spread over GPUs and sped up has no bearing on this one process.
+    memory = config.memory
     config = dataclasses.replace(
         config,
         strategy=StrategyConfig(backend="auto"),
         speed=SpeedConfig(),
-        validation=dataclasses.replace(config.validation, enabled=True),
+        memory=MemoryConfig(stream_frozen=memory.stream_frozen, text_encoder=memory.text_encoder, vae=memory.vae),
     )
     dist = DistContext.initialize()
     if dist.device.type == "cpu" and adapter.parts.size(adapter.denoiser) > _MAX_PARAMETERS_ON_CPU:
@@ -74,9 +75,13 @@ def _held_out_losses(config: Config, adapter: Adapter, selections: Sequence[Sele
         dataset = TrainingDataset.open(config, adapter, dist)
     except UserError as error:
         raise UserError(f"The run's dataset cannot be read. If it has moved, add data.path=PATH.\n{error}") from error
-    held_out = prepare_held_out_loss(config, adapter, dist, dataset.sources, dataset.store, dataset.memo)
-    if held_out is None:
+    items = dataset.sources.held_out(config.validation.clips)
+    clips = encode_held_out_clips(config, adapter, dist, items, dataset.store, dataset.memo)
+    if not clips:
         raise UserError("The run held out no clips. Give some that it did not train on, with data.holdout_path=PATH.")
+    objective = adapter.objective()
+    held_out = HeldOutLoss(adapter, objective, clips, noise_levels(objective, config.validation.levels))
+    console.say("Measuring the held-out loss of the base model, and of the LoRA before and after the cut")
 
     precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
     chosen = choose_parallelism(config, adapter, dist, precision, [1], 1, room_for_weights(dist))
@@ -91,4 +96,4 @@ def _held_out_losses(config: Config, adapter: Adapter, selections: Sequence[Sele
             losses.append(loss)
     finally:
         loader.release()
-    return losses, len(held_out.clips)
+    return losses, len(clips)

@@ -32,7 +32,7 @@ from vidtune.evaluation.grid import BASE, Grid, Variant, arrange
 from vidtune.evaluation.pipeline import Latents
 from vidtune.evaluation.requests import SampleRequest, describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
-from vidtune.export.arithmetic import combine
+from vidtune.export.arithmetic import combine, require_combinable
 from vidtune.export.kept_loras import read_kept_lora
 from vidtune.jobs.inference import divide_work
 from vidtune.models.adapter import Adapter
@@ -113,6 +113,8 @@ def run(
         # The base model comes last, so that the loader can make it from the model that it has.
         variants = sorted(set(itertools.chain(*rows)), key=lambda variant: (variant == BASE, variant))
         is_grid = bool(compared or strengths)
+        if columns - {0, 1}:
+            require_combinable(trained[step])
 
         activity.note("running the encoders")
         sampler.prepare(None)
