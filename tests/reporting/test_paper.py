@@ -121,7 +121,7 @@ def test_a_curve_is_the_mean_with_a_band_of_one_standard_deviation(seeds):
     ("pattern", "label"),
     [("huber/seed-{}", "huber"), ("rank1-{}", "rank1"), ("lora_s{}_v1", "lora_v1"), ("seed{}/1", "1"), ("{}", "all")],
 )
-def test_seeds_are_labelled_by_what_their_folders_share(pattern, label, tmp_path):
+def test_seeds_are_labeled_by_what_their_folders_share(pattern, label, tmp_path):
     for seed in (1, 11):
         (write_run(tmp_path / pattern.format(seed), seed=seed) / "job.json").unlink()
     (other := tmp_path / "other").mkdir()

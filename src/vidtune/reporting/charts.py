@@ -7,9 +7,9 @@ from typing import NamedTuple
 from vidtune.reporting.curves import Curves
 from vidtune.reporting.seeds import SeedGroup
 
-# Okabe and Ito's colours, which stay distinct under colour blindness, and three more.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a6bd1", "#a39b1c", "#8c8c8c")
-# The lengths of a dash and of a gap, which tell lines apart once the colours have run out.
+# Okabe and Ito's colors, which stay distinct under color blindness, and three more.
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a6bd1", "#a39b1c", "#8c8c8c")
+# The lengths of a dash and of a gap, which tell lines apart once the colors have run out.
 _DASHES = ((), (6, 3), (2, 3))
 
 # The position of each tick along its axis, with its label.
@@ -42,8 +42,8 @@ class Chart(NamedTuple):
 
 
 def stroke(number: int) -> tuple[str, tuple[int, ...]]:
-    """Return the colour and the dashes of the line with this number, in the report and in the figures alike."""
-    return COLOURS[number % len(COLOURS)], _DASHES[number // len(COLOURS) % len(_DASHES)]
+    """Return the color and the dashes of the line with this number, in the report and in the figures alike."""
+    return COLORS[number % len(COLORS)], _DASHES[number // len(COLORS) % len(_DASHES)]
 
 
 def chart(curves: Curves) -> Chart:

@@ -67,7 +67,7 @@ class PaperFigure(Figure):
 
 
 def plot_curves(curves: Curves, groups: Sequence[SeedGroup], axes: Axes | None = None) -> Figure:
-    """Draw the curves with a legend, in a new figure or in `axes`. A line's colour follows its place in `groups`."""
+    """Draw the curves with a legend, in a new figure or in `axes`. A line's color follows its place in `groups`."""
     labels = [textwrap.fill(printable(group.marked(group.name)), _COLUMN_CHARACTERS) for group in curves.lines]
     notes = [f"Lines and bands: {SPREAD}."] if any(len(group.runs) > 1 for group in curves.lines) else []
     notes += textwrap.wrap(curves.caveat or "", _COLUMN_CHARACTERS)
@@ -135,17 +135,15 @@ def _draw_curves(axes: Axes, curves: Curves, groups: Sequence[SeedGroup]) -> lis
     handles = []
     for group, points in curves.lines.items():
         number = groups.index(group)
-        colour, dashes = stroke(number)
+        color, dashes = stroke(number)
         xs, means = zip(*points, strict=True)
-        # The best run is drawn on top, and markers tell the lines apart in print without colour.
+        # The best run is drawn on top, and markers tell the lines apart in print without color.
         marker = "osD^v"[number % 5] if len(points) <= _MAX_MARKED_POINTS else None
         values = [mean.value for mean in means]
-        handles += axes.plot(
-            xs, values, color=colour, linestyle=(0, dashes), marker=marker, zorder=2 + 1 / (2 + number)
-        )
+        handles += axes.plot(xs, values, color=color, linestyle=(0, dashes), marker=marker, zorder=2 + 1 / (2 + number))
         if len(group.runs) > 1:
             lows, highs = [mean.low for mean in means], [mean.high for mean in means]
-            axes.fill_between(xs, lows, highs, color=colour, alpha=0.2, linewidth=0)
+            axes.fill_between(xs, lows, highs, color=color, alpha=0.2, linewidth=0)
     axes.set_xlabel(curves.x_label.capitalize())
     axes.set_ylabel(printable(curves.title), parse_math=False)
     if curves.x_label == "step":

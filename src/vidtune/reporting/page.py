@@ -18,7 +18,7 @@ from vidtune.reporting import charts
 from vidtune.reporting.curves import report_curves
 from vidtune.reporting.gallery import build_gallery
 from vidtune.reporting.ranking import CONFIDENCE, RANKED_APART_NOTE, Ranking, rank_runs
-from vidtune.reporting.reading import differing_keys, read_runs
+from vidtune.reporting.reading import RunSummary, differing_keys, read_runs
 from vidtune.reporting.scores import scored_runs
 from vidtune.reporting.seeds import SPREAD
 from vidtune.utils.outputs import Output
@@ -91,11 +91,11 @@ def render(template: str, **values: Any) -> str:
 def page_values(ranking: Ranking) -> dict[str, Any]:
     """Return what the macros of templates/parts.html need. They refer to a run by its index in `runs`."""
     runs = ranking.runs
-    by_run = {}
+    by_run: dict[RunSummary, tuple[str, str]] = {}
     for number, group in enumerate(ranking.groups):
-        colour, dashes = charts.stroke(number)
+        color, dashes = charts.stroke(number)
         # These are values of SVG's stroke and stroke-dasharray. The seeds of one setting share theirs.
-        by_run |= dict.fromkeys(group.runs, (colour, " ".join(map(str, dashes)) or "none"))
+        by_run |= dict.fromkeys(group.runs, (color, " ".join(map(str, dashes)) or "none"))
     return {"runs": runs, "strokes": [by_run[run] for run in runs]}
 
 

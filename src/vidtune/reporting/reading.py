@@ -166,7 +166,7 @@ def _fill_from_run(summary: RunSummary, run: Run) -> None:
     config = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
     summary.settings = {key: value for key, value in _flatten(config) if not key.startswith(_IGNORED_KEY_PREFIXES)}
     for line in run.metrics:
-        (summary.steps if "loss" in line else summary.validations).append(line)
+        (summary.steps if "loss" in line else summary.validations).append(line | {"step": int(line["step"])})
     summary.held_out = records.held_out_records(run.dir)
     summary.samples = records.sample_records(run.dir)
     summary.real_clips = records.real_clips(run.dir)

@@ -33,7 +33,7 @@ _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 class Report:
     """The comparison of some runs, as a table and figures for a paper and as the HTML page of `vidtune report`.
 
-    Runs that differ only in `train.seed` are averaged, and are labelled by what their names have in common. The runs
+    Runs that differ only in `train.seed` are averaged, and are labeled by what their names have in common. The runs
     are read once, when the report is made.
 
     Args:

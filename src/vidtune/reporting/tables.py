@@ -87,7 +87,7 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     """Return the rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for cells in (rows[0].keys(), *(row.values() for row in rows)):
+    for cells in (list(rows[0]), *(list(row.values()) for row in rows)):
         writer.writerow([cell if isinstance(cell, int | float | None) else _inert(cell) for cell in cells])
     return text.getvalue()
 
