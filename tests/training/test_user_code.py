@@ -67,16 +67,16 @@ def test_a_failing_import_in_the_user_s_module_keeps_its_traceback(tmp_path, mon
 
 @pytest.mark.slow
 def test_a_stored_run_s_classes_need_trust_to_resume_and_none_to_export(tmp_path):
-    keys = ("loss.name", "objective.distribution", "logger.name")
+    keys = ("loss.name", "objective.distribution", "logger.name", "optim.name", "optim.schedule")
     config = vidtune.compose(*(f"{key}=a.B" for key in keys), "callbacks=[a.B]", "validation.metrics=[{name:a.B}]")
     assert {key for key, path in class_paths(config) if path == "a.B"} == {*keys, "callbacks", "validation.metrics"}
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     (tmp_path / "result.json").write_text('{"format_version": 1, "status": "interrupted"}')
-    with pytest.raises(vidtune.UserError, match=r"names a\.B in loss\.name"):
+    with pytest.raises(vidtune.UserError, match=r"names a\.B in "):
         config_to_resume(tmp_path, [], [])
     resumed = config_to_resume(tmp_path, ["+callbacks.0.options.every=3"], [str(tmp_path)])
     assert resumed.callbacks == [{"name": "a.B", "options": {"every": 3}}]
-    assert config_for("export", config, [], [], []) == config
+    assert [key for key, _ in class_paths(config_for("export", config, [], [], []))] == ["model.adapter"]
 
 
 @pytest.mark.slow

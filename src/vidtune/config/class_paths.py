@@ -1,5 +1,6 @@
 """Imports the classes that a config names by their paths, and checks the options that are given to them."""
 
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -8,7 +9,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from vidtune.config.schema import Config
+from vidtune.config.schema import Config, LoggerConfig, LossConfig, OptimConfig
 from vidtune.errors import UserError, require_choice, suggest
 
 T = TypeVar("T")
@@ -28,6 +29,22 @@ def class_paths(config: Config) -> Iterator[tuple[str, str]]:
     yield from ((key, str(value)) for key, value in named.items() if is_class_path(value))
     for key, entries in (("callbacks", config.callbacks), ("validation.metrics", config.validation.metrics)):
         yield from ((key, entry["name"]) for entry in resolve_entries(key, entries))
+
+
+def without_training_classes(config: Config) -> Config:
+    """Return the config with no class in it but the adapter, for a job that uses a trained model and trains nothing."""
+    objective = config.objective
+    if is_class_path(objective.distribution):
+        objective = dataclasses.replace(objective, distribution=None, options={})
+    return dataclasses.replace(
+        config,
+        loss=LossConfig(),
+        objective=objective,
+        optim=OptimConfig(warmup_steps=0),
+        callbacks=[],
+        validation=dataclasses.replace(config.validation, metrics=[]),
+        logger=LoggerConfig(),
+    )
 
 
 def is_class_path(value: object) -> bool:

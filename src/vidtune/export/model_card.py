@@ -118,8 +118,6 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
         f"Trained with select={config.select.mode} for {trained.source.step} steps of {config.train.batch_size} clips, "
         f"of up to {config.data.frames} frames at about {height}×{width}."
     )
-    if config.loss.name != "default":
-        facts.append(f"The training loss was {_code_span(config.loss.name)}.")
     facts += [f"These weights are from {trained.describe()}.", *trained.notes]
     facts += describe_layers(export.adapter, trained.selection)
     if advice := advice_for_comfyui(config, export):

@@ -7,7 +7,6 @@ from vidtune.config.overrides import parse_override
 from vidtune.config.schema import (
     Config,
     HardwareConfig,
-    LossConfig,
     MemoryConfig,
     SelectConfig,
     SpeedConfig,
@@ -30,7 +29,6 @@ def without_training(config: Config) -> Config:
         config,
         # Every weight of the model is frozen, as under a LoRA, and so can be quantized or swapped.
         select=SelectConfig(mode="lora"),
-        loss=LossConfig(),  # The plan would import it.
         strategy=StrategyConfig(backend="auto"),
         memory=MemoryConfig(**{name: getattr(config.memory, name) for name in _MEMORY_SETTINGS}),
         speed=SpeedConfig(attention=config.speed.attention),

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from vidtune.config.changes import changes
-from vidtune.config.class_paths import class_paths
+from vidtune.config.class_paths import class_paths, without_training_classes
 from vidtune.config.compose import compose
 from vidtune.config.overrides import parse_override
 from vidtune.config.schema import Config
@@ -51,7 +51,7 @@ def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequen
             f"{run.config_file} is missing or damaged, and no checkpoint has a copy.\n"
             f"Repeat the training command with run.dir={shlex.quote(str(folder))}, which writes it again."
         )
-    _require_trusted(class_paths(config), config_dirs)
+    _require_trusted(config, config_dirs)
     config.run.dir = str(folder)  # The folder may have been moved.
     return override_stored(config, overrides, config_dirs) if overrides else config
 
@@ -174,8 +174,8 @@ def config_for(
         stored = compose(*composed, config_dirs=config_dirs)
         overrides = [text for text in overrides if text not in composed]
     else:
-        # The other classes that a config names are imported only to train.
-        _require_trusted([("model.adapter", stored.model.adapter)], config_dirs)
+        stored = without_training_classes(stored)
+        _require_trusted(stored, config_dirs)
     config = adapt(stored) if adapt else stored
     return override_stored(config, overrides, config_dirs) if overrides else config
 
@@ -190,13 +190,13 @@ def _require_run(run: Run) -> None:
         raise UserError(f"{run.dir} is not a run folder: it has no result.json and no checkpoint.")
 
 
-def _require_trusted(classes: Iterable[tuple[str, str]], config_dirs: Sequence[str | Path]) -> None:
+def _require_trusted(config: Config, config_dirs: Sequence[str | Path]) -> None:
     """Refuse a class that is neither built in nor part of a plugin, unless the user has given a `--config-dir`.
 
     Importing a module runs its code, and a run folder may come from anyone.
     """
     packages = ("vidtune.models", *plugin_packages())
-    for key, path in classes:
+    for key, path in class_paths(config):
         if not config_dirs and not path.startswith(tuple(f"{package}." for package in packages)):
             raise UserError(
                 f"This run names {path} in {key}, which is neither built in nor an installed plugin.\n"
