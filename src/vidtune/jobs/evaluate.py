@@ -199,7 +199,7 @@ class ScoringJob:
             model = ModelScores(checkpoint.step, weights, _checksum(checkpoint))
         else:
             model = ModelScores(0, "base", "")
-        activity.note(f"scoring the {model.name}")
+        activity.note(f"scoring step {model.step}" if checkpoint else "scoring the base model")
         latents = self._run_denoiser(checkpoint.selection() if checkpoint else Selection([]), model)
         self._store_videos(latents, model)
 
@@ -213,7 +213,7 @@ class ScoringJob:
 
     def _run_denoiser(self, selection: Selection, model: ModelScores) -> dict[int, Latents]:
         """Measure the losses into `model`, and return the latents of its samples. The denoiser is freed afterwards."""
-        title = model.name.capitalize().replace("ema", "EMA")
+        title = f"Step {model.step}" if model.step else "Base model"
         try:
             denoiser = self._loader.load(selection)
         except torch.OutOfMemoryError as error:

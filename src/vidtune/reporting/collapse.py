@@ -13,7 +13,7 @@ def collapse_of(run: Run | RunSummary) -> str | None:
 
     The words complete "its samples are", as "black", "frozen or flickering" and "all alike" do. They come from the
     checks that training recorded. If it recorded none, the latest videos are decoded and compared with those of step 0.
-    The checks of `vidtune evaluate` count instead if they are of a later step.
+    The checks of `vidtune evaluate` count instead if they are of a later step, or found a fault at the same one.
     """
     collapse = latest_check(run)
     return collapse.fault if collapse else None
@@ -31,8 +31,10 @@ def _latest_check(run: Run) -> Collapse | None:
     samples = records.sample_records(run.dir)
     latest = samples[-1].step if samples else 0
     scores = stored_scores(run.dir)
-    if scores and latest < scores.models[-1].step <= run.result.get("step", 0):
-        return scores.models[-1].collapse
+    if scores and (scored := scores.models[-1]).step <= run.result.get("step", 0):
+        is_newer = scored.step > latest
+        if is_newer or (scored.step == latest and scored.collapse.fault):
+            return scored.collapse
     for line in reversed(run.metrics):
         if line["step"] >= latest and (collapse := Collapse.from_metrics(line)):
             return collapse

@@ -23,6 +23,8 @@ _FIGURES = {
     "caption_rise": ("listens", "loss with another caption", "{:+.1%}"),
     "image_rise": ("listens", "loss with another first frame", "{:+.1%}"),
 }
+# No verdict follows from one of these alone, so they are never marked as at fault.
+_BACKGROUND_FIGURES = ("held_out_similarity", "training_similarity", "training_correlation", "diversity")
 _MODELS_PER_TABLE = 3
 _CAPTIONS_PRINTED = 10
 _CAPTION_WIDTH = 60
@@ -43,14 +45,16 @@ def score_rows(scores: Scores, models: Sequence[ModelScores]) -> list[Row]:
     faults = [scores.faults(model) for model in models]
     rows = []
 
-    def add(score: str, label: str, texts: list[str]) -> None:
-        rows.append(Row(score, label, [(text, score in own) for text, own in zip(texts, faults, strict=True)]))
+    def add(score: str, label: str, texts: list[str], decides: bool = True) -> None:
+        cells = [(text, decides and score in own) for text, own in zip(texts, faults, strict=True)]
+        rows.append(Row(score, label, cells))
 
     for key, (score, label, form) in _FIGURES.items():
         if key == "diversity":
             add(score, "samples", [model.collapse.fault or "healthy" for model in models])
         if any(scores.figures(model)[key] is not None for model in scores.models):
-            add(score, label, ["–" if own[key] is None else form.format(own[key]) for own in figures])
+            texts = ["–" if own[key] is None else form.format(own[key]) for own in figures]
+            add(score, label, texts, decides=key not in _BACKGROUND_FIGURES)
     return rows
 
 
@@ -61,8 +65,8 @@ def remarks(scores: Scores) -> list[str]:
         lines.append("Listens: The base model cannot tell these captions apart, so none can be named as wrong.")
     if scores.expected:
         lines.append(
-            f"Copied: For comparison, real clips have a similarity of {scores.expected.similarity:.2f} and a pixel "
-            f"correlation of {scores.expected.correlation:.2f} with their nearest training clips."
+            f"For comparison with the samples, real clips have a similarity of {scores.expected.similarity:.2f} and "
+            f"a pixel correlation of {scores.expected.correlation:.2f} with their nearest training clips."
         )
     return lines + scores.notes
 

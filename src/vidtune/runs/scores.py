@@ -219,7 +219,7 @@ class Scores:
         if (drift := own["drift"] or 0) > _MAX_DRIFT:
             faults["forgot"] = f"On unrelated prompts it has drifted {drift:.2f} from the base model."
         if (share := own["copied_share"] or 0) >= _COPIED_SHARE:
-            faults["copied"] = f"{share:.0%} of its samples that were prompted as in training copy a training clip."
+            faults["copied"] = f"{share:.0%} of its samples of training captions or first frames are copies."
         if model.collapse.fault:
             faults["collapsed"] = f"Its samples are {model.collapse.fault}."
         ignored = []
