@@ -21,6 +21,7 @@ from vidtune.export.local_paths import public_name_of
 from vidtune.jobs import convert, export
 from vidtune.launch import exporting, launcher
 from vidtune.utils.modules import relative_error
+from vidtune.utils.tensor_files import save_tensors
 
 pytestmark = pytest.mark.xdist_group("export_options")
 LAYER = "blocks.0.attn1.to_q"
@@ -244,6 +245,15 @@ def test_the_cards_command_for_comfyui_writes_the_file_that_it_names(
     monkeypatch.setattr(launcher, "run_job", lambda _, config_dirs, **job: convert.run(**job))
     convert_verb.run([{"EXPORT": ".", "BASE": str(folder_of("wan_t2v"))}.get(word, word) for word in words[1:]])
     assert any("blocks.0.self_attn.q." in key for key in load_file(words[-1]))
+
+
+def test_a_file_with_metadata_has_the_same_bytes_each_time(tmp_path):
+    metadata = dict.fromkeys("abcdefgh", 'é "\\\n\x01🪁')
+    for name in "12":
+        save_tensors({"x": torch.ones(3)}, tmp_path / name, metadata)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+    with safe_open(tmp_path / "1", "pt") as file:
+        assert file.metadata() == {"format": "pt", **metadata} and file.get_tensor("x").sum() == 3
 
 
 def test_a_folder_in_the_hubs_cache_is_called_by_its_repository():

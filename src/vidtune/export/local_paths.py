@@ -20,7 +20,8 @@ def public_name_of(origin: str) -> str:
     if not is_local(origin):
         return origin
     snapshot = _HUB_SNAPSHOT.search(origin)
-    return "/".join(snapshot.groups()) if snapshot else Path(origin).name
+    name = "/".join(snapshot.groups()) if snapshot else Path(origin).name
+    return name.encode(errors="backslashreplace").decode()  # A file's name need not be valid UTF-8.
 
 
 def remove_from_configs(folder: Path) -> None:

@@ -153,8 +153,22 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict
         save_file(contiguous, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise UserError(f"{path.parent} could not be written: {error}. Check its disk's free space.") from error
+    if metadata:
+        _sort_metadata(path)
     # safetensors makes its files private, whatever the umask; a folder's mode shows what the umask allows.
     path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _sort_metadata(path: Path) -> None:
+    """Sort a file's metadata in place. safetensors writes it in a random order, so equal files would hash unequally."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= length  # No JSON is more compact than this.
+        file.seek(8)
+        file.write(text.ljust(length))
 
 
 def stream_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
