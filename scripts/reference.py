@@ -60,7 +60,7 @@ def reference() -> str:
     for section in dataclasses.fields(Config):
         lines += ["", f"## {section.name}", ""]
         if dataclasses.is_dataclass(section.type):
-            lines.append(inspect.getdoc(section.type))
+            lines.append(inspect.getdoc(section.type) or "")
         lines += [f"See {_GUIDES[section.name]}.", ""]
         lines += ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
         for spec in KEYS.values():
