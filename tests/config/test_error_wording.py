@@ -75,7 +75,7 @@ def test_a_wrong_type_in_plain_values_is_explained():
         ("train.steps=-1", "train.steps=-1 must be above 0. For example: train.steps=2000"),
         ("validation.images=[[a]]", "validation.images=[[a]] must be a list of texts"),
         ("optim.schedule=step", "Choose from: constant, cosine, linear"),
-        ("optim=adamw", "whole section. Set a key in it, as in optim.lr="),
+        ("optim=adamw", "whole section. Set a key in it, as in optim.name="),
         ("optim.lr.peak=1", "optim.lr.peak=1 does not fit"),
         ("data.size.x=1", "data.size.x=1 does not fit"),
         ("+optim.lr=1", "write optim.lr=1"),

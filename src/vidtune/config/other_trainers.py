@@ -257,7 +257,7 @@ EQUIVALENTS = (
     Equivalent(None, "random_flip random_crop center_crop", "Clips are cropped about their centre, and never flipped."),
     Equivalent(
         None,
-        "noise_offset lr_num_cycles lr_power beta3 allow_tf32 pipeline_stages image_column gen_fps",
+        "noise_offset allow_tf32 pipeline_stages image_column gen_fps",
         "vidtune has no equivalent of this setting.",
     ),
 )
