@@ -14,6 +14,8 @@ from vidtune.errors import UserError
 from vidtune.preparation import review
 from vidtune.preparation.state import locked
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def work(tmp_path):

@@ -13,7 +13,7 @@ from vidtune.preparation.scan import Scan
 from vidtune.preparation.state import State
 from vidtune.utils import console
 from vidtune.utils.allocation import core_count
-from vidtune.utils.files import remove_temporaries, scratch
+from vidtune.utils.files import atomic, remove_temporaries, scratch
 
 
 def analyze(files: Sequence[SourceFile], state: State) -> dict[Path, str]:
@@ -22,7 +22,8 @@ def analyze(files: Sequence[SourceFile], state: State) -> dict[Path, str]:
     FFmpeg releases Python's lock, so threads are enough. One pool opens the files and describes their clips. The other
     decodes their segments, so that a single long video also keeps every core busy.
     """
-    remove_temporaries(state.folder / "scan")
+    for left_by_a_kill in (state.folder / "scan", state.strips_file("*")):
+        remove_temporaries(left_by_a_kill)
     distinct = {file.signature: file for file in files}
     stop = threading.Event()
     total = sum(map(_mebibytes, distinct.values()))
@@ -40,7 +41,9 @@ def analyze(files: Sequence[SourceFile], state: State) -> dict[Path, str]:
                     folder.mkdir()
                     scan = Scan(file.path, folder, math.prod(state.settings.size))
                     scan.run(decoders, stop, meter.advance)
-                    state.save_clips(file.signature, find_clips(scan, state.settings))
+                    with atomic(state.strips_file(file.signature)) as draft, draft.open("wb") as strips:
+                        clips = find_clips(scan, state.settings, strips)
+                state.save_clips(file.signature, clips)
                 reason = None
             except UnusableVideo as error:
                 reason = str(error)

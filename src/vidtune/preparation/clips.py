@@ -1,6 +1,5 @@
 """Divides a scanned file into clips, and gives each its crop, its scores and its flags."""
 
-import base64
 import io
 import math
 import statistics
@@ -8,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -51,7 +51,7 @@ class Clip:
         scores: Its measurements by name.
         flags: A sentence on each thing that may be wrong with it, by the flag's name.
         perceptual_hash: What its near-duplicates are found by, or None if it is blank.
-        strip: A few of its frames side by side, as a JPEG in base64.
+        strip: The offset and the length of its strip in the file of strips. A strip is a JPEG of a few of its frames.
     """
 
     start: float | None
@@ -60,11 +60,11 @@ class Clip:
     scores: dict[str, float]
     flags: dict[str, str]
     perceptual_hash: str | None
-    strip: str
+    strip: list[int]
 
 
-def find_clips(scan: Scan, settings: Settings) -> list[Clip]:
-    """Return the clips of a file in order. Together they hold every frame of it."""
+def find_clips(scan: Scan, settings: Settings, strips: BinaryIO) -> list[Clip]:
+    """Return the clips of a file, which hold all its frames in order, and append their pictures to `strips`."""
     everything = range(scan.info.frames)
     parts = [everything]
     if _has_times(scan.info):
@@ -73,14 +73,16 @@ def find_clips(scan: Scan, settings: Settings) -> list[Clip]:
     scan.sample_each(parts)
     samples = scan.measures(everything).values()
     usual_crop, count = Counter(sample.within_bars for sample in samples).most_common(1)[0]
-    return [_describe(scan, part, usual_crop if 2 * count >= len(samples) else None, settings) for part in parts]
+    if 2 * count < len(samples):
+        usual_crop = None
+    return [_describe(scan, part, usual_crop, settings, strips) for part in parts]
 
 
-def encode_strip(pictures: Sequence[Image.Image]) -> str:
-    """Put pictures of one size side by side, and return them as a JPEG in base64."""
+def encode_strip(pictures: Sequence[Image.Image]) -> bytes:
+    """Put pictures of one size side by side, and return them as a JPEG."""
     file = io.BytesIO()
     Image.fromarray(np.hstack([np.asarray(picture) for picture in pictures])).save(file, "JPEG", quality=60)
-    return base64.b64encode(file.getvalue()).decode()
+    return file.getvalue()
 
 
 def _has_times(info: VideoInfo) -> bool:
@@ -104,7 +106,7 @@ def _divide(shot: range, boundaries: np.ndarray, clip_seconds: float) -> list[ra
     return [range(*part) for part in pairwise(np.unique(edges).tolist())]
 
 
-def _describe(scan: Scan, frames: range, usual_crop: Crop | None, settings: Settings) -> Clip:
+def _describe(scan: Scan, frames: range, usual_crop: Crop | None, settings: Settings, strips: BinaryIO) -> Clip:
     info = scan.info
     samples = scan.measures(frames)
     crop = _choose_crop(samples.values(), usual_crop)
@@ -144,7 +146,7 @@ def _describe(scan: Scan, frames: range, usual_crop: Crop | None, settings: Sett
         scores={name: round(value, 3) for name, value in scores.items()},
         flags=flags,
         perceptual_hash=None if "black" in flags else perceptual_hash(gray),
-        strip=_strip(scan, list(samples), picture),
+        strip=[strips.tell(), strips.write(_strip(scan, list(samples), picture))],
     )
 
 
@@ -178,7 +180,7 @@ def _motion(gray: np.ndarray, fps: float) -> tuple[float, float]:
     return float(changes.mean()) / 255, float((largest < noise).mean())
 
 
-def _strip(scan: Scan, numbers: list[int], picture: Crop) -> str:
+def _strip(scan: Scan, numbers: list[int], picture: Crop) -> bytes:
     chosen = dict.fromkeys(np.linspace(0, len(numbers) - 1, STRIP_FRAMES).round().astype(int).tolist())
     previews = [scan.preview(numbers[index]) for index in chosen]
     across, down = previews[0].width, previews[0].height

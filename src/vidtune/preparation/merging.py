@@ -4,7 +4,6 @@ The manifest is the only copy of those edits. They show as differences from what
 """
 
 import bisect
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -130,10 +129,8 @@ class _Merger:
         return os.path.exists(self._manifest.file_of({"video": name}))  # noqa: PTH110 (pathlib raises for a long name)
 
     def _clips_of(self, signature: str) -> list[Clip]:
-        """Return a file's stored clips without their pictures, which would fill memory in a large dataset."""
         if signature not in self._clips:
-            stored = self._state.clips(signature) or []
-            self._clips[signature] = [dataclasses.replace(clip, strip="") for clip in stored]
+            self._clips[signature] = self._state.clips(signature) or []
         return self._clips[signature]
 
     def _perceptual_hash(self, row: Row) -> str | None:

@@ -1,10 +1,11 @@
 """The review page: one HTML file that shows every clip with its caption and its flags, worst first."""
 
 import base64
+import functools
 import hashlib
 import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -63,8 +64,8 @@ class ReviewPage:
         )
         page = environment.get_template("review.html").generate(
             title=self.path.parent.name,
-            cards=cards,
-            strips=_strips(cards[:_MAX_CLIPS_WITH_PICTURES], manifest, state),
+            count=len(cards),
+            cards_with_strips=zip(cards, _strips(cards, manifest, state), strict=True),
             with_pictures=_MAX_CLIPS_WITH_PICTURES,
             files=len(set(map(file_name, rows))),
             flag_counts=Counter(name for card in cards for name in card.flags).most_common(),
@@ -97,26 +98,21 @@ def _badness(card: _Card) -> tuple[int, float]:
     return sum(_SEVERITY.get(name, 1) for name in card.flags), card.scores.get("blur", 0)
 
 
-def _strips(cards: Sequence[_Card], manifest: Manifest, state: State) -> dict[int, str]:
-    """Return the pictures of these clips by their lines. Only those whose range or crop was edited are decoded."""
-    by_file = defaultdict(list)
-    for card in cards:
-        by_file[file_name(card.row)].append(card)
-    strips = {}
-    edited = []
-    for name, of_file in by_file.items():
-        clips = state.clips(state.listed[name].signature) if name in state.listed else None
-        for card in of_file:
-            if clips and is_row_of(card.row, clip := clip_under(card.row, clips)):
-                strips[card.line] = clip.strip
-            else:
-                edited.append(card)
+def _strips(cards: Sequence[_Card], manifest: Manifest, state: State) -> Iterator[str]:
+    """Yield the pictures of each card as a JPEG in base64, or "" if it has none. Only edited clips are decoded."""
+    clips_of = functools.cache(state.clips)
 
-    def decode(card: _Card) -> tuple[int, str]:
+    def load(card: _Card) -> bytes:
+        listed = state.listed.get(file_name(card.row))
+        clips = clips_of(listed.signature) if listed else None
+        if listed and clips and is_row_of(card.row, clip := clip_under(card.row, clips)):
+            return state.strip(listed.signature, clip)
         try:
             frames, _ = manifest.frames_of(card.row, STRIP_FRAMES, PREVIEW_AREA)
         except UnusableVideo:
-            return card.line, ""
-        return card.line, encode_strip([Image.fromarray(frame) for frame in frames])
+            return b""
+        return encode_strip([Image.fromarray(frame) for frame in frames])
 
-    return strips | dict(prefetch(decode, edited, core_count()))
+    for jpeg in prefetch(load, cards[:_MAX_CLIPS_WITH_PICTURES], core_count()):
+        yield base64.b64encode(jpeg).decode()
+    yield from [""] * (len(cards) - _MAX_CLIPS_WITH_PICTURES)

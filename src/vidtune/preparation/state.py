@@ -2,6 +2,7 @@
 
     state.json              The settings, and which files have been added to the manifest.
     clips/SIGNATURE.json    The clips of the file that has this signature.
+    clips/SIGNATURE.strips  Their pictures for the review page, as one JPEG after another.
     captions.jsonl          Every caption that a model has written, appended as it arrives.
 
 The format version in state.json covers captions.jsonl too.
@@ -99,6 +100,8 @@ class State:
 
     def clips(self, signature: str) -> list[Clip] | None:
         """Return the clips of the file with this signature, or None if it has yet to be analyzed."""
+        if not self.strips_file(signature).exists():
+            return None
         path = self._clips_file(signature)
         try:
             stored = read_json(path)
@@ -109,6 +112,17 @@ class State:
     def save_clips(self, signature: str, clips: list[Clip]) -> None:
         """Store the clips of the file with this signature."""
         write_text(self._clips_file(signature), _versioned("prepared clips", clips=[vars(clip) for clip in clips]))
+
+    def strips_file(self, signature: str) -> Path:
+        """Return the file for the pictures of the clips. It must be in place before they are saved."""
+        return self._clips_file(signature).with_suffix(".strips")
+
+    def strip(self, signature: str, clip: Clip) -> bytes:
+        """Return the JPEG of one of a file's clips."""
+        offset, length = clip.strip
+        with self.strips_file(signature).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
 
     def add_caption(self, key: str, caption: str) -> None:
         """Store a model's caption at once. Any thread may call this."""
