@@ -164,7 +164,7 @@ class MetricsLogger:
         parts = [f"loss {fmean(self._losses[-20:]):.4f}"] if self._losses else []
         if "epoch" in line:
             total = self._config.train.epochs
-            parts.append(f"epoch {line['epoch']}/{total:g}" if total else f"epoch {line['epoch']}")
+            parts.append(f"epoch {line['epoch']}/{math.ceil(total)}" if total else f"epoch {line['epoch']}")
         return ", ".join(parts)
 
     def _remember(self, line: Line) -> str | None:
