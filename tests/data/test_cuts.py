@@ -18,6 +18,10 @@ def test_cuts_are_found_between_wide_bars_and_in_quick_succession():
     assert find_cuts(shots(10, 4, 4, 4, 4, 10, seed=3)) == [10, 14, 18, 22, 26]
 
 
+def test_cuts_are_found_between_fast_pans():
+    assert find_cuts(shots(12, 12, 12, seed=9, speed=6)) == [12, 24]
+
+
 @pytest.mark.parametrize("strengths", FLASHES)
 @pytest.mark.parametrize("speed", [0, 3])
 def test_a_flash_is_no_cut(strengths, speed):

@@ -48,7 +48,7 @@ class Manifest:
                 if line.strip():
                     rows.append(_checked(json.loads(line)))
             except (ValueError, RecursionError) as error:
-                reason = error
+                reason = str(error)
                 if isinstance(error, json.JSONDecodeError):
                     reason = f"it is not valid JSON at character {error.colno} ({error.msg})"
                 raise UserError(f"{self.path}, line {number}: {reason}. Mend the line or delete it.") from error

@@ -159,7 +159,7 @@ class _Merger:
     def _add_rows(self, file: SourceFile, kept: list[Row]) -> None:
         taken = [seconds_of(row) for row in kept]
         for clip in self._clips_of(file.signature):
-            columns = {"video": file.name, "start": clip.start, "end": clip.end, "caption": file.caption}
+            columns: Row = {"video": file.name, "start": clip.start, "end": clip.end, "caption": file.caption}
             columns |= {"crop": clip.crop, **file.columns, "flags": dict(clip.flags), "scores": clip.scores}
             row = {key: value for key, value in columns.items() if value is not None}
             start, end = seconds_of(row)

@@ -49,7 +49,9 @@ def find_cuts(frames: np.ndarray) -> list[int]:
     # Motion builds up and dies down over several frames.
     beside = np.pad(steps, 1, mode="reflect")
     sudden = steps >= 2.5 * np.minimum(beside[:-2], beside[2:])
-    return (np.flatnonzero(sudden & (stands_out | unrelated)) + 1).tolist()
+    # No change is much larger than that between unrelated pictures, so in fast motion a cut stands out less.
+    amid_motion = (steps >= 1) & (steps >= 1.75 * nearby[:, -3])
+    return (np.flatnonzero(sudden & (stands_out | unrelated) | amid_motion) + 1).tolist()
 
 
 def pick_pixels(frame: np.ndarray) -> np.ndarray:
