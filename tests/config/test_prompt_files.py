@@ -143,3 +143,17 @@ def test_a_comma_that_splits_a_prompt_is_pointed_out(capsys):
             with pytest.raises(vidtune.UserError) as refusal:
                 use(f"validation.negative_prompt={text}")
             assert f"\"validation.negative_prompt='{text}'\"" in str(refusal.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "text"), [("flags.txt", FLAGS), ("prompts.csv", f"{RED}\n{BLUE}\n")])
+def test_the_command_of_a_run_from_an_earlier_release_keeps_its_prompts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    earlier = vidtune.compose("data.conventions=false")
+    earlier.validation.prompts = text.splitlines()
+    (tmp_path / "config.yaml").write_text(to_yaml(earlier))
+    command = (f"validation.prompts_file={tmp_path / name}", f"run.dir={tmp_path}")
+    assert vidtune.compose(*command).validation == earlier.validation
+
+    (tmp_path / name).write_text("prompt\na kite --d 3\n")  # Once it is edited, the file is read as any other is.
+    assert vidtune.compose(*command).validation.prompt_settings[-1] == {"seed": 3}

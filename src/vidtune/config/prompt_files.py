@@ -55,11 +55,9 @@ class PromptFile(NamedTuple):
 
 def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
     """Read a file of prompts, whose suffix decides its format. Raises UserError for a value that cannot be read."""
-    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
-        raise UserError(f"{path} is past the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
     found = PromptFile([], [], [])
     unused: dict[str, None] = {}
-    for place, fields in _records(_CODE_FENCE.sub("", decoder.read(path).replace("\xa0", " ")), path):
+    for place, fields in _records(_CODE_FENCE.sub("", _read(path, decoder).replace("\xa0", " ")), path):
         where = f"{path}, {place}"
         fields = {name: value for name, value in fields.items() if not _is_empty(value)}
         name = _find(fields, _TEXT_NAMES)
@@ -75,6 +73,17 @@ def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
     if not found.prompts:
         raise UserError(f"{path} is empty. Write one prompt on each line.")
     return found._replace(unused=list(unused))
+
+
+def prompt_lines(path: Path) -> list[str]:
+    """Return the lines of a Unicode file that are not blank, as they are written."""
+    return [line.strip() for line in _read(path, Decoder(None)).splitlines() if line.strip()]
+
+
+def _read(path: Path, decoder: Decoder) -> str:
+    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
+        raise UserError(f"{path} is past the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
+    return decoder.read(path)
 
 
 def _is_empty(value: Any) -> bool:

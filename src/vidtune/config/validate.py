@@ -17,7 +17,7 @@ from vidtune.config.loras import resolve_loras
 from vidtune.config.mistakes import check_ranges
 from vidtune.config.optimizers import resolve_optim
 from vidtune.config.patterns import parse_rules
-from vidtune.config.prompt_files import read_prompt_file
+from vidtune.config.prompt_files import prompt_lines, read_prompt_file
 from vidtune.config.prompt_settings import resolve_prompt_settings
 from vidtune.config.ranges import MAX_SAMPLES
 from vidtune.config.schema import (
@@ -31,6 +31,7 @@ from vidtune.config.schema import (
 from vidtune.config.search import BUILT_IN, bundled_pipelines
 from vidtune.config.validate_data import resolve_data
 from vidtune.config.validate_resources import resolve_resources
+from vidtune.config.values import read_yaml
 from vidtune.errors import UserError
 from vidtune.utils import console
 from vidtune.utils.files import absolute_path
@@ -72,6 +73,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     if config.run.dir is not None:
         config.run.dir = str(absolute_path(config.run.dir))
     if "validation" not in skip:
+        _keep_prompts_of_earlier_release(config)
         resolve_validation(config.validation, config.data.encoding)
     _check_logger(config.logger)
     _resolve_classes(config)
@@ -201,6 +203,23 @@ def resolve_validation(validation: ValidationConfig, encoding: str | None = None
             f"validation.samples={validation.samples} would leave out some of the {max(prompts, images)} prompts or "
             "images. Raise it, or remove it."
         )
+
+
+def _keep_prompts_of_earlier_release(config: Config) -> None:
+    """Take the prompts from the run in `run.dir`, in place, if it began with each line of the prompts file as one.
+
+    Earlier releases read every prompts file in that way, and the command that began a run has to resume it unchanged.
+    """
+    validation = config.validation
+    if validation.prompts_file is None or config.run.dir is None:
+        return
+    try:
+        stored = read_yaml(Path(config.run.dir, "config.yaml"))
+        lines = [] if stored.data.conventions else prompt_lines(absolute_path(validation.prompts_file))
+    except (UserError, OSError):
+        return  # There is no such run, or else the usual reading reports what is wrong.
+    if lines and stored.validation.prompts == [*validation.prompts, *lines]:
+        validation.prompts, validation.prompts_file = stored.validation.prompts, None
 
 
 def _add_prompts(validation: ValidationConfig, path: Path, decoder: Decoder) -> None:
