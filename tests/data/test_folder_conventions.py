@@ -94,6 +94,10 @@ def test_videos_outside_the_split_folders_are_named_unless_a_split_lists_them(tm
         ({"img/5_ohwx man/indoors": 5, "2023_summer": 1, "3_2": 1}, "5_ohwx man 5 times"),
         ({"01_intro": 1, "10_beach": 1}, None),
         ({"1_intro": 1, "2_beach": 1, "3_city": 1}, "count up by one"),
+        ({"1_intro": 1, "2_beach": 1, "3_city": 1, "5_farm": 1}, "count up by one"),
+        ({"1_cat": 1, "2_dog": 2, "4_fox": 4}, "2_dog 2 times"),
+        ({"0_old": 1, "10_kite": 1}, "from 0"),
+        ({"24_fps": 1, "720_p": 1, "12_June_2024": 1}, None),
     ],
 )
 def test_a_number_before_a_folders_name_gives_its_repeats(tmp_path, wanted, notice):
@@ -116,7 +120,9 @@ def test_a_number_before_a_folders_name_gives_its_repeats(tmp_path, wanted, noti
         ),
         (["train/1.mp4", "train/2.mp4"], ["masks/1.png", "masks/2.png", "depth/train/1/0.png", "depth/train/1/1.png"]),
         (["kite/video.mp4", "gull_rgb.mp4", "cat.mp4"], ["kite/mask.mp4", "gull_pose.mp4"]),
+        (["a.mp4=a kite", "normal/a.mp4"], ["a_normal.mp4", "a_lineart.mp4", "a_masked.mp4", "a_cover.jpg"]),
         # None of these belongs to a clip.
+        (["walks/1.mp4=zq7", "yoga_poses/1.mp4=zq7", "lava flow/1.mp4=zq7"], []),
         (["masks/venice.png", "yoga_pose.mp4", "images/1.png", "videos/1.mp4", "cats/2.mp4=a cat", "dogs/2.mp4"], []),
         (["a.mp4=a kite", "a.mov", "_controls/b.png=a field"], []),
     ],
@@ -145,6 +151,22 @@ def test_a_file_with_a_caption_of_its_own_trains_whatever_its_name(tmp_path):
 def test_a_caption_is_found_in_a_folder_of_captions(tmp_path, clip, caption):
     found, _ = listing_of(tmp_path, [clip, f"{caption}=a kite", "dogs/1.mp4"])
     assert (found[clip].captions, found["dogs/1.mp4"].captions) == (("a kite",), ())
+
+
+def test_boxes_in_a_folder_of_labels_are_not_a_caption(tmp_path):
+    found, _ = listing_of(tmp_path, ["videos/1.mp4", "labels/1.txt=0 0.5 0.5 0.2 0.2\n"])
+    assert found["videos/1.mp4"].captions == ()
+
+
+def test_a_metadata_file_follows_the_split_folders_within_a_folder_of_videos(tmp_path):
+    names = [f"videos/{split}/a.mp4" for split in ("train", "val", "test")]
+    found, _ = listing_of(tmp_path, [*names, "metadata.csv=video\n" + "\n".join(names)])
+    assert {name: entry.split for name, entry in found.items()} == {names[0]: None, names[1]: "held_out"}
+
+
+def test_clips_that_a_splits_manifest_lists_elsewhere_are_read_once(tmp_path):
+    found, _ = listing_of(tmp_path, ["videos/train/a.mp4", "train/metadata.csv=video,text\n../videos/train/a.mp4,kite"])
+    assert [entry.captions for entry in found.values()] == [("kite",)]
 
 
 def test_without_conventions_every_file_trains_once(tmp_path):

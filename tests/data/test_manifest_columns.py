@@ -63,6 +63,15 @@ def read(tmp_path):
         ("frames,seconds,time", '"1,200","4,5","0:00:02,500"', [None]),
         ("frame,seconds,duration", "48,2,2", [None]),
         ("start_frame,end_frame", "1.png,2.png", [None]),
+        ("t0,t1", "3.5,5", [Span(3.5, 5)]),
+        ("sframe,eframe", "30,50", [Span(30, 50, "frames")]),
+        ("ss,to", "0:03,0:05", [Span(3, 5)]),
+        ("start,end", "standing,sitting", [None]),
+        ("end", "True", [None]),
+        ("start_time", "2024-06-01 12:00:00", [None]),
+        ("start_date,end_date", "2024-06-01,6/2/2024", [None]),
+        ("start_pose,end_pose", "2 dogs sit,3 dogs run", [None]),
+        ("frames", "\"['a/0.jpg', 'a/1.jpg']\"", [None]),
     ],
 )
 def test_ranges(read, first, header, cells, spans):
@@ -282,3 +291,31 @@ def test_without_the_conventions_a_manifest_lists_what_it_always_has(read, tmp_p
     assert read("video,image\na.mp4,a.png\n", conventions=False).entries[0].captions == ()
     [entry] = read('video_id,clip_path,caption,timestamp\na,b.mp4,x,"[[0,2],[4,6]]"\n', conventions=False).entries
     assert entry == DatasetEntry(tmp_path / "a.mp4", ("x",))
+
+
+@pytest.mark.parametrize("name", ["mode", "Train/Test"])
+def test_a_column_of_splits_is_known_by_its_cells_whatever_its_name(read, name):
+    listing = read(f"video,caption,{name}\na.mp4,a kite,Train\nb.mp4,a gull,Test\n")
+    assert [entry.path.name for entry in listing.entries] == ["a.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("set", "train station", "beach"),
+        ("phase", "test flight", "launch"),
+        ("vehicle", "train", "car"),
+        ("repeat", "True", "False"),
+        ("repeat", "0", "1"),
+        ("has_caption", "True", "True"),
+    ],
+)
+def test_a_column_that_only_resembles_a_convention_is_named_and_not_used(read, name, first, second):
+    listing = read(f"video,text,{name}\na.mp4,a kite,{first}\nb.mp4,a gull,{second}\n")
+    found = [(entry.captions, entry.repeats, entry.split) for entry in listing.entries]
+    assert found == [(("a kite",), 1, None), (("a gull",), 1, None)]
+    assert list(listing.unused_columns) == [name]
+
+
+def test_rows_with_no_repeats_are_counted_in_a_notice(read):
+    assert "1 of its rows have 0 repeats" in read("video,caption,repeats\na.mp4,a kite,0\nb.mp4,a gull,1\n").notices[0]

@@ -25,7 +25,9 @@ from vidtune.errors import UserError
 # These may hold words, but are never taken for captions.
 _NON_CAPTION_COLUMNS = ("type", "id", "split", "url", "duration", "resolution")
 _CAPTION_HINT = re.compile("caption|prompt|text|desc")
-_ABOUT_CAPTIONS = re.compile(r"negative|captioner|context|(^|_)(id|url|path|file|model|source|type|lang|language)$")
+_ABOUT_CAPTIONS = re.compile(
+    r"negative|captioner|context|^(has|is)_|(^|_)(id|url|path|file|model|source|type|lang|language|status|version)$"
+)
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|(?<!\S)[^\W\d_]+")
 # Columns of control and reference inputs, which vidtune does not use.

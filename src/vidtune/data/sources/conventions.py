@@ -30,9 +30,9 @@ _GROUP_COLUMNS = ("group", "group_id")
 
 _UNSTATED, _TRAIN, _HELD_OUT, _TEST = range(4)
 _SPLIT_NAMES = {
-    _TRAIN: re.compile(r"(train(ing|val)?|trn)(set)?([\W_\d].*)?"),
-    _HELD_OUT: re.compile(r"(val(id|idate|idation)?|dev|eval(uation)?|h[eo]ld[\W_]?out)(set)?([\W_\d].*)?"),
-    _TEST: re.compile(r"test(ing)?(set)?([\W_\d].*)?"),
+    _TRAIN: r"(train(ing|val)?|trn)([\W_]?set)?",
+    _HELD_OUT: r"(val(id|idate|idation)?|dev|eval(uation)?|h[eo]ld[\W_]?out)([\W_]?set)?",
+    _TEST: r"test(ing)?([\W_]?set)?",
 }
 
 
@@ -65,7 +65,7 @@ class Conventions:
             crops=CropColumns.find(table, manifest),
             # A validation set is used whole, whatever its rows call themselves.
             split=None if config.path == config.holdout_path else _split_column(table),
-            repeats=next(iter(find_columns(columns, _REPEAT_COLUMNS)), None),
+            repeats=_repeats_column(table),
             group=next(iter(find_columns(columns, _GROUP_COLUMNS)), None),
             notes=notes,
         )
@@ -129,6 +129,8 @@ class Conventions:
         notices = list(listing.notices)
         if tests := np.count_nonzero(splits == _TEST):
             notices.append(f"{self.manifest}: the test split never trains, so {tests} of its rows are left out.")
+        if zeros := np.count_nonzero((splits != _TEST) & (repeats == 0)):
+            notices.append(f"{self.manifest}: {zeros} of its rows have 0 repeats, and are left out.")
         return dataclasses.replace(
             listing,
             entries=LazyEntries(len(rows), make_entry),
@@ -202,19 +204,37 @@ def _captions_of_range(cell: object, part: int, ranges: int) -> tuple[str, ...]:
 
 
 def _split_column(table: Table) -> int | None:
-    """Return the column of splits. Under a name other than `split`, some cell must name a split too."""
+    """Return the column of splits. The less its name says, the more its cells must."""
     for index in find_columns(table.columns, _SPLIT_COLUMNS):
-        if any(_split_named(str(cell)) for cell in table.sample(index)):
+        cells = list(map(str, table.sample(index)))
+        # A `set` may also hold "train station" and "beach".
+        if any(_split_named(cell, exactly=True) for cell in cells) or (cells and all(map(_split_named, cells))):
             return index
-    return find_column(table.columns, "split")
+    if (index := find_column(table.columns, "split")) is not None:
+        return index
+    for index in range(len(table.columns)):
+        splits = {_split_named(str(row[index]), exactly=True) for row in table.sample_rows}
+        if None not in splits and _TRAIN in splits and splits & {_HELD_OUT, _TEST}:
+            return index
+    return None
+
+
+def _repeats_column(table: Table) -> int | None:
+    """Return the column of repeats. A `repeat` that only says yes or no tells whether the clip is a loop or a copy."""
+    for index in find_columns(table.columns, _REPEAT_COLUMNS):
+        values = {name_in(str(cell)).lower() for cell in table.sample(index)}
+        if normalize_column(table.columns[index]) != "repeat" or not values <= {"0", "1", "true", "false", "yes", "no"}:
+            return index
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _split_named(text: str) -> int | None:
+def _split_named(text: str, exactly: bool = False) -> int | None:
+    """Return the split that a cell names. Unless `exactly` is set, more may follow the name, as in `test_unseen`."""
     if is_blank(text):
         return _UNSTATED
-    name = name_in(text).lower()
-    return next((split for split, names in _SPLIT_NAMES.items() if names.fullmatch(name)), None)
+    name, ending = name_in(text).lower(), "" if exactly else r"([\W_\d].*)?"
+    return next((split for split, names in _SPLIT_NAMES.items() if re.fullmatch(names + ending, name)), None)
 
 
 @functools.lru_cache(maxsize=1024)

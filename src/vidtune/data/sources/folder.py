@@ -33,6 +33,8 @@ from vidtune.utils.text import Decoder, EncodingNotSet
 MAX_SIDECAR_BYTES = 2**24
 # Folders that hold the captions of the clips beside them, as labels/ does for videos/ in CogVideo's SAT trainer.
 _CAPTION_FOLDERS = ("labels", "label", "captions", "caption", "prompts", "prompt", "texts", "text", "txt")
+# A text file in such a folder may also hold a class number or YOLO's boxes.
+_ONLY_NUMBERS = re.compile(rb"\s*\d[\d\s.,eE+-]*")
 # Files that were probably meant to be trained on, so that leaving them out deserves a warning.
 _UNSUPPORTED_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd", ".exr", ".dng", ".tar", ".zip")
 
@@ -143,7 +145,9 @@ class _Sidecars:
             others = self._mirrors(clip) if suffix != ".json" or self._config.caption_column else []
             for folder, stem in itertools.product([parent, *others], stems):
                 if name := self._by_folded_name.get(folder, {}).get(fold_name(stem + suffix)):
-                    return _read_small_file(folder / name)
+                    content = _read_small_file(folder / name)
+                    if folder == parent or not _ONLY_NUMBERS.fullmatch(content):
+                        return content
             return None
 
         return with_sidecars(clip, read_sidecar, self._config, self._decoder)
@@ -232,7 +236,7 @@ def with_sidecars(
         return DatasetEntry(media, problem=str(error).rstrip("."))
     keys = list(metadata)
     caption_keys = (config.caption_column,) if config.caption_column else CAPTION_COLUMNS
-    for name in caption_keys:
+    for name in caption_keys if keys else ():
         index = find_column(keys, name)
         if index is not None:
             return DatasetEntry(media, captions_in(metadata[keys[index]]), metadata)

@@ -17,6 +17,10 @@ _SPLITS: dict[str, Split] = {
 MEDIA_WORDS = frozenset(("video", "videos", "clips", "image", "images", "imgs", "frames", "media", "data"))
 TRAINING_ON_TESTS = "To train on them, rename the folder or set data.conventions=false."
 _REPEATS = re.compile(r"([0-9]+)_(.*[^\W\d_].*)")
+# After these, the number is a measure or a day, as in 24_fps and 12_june_2024.
+_UNIT_OR_MONTH = re.compile(
+    r"fps|p|px|bit|sec|seconds|frames|deg|degrees|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-_ ]\d{4}"
+)
 # A larger number before a name is a year, a date or an id.
 _MAX_REPEATS = 999
 # This many folders that count up by one are numbered, as 1_intro, 2_beach and 3_city are.
@@ -69,15 +73,14 @@ def repeat_folders(folders: Iterable[Path]) -> tuple[dict[Path, int], list[str]]
     """Return the repeats of those of `folders` that are named as kohya's `10_kite` is, and notices that say so."""
     siblings: defaultdict[Path, dict[Path, str]] = defaultdict(dict)
     for folder in sorted(folders):
-        if match := _REPEATS.fullmatch(folder.name):
+        if (match := _REPEATS.fullmatch(folder.name)) and not _UNIT_OR_MONTH.fullmatch(match[2].lower()):
             siblings[folder.parent][folder] = match[1]
     repeats: dict[Path, int] = {}
     numbered = []
     for digits in siblings.values():
-        if any(text.startswith("0") for text in digits.values()):
+        if any(text.startswith("0") and text != "0" for text in digits.values()):
             continue  # Nobody pads a number of repeats, so these are in order, as 01_intro is.
-        numbers = sorted(map(int, digits.values()))
-        if len(numbers) >= _SHORTEST_SERIES and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        if _are_serial_numbers(sorted(map(int, digits.values()))):
             numbered += [folder for folder, text in digits.items() if int(text) <= _MAX_REPEATS]
         else:
             repeats |= {folder: int(text) for folder, text in digits.items() if int(text) <= _MAX_REPEATS}
@@ -90,10 +93,17 @@ def repeat_folders(folders: Iterable[Path]) -> tuple[dict[Path, int], list[str]]
         )
     if numbered:
         notices.append(
-            f"folders such as {numbered[0]} count up by one, so their numbers are not read as repeats. "
+            f"folders such as {numbered[0]} count up by one or from 0, so their numbers are not read as repeats. "
             "To draw some more often, give them weights in data.mix."
         )
     return repeats, notices
+
+
+def _are_serial_numbers(numbers: list[int]) -> bool:
+    """Return whether sorted numbers start at 0, or count up by one with at most a few left out."""
+    missing = numbers[-1] - numbers[0] + 1 - len(numbers)
+    is_series = len(set(numbers)) == len(numbers) >= _SHORTEST_SERIES and 3 * missing < len(numbers)
+    return is_series or numbers[0] == 0
 
 
 def nearest_folder(path: Path, folders: Collection[Path]) -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.schema import DataConfig
-from vidtune.data.sources.cells import is_blank, number_in, quoted
+from vidtune.data.sources.cells import is_blank, list_in, number_in, quoted
 from vidtune.data.sources.entry import Span
 from vidtune.data.sources.tables import Table, find_column, find_columns, is_media_name, normalize_column
 from vidtune.errors import UserError
@@ -30,11 +30,15 @@ _OTHER_WORDS = {"clip", "scene", "shot", "cut", "trim", "video", "point"}
 # These are at home in `start_frame_idx`, but `start_idx` could count anything.
 _COUNTING_WORDS = {"index", "idx", "id", "number", "num", "no"}
 _KNOWN_WORDS = _OTHER_WORDS.union(_RANGE_WORDS, _COUNTING_WORDS, *_UNITS.values())
+# Names whose words cannot be told apart by their spelling. `ss` is FFmpeg's option.
+_ABBREVIATIONS = {"t0": "start_t", "t1": "end_t", "sframe": "start_frame", "eframe": "end_frame", "ss": "start"}
 _LENGTHS = {"frames": ("num_frames", "n_frames", "frame_count", "length"), "time": ("duration", "length")}
 
 # The word "start" or "end" in a name that has no separators, such as STARTTIME.
 _JOINED_EDGE = re.compile(r"(?<![a-z])(?:start|end)(?=time|frame|sec|ms)|(?:(?<=time)|(?<=frame))(?:start|end)")
 _TIMESTAMP = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d?(?:[.,]\d+)?)")
+# When a video was recorded. The year 1900 is not meant, since spreadsheets and pandas put it before a bare time.
+_DATE = re.compile(r"\b(?:20\d\d[-/]\d\d?[-/]\d|\d\d?[-/.]\d\d?[-/.]20\d\d\b)")
 _INNERMOST_BRACKETS = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _BETWEEN_TIMES = re.compile(r"(?<=[\ds])\s*(?:-->|->|-|–|~|to)\s*(?=\d)|[\s;]+")
 # Whole numbers of no stated unit are seconds if a typical range would be too few frames to train on. They are compared
@@ -237,14 +241,20 @@ def _columns_of_pairs(table: Table) -> Iterator[RangeColumns]:
         unit = "frames" if words == ["cut"] else _unit_in(words)
         if not _KNOWN_WORDS.issuperset(words) or not (unit or _RANGE_WORDS.intersection(words)):
             continue
-        # A `timestamp` may also be a date, and `frames` a count. A list under such a name is never passed over.
+        # A `timestamp` may also be a date, and `frames` a count. A list of times is never passed over.
         cells = table.sample(index)
-        if any(map(_is_range, cells)) or (unit and any(str(cell).lstrip().startswith("[") for cell in cells)):
+        is_list = any(str(cell).lstrip().startswith("[") and not _lists_files(cell) for cell in cells)
+        if any(map(_is_range, cells)) or (unit and is_list):
             yield RangeColumns(name, unit, pairs=index)
 
 
+def _lists_files(cell: object) -> bool:
+    return any(is_media_name(str(item)) for item in list_in(cell) or ())
+
+
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", _JOINED_EDGE.sub(r" \g<0> ", normalize_column(name)))
+    name = normalize_column(name)
+    return re.findall(r"[^\W_]+", _JOINED_EDGE.sub(r" \g<0> ", _ABBREVIATIONS.get(name, name)))
 
 
 def _unit_in(words: Sequence[str]) -> str | None:
@@ -261,9 +271,11 @@ def _is_edge(table: Table, column: int, words: Sequence[str], rest: Sequence[str
     is_plain, is_certain = not _PLAIN_EDGES.isdisjoint(words), _is_certain(rest)
     if not is_plain and not is_certain:
         return False
-    # An `end_frame` may also name the image that a clip ends on.
-    cells = [text for text in map(str, table.sample(column)) if not is_media_name(text)]
-    return bool(cells) if is_plain and is_certain else any(re.match(r"\W*\d", text) for text in cells)
+    # An `end_frame` may also name the image that a clip ends on, and a `start` may be a date or a pose in words.
+    cells = [text for text in map(str, table.sample(column)) if not is_media_name(text) and not _DATE.search(text)]
+    # Under a name that leaves no doubt, any digit counts, so that a time in an unknown form never trains whole.
+    position = r".*\d.*" if is_plain and is_certain else r"\W*\d[\d\W]*(?:[a-z]{1,3})?"
+    return any(re.fullmatch(position, text.strip().removeprefix("0 days ")) for text in cells)
 
 
 def _is_range(cell: object) -> bool:

@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vidtune.data.sources.entry import fold_name
+from vidtune.data.sources.folder_names import MEDIA_WORDS
 from vidtune.data.video import VIDEO_SUFFIXES
 
 # The words that mark a side file, in its own name or in a folder's.
 _KIND = (
     r"(?:mask|matte|alpha|seg|segmentation|annotation|control|ctrl|cond|condition|conditioning|depth|pose|dwpose|"
-    r"openpose|canny|flow|ref|reference|thumb|thumbnail|preview|poster|(?:first|last|start|end)[-_ ]?frame)s?"
+    r"openpose|densepose|canny|hed|softedge|lineart|scribble|trimap|masked|flow|ref|reference|thumb|thumbnail|preview|"
+    r"poster|(?:first|last|start|end)[-_ ]?frame)s?"
 )
 _IS_KIND = re.compile(rf"(?:src[-_])?{_KIND}(?:[-_ ]?(?:video|image|map)s?)?")
-_KIND_AT_AN_END = re.compile(rf"[-_. ]{_IS_KIND.pattern}(?:[-_.]?\d+)?$|^{_KIND}[-_. ]")
+# These words mark a side file only after its clip's name. As a folder's name they are as often a class of clips.
+_KIND_AS_SUFFIX = r"(?:normal|edge|skeleton|proxy|cover)s?"
+_KIND_AT_AN_END = re.compile(rf"[-_. ](?:{_IS_KIND.pattern}|{_KIND_AS_SUFFIX})(?:[-_.]?\d+)?$|^{_KIND}[-_. ]")
 _KIND_IN_FOLDER = re.compile(rf"(?<![a-z]){_KIND}(?![a-z])")
 # The clip itself may be marked too, as kite_rgb.mp4 beside kite_mask.mp4 is.
 _MARK_OF_CLIP = re.compile(r"[-_. ](?:rgb|video|target|gt)$")
@@ -36,7 +40,8 @@ class SideFiles(NamedTuple):
         if self.found:
             notices.append(
                 f"{len(self.found)} side files (masks, controls, references or thumbnails of other clips) are left "
-                f"out, such as {self.found[0]}. To train on one, give it its own caption in {self.found[0].name}.txt."
+                f"out, such as {self.found[0]}. To train on one, give it a caption that differs from its clip's, in "
+                f"{self.found[0].name}.txt. To train on all, set data.conventions=false."
             )
         if self.captioned:
             notices.append(
@@ -64,7 +69,8 @@ def find_side_files(
         elif owner or is_control:
             captions = captions_of(clip)
             of_owner = captions_of(owner) if owner and (captions or not is_marked) else ()
-            if any(captions) and captions != of_owner:
+            # Many datasets give every clip the same caption, so that does not make yoga_poses/1.mp4 a side file.
+            if any(captions) and (captions != of_owner or owners.is_in_a_subjects_folder(clip)):
                 result.captioned.extend([clip] if is_marked else [])
             # Uncaptioned images/1.png and videos/1.mp4 may have nothing to do with each other.
             elif is_control or is_marked or any(of_owner) or (owner and owner.parent == clip.parent):
@@ -100,6 +106,14 @@ class _Owners:
                 for above in wanted.intersection((folder, *folder.parents)):
                     self._below[above] |= names
                     self._videos_below[above] |= {name: clip for name, clip in names.items() if _is_video(clip)}
+
+    def is_in_a_subjects_folder(self, clip: Path) -> bool:
+        """Return whether the folder that marks a file has other words in its name too, as yoga_poses/ has."""
+        folder = self._marked_folder.get(clip.parent)
+        if folder is None:
+            return False
+        other_words = re.findall(r"[^\W\d_]+", _KIND_IN_FOLDER.sub("", fold_name(folder.name)))
+        return not {*MEDIA_WORDS, "map", "maps", "src", "train"}.issuperset(other_words)
 
     def of(self, clip: Path) -> tuple[Path | None, bool]:
         """Return the clip that `clip` is named after, or None, and whether a word such as "mask" marks it."""

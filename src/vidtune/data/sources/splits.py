@@ -9,21 +9,39 @@ from pathlib import Path
 from vidtune.data.sources.concatenate import concatenate
 from vidtune.data.sources.entry import Listing
 from vidtune.data.sources.folder import count_media
-from vidtune.data.sources.folder_names import TRAINING_ON_TESTS, Split, nearest_folder, split_folders, split_notices
+from vidtune.data.sources.folder_names import (
+    MEDIA_WORDS,
+    TRAINING_ON_TESTS,
+    Split,
+    nearest_folder,
+    split_folders,
+    split_notices,
+)
 from vidtune.errors import UserError
 
 
 def top_level_splits(root: Path) -> dict[Path, Split]:
-    """Return the split folders in `root`, or in its data/ folder, where the Hugging Face hub often has them.
+    """Return the split folders in `root` and its data/ folder, or else those in a subfolder such as videos/.
 
     A validation or test folder counts only if it has clips, since a project's own test/ folder has none.
     """
-    children = []
-    for place in filter(Path.is_dir, (root, root / "data")):
-        with os.scandir(place) as entries:  # A dataset's folder may have millions of files.
-            children += [Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
-    splits = split_folders(sorted(children))
+    children = _subfolders(root)
+    # The manifest in train/ may list the clips in videos/train/, which must not be read a second time.
+    return _splits_among([*children, *_subfolders(root / "data")]) or _splits_among(
+        [below for child in children if child.name.lower() in MEDIA_WORDS for below in _subfolders(child)]
+    )
+
+
+def _splits_among(folders: list[Path]) -> dict[Path, Split]:
+    splits = split_folders(sorted(folders))
     return {folder: split for folder, split in splits.items() if split == "train" or count_media(folder)}
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    with os.scandir(folder) as entries:  # A dataset's folder may have millions of files.
+        return [Path(entry) for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
 
 
 def join_splits(splits: dict[Path, Split], open_folder: Callable[[Path], Listing]) -> Listing:
