@@ -52,6 +52,12 @@ def test_a_share_to_hold_out_gives_way_to_a_validation_split_with_a_notice(jobs,
     assert "takes the place of data.holdout" in " ".join("".join(capsys.readouterr()).split())
 
 
+def test_a_notice_says_why_nothing_is_held_out_of_one_large_group(jobs, tmp_path, capsys):
+    files = listed(jobs, tmp_path, *[{"group": "animals"}] * 4)
+    assert dataset(jobs, *files, "data.holdout=0.5").sources.held_out(4) == []
+    assert "video or group stay together" in " ".join("".join(capsys.readouterr()).split())
+
+
 def test_a_dataset_with_only_a_validation_split_is_refused(jobs, tmp_path):
     with pytest.raises(UserError, match=r"held out|training"):
         list(dataset(jobs, *listed(jobs, tmp_path, {"split": "val"})).order.steps(1))
@@ -118,8 +124,9 @@ def test_a_bad_size_in_a_mix_is_refused(jobs, keys):
 
 @pytest.mark.slow
 def test_a_mix_of_sizes_trains(jobs, tmp_path):
-    run = jobs.train("wan_t2v", *stills_beside_videos(jobs, tmp_path / "stills"), "train.steps=4")
+    run = jobs.train("wan_t2v", *stills_beside_videos(jobs, tmp_path / "stills"), "train.steps=4", "run.export=true")
     assert (run.result["status"], run.result["skipped"]) == ("completed", {})
+    assert "at about 32×32 and of one frame at about 64×64." in (run.export_dir / "README.md").read_text()
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness import write_clip
+import ranks
+from harness import clips_seen, steps_of, write_clip
 from layouts import dataset
 from vidtune.data import video
 from vidtune.data.holdout import group_of_each_file
@@ -15,6 +16,7 @@ from vidtune.data.order import SampleSpec, window_start
 from vidtune.data.sources.entry import DatasetEntry, Span
 from vidtune.data.spans import locate
 from vidtune.errors import UserError
+from vidtune.evaluation.requests import plan_requests
 from vidtune.jobs import cache, data
 
 SIX_SECONDS = np.arange(145) / 24
@@ -194,9 +196,45 @@ def test_encoded_shards_keep_each_span_and_its_side(jobs, tmp_path, reels, own_s
     assert {item.entry.name for item in streamed.sources.held_out(12)} == held_out
 
 
+@pytest.mark.slow
+def test_a_validation_split_is_found_in_the_last_of_many_shards(jobs, tmp_path, reels, monkeypatch):
+    monkeypatch.setattr("vidtune.data.streams.shard_writer._CLIPS_PER_SHARD", 2)
+    monkeypatch.setattr("vidtune.data.streams.dataset._SAMPLES_SEARCHED", 2)
+    rows = [*thirds(f"{reels}/0.mp4"), *thirds(f"{reels}/1.mp4")]
+    files = manifest(tmp_path, [row | {"split": "val" if row is rows[-1] else "train"} for row in rows])
+    cache.run(jobs.config("wan_t2v", *files, "data.variants=1", f"data.shards_out={tmp_path}/out"))
+    streamed = dataset(jobs, "data=webdataset", f"data.path={tmp_path}/out", "data.variants=1")
+    assert [item.entry.name for item in streamed.sources.held_out(4)] == [f"{reels}/1.mp4 [4-6 s]"]
+
+
 def test_repeats_are_refused_for_encoded_shards(jobs, tmp_path):
     write_clip(tmp_path / "a.mp4", None)
     shutil.copy(tmp_path / "a.mp4", tmp_path / "b.mp4")
     files = manifest(tmp_path, [{"video": "a.mp4", "repeats": 3}, {"video": "b.mp4", "repeats": 1}])
     with pytest.raises(UserError, match=r"a shard holds each clip once.*\n.*data\.mix"):
         cache.run(jobs.config("wan_t2v", *files, f"data.shards_out={tmp_path}/out"))
+
+
+@pytest.mark.slow
+def test_a_sample_starts_from_the_first_frame_of_a_validation_sets_span(jobs, tmp_path, reels):
+    listed = manifest(tmp_path, thirds(f"{reels}/0.mp4")[2:])[1].removeprefix("data.path=")
+    (tmp_path / "train").mkdir()
+    files = manifest(tmp_path / "train", thirds(f"{reels}/1.mp4"))
+    opened = dataset(jobs, *files, f"data.holdout_path={listed}", miniature="wan_i2v")
+    (request,) = plan_requests(opened.config, opened.encoder.adapter, 1, opened.sources.examples)
+    assert request.clip.pixels[0].float().mean((0, 1)).argmax() == BLUE
+
+
+@pytest.mark.exhaustive
+def test_a_run_on_spans_with_repeats_resumes_on_two_ranks_as_on_one(jobs, tmp_path, reels):
+    rows = [*thirds(f"{reels}/0.mp4", repeats=1.5), *thirds(f"{reels}/1.mp4"), *thirds(f"{reels}/2.mp4", split="val")]
+    settings = (*manifest(tmp_path, rows), "train.steps=10", "validation.samples=0")
+    unbroken = jobs.witnessed(jobs.config("wan_t2v", *settings))
+    stopped = jobs.witnessed(jobs.config("wan_t2v", *settings), stop=3)
+    (resumed,) = ranks.train_all(
+        [jobs.config("wan_t2v", *settings, "strategy=ddp", f"run.dir={stopped.dir}")], tmp_path, 2
+    )
+    assert clips_seen(resumed) == clips_seen(unbroken)
+    assert {clip for _, _, clip, _ in clips_seen(resumed)} == {"0.mp4", "1.mp4"}
+    assert np.allclose(steps_of(resumed, "loss"), steps_of(unbroken, "loss"), rtol=1e-3)
+    assert resumed.result["val_loss"] == pytest.approx(unbroken.result["val_loss"], rel=1e-3)

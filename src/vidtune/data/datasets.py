@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -127,6 +127,7 @@ class Datasets:
         """
         if self._validation_set:
             return _interleave([self._validation_set.examples(held_out=False)], [1], count)
+        self._warn_once(notice for dataset in self.map_datasets for notice in dataset.holdout_notices())
         return _interleave([dataset.examples(held_out=True) for dataset in self.all], self.weights, count)
 
     def examples(self, count: int) -> list[DatasetItem]:
@@ -147,6 +148,9 @@ class Datasets:
                     f"{dataset.layout} has a validation split, which takes the place of data.holdout and "
                     "data.holdout_group for it. data.conventions=false ignores its splits."
                 )
+        self._warn_once(notices)
+
+    def _warn_once(self, notices: Iterable[str]) -> None:
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)

@@ -180,6 +180,15 @@ class MapDataset:
         # A video's spans are held out together, so a few long videos count as few however many clips they give.
         return self._split.applies_to(len({self._groups.get(entry.path, entry.path) for entry in self._first_entries}))
 
+    def holdout_notices(self) -> list[str]:
+        """Return a notice if the dataset has clips enough to hold some out, but too few videos or groups."""
+        if self.has_holdout or not self._split.applies_to(len(self.listing.entries)):
+            return []
+        return [
+            f"nothing is held out of {self.layout}, because the clips of one video or group stay together and there "
+            f"are too few of those for data.holdout={self._split.share:g}. To validate, give it a split column."
+        ]
+
     def holds_out(self, item: DatasetItem) -> bool:
         """Return whether a clip is kept out of training, for validation."""
         return self._holds_out(item.entry, item.file_digest or item.digest)

@@ -4,7 +4,8 @@ import re
 
 import yaml
 
-from vidtune.config.schema import Config
+from vidtune.config.schema import Config, DataConfig
+from vidtune.config.validate_data import datasets
 from vidtune.export.formats import (
     COMFYUI_MODEL,
     WRITTEN_BASE,
@@ -113,16 +114,22 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
     if lora:
         kind = "DoRA" if lora.dora else "LoRA"
         facts.append(f"{kind} of {lora.describe()}.")
-    height, width = config.data.size
+    sizes = dict.fromkeys(_describe_size(data) for data, _ in datasets(config.data))
     facts.append(
         f"Trained with select={config.select.mode} for {trained.source.step} steps of {config.train.batch_size} clips, "
-        f"of up to {config.data.frames} frames at about {height}×{width}."
+        f"of {' and of '.join(sizes)}."
     )
     facts += [f"These weights are from {trained.describe()}.", *trained.notes]
     facts += describe_layers(export.adapter, trained.selection)
     if advice := advice_for_comfyui(config, export):
         facts.append(advice)
     return [*facts, describe_dependence(export, base)]
+
+
+def _describe_size(data: DataConfig) -> str:
+    height, width = data.size
+    length = "one frame" if data.frames == 1 else f"up to {data.frames} frames"
+    return f"{length} at about {height}×{width}"
 
 
 def _code_span(text: str) -> str:

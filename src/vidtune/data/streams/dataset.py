@@ -15,7 +15,7 @@ the size of all the substreams' blocks together.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -128,7 +128,7 @@ class StreamingDataset:
     @functools.cached_property
     def has_holdout(self) -> bool:
         """Whether the dataset names clips to hold out, or is large enough for a share. This reads its first samples."""
-        if self._has_own_split():
+        if self._held_out_in(self.addresses[0]) is not None:
             return True
         if not self._split.share:
             return False
@@ -138,11 +138,11 @@ class StreamingDataset:
                 return True
         return False
 
-    def _has_own_split(self) -> bool:
-        """Return whether the shards were encoded from a dataset with a validation split."""
-        with closing(read_samples(self.addresses[0], self.config.retries)) as stored:
+    def _held_out_in(self, address: str) -> int | None:
+        """Return how many clips of its dataset's own validation split an encoded shard has, or None without a split."""
+        with closing(read_samples(address, self.config.retries)) as stored:
             first = next(stored, None)
-        return bool(first and encoded.is_encoded(first) and encoded.read_header(first)[0].get("has_held_out"))
+        return encoded.read_header(first)[0].get("held_out") if first and encoded.is_encoded(first) else None
 
     def holds_out(self, item: DatasetItem) -> bool:
         """Return whether a clip is kept out of training, for validation."""
@@ -155,7 +155,12 @@ class StreamingDataset:
         """Yield the held-out clips, or any usable clips if `held_out` is false, in their stored order."""
         if held_out and not self.has_holdout:
             return
-        for result in itertools.islice(self.probe_all(), _SAMPLES_SEARCHED):
+        addresses: Iterable[str] = self.addresses
+        if held_out and self._held_out_in(self.addresses[0]) is not None:
+            # A validation split often comes last, so the shards that have none of it are passed over.
+            addresses = (address for address in self.addresses if self._held_out_in(address) != 0)
+        results = itertools.chain.from_iterable(map(self.probe_all, addresses))
+        for result in itertools.islice(results, _SAMPLES_SEARCHED):
             if result.item and (not held_out or self.holds_out(result.item)):
                 yield result.item
 

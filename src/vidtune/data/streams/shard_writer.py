@@ -146,7 +146,8 @@ class ShardWriter:
         origin, clips = self._inputs_of(index)
         header: dict[str, object] = {"settings": self._settings, "origin": origin}
         if isinstance(self._source, MapDataset) and len(self._source.listing.held_out):
-            header["has_held_out"] = True
+            clips = list(clips)
+            header["held_out"] = sum(clip.entry.split == "held_out" for clip in clips)
         with Output(path, "data.shards_out").writing_file() as draft:
             count = encoded.write_shard(draft, header, self._store.pack_empty_caption(), self._encode(clips))
             # Hours may have passed since the first look, in which another job could have written here.
