@@ -157,3 +157,9 @@ def test_the_command_of_a_run_from_an_earlier_release_keeps_its_prompts(tmp_path
 
     (tmp_path / name).write_text("prompt\na kite --d 3\n")  # Once it is edited, the file is read as any other is.
     assert vidtune.compose(*command).validation.prompt_settings[-1] == {"seed": 3}
+
+
+@pytest.mark.parametrize(("name", "content"), [("sat.txt", f"{RED}@@a.PNG"), ("map.json", json.dumps({"a.PNG": RED}))])
+def test_an_image_that_has_no_field_or_flag_is_still_the_first_frame(tmp_path, name, content):
+    (tmp_path / "a.PNG").touch()
+    assert read(tmp_path, name, content) == ([RED], [{"image": str(tmp_path / "a.PNG")}], [])

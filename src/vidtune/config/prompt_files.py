@@ -37,6 +37,9 @@ _SETTING_NAMES = {
 _FLAG = re.compile(r"(?:^|\s)--([A-Za-z][\w-]*)(?:\s+|=|$)")
 # Word processors turn the two hyphens of a flag into a dash.
 _DASH_OF_A_FLAG = re.compile(r"(?<=\s)[\u2013\u2014](?=[whfdsl]\s+\d|n\s)")
+_IMAGE_NAME = r".+\.(?i:png|jpe?g|webp|bmp)"
+# CogVideo's SAT trainer puts the first frame after the prompt, as in "a kite rises@@kite.png".
+_IMAGE_AFTER_PROMPT = re.compile(rf"@@({_IMAGE_NAME})$")
 
 # Prompts that were copied from a chat or a web page may bring along the lines around a Markdown code block.
 _CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
@@ -92,7 +95,7 @@ def _is_empty(value: Any) -> bool:
 
 def _split_flags(line: str, where: str) -> tuple[str, dict[str, str]]:
     """Return the text of a line such as `a kite --w 832 --n blurry`, and its flags by name."""
-    text, *rest = _FLAG.split(_DASH_OF_A_FLAG.sub("--", line))
+    text, *rest = _FLAG.split(_DASH_OF_A_FLAG.sub("--", _IMAGE_AFTER_PROMPT.sub(r" --i \1", line)))
     flags: dict[str, str] = {}
     for name, value in zip(rest[::2], rest[1::2], strict=True):
         flag = f"--{name}"
@@ -184,6 +187,8 @@ def _items_and_defaults(document: Any) -> tuple[Any, dict[str, Any]]:
         return document[of_prompts[0]], {key: value for key, value in document.items() if key not in of_prompts}
     if name and not of_prompts:
         return [document], {}
+    if all(re.fullmatch(_IMAGE_NAME, str(key)) and isinstance(value, str) for key, value in document.items()):
+        return [{"prompt": text, "image": image} for image, text in document.items()], {}  # {"a.png": "a kite rises"}
     if {type(value) for value in document.values()} in ({str}, {dict}):  # {"short name": "a kite rises", ...}
         return list(document.values()), {}
     return None, {}
