@@ -52,6 +52,16 @@ def test_a_share_to_hold_out_gives_way_to_a_validation_split_with_a_notice(jobs,
     assert "takes the place of data.holdout" in " ".join("".join(capsys.readouterr()).split())
 
 
+def test_a_validation_split_gives_way_to_a_separate_set_with_a_notice(jobs, tmp_path, capsys):
+    files = listed(jobs, tmp_path, {"split": "train"}, {"split": "val"})
+    separate = tmp_path / "other.csv"
+    separate.write_text(f"video,caption\n{jobs.clips}/2.mp4,a clip\n")
+    sources = dataset(jobs, *files, f"data.holdout_path={separate}").sources
+    assert [item.entry.path.stem for item in sources.held_out(4)] == ["2"]
+    assert drawn_in(sources.all[0], 1).keys() == {"0"}
+    assert "neither trained nor validated on" in " ".join("".join(capsys.readouterr()).split())
+
+
 def test_a_notice_says_why_nothing_is_held_out_of_one_large_group(jobs, tmp_path, capsys):
     files = listed(jobs, tmp_path, *[{"group": "animals"}] * 4)
     assert dataset(jobs, *files, "data.holdout=0.5").sources.held_out(4) == []

@@ -143,7 +143,12 @@ class Datasets:
             notices.extend(dataset.listing.notices)
             notices.extend(dataset.listing.unused_columns_notice(self._metadata_keys))
             data = dataset.config
-            if len(dataset.listing.held_out) and (data.holdout != DataConfig.holdout or data.holdout_group):
+            if len(dataset.listing.held_out) and data.holdout_path:
+                notices.append(
+                    f"data.holdout_path takes the place of the validation split of {dataset.layout}, whose clips are "
+                    "neither trained nor validated on."
+                )
+            elif len(dataset.listing.held_out) and (data.holdout != DataConfig.holdout or data.holdout_group):
                 notices.append(
                     f"{dataset.layout} has a validation split, which takes the place of data.holdout and "
                     "data.holdout_group for it. data.conventions=false ignores its splits."

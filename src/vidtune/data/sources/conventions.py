@@ -210,8 +210,8 @@ def _split_column(table: Table) -> int | None:
         # A `set` may also hold "train station" and "beach".
         if any(_split_named(cell, exactly=True) for cell in cells) or (cells and all(map(_split_named, cells))):
             return index
-    if (index := find_column(table.columns, "split")) is not None:
-        return index
+    if (named := find_column(table.columns, "split")) is not None:
+        return named
     for index in range(len(table.columns)):
         splits = {_split_named(str(row[index]), exactly=True) for row in table.sample_rows}
         if None not in splits and _TRAIN in splits and splits & {_HELD_OUT, _TEST}:
