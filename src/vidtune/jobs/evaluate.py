@@ -248,5 +248,6 @@ class ScoringJob:
         videos = [VideoStats.of_file(self._run_dir / sample.file) for sample in samples]
         if scores is None:
             return check_videos(videos, videos, self._real_clips)
-        before = [base and VideoStats.of_file(self._run_dir / base.file) for base in map(scores.base_sample, samples)]
+        base_samples = map(scores.base_sample, samples)
+        before = [VideoStats.of_file(self._run_dir / base.file) if base else None for base in base_samples]
         return check_videos(videos, before, self._real_clips)
