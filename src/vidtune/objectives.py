@@ -258,7 +258,13 @@ class TimestepSampler:
         if self._own is None:
             level = self.at(randomness.uniform(*key, "level"))
             return level, self.weight(level)
-        level = self._own_level(random.Random(randomness.seed_for(*key, "level")), step, bucket)
+        seed = randomness.seed_for(*key, "level")
+        level = self._own_level(random.Random(seed), step, bucket)
+        if level != self._own_level(random.Random(seed), step, bucket):
+            raise UserError(
+                f"{self.distribution} drew two levels from the same seed, so the run could not be repeated or resumed. "
+                "Take every random number from its argument rng, and keep no state."
+            )
         if self.config.weighting == "none":
             return level, 1.0
         return level, self._raw_weight(level) / self._own_mean_weight(step, bucket)

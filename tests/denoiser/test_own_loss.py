@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import vidtune
 from harness import FAULTS, ROOT, exhaustive, largest_difference, steps_of, trained_weights
-from vidtune.config.schema import ObjectiveConfig
+from vidtune.config.schema import LossConfig, ObjectiveConfig
 from vidtune.denoiser.batch import noised_sample
-from vidtune.denoiser.loss import Huber, LossBatch
+from vidtune.denoiser.loss import Huber, LossBatch, build_loss
 from vidtune.objectives import TimestepSampler
 from vidtune.planning.plan import machine_for
 from vidtune.planning.planner import Planner
@@ -132,6 +132,17 @@ def test_a_noise_sampler_is_keyed_and_sets_the_distribution():
     assert sampler.draw((0, 1, 7), 2, BUCKET)[0] == pytest.approx(levels[7] / 2)
     with pytest.raises(vidtune.UserError, match="must return a float from 0 to 1"):
         own_sampler(options={"scale": math.nan}).draw((0, 1, 0), 1, BUCKET)
+
+
+def test_a_noise_sampler_with_randomness_of_its_own_is_refused():
+    sampler = TimestepSampler(vidtune.FlowMatching(), ObjectiveConfig(distribution="own_code.Unseeded", shift=1.0))
+    with pytest.raises(vidtune.UserError, match="two levels from the same seed"):
+        sampler.draw((0, 1, 0), 1, BUCKET)
+
+
+def test_a_loss_that_skips_its_base_constructor_is_refused():
+    with pytest.raises(vidtune.UserError, match="must begin with super"):
+        build_loss(LossConfig("own_code.WithoutSuper"), adapter=None)
 
 
 def test_the_shift_the_bounds_and_the_weighting_apply_to_a_noise_sampler():

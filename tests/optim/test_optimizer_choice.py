@@ -78,8 +78,9 @@ def build(parameters, lr_for=lambda name: None, **optim):
         ("torch.nn.Linear", {}, "not a subclass of torch.optim.Optimizer"),
         (OUTSIDE + "DividesByZero", {}, "NaN for a gradient of zero"),
         (OUTSIDE + "HiddenCounter", {}, "would not resume exactly"),
-        (OUTSIDE + "KeepsAnObject", {}, "keeps a Identity under 'projector'"),
+        (OUTSIDE + "KeepsAnObject", {}, "cannot be saved. The state has a Identity under 'projector'"),
         (OUTSIDE + "IgnoresTheSchedule", {}, "would have no effect"),
+        (OUTSIDE + "Momentum", {"options": {"beta": "high"}}, r"TypeError: .*outside_optimizers\.py, line \d+\)"),
     ],
 )
 def test_a_setting_that_would_be_lost_is_refused(name, settings, message):

@@ -2,14 +2,16 @@
 
 import json
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import vidtune
-from harness import FAULTS, steps_of, trained_weights
-from vidtune.checkpoint.own_state import Stateful, by_class, join_tensors, split_tensors
-from vidtune.config.class_paths import class_paths, construct_each
+from harness import FAULTS, ROOT, assert_identical, steps_of, trained_weights
+from vidtune.checkpoint.own_state import Stateful, by_class, has_state, pack_state, unpack_state
+from vidtune.config.class_paths import class_paths, construct, construct_each
 from vidtune.config.values import to_yaml
 from vidtune.launch.stored_run import config_for, config_to_resume
 
@@ -21,21 +23,45 @@ def _own_modules(monkeypatch):
     monkeypatch.syspath_prepend(FAULTS)
 
 
+class Holder(Stateful):
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+
 def test_state_survives_json_with_its_tensors_copied():
     tensor = torch.arange(6).view(2, 3).T
-    plain, tensors = split_tensors({"one": {"deep": [{"tensor": tensor}, (1, None)], "best": math.inf}})
+    numbers = {np.int64(3): np.float32(0.5), (1, 2): np.bool_(True), 0.25: (1, None), "best": math.inf}
+    packed, tensors = pack_state("one", Holder({"deep": [{1: tensor, "1": -tensor}], "numbers": numbers}))
     tensor += 1
-    state = join_tensors(json.loads(json.dumps(plain)), tensors)["one"]
-    assert torch.equal(state["deep"][0]["tensor"], tensor - 1)
-    assert (state["deep"][1], state["best"]) == ([1, None], math.inf)
+    state = unpack_state(json.loads(json.dumps(packed, allow_nan=False)), tensors)
+    assert torch.equal(state["deep"][0][1], tensor - 1) and torch.equal(state["deep"][0]["1"], 1 - tensor)
+    assert state["numbers"] == numbers
 
 
-@pytest.mark.parametrize(
-    ("state", "message"), [({"seen": {1, 2}}, r"one\['seen'\] is a set"), ({"by_step": {1: 0.5}}, "has the key 1")]
-)
-def test_state_that_would_not_come_back_is_refused(state, message):
-    with pytest.raises(vidtune.UserError, match=message):
-        split_tensors({"one": state})
+@pytest.mark.parametrize("value", [{1, 2}, np.zeros(2)])
+def test_state_that_would_not_come_back_is_refused(value):
+    with pytest.raises(vidtune.UserError, match=rf"{type(value).__name__} under 'one\.seen'"):
+        pack_state("one", Holder({"seen": value}))
+
+
+def test_state_that_could_not_be_loaded_is_refused():
+    assert not has_state(Stateful())
+    with pytest.raises(vidtune.UserError, match="needs its load_state_dict too"):
+        has_state(Holder({}))
+
+
+def test_an_option_that_is_annotated_as_a_path_becomes_one():
+    (callback,) = construct_each("callbacks", [{"name": "own_code.Filed", "options": {"folder": "a/b"}}], Stateful)
+    assert callback.folder == Path("a/b")
+
+
+@pytest.mark.parametrize("options", [{}, {"weight": 2}])
+def test_a_loss_that_does_not_take_the_adapter_is_refused(options):
+    with pytest.raises(vidtune.UserError, match="must first take what its base class takes"):
+        construct("loss.name", "own_code.WithoutAdapter", vidtune.Loss, "loss.options", options, object())
 
 
 def test_two_objects_of_one_class_keep_their_own_state():
@@ -114,6 +140,65 @@ def test_each_hook_runs_once_even_across_a_resume(jobs, background_gib):
     assert steps_of(run)[-1]["weight_norm"] == pytest.approx(norm.item())
     count, step, names = json.loads((run.dir / "lines.jsonl").read_text().splitlines()[-1])
     assert (count, step) == (len(run.metrics), 3) and "samples/brightness" in names
+
+
+def careless(jobs, fault, *overrides):
+    callbacks = f"callbacks=[{{name:own_code.Careless,options:{{fault:{fault}}}}}]"
+    return jobs.config("wan_t2v", callbacks, jobs.held_out(), "validation.samples=0", "run.export=false", *overrides)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("vector", r"logs odd as a Tensor of shape \[2\]"),
+        ("text", "logs odd as a str"),
+        ("loss", "adds 'loss' to a validation"),
+        ("set", r"set under 'callbacks=own_code\.Careless\.odd'"),
+    ],
+)
+def test_a_callback_s_slip_is_named_within_a_step(jobs, fault, message):
+    with pytest.raises(vidtune.UserError, match=message):
+        jobs.witnessed(careless(jobs, fault))
+
+
+@pytest.mark.exhaustive
+def test_state_that_turns_unstorable_costs_no_checkpoint(jobs, capsys):
+    run = jobs.witnessed(careless(jobs, "late_set"))
+    assert run.result["status"] == "completed" and run.checkpoints[-1].name.endswith("2")
+    assert "lacks the state of callbacks=own_code.Careless" in "".join(capsys.readouterr())
+
+
+@pytest.mark.exhaustive
+def test_a_callback_logs_any_kind_of_scalar_and_keeps_state_that_began_empty(jobs):
+    config = careless(jobs, "none", "train.steps=3", "validation.every_steps=2", "checkpoint.every_steps=2")
+    run = jobs.witnessed(config, stop=3)
+    run.checkpoints[-1].rename(jobs.folder / "step-3")  # Step 2 was saved before its validation began the state.
+    run = jobs.witnessed(config)
+    assert steps_of(run, "in_place") == [(1,), (2,), (3,)]
+    last = run.metrics[-1]
+    assert (last["tensor"], last["numpy"], last["nan"], last["steps_seen"]) == (0.5, 0.25, None, 5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("optimizer", ["muon", "adafactor", "schedule_free"])
+def test_added_layers_resume_exactly_with_other_optimizers_groups_and_an_ema(jobs, monkeypatch, optimizer):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "method")
+
+    def config():
+        settings = jobs.overrides(
+            "wan_t2v",
+            *("select=lora", "model.adapter=own_code.Bottlenecks", "loss.name=my_method.AlignedLoss", "ema.decay=0.5"),
+            *(f"optim.name={optimizer}", "optim.groups.added_layers.lr_scale=3", "callbacks=[my_method.SmoothedLoss]"),
+            *("validation.enabled=false", "run.export=false", "train.epochs=1", "train.epoch_size=6"),
+        )
+        return vidtune.compose(*(text for text in settings if text != "train.steps=2"))
+
+    reference, interrupted = jobs.witnessed(config()), config()
+    jobs.witnessed(interrupted, stop=2)
+    run = jobs.witnessed(interrupted)
+    assert_identical(run, reference)
+    assert len(steps_of(run)) == 3 and trained_weights(run)["added_layers.adapter.0.2.weight"].any()
 
 
 @pytest.mark.exhaustive

@@ -1,6 +1,5 @@
 """The state of the user's callbacks, metrics and logger, and how a checkpoint stores it without pickling."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,10 +7,8 @@ from typing import Any
 import torch
 
 from vidtune.errors import UserError
+from vidtune.optim.state import join_state, split_state
 from vidtune.types import Tensors
-
-# A tensor is stored in a safetensors file, and an object with this one key takes its place in the JSON.
-_TENSOR = "__tensor__"
 
 
 class Stateful:
@@ -21,8 +18,8 @@ class Stateful:
         """Return what a resumed run needs in order to go on as this one would have.
 
         Returns:
-            Tensors, numbers, strings, booleans and None, in any nesting of lists and of dicts with string keys. A tuple
-            comes back as a list. The first rank's state is the one that is saved. By default there is none.
+            Tensors, numbers, strings, booleans and None, in any nesting of lists, tuples and dicts. By default there is
+            none. This is called on the first rank only, so it must not communicate with the others.
         """
         return {}
 
@@ -46,40 +43,26 @@ def by_class(key: str, objects: Iterable[Stateful]) -> dict[str, Stateful]:
     return named
 
 
-def split_tensors(states: Mapping[str, Any]) -> tuple[dict[str, Any], Tensors]:
-    """Return a copy of the states that JSON can hold, and copies on the CPU of the tensors that it refers to."""
-    tensors: Tensors = {}
-
-    def plain(value: Any, where: str) -> Any:
-        if isinstance(value, torch.Tensor):
-            name = str(len(tensors))
-            tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            return {_TENSOR: name}
-        if isinstance(value, Mapping):
-            for key in value:
-                if not isinstance(key, str) or key == _TENSOR:
-                    raise UserError(f"The state of {where} has the key {key!r}. Use strings as keys.")
-            return {key: plain(item, f"{where}[{key!r}]") for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
-        try:
-            json.dumps(value)
-        except TypeError:
-            raise UserError(
-                f"The state of {where} is a {type(value).__name__}, which a checkpoint cannot hold. "
-                "Have state_dict return tensors, numbers, strings, lists and dicts."
-            ) from None
-        return value
-
-    return {name: plain(state, name) for name, state in states.items()}, tensors
+def has_state(one: Stateful) -> bool:
+    """Return whether an object's class defines a state, which may be empty for now. Refuse one that cannot load it."""
+    defines = type(one).state_dict is not Stateful.state_dict
+    if defines and type(one).load_state_dict is Stateful.load_state_dict:
+        raise UserError(f"{type(one).__name__} defines state_dict, so a resumed run needs its load_state_dict too.")
+    return defines
 
 
-def join_tensors(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Put the tensors back into what `split_tensors` returned."""
-    if isinstance(value, list):
-        return [join_tensors(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if _TENSOR in value:
-        return tensors[value[_TENSOR]].clone()
-    return {key: join_tensors(item, tensors) for key, item in value.items()}
+def pack_state(name: str, one: Stateful) -> tuple[Any, Tensors]:
+    """Return a copy of an object's state that JSON can hold, and copies on the CPU of the tensors that it refers to.
+
+    The state is written as an optimizer's is, and the tensors' names begin with `name`.
+    """
+    tensors, values = split_state({name: dict(one.state_dict() or {})})
+    return values[name], {
+        key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, tensor in tensors.items()
+    }
+
+
+def unpack_state(packed: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Return the state that `pack_state` was given. `tensors` may hold those of other objects too."""
+    return join_state(tensors, {"": packed})[""]

@@ -4,9 +4,11 @@ import dataclasses
 import importlib
 import inspect
 import sys
+import traceback
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vidtune.config.schema import Config, LoggerConfig, LossConfig, OptimConfig
@@ -72,6 +74,12 @@ def resolve_entries(key: str, entries: Sequence[Any]) -> list[dict[str, Any]]:
 def construct(key: str, path: str, base: type[T], options_key: str, options: Mapping[str, Any], *given: Any) -> T:
     """Import a subclass of the public class `base`, check its options, and call it with `given` and with them."""
     cls = import_class(key, path, base, f"vidtune.{base.__name__}")
+    hints = _type_hints(cls)
+    # A config has no paths of its own, only text.
+    options = {
+        name: Path(value).expanduser() if isinstance(value, str) and hints.get(name) in (Path, Path | None) else value
+        for name, value in options.items()
+    }
     check_options(options_key, cls, options, len(given))
     return cls(*given, **options)
 
@@ -133,19 +141,18 @@ def check_options(key: str, cls: type[Any], options: Mapping[str, Any], given: i
         given: The number of leading arguments that vidtune itself passes to the constructor.
     """
     signature = inspect.signature(cls)
+    parameters = list(signature.parameters.values())
     try:
         signature.bind_partial(*[None] * given)
+        # In `__init__(self, weight=0.1)`, what vidtune passes first would become the weight.
+        fits = all(one.default in (one.empty, None) and one.name not in options for one in parameters[:given])
     except TypeError:
-        raise UserError(
-            f"The constructor of {cls.__name__} must first take what its base class takes, and then {key}."
-        ) from None
-    parameters = list(signature.parameters.values())
+        fits = False
+    if not fits:
+        raise UserError(f"The constructor of {cls.__name__} must first take what its base class takes, and then {key}.")
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
     accepted = [one for one in parameters[given:] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    try:
-        hints = typing.get_type_hints(cls.__init__)
-    except NameError:
-        hints = {}  # An annotation names something that is imported only for type checkers.
+    hints = _type_hints(cls)
     for name, value in options.items():
         if not takes_any:
             require_choice(key, name, [one.name for one in accepted])
@@ -155,6 +162,21 @@ def check_options(key: str, cls: type[Any], options: Mapping[str, Any], given: i
     for one in accepted:
         if one.default is one.empty and one.name not in options:
             raise UserError(f"{cls.__name__} has no default for {one.name}. Set {key}.{one.name}.")
+
+
+def describe_failure(cls: type[Any], error: Exception) -> str:
+    """Return an exception as one sentence, with the innermost line of the class's own file that it passed through."""
+    text = f"{type(error).__name__}: {error}"
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{text} ({file}, line {lines[-1]})" if lines else text
+
+
+def _type_hints(cls: type[Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(cls.__init__)
+    except NameError:
+        return {}  # An annotation names something that is imported only for type checkers.
 
 
 def _matches_hint(value: Any, hint: Any) -> bool:

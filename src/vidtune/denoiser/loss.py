@@ -149,4 +149,7 @@ def build_loss(config: LossConfig, adapter: Adapter) -> Loss | None:
         return None
     path = f"{__name__}.{Huber.__name__}" if config.name == "huber" else config.name
     base: Any = Loss
-    return construct("loss.name", path, base, "loss.options", config.options, adapter)
+    loss = construct("loss.name", path, base, "loss.options", config.options, adapter)
+    if not hasattr(loss, "training"):  # The constructor of `nn.Module` sets this.
+        raise UserError(f"The constructor of {type(loss).__name__} must begin with super().__init__(adapter).")
+    return loss

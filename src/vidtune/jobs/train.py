@@ -60,7 +60,7 @@ from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
 from vidtune.training.trainer import SavedAndStopped, Trainer
-from vidtune.training.user_code import UserCode
+from vidtune.training.user_code import StateCheck, UserCode
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -266,7 +266,7 @@ class TrainingJob:
             metrics=metrics,
             guards=Guards(config, backend),
             user_code=self.user_code,
-            callbacks=[*self._builtin_callbacks(), *self.user_code.callbacks, *callbacks],
+            callbacks=[*self._builtin_callbacks(), *self.user_code.callbacks, StateCheck(self.user_code), *callbacks],
         )
 
         trial_step(trainer, self._rehearsal_bucket)

@@ -64,7 +64,10 @@ def optimizer_arguments(config: OptimConfig) -> dict[str, Any]:
     cls = optimizer_class(config)
     accepted = constructor_parameters(cls, given=1)  # The first argument is the parameter groups.
     if "lr" not in accepted:
-        raise UserError(f"optim.name={config.name} has no argument lr, so optim.lr and the schedule cannot reach it.")
+        raise UserError(
+            f"optim.name={config.name} has no argument lr, so optim.lr and the schedule cannot reach it. Name one in "
+            "its constructor, as in __init__(self, params, lr, **kwargs)."
+        )
     shared = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "weight_decay": config.weight_decay}
     arguments = dict(OPTIMIZERS[config.name].options) if config.name in OPTIMIZERS else {}
     for name, value in shared.items():

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from vidtune.config.class_paths import describe_failure
 from vidtune.config.optimizers import OPTIMIZERS, has_several_rates, layout_of, unsupported_layout
 from vidtune.config.schema import Config, MemoryConfig
 from vidtune.errors import UserError
-from vidtune.optim.factory import has_evaluation_weights, make_optimizer, optimizer_arguments, step_one
-from vidtune.optim.state import InitialState, join_state, split_state
+from vidtune.optim.factory import has_evaluation_weights, make_optimizer, optimizer_arguments, optimizer_class, step_one
+from vidtune.optim.state import InitialState, UnstorableState, join_state, split_state
 from vidtune.types import Tensors
 
 # bitsandbytes treats a tensor of under 4096 values differently, so the matrices are larger than that.
@@ -46,11 +47,14 @@ def check_optimizer(config: Config, device: torch.device) -> None:
             follows_schedule = not probe.agree(probe.whole(lr_scale=0.5), expected)
             resumes = probe.agree(probe.resumed(), expected)
             takes_zeros = probe.takes_zero_gradients()
+        except UnstorableState as error:
+            raise UserError(f"optim.name={name} cannot be saved. {error}") from None
         except UserError:
             raise
         except Exception as error:
+            failure = describe_failure(optimizer_class(config.optim), error)
             raise UserError(
-                f"optim.name={name} fails on a few small tensors: {type(error).__name__}: {error}\n"
+                f"optim.name={name} fails on a few small tensors: {failure}\n"
                 "Check optim.options. The optimizer must take parameters of any shape, in groups, and need no closure."
             ) from error
         if not takes_zeros:

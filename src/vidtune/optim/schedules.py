@@ -8,7 +8,7 @@ import math
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from vidtune.config.class_paths import check_options, constructor_parameters, import_class
+from vidtune.config.class_paths import check_options, constructor_parameters, describe_failure, import_class
 from vidtune.config.optimizers import SCHEDULES
 from vidtune.config.schema import OptimConfig
 from vidtune.errors import UserError
@@ -37,6 +37,8 @@ class Schedule:
         self._factors: list[float] = []
         self._scheduler: LRScheduler | None = None
         if config.schedule not in SCHEDULES:
+            base_name = "torch.optim.lr_scheduler.LRScheduler"
+            self._class = import_class("optim.schedule", config.schedule, LRScheduler, base_name)
             self._advance_to(min(self._length, _STEPS_TRIED) - 1)
 
     def __call__(self, step: int) -> float:
@@ -61,8 +63,9 @@ class Schedule:
                 raise
             except Exception as error:
                 raise UserError(
-                    f"{name} fails at step {step}: {type(error).__name__}: {error}\nCheck optim.schedule_options. A "
-                    "scheduler may depend only on the step number, and may set only the learning rate."
+                    f"{name} fails at step {step}: {describe_failure(self._class, error)}\n"
+                    "Check optim.schedule_options. A scheduler may depend only on the step number, and may set only "
+                    "the learning rate."
                 ) from error
             if not 0 <= lr < math.inf:
                 raise UserError(f"{name} gives the learning rate {lr} at step {step}. Check optim.schedule_options.")
@@ -77,8 +80,7 @@ class Schedule:
         return float(self._scheduler.optimizer.param_groups[0]["lr"])
 
     def _new_scheduler(self) -> LRScheduler:
-        config = self._config
-        cls = import_class("optim.schedule", config.schedule, LRScheduler, "torch.optim.lr_scheduler.LRScheduler")
+        config, cls = self._config, self._class
         accepted = constructor_parameters(cls, given=1)
         options = {name: max(self._length, 1) for name in _LENGTH_ARGUMENTS if name in accepted}
         options |= config.schedule_options

@@ -11,6 +11,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -22,13 +23,17 @@ from vidtune.types import Tensors
 _OWN_GROUP_KEYS = ("params", "lr", "base_lr")
 
 
+class UnstorableState(UserError):
+    """A state holds an object that is not made of tensors, numbers, strings, lists and dictionaries."""
+
+
 def split_state(state: Mapping[str, Any]) -> tuple[Tensors, dict[str, Any]]:
     """Return the tensors of a state dictionary, which are not copied, and the rest of it as JSON values.
 
     A tensor inside a list or a dictionary is named by its path, such as `factors.0`, and the JSON refers to that name.
 
     Raises:
-        UserError: If the state holds an object that is not made of tensors, numbers, strings, lists and dictionaries.
+        UnstorableState: If that would take pickling.
     """
     tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
     rest = {key: value for key, value in state.items() if key not in tensors}
@@ -44,23 +49,28 @@ def join_state(tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -
 
 def _encode(value: Any, path: str, tensors: Tensors) -> Any:
     """Return a JSON value. A JSON object always has one key, which says what type it stands for."""
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, str):
         return value
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value) if math.isfinite(value) else {"float": str(value)}
     if isinstance(value, torch.Tensor):
+        while path in tensors:  # The keys 1 and "1" give the same path.
+            path += "'"
         tensors[path] = value
         return {"tensor": path}
     if isinstance(value, list | tuple):
         items = [_encode(item, f"{path}.{index}", tensors) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
-        return {"dict": [[key, _encode(item, f"{path}.{key}", tensors)] for key, item in value.items()]}
-    raise UserError(
-        f"The optimizer keeps a {type(value).__name__} under '{path}', which a checkpoint cannot hold without pickling "
-        "it. Keep only tensors, numbers and strings there, or lists and dictionaries of them."
+    if isinstance(value, Mapping) and not any(isinstance(key, torch.Tensor) for key in value):
+        pairs = [[_encode(part, f"{path}.{key}", tensors) for part in (key, item)] for key, item in value.items()]
+        return {"dict": pairs}
+    raise UnstorableState(
+        f"The state has a {type(value).__name__} under '{path}', which a checkpoint cannot hold without pickling it. "
+        "Keep only tensors, numbers and strings there, or lists and dictionaries of them."
     )
 
 
@@ -75,7 +85,7 @@ def _decode(value: Any, take_tensor: Callable[[str], torch.Tensor]) -> Any:
         case {"tuple": items}:
             return tuple(_decode(items, take_tensor))
         case {"dict": pairs}:
-            return {key: _decode(item, take_tensor) for key, item in pairs}
+            return {_decode(key, take_tensor): _decode(item, take_tensor) for key, item in pairs}
     return value
 
 
@@ -134,6 +144,6 @@ def _is_unchanged(key: str, value: Any, initial: Mapping[str, Any]) -> bool:
     """Compare a group's entry with its initial value. Tensors count as changed, which spares a wait for the GPU."""
     try:
         tensors, encoded = split_state({key: value})
-    except UserError:
+    except UnstorableState:
         return key in initial  # An object that was there from the start, such as a dtype, is a setting.
     return not tensors and key in initial and encoded == split_state({key: initial[key]})[1]

@@ -16,7 +16,8 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 MIGRATIONS: dict[str, list[Migration]] = {
     # The version of a run folder is stored in its result.json, and that is the file that these migrations receive.
     "run": [],
-    "checkpoint": [],
+    # Version 2 may hold any optimizer's state, added layers and the state of the user's code, which version 1 lacks.
+    "checkpoint": [dict],
     "data position": [],
     "held-out losses": [],
     "samples": [],

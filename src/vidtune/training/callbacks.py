@@ -119,7 +119,7 @@ class Callback(Stateful):
         """Called after each validation, while the model still has the weights that were validated, such as the EMA.
 
         Args:
-            result: The validation. Add floats to `result.metrics` to log more.
+            result: The validation. Add numbers to `result.metrics` to log more.
         """
 
     def on_save(self, step: int, folder: Path) -> None:

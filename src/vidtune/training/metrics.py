@@ -103,8 +103,15 @@ class MetricsLogger:
         """Log a validation's sample videos and held-out loss, whichever it has."""
         if result.videos:
             self._logger.videos(result.step, result.videos)
+        if "loss" in result.metrics:
+            raise UserError("A callback adds 'loss' to a validation's metrics, where it would mark a step. Rename it.")
         if result.metrics:
-            self._write({"step": result.step, **result.metrics})
+            # Whole numbers stay whole, and None stands for a loss that was not finite.
+            line = {
+                name: value if value is None or type(value) is int else _as_float(name, value)
+                for name, value in result.metrics.items()
+            }
+            self._write({"step": result.step, **line})
 
     def has_validation(self, step: int) -> bool:
         """Return whether a validation has been logged for `step`."""
@@ -180,6 +187,7 @@ class _PendingMetrics:
     """A step's scalar tensors on their way to the CPU, in one copy. By the end of the next step they have arrived."""
 
     output: StepOutput
+    values: dict[str, float]  # Every metric, with NaN in place of those that have yet to arrive.
     # `numbers` holds the metrics of these names, followed by the loss of each micro-batch.
     names: list[str]
     numbers: torch.Tensor
@@ -191,21 +199,33 @@ class _PendingMetrics:
         tensors = {
             name: value
             for name, value in output.metrics.items()
-            if isinstance(value, torch.Tensor) and value.device == device
+            if isinstance(value, torch.Tensor) and value.device == device and value.numel() == 1
         }
+        # The rest is read now, since a callback may change a tensor of its own in place before this step is logged.
+        values = {name: math.nan if name in tensors else _as_float(name, one) for name, one in output.metrics.items()}
         numbers = torch.stack([value.detach().float().reshape(()) for value in (*tensors.values(), *output.losses)])
         # A later `.item()` would queue behind the whole of the next step. This copy has pinned memory and an event.
         numbers = numbers.to("cpu", non_blocking=device.type == "cuda")
         arrival = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
-        return cls(output, list(tensors), numbers, arrival)
+        return cls(output, values, list(tensors), numbers, arrival)
 
     def wait(self) -> StepMetrics:
         if self.arrival:
             self.arrival.synchronize()
         numbers, count = self.numbers.tolist(), len(self.names)
-        metrics = self.output.metrics | dict(zip(self.names, numbers[:count], strict=True))
-        values = {name: float(value) for name, value in metrics.items()}
+        values = self.values | dict(zip(self.names, numbers[:count], strict=True))
         return StepMetrics(self.output.step, self.output.batches, numbers[count:], values)
+
+
+def _as_float(name: str, value: Any) -> float:
+    """Return the number in a scalar of Python, NumPy or PyTorch."""
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
+        raise UserError(
+            f"A callback logs {name} as a {type(value).__name__}{shape}. Each metric must be a single number."
+        ) from None
 
 
 def _null_if_not_finite(value: object) -> object:

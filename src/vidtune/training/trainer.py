@@ -6,6 +6,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -238,11 +239,7 @@ class Trainer:
             progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}
         folder = self.checkpointer.save(self.step, progress, user_tensors)
         self._save_due = False
-        for callback in self.callbacks:
-            if type(callback).on_save is not Callback.on_save:
-                self.checkpointer.wait()
-                self.dist.barrier()  # Only the first rank writes in the background.
-                callback.on_save(self.step, folder)
+        self._call_on_save(folder)
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Restore everything that `save_checkpoint` saved, so that `train` goes on with the next step."""
@@ -264,6 +261,14 @@ class Trainer:
         self._stop_if_signalled(signals)  # A signal that arrived since still stops the job before its export.
         for callback in self.callbacks:
             callback.on_train_end(self.step)
+
+    def _call_on_save(self, folder: Path) -> None:
+        """Hand the checkpoint to the callbacks that ask for it. Only for those does training wait for the write."""
+        for callback in self.callbacks:
+            if type(callback).on_save is not Callback.on_save:
+                self.checkpointer.wait()
+                self.dist.barrier()  # Only the first rank writes in the background.
+                callback.on_save(self.step, folder)
 
     def _global_means(self, terms: list[Tensors]) -> Tensors:
         """Turn the micro-batches' shares of the loss, and of each named term, into means over the global batch."""

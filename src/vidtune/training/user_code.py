@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vidtune.checkpoint.format import OWN_STATE, Checkpoint
-from vidtune.checkpoint.own_state import Stateful, by_class, join_tensors, split_tensors
+from vidtune.checkpoint.own_state import Stateful, by_class, has_state, pack_state, unpack_state
 from vidtune.config.class_paths import construct, construct_each, is_class_path
 from vidtune.config.schema import Config
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.sample_metrics import Metric, measure_samples
 from vidtune.evaluation.validator import ValidationResult
-from vidtune.training.callbacks import Callback
+from vidtune.optim.state import UnstorableState
+from vidtune.training.callbacks import Callback, StepOutput
 from vidtune.training.loggers.base import Logger
 from vidtune.types import Tensors
 from vidtune.utils import console
@@ -27,7 +28,7 @@ class UserCode:
     callbacks: list[Callback] = field(default_factory=list)
     metrics: list[Metric] = field(default_factory=list)
     logger: Logger | None = None
-    # All of the above, by the names under which a checkpoint stores their state.
+    # Those of the above that have state, by the names under which a checkpoint stores their state.
     named: dict[str, Stateful] = field(default_factory=dict)
 
     @classmethod
@@ -48,6 +49,7 @@ class UserCode:
             if is_class_path(logger.name):
                 code.logger = construct("logger.name", logger.name, Logger, "logger.options", logger.options)  # type: ignore[type-abstract]
                 code.named |= by_class("logger.name", [code.logger])
+        code.named = {name: one for name, one in code.named.items() if has_state(one)}
         return code
 
     def add_metrics(self, result: ValidationResult) -> None:
@@ -63,18 +65,39 @@ class UserCode:
         """Return the first rank's states, as JSON values by name and the tensors in them. All ranks must call this."""
         if not self.present:
             return {}, {}
-        saved = None
-        if self.dist.rank == 0:
-            states = {name: one.state_dict() for name, one in self.named.items()}
-            saved = split_tensors({name: state for name, state in states.items() if state})
-        return self.dist.from_first_rank(saved)
+        states: dict[str, Any] = {}
+        tensors: Tensors = {}
+        for name, one in self.named.items() if self.dist.rank == 0 else ():
+            try:
+                states[name], own_tensors = pack_state(name, one)
+                tensors |= own_tensors
+            except UnstorableState as error:
+                # Stopping here would cost all the training since the previous checkpoint.
+                console.warn(f"this checkpoint lacks the state of {name}, so a resumed run starts that anew. {error}")
+        return self.dist.from_first_rank((states, tensors))
 
     def load(self, states: Mapping[str, Any], checkpoint: Checkpoint) -> None:
         """Give each object the state that the checkpoint holds for it. All ranks must call this."""
         tensors = dict(checkpoint.tensors(OWN_STATE)) if self.dist.rank == 0 and checkpoint.has(OWN_STATE) else {}
-        tensors = self.dist.from_first_rank(tensors)
-        for name, state in states.items():
+        tensors = {key: tensor.clone() for key, tensor in self.dist.from_first_rank(tensors).items()}
+        for name, packed in states.items():
+            if not (state := unpack_state(packed, tensors)):
+                continue
             if name in self.named:
-                self.named[name].load_state_dict(join_tensors(state, tensors))
+                self.named[name].load_state_dict(state)
             elif self.dist.rank == 0:
                 console.warn(f"the checkpoint has state for {name}, which this job does not use and will not save.")
+
+
+class StateCheck(Callback):
+    """Refuses state that a checkpoint cannot hold after a job's first step, which is long before its first save."""
+
+    def __init__(self, code: UserCode) -> None:
+        # The logger is left out, because it may not have been opened by then.
+        named = code.named if code.dist.rank == 0 else {}
+        self._unchecked = {name: one for name, one in named.items() if one is not code.logger}
+
+    def on_step_end(self, output: StepOutput) -> None:
+        """Try each state once."""
+        while self._unchecked:
+            pack_state(*self._unchecked.popitem())

@@ -2,8 +2,11 @@
 
 import json
 import os
+import random
 import signal
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -50,6 +53,21 @@ class FaultyLoss(vidtune.Loss):
         if self.fault == "terms":
             return loss, {"late": loss} if batch.step else {}
         return loss.mean() if self.fault == "mean" else loss
+
+
+class WithoutAdapter(DefaultLoss):
+    def __init__(self, weight=0.1):
+        super().__init__(None)
+
+
+class WithoutSuper(DefaultLoss):
+    def __init__(self, adapter):
+        self.weight = 0.1
+
+
+class Unseeded(vidtune.NoiseSampler):
+    def sample(self, rng, step, bucket):
+        return random.random()
 
 
 class Beta(vidtune.NoiseSampler):
@@ -103,6 +121,39 @@ class Diary(vidtune.Callback):
 
     def load_state_dict(self, state):
         self.calls, (self.lowest,) = state["calls"], state["nested"]["lowest"]
+
+
+class Filed(vidtune.Callback):
+    def __init__(self, folder: Path | None = None):
+        self.folder = folder
+
+
+class Careless(vidtune.Callback):
+    """Logs and keeps whatever comes to hand. Its state is empty until a trained step has been validated."""
+
+    def __init__(self, fault):
+        self.fault, self.state, self.counter = fault, {}, np.zeros(())
+
+    def on_step_end(self, output):
+        self.counter[...] = output.step
+        output.metrics["in_place"] = self.counter
+        if self.fault == "vector":
+            output.metrics["odd"] = torch.ones(2)
+        if (self.fault, output.step) in (("set", 1), ("late_set", 2)):
+            self.state["odd"] = {1}
+
+    def on_validation_end(self, result):
+        if result.step:
+            self.state[result.step] = np.float32(result.step)
+        result.metrics |= {"tensor": torch.tensor(0.5), "numpy": np.float32(0.25), "nan": np.float32("nan")}
+        result.metrics["steps_seen"] = sum(key for key in self.state if key != "odd")
+        result.metrics |= {"text": {"odd": "good"}, "loss": {"loss": 1.0}}.get(self.fault, {})
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
 
 
 class Kill(vidtune.Callback):
