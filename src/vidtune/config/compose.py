@@ -27,6 +27,7 @@ from vidtune.config.search import BUILT_IN, group_options, outside_dirs
 from vidtune.config.validate import resolve_config
 from vidtune.config.values import from_values, literal
 from vidtune.errors import UserError
+from vidtune.utils import console
 
 MAX_SWEEP_JOBS = 100_000
 
@@ -58,7 +59,14 @@ def to_config(composed: DictConfig, skip: Collection[str] = (), overrides: Itera
     config = from_values(_resolved_values(composed))
     given = {override.key_or_group: override.value() for override in map(parse_override, overrides)}
     prefer_overridden_length(config.train, [key for key, value in given.items() if value is not None])
-    return resolve_config(config, skip)
+    lr = config.optim.lr
+    config = resolve_config(config, skip)
+    if "optim.lr" in given and config.optim.lr != lr:
+        console.warn(
+            f"optim.lr={lr:g} is replaced by {config.optim.lr:g}, since Prodigy finds the learning rate itself and "
+            "multiplies it by optim.lr. To make it more careful, lower optim.options.d_coef."
+        )
+    return config
 
 
 def hydra_settings(arguments: Sequence[str]) -> DictConfig:
