@@ -84,6 +84,11 @@ def test_the_key_goes_to_the_server_and_nowhere_else(work, server, monkeypatch, 
     assert not any(b"sesame" in path.read_bytes() for path in work.out.rglob("*") if path.is_file())
 
 
+def test_a_key_in_the_address_is_not_printed_when_the_server_quotes_it(work, server):
+    with pytest.raises(UserError, match=r"no route /v1/models\?key=KEY"):
+        work.prepare("--captioner", f"{server.url}?key=sesame")
+
+
 def test_a_wrong_address_or_a_choice_of_models_is_explained_before_any_decoding(work, server):
     with pytest.raises(UserError, match=r"(?s)status 404.*ends in /v1"):
         work.prepare("--captioner", server.url.removesuffix("/v1"))

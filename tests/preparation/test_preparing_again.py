@@ -2,11 +2,13 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
 
 from footage import Workspace, frame_ranges, shot, shots
+from vidtune.config.compose import compose
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources import Decoder, open_source
 from vidtune.data.sources.entry import walk
@@ -59,6 +61,61 @@ def test_rows_follow_a_renamed_file_and_only_edited_ones_outlive_it(work):
 
     (work.raw / "film.mp4").unlink()
     assert [(row["caption"], list(row["flags"])) for row in work.prepare()] == [("mine", ["missing"]), ("", [])]
+
+
+@pytest.mark.exhaustive
+def test_a_file_that_was_away_gets_back_its_rows_and_not_the_deleted_ones(work, tmp_path):
+    work.add("stays.mp4", shot(53, 8), fps=8)
+    first, _, third, other = work.prepare()
+    work.write_rows([first | {"caption": "mine"}, third, other])
+    (work.raw / "reel.mp4").rename(tmp_path / "reel.mp4")
+    assert len(work.prepare()) == len(work.prepare()) == 2
+    (tmp_path / "reel.mp4").rename(work.raw / "reel.mp4")
+    assert work.prepare() == work.prepare() == [first | {"caption": "mine"}, other, third]
+
+
+@pytest.mark.exhaustive
+def test_a_row_with_a_column_or_a_group_of_the_user_s_outlives_its_file(work):
+    first, second, third = work.prepare()
+    work.write_rows([first | {"note": "good"}, second | {"group": "kites"}, third])
+    work.add("reel.mp4", shot(52, 16), fps=8)
+    assert [(row.get("note"), row.get("group")) for row in work.prepare()] == [("good", None), (None, "kites")]
+
+
+@pytest.mark.exhaustive
+def test_exact_copies_each_keep_their_rows_when_the_footage_moves(work):
+    shutil.copy(work.raw / "reel.mp4", work.raw / "copy.mp4")
+    rows = work.prepare()
+    work.write_rows([rows[0] | {"caption": "of the copy"}, rows[3] | {"caption": "of the reel"}])
+    work.raw = work.raw.rename(work.raw.with_name("moved"))
+    found = [(row["video"], row["caption"]) for row in work.prepare()]
+    assert found == [("../moved/copy.mp4", "of the copy"), ("../moved/reel.mp4", "of the reel")]
+
+
+@pytest.mark.exhaustive
+def test_a_moved_file_takes_the_repeats_and_the_split_of_its_new_folder(work):
+    work.add("train/a.mp4", shot(55, 8), fps=8)
+    for name in ("train/3_kites", "val"):
+        (work.raw / name).mkdir()
+    reel = (work.raw / "reel.mp4").rename(work.raw / "train/3_kites/reel.mp4")
+    first, second, *_ = work.prepare()
+    work.write_rows([first | {"repeats": 7}, second])
+    reel.rename(work.raw / "val/reel.mp4")
+    assert [(row.get("repeats"), row["split"]) for row in work.prepare()] == [(7, "validation"), (None, "validation")]
+
+
+def test_an_out_that_would_be_read_as_a_split_of_the_footage_is_refused(work):
+    work.out = work.raw / "train"
+    with pytest.raises(UserError, match="one split of"):
+        work.prepare()
+
+
+@pytest.mark.exhaustive
+def test_the_printed_command_takes_any_folder_s_name(work, capsys):
+    work.out = work.out.with_name("""clips (v2), é's "猫" ${a}""")
+    work.prepare()
+    _, *overrides = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert compose(*overrides).data.path == work.summary["manifest"]
 
 
 def test_a_kill_between_the_manifest_and_the_state_loses_and_doubles_nothing(work):

@@ -12,8 +12,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import vidtune
-from harness import forked_command, write_clip
+from harness import ROOT, forked_command, write_clip
 from vidtune.data import video
+from vidtune.launch.stored_run import choose_checkpoint
 from vidtune.reporting.gallery import build_gallery
 from vidtune.reporting.page import report_html
 from vidtune.reporting.ranking import print_ranking, rank_runs
@@ -268,3 +269,30 @@ def test_only_unedited_files_are_replaced_or_deleted(tmp_path, capsys):
         found = {path.name: path.read_text() for path in tmp_path.glob("[!.]*")}
         assert found == {"edited": "mine", "stale-edited": "mine", "mine": "mine", "plain": "new"}
         assert said(capsys).count("is kept") == 2
+
+
+def test_a_record_of_another_format_lets_no_file_be_replaced(tmp_path):
+    write_generated(tmp_path, {"table": b"old"}, "--out")
+    record = tmp_path / ".vidtune-files.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    write_generated(tmp_path, {"table": b"new"}, "--out")
+    assert (tmp_path / "table").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("evidence", ["videos", "scores"])
+def test_best_warns_of_a_collapse_that_training_did_not_record(evidence, tmp_path, capsys):
+    run = vidtune.Run(write_run(tmp_path))
+    run.config_file.write_bytes((ROOT / "tests/stored_run/run/config.yaml").read_bytes())
+    add_metrics(tmp_path, validations=[{"step": 10, "val_loss": 0.1}, {"step": 20, "val_loss": 0.2}])
+    for step in (10, 20):
+        (run.checkpoint_dir / f"step-{step:08d}").mkdir(parents=True)
+    if evidence == "videos":
+        add_samples(tmp_path, drifting() * 0)
+        records.sample_folder(tmp_path, 20).rename(folder := records.sample_folder(tmp_path, 10))
+        records.SampleIndex(folder, 10, records.sample_records(tmp_path)[0].videos).write()
+    else:
+        black = ModelScores(10, "raw", "", collapse=Collapse({"black": 1}, None))
+        models = [ModelScores(0, "base", ""), black, ModelScores(20, "raw", "")]
+        Scores("key", "embedder", None, [], {}, models).write(tmp_path / "scores.json")
+    choose_checkpoint("sample", tmp_path, True, [], [], [])
+    assert "step 10 has the lowest held-out loss, but its samples are black" in said(capsys)

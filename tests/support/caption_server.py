@@ -36,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, route, answer):
         self.server.keys.append(self.headers["Authorization"])
-        status, body = answer() if self.path == route else (404, {"error": "no such route"})
+        status, body = answer() if self.path == route else (404, {"error": f"no route {self.path}"})
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())

@@ -5,6 +5,7 @@ interpolation. So such values are quoted and escaped here, before either sees th
 """
 
 import re
+import shlex
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -13,6 +14,7 @@ from hydra.errors import HydraException
 from vidtune.config.mistakes import split_optional
 from vidtune.config.prompt_settings import NUMBERS
 from vidtune.config.schema import KeySpec
+from vidtune.config.values import literal
 
 # The keys whose values are words for the text encoder. A `${...}` in them is text too.
 PROSE_KEYS = ("data.trigger", "validation.prompts", "validation.negative_prompt")
@@ -55,6 +57,16 @@ def keep_as_text(key: str, spec: KeySpec, written: str) -> str:
         return match[0].removesuffix(match["value"]) + _as_text(match["value"], is_prose)
 
     return (_VALUE_IN_TABLE if numbers is not None and "{" in written else _VALUE).sub(protect, written)
+
+
+def quoted(text: str) -> str:
+    """Return a text as Hydra's grammar takes it, which allows few characters outside quotes."""
+    return text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else QuotedString(text, Quote.double).with_quotes()
+
+
+def shell_override(key: str, path: object) -> str:
+    """Return what to type in a shell to set `key` to a path. The shell and Hydra each need their own quotes."""
+    return shlex.quote(f"{key}={quoted(literal(str(path)))}")
 
 
 def _as_text(written: str, is_prose: bool) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
+from vidtune.config.text_values import shell_override
 from vidtune.data.cache import Memo
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import DatasetItem
@@ -95,7 +96,8 @@ def prepare_held_out_loss(
         objective = adapter.objective()
         return HeldOutLoss(adapter, objective, clips, noise_levels(objective, settings.levels))
     if path := config.data.holdout_path:
-        raise UserError(f"data.holdout_path={path} has no usable clip. `vidtune data data.path={path}` says why.")
+        command = f"vidtune data {shell_override('data.path', path)}"
+        raise UserError(f"data.holdout_path={path} has no usable clip. `{command}` says why.")
     if share := config.data.holdout:
         console.say(
             f"Held-out loss: none, as the dataset is too small to spare clips at data.holdout={share:g}. "

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +13,10 @@ from vidtune.config.overrides import parse_override
 from vidtune.config.schema import Config
 from vidtune.config.search import plugin_packages
 from vidtune.config.stored import override_stored
+from vidtune.config.text_values import shell_override
 from vidtune.errors import UserError
+from vidtune.reporting.collapse import collapse_of
 from vidtune.runs import recovery
-from vidtune.runs.collapse import Collapse
 from vidtune.runs.folder import Run, best_checkpoint, step_name, step_of
 from vidtune.runs.records import FEW_CLIPS, HeldOutRecord
 from vidtune.utils import console
@@ -49,7 +49,7 @@ def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequen
     if config is None:
         raise UserError(
             f"{run.config_file} is missing or damaged, and no checkpoint has a copy.\n"
-            f"Repeat the training command with run.dir={shlex.quote(str(folder))}, which writes it again."
+            f"Repeat the training command with {shell_override('run.dir', folder)}, which writes it again."
         )
     _require_trusted(config, config_dirs)
     config.run.dir = str(folder)  # The folder may have been moved.
@@ -106,10 +106,8 @@ def _warn_if_best_is_doubtful(run: Run, step: int) -> None:
                 f"--best rests on only {clips} held-out clip{'s' * (clips > 1)}, so step {step} may be the best by "
                 "chance. Look at the samples of the other checkpoints too."
             )
-    with contextlib.suppress(UserError):
-        for line in run.metrics:
-            if line.get("step") == step and (collapse := Collapse.from_metrics(line)) and collapse.fault:
-                console.warn(f"step {step} has the lowest held-out loss, but its samples are {collapse.fault}.")
+    if fault := collapse_of(run, step):
+        console.warn(f"step {step} has the lowest held-out loss, but its samples are {fault}.")
 
 
 def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:

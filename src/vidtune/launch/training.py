@@ -10,6 +10,7 @@ from vidtune.config.changes import changes
 from vidtune.config.epochs import length_key
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
+from vidtune.config.text_values import shell_override
 from vidtune.config.validate import resolve_config, with_overrides
 from vidtune.errors import UserError
 from vidtune.export.contents import find_damage
@@ -154,7 +155,7 @@ def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) 
     stored = stored_config(run)
     if cluster.under_launcher() or stored is None or storable(config) != config or changes(stored, config):
         # The folder knows neither the launcher nor the secrets in URLs, and a job may stop before storing its settings.
-        return f"{saved}. To go on, run the same command with run.dir={shlex.quote(str(run.dir))}"
+        return f"{saved}. To go on, run the same command with {shell_override('run.dir', run.dir)}"
     return f"{saved}. To go on, run: {_command('resume', run, config_dirs)}"
 
 

@@ -4,7 +4,7 @@ import base64
 import io
 import os
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import requests
 from PIL import Image
@@ -109,7 +109,11 @@ class EndpointCaptioner:
             raise self._unknown_api() from error
 
     def _describe(self, response: requests.Response) -> str:
-        text = response.text.replace(self._key, "KEY") if self._key else response.text
+        # A server may quote the request, and the URL may hold a key too. Short values, such as a version, are none.
+        in_url = [self._url.password or "", *(part.partition("=")[2] for part in self._url.query.split("&"))]
+        text = response.text
+        for secret in [self._key, *(form for value in in_url if len(value) >= 6 for form in (value, unquote(value)))]:
+            text = text.replace(secret, "KEY") if secret else text
         return f"{self._shown} answered with status {response.status_code} ({' '.join(text.split())[:300]})"
 
     def _unknown_api(self) -> UserError:

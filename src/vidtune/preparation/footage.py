@@ -11,6 +11,7 @@ from vidtune.config.schema import DataConfig
 from vidtune.data import video
 from vidtune.data.sources import DatasetEntry, Listing, open_source
 from vidtune.data.sources.folder import read_folder
+from vidtune.data.sources.folder_names import split_folders
 from vidtune.data.video.media import open_media
 from vidtune.errors import UserError
 from vidtune.preparation.state import is_prepared
@@ -68,6 +69,8 @@ def list_footage(folder: Path, out: Path, encoding: str | None) -> tuple[list[So
 
 def _entries(folder: Path, out: Path, encoding: str | None) -> list[DatasetEntry]:
     """Return one entry for each file that `data=folder` would list, which reads a manifest if the folder has one."""
+    if folder.resolve() in out.resolve().parents and split_folders([out]):
+        raise UserError(f"A manifest in {out} would be read as that of one split of {folder}. Choose another --out.")
     config, decoder = DataConfig(source="folder", path=str(folder), encoding=encoding), Decoder(encoding)
     # The manifest of an earlier run does not list the new files.
     listing = read_folder(folder, config, decoder) if is_prepared(folder) else open_source(config, decoder)

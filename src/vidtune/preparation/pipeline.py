@@ -1,11 +1,11 @@
 """The steps of `vidtune prepare`, in order."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vidtune.config.text_values import shell_override
 from vidtune.config.validate_data import is_url
 from vidtune.errors import UserError
 from vidtune.preparation.analysis import analyze
@@ -126,4 +126,4 @@ def _print_summary(summary: dict[str, Any]) -> None:
     if summary["uncaptioned"]:
         console.say(f"Without a caption: {summary['uncaptioned']}. Write captions in the manifest, or use --captioner.")
     console.say(f"Review the clips in {summary['review']}, and then train:")
-    console.say(f"  vidtune model=wan1_3b select=lora data=manifest {shlex.quote('data.path=' + summary['manifest'])}")
+    console.say(f"  vidtune model=wan1_3b select=lora data=manifest {shell_override('data.path', summary['manifest'])}")

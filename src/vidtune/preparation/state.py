@@ -29,15 +29,19 @@ _FOLDER = ".prepare"
 
 
 class ListedFile(NamedTuple):
-    """A file whose clips have been added to the manifest. Any of them that is not there now was deleted by the user.
+    """A file whose clips have been added to the manifest. The user has deleted any that is no longer there.
 
     Attributes:
         signature: Identifies the content that the file had.
         caption: The caption that came with the file, or its list of captions. It is "" if there was none.
+        columns: The repeats and the split that came with the file.
+        set_aside: The rows that were taken out of the manifest because the file is gone. They return with it.
     """
 
     signature: str
     caption: str | list[str]
+    columns: dict[str, Any]
+    set_aside: list[dict[str, Any]]
 
 
 def is_prepared(folder: Path) -> bool:

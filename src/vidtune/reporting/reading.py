@@ -16,7 +16,7 @@ from vidtune.errors import UserError
 from vidtune.runs import records
 from vidtune.runs.folder import Run
 from vidtune.runs.records import SWEEP_JOB_FILE, SweepJob
-from vidtune.runs.scores import SCORES_FILE, ModelScores, Scores
+from vidtune.runs.scores import SCORES_FILE, Scores
 
 # These settings say where things are kept and not what was trained, so comparisons leave them out.
 _IGNORED_KEY_PREFIXES = ("run.", "logger.", "data.cache_dir", "data.sheet")
@@ -58,8 +58,6 @@ class RunSummary:
     samples: list[records.SampleIndex] = field(default_factory=list)
     # The dataset's clips that the samples imitate, if the run saved any.
     real_clips: records.SampleIndex | None = None
-    # What `vidtune evaluate` measured of the last step. The figures of all steps are also among the validations.
-    final_scores: ModelScores | None = None
 
     @property
     def name(self) -> str:
@@ -180,8 +178,6 @@ def _add_scores(summary: RunSummary, scores: Scores) -> None:
     for model in scores.models:
         figures = {f"scores/{name}": value for name, value in scores.figures(model).items() if name != "held_out_loss"}
         summary.validations.append({"step": model.step, **figures})
-        if model.step == summary.result.get("step"):
-            summary.final_scores = model
 
 
 def _is_number(value: object) -> bool:

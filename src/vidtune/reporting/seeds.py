@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import NamedTuple, Self, TypeVar
 
-from vidtune.reporting.collapse import latest_check
+from vidtune.reporting.collapse import check_run
 from vidtune.reporting.reading import RunSummary
+from vidtune.runs.folder import Run
 
 SEED_KEY = "train.seed"
 # What the spread over seeds is, in the words that every table and figure uses.
@@ -148,12 +149,11 @@ def group_seeds(runs: Iterable[RunSummary], kind: type[Group]) -> list[Group]:
 
 def _check_for_collapse(run: RunSummary) -> tuple[str | None, bool]:
     """Return what is wrong with a run's latest samples, if anything, and whether its last step was checked."""
-    scored = run.final_scores
-    if scored and scored.collapse.fault:
-        return scored.collapse.fault, True
-    check = latest_check(run)  # For a run that recorded no checks, this decodes its videos.
-    sampled_last_step = bool(run.samples) and run.samples[-1].step == run.result.get("step")
-    return check.fault if check else None, bool(check and sampled_last_step) or scored is not None
+    checked = check_run(Run(run.dir))  # For a run that recorded no checks, this decodes its videos.
+    if checked is None:
+        return None, False
+    step, result = checked
+    return result.fault, step == run.result.get("step")
 
 
 def _names_without_seed(run: RunSummary) -> set[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.schema import Config, DataConfig
+from vidtune.config.text_values import shell_override
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Cache, Memo
 from vidtune.data.clip_warnings import CutLog
@@ -112,7 +113,8 @@ class TrainingDataset:
         """
         if folder := self.config.data.shards_out:
             raise UserError(
-                f"data.shards_out is for `vidtune cache`. To train on its shards: data=webdataset data.path={folder}"
+                "data.shards_out is for `vidtune cache`. To train on its shards: "
+                f"data=webdataset {shell_override('data.path', folder)}"
             )
         if not self.store.cache:
             return 0

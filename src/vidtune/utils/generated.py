@@ -13,6 +13,7 @@ from vidtune.utils import console
 from vidtune.utils.outputs import Output
 
 RECORD = ".vidtune-files.json"
+_FORMAT_VERSION = 1
 
 
 def write_generated(folder: Path, files: Mapping[str, bytes], setting: str) -> None:
@@ -21,7 +22,7 @@ def write_generated(folder: Path, files: Mapping[str, bytes], setting: str) -> N
     Any other file is kept, with a warning if it is in the way. `setting` is what chooses the folder, for errors.
     """
     Output(folder / RECORD, setting).require_writable()
-    recorded = recorded_files(folder)
+    recorded = _recorded_files(folder)
     hashes = {}
     for name, contents in files.items():
         path = folder / name
@@ -33,14 +34,19 @@ def write_generated(folder: Path, files: Mapping[str, bytes], setting: str) -> N
     for path in folder.iterdir():
         if path.name in recorded and path.name not in files and _hash_of(path) == recorded[path.name]:
             path.unlink()
-    _write(folder / RECORD, json.dumps(hashes, indent=1).encode(), setting)
+    record = {"format_version": _FORMAT_VERSION, "files": hashes}
+    _write(folder / RECORD, json.dumps(record, indent=1).encode(), setting)
 
 
-def recorded_files(folder: Path) -> dict[str, str]:
-    """Return the hash of each file that the last call wrote in `folder`, by name. A damaged record counts as empty."""
+def _recorded_files(folder: Path) -> dict[str, str]:
+    """Return the hash of each file that the last call wrote in `folder`, by name.
+
+    A record that is damaged or has another format counts as empty, so that no file is replaced on its word.
+    """
     try:
-        return {name: str(digest) for name, digest in json.loads((folder / RECORD).read_bytes()).items()}
-    except (OSError, ValueError, AttributeError):
+        record = json.loads((folder / RECORD).read_bytes())
+        return dict(record["files"]) if record["format_version"] == _FORMAT_VERSION else {}
+    except (OSError, ValueError, KeyError, TypeError):
         return {}
 
 

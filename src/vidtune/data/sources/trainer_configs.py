@@ -8,7 +8,6 @@ import dataclasses
 import json
 import math
 import os
-import re
 import shlex
 import tomllib
 from collections.abc import Iterator
@@ -16,9 +15,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 import yaml
-from hydra.core.override_parser.types import Quote, QuotedString
 
 from vidtune.config.schema import DataConfig
+from vidtune.config.text_values import quoted
 from vidtune.data.sources.concatenate import concatenate
 from vidtune.data.sources.entry import DatasetEntry, Listing
 from vidtune.data.sources.folder import count_media, read_folder
@@ -272,9 +271,9 @@ def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
     if not entries:
         raise UserError(f"{message} It names no local folder of clips. Give one with data=folder data.path=FOLDER.")
     if len(entries) == 1:
-        overrides = [f"data.{key}={_quoted(value)}" for key, value in entries[0].items()]
+        overrides = [f"data.{key}={quoted(value)}" for key, value in entries[0].items()]
     else:
-        tables = (",".join(f"{key}:{_quoted(value)}" for key, value in entry.items()) for entry in entries)
+        tables = (",".join(f"{key}:{quoted(value)}" for key, value in entry.items()) for entry in entries)
         overrides = ["data.mix=[" + ",".join(f"{{{table}}}" for table in tables) + "]"]
     message += f" To train on its folders, use:\n    {shlex.join(['data=folder', *overrides])}"
     if trainer == "SimpleTuner":
@@ -298,8 +297,3 @@ def _ai_toolkit_folders(processes: list[_Table]) -> Iterator[_Folder]:
             trigger = None if table.get("is_reg") else table.get("trigger_word") or process.get("trigger_word")
             keys = {"trigger": trigger, "caption_suffix": None if suffix in ("txt", "json") else suffix}
             yield _Folder(table.get("folder_path"), table.get("num_repeats"), keys)
-
-
-def _quoted(text: str) -> str:
-    """Return a value as Hydra's grammar takes it."""
-    return text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else QuotedString(text, Quote.double).with_quotes()
