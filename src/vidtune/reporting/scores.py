@@ -76,7 +76,7 @@ def print_scores(scores: Scores) -> None:
     checkpoints = scores.models[1:]
     for start in range(0, len(checkpoints), _MODELS_PER_TABLE):
         models = [scores.base, *checkpoints[start : start + _MODELS_PER_TABLE]]
-        lines = []
+        lines: list[list[str]] = []
         for row in score_rows(scores, models):
             title = "" if any(line[0] == row.score.capitalize() for line in lines) else row.score.capitalize()
             lines.append([title, row.label, *(text + " !" * at_fault for text, at_fault in row.cells)])
