@@ -119,12 +119,12 @@ def test_prodigy_replaces_each_default_learning_rate_with_one(preset, capsys):
     model = [] if preset == "model=toy" else ["model=wan1_3b"]
     config = vidtune.compose(*model, preset, "optim.name=prodigy", "optim.options.d_coef=2")
     assert (config.optim.lr, config.optim.options) == (1, {"d_coef": 2})
-    assert "replaced" not in capsys.readouterr().err
+    assert "replaced" not in capsys.readouterr().out
 
 
 def test_prodigy_says_so_when_it_replaces_a_typed_learning_rate(capsys):
     assert vidtune.compose("optim.name=prodigy", "optim.lr=1e-4").optim.lr == 1
-    assert "optim.lr=0.0001 is replaced by 1" in capsys.readouterr().err
+    assert "optim.lr=0.0001 is replaced by 1" in capsys.readouterr().out
 
 
 def test_only_classes_outside_torch_optim_need_trust():

@@ -28,6 +28,12 @@ from vidtune.runs.records import SweepJob
 from written_runs import CLIPS, HOSTILE, write_run
 
 
+def test_a_swept_option_names_its_job_without_hydra_s_prefix(tmp_path):
+    for value in (1, 2):
+        SweepJob([f"++optim.options.d_coef={value}"], "launch").write(write_run(tmp_path / str(value)))
+    assert sorted(run.name for run in read_runs([tmp_path])) == ["optim.options.d_coef=1", "optim.options.d_coef=2"]
+
+
 def test_a_report_replaces_only_a_report(tmp_path):
     run, page = write_run(tmp_path / "run"), tmp_path / "page.html"
     page.write_text("<p>My notes on a vidtune report</p>")

@@ -199,7 +199,8 @@ def _assign_names(runs: Sequence[RunSummary]) -> None:
     shared = set.intersection(*override_sets) if override_sets else set()
     own_overrides = []
     for run in runs:
-        own_overrides.append([text for text in run.overrides or () if text not in shared])
+        # The + or ++ that Hydra needs in order to add an option says nothing about the run.
+        own_overrides.append([text.lstrip("+") for text in run.overrides or () if text not in shared])
 
     common_parent = Path(os.path.commonpath([run.dir.parent for run in runs]))
     for run, own in zip(runs, own_overrides, strict=True):
