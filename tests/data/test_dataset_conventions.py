@@ -46,6 +46,12 @@ def test_an_order_with_repeats_goes_on_from_any_step(jobs, tmp_path, repeats):
         assert list(order.steps(30, after=step)) == unbroken[step:]
 
 
+def test_a_backslash_may_be_part_of_a_name(jobs, tmp_path):
+    write_still(tmp_path / "a\\b.png")
+    (item,) = dataset(jobs, *listed(jobs, tmp_path, {"video": "a\\b.png"})).sources.all[0].usable_items()
+    assert item.entry.path == tmp_path / "a\\b.png"
+
+
 def test_a_share_to_hold_out_gives_way_to_a_validation_split_with_a_notice(jobs, tmp_path, capsys):
     files = listed(jobs, tmp_path, *[{"split": "train"}] * 4, {"split": "val"})
     assert drawn_in(dataset(jobs, *files, "data.holdout=0.9").sources.all[0], 1).keys() == set("0123")

@@ -33,6 +33,8 @@ class FileLocator:
             return Path(text), "it is a URL, and nothing is downloaded. List a local file"
         if "\0" in text:
             return Path(text.replace("\0", "")), "its name is not a path"
+        if self._loose and "\\" in text and _exists(self._base / text):
+            return self._base / text, None  # Outside Windows, a backslash may be part of a name.
         given = PurePosixPath(text.replace("\\", "/"))
         path = self._base / os.path.expanduser(given)  # noqa: PTH111 (pathlib raises for an unknown ~name)
         if _exists(path):
