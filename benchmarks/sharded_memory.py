@@ -20,7 +20,7 @@ from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import build_optimizer
 from vidtune.distributed.context import DistContext, leave_process_group
-from vidtune.export.formats import write_pipeline
+from vidtune.export.formats import PipelineFormat
 from vidtune.jobs.train import TrainingJob
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
@@ -36,7 +36,7 @@ def write_model(folder: Path, blocks: int = 30) -> None:
     description["parts"]["transformer"]["config"] |= {key: full["parts"]["transformer"]["config"][key] for key in sizes}
     description["parts"]["transformer"]["config"]["num_layers"] = blocks
     folder.mkdir(parents=True)
-    write_pipeline(folder, Wan(DescribedParts("benchmark", description)), Selection([]))
+    PipelineFormat(Wan(DescribedParts("benchmark", description)), Selection([])).write(folder)
 
 
 def resident(field: str) -> float:

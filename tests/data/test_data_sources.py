@@ -56,7 +56,7 @@ def test_folders_of_frames_train_without_captions(jobs, tmp_path):
     assert jobs.train("svd_i2v", *overrides).result["status"] == "completed"
 
 
-@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "cogvideox_i2v_1_5", "easyanimate_inpaint"])
+@pytest.mark.parametrize("miniature", ["wan_t2v", "cogvideox_t2v", "easyanimate_inpaint"])
 @pytest.mark.slow
 def test_stills_train_on_one_frame(jobs, tmp_path, miniature):
     write_still(tmp_path / "set" / "a.png")
@@ -65,7 +65,7 @@ def test_stills_train_on_one_frame(jobs, tmp_path, miniature):
     assert 0 < jobs.train(miniature, *overrides).metrics[0]["loss"] < 100
 
 
-@pytest.mark.parametrize("miniature", ["svd_i2v", "cogvideox_i2v", "wan_ti2v_image"])
+@pytest.mark.parametrize("miniature", ["svd_i2v", "cogvideox_i2v", "cogvideox_i2v_1_5", "wan_i2v", "wan_ti2v_image"])
 def test_a_model_that_takes_no_stills_says_so(jobs, tmp_path, miniature):
     write_still(tmp_path / "set" / "a.png")
     assert "single frame" in report(jobs, f"data.path={tmp_path / 'set'}", miniature=miniature)[0]["skipped"]

@@ -40,9 +40,10 @@ def jobs_of(overrides):
 @pytest.mark.slow
 def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder in ("clips", "raw", "encoded", "data/webvid"):
+    for folder in ("clips", "photos", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "clips" / "metadata.csv").touch()
+    for file in ("clips/metadata.csv", "metadata.csv", "dataset.toml"):
+        (tmp_path / file).touch()
     for file in re.findall(r"models/[\w./]+\.\w+", line):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).touch()

@@ -89,7 +89,8 @@ def test_a_sweep_survives_failures_and_the_same_command_finishes_it(tmp_path):
 
     command("report", answer["dir"], cwd=tmp_path)
     page = (tmp_path / answer["dir"] / "report.html").read_text()
-    assert f"<b>{order[0]['overrides'][-1]}</b> has the lowest" in page and page.count("<video") == 4
+    assert f"<b>{order[0]['overrides'][-1]}</b> has the lowest" in page
+    assert page.count("<video") == 4 + 1  # The samples, and the real clip beside them.
 
 
 @pytest.mark.slow

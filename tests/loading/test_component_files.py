@@ -285,7 +285,7 @@ def test_a_loras_instructions_load_the_base_that_it_was_trained_on(jobs, wan, tm
     file = owned.save(names.wan_denoiser(tuned), tmp_path / "tuned.safetensors")
     run = jobs.train("wan_t2v", "select=lora", f"model.components.transformer={file}")
     card = (run.export_dir / "README.md").read_text()
-    assert "--format base --out base" in card and str(file) in card
+    assert "--format base --out base" in card and file.name in card and str(file.parent) not in card
 
     monkeypatch.chdir(run.export_dir)
     export.run(run.config, str(run.dir), "base", "base")

@@ -104,8 +104,9 @@ def assert_released_layout(folder):
     assert {WEIGHTS, "image_encoder/preprocessor_config.json"} < files_in(folder)
 
 
-def follow_the_card(folder, monkeypatch):
+def follow_the_card(folder, monkeypatch, base=None):
     code = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    code = code.replace(f"path/to/{base.name}", str(base)) if base else code
     monkeypatch.chdir(folder)
     exec(code.replace("torch.bfloat16", "torch.float32"), names := {})
     return names["pipe"]
@@ -183,7 +184,7 @@ def test_another_family_is_told_apart_both_ways(jobs, folder_of):
 
 def test_an_export_of_random_weights_has_the_released_layout_and_is_never_sharded(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files.write_shards, "__defaults__", (1000,))
-    formats.write_pipeline(tmp_path, EasyAnimateV3(DescribedParts(V3, bundled("miniature", V3))), Selection([]))
+    formats.PipelineFormat(EasyAnimateV3(DescribedParts(V3, bundled("miniature", V3))), Selection([])).write(tmp_path)
     assert_released_layout(tmp_path)
 
 
@@ -211,7 +212,7 @@ def test_a_lora_loads_in_every_format_and_in_upstreams_own(jobs, folder_of, monk
     live = predict_fixed_input(model, job.adapter, CPU)
     folders = {kind: jobs.export(job.run, kind) for kind in ("denoiser", "comfyui")} | {"lora": job.run.export_dir}
     for kind, folder in folders.items():
-        loaded = predict_fixed_input(follow_the_card(folder, monkeypatch).transformer, job.adapter, CPU)
+        loaded = predict_fixed_input(follow_the_card(folder, monkeypatch, folder_of(V3)).transformer, job.adapter, CPU)
         assert relative_error(loaded, live) < 1e-5, kind
     assert read(folders["denoiser"] / "transformer" / "config.json")["_class_name"] == "Transformer3DModel"
 

@@ -16,6 +16,7 @@ from vidtune.checkpoint.format import delete_checkpoint, open_checkpoint
 from vidtune.cli import run_verbs
 from vidtune.config.changes import changes
 from vidtune.config.stored import override_stored
+from vidtune.launch import exporting
 from vidtune.launch.stored_run import choose_checkpoint, config_to_resume
 from vidtune.runs import records
 from vidtune.runs.folder import held_out_losses
@@ -55,7 +56,7 @@ def resume(jobs, run, *overrides):
 
 def chosen(verb, *arguments):
     options = run_verbs.parse(verb, list(map(str, arguments)))
-    folder, keys = Path(options.run), run_verbs._EXPORT_KEYS
+    folder, keys = Path(options.run), exporting._KEYS
     return choose_checkpoint(verb, folder, options.best, options.overrides, options.config_dir, keys)
 
 

@@ -38,14 +38,16 @@ def without_training_classes(config: Config) -> Config:
     objective = config.objective
     if is_class_path(objective.distribution):
         objective = dataclasses.replace(objective, distribution=None, options={})
+    # Planning memory builds the optimizer, and the library of a built-in one may be missing on this machine.
+    plain_optimizer = config.optim.name == OptimConfig.name and not is_class_path(config.optim.schedule)
     return dataclasses.replace(
         config,
-        loss=LossConfig(),
+        loss=LossConfig() if is_class_path(config.loss.name) else config.loss,
         objective=objective,
-        optim=OptimConfig(warmup_steps=0),
+        optim=config.optim if plain_optimizer else OptimConfig(warmup_steps=0),
         callbacks=[],
         validation=dataclasses.replace(config.validation, metrics=[]),
-        logger=LoggerConfig(),
+        logger=LoggerConfig() if is_class_path(config.logger.name) else config.logger,
     )
 
 

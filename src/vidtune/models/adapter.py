@@ -120,6 +120,8 @@ class Adapter(ABC):
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
         given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
             `denoiser_inputs` has to put them in place.
+        image_to_video: Whether the condition always shows the clip's whole first frame. Still images are then skipped,
+            since the condition would be the target. An inpainting model hides a part, and so leaves this false.
         encoding_version: Part of every cache key. Raise it when a change to the code alters what an `encode_*` method
             returns, so that cached entries are made again.
         denoiser_options: The names of the `model.options` that encoding does not depend on. Runs that differ only in
@@ -145,6 +147,7 @@ class Adapter(ABC):
     optional_image = False
     metadata_keys: tuple[str, ...] = ()
     given_frames = 0
+    image_to_video = False
 
     encoding_version = 1
     denoiser_options: tuple[str, ...] = ()

@@ -39,6 +39,7 @@ class CogVideoX(Adapter):
         self.from_image = self.config.in_channels > self.vae.latent_channels
         if self.from_image:
             self.condition_parts = ("vae",)
+            self.image_to_video = True
             self.noisy_condition = True
         if image_scale is None:
             scale = self.vae.scaling_factor

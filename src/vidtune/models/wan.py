@@ -53,6 +53,7 @@ class Wan(Adapter):
         # Whether the denoiser has input channels for a mask and a first frame.
         self.masked = self.config.in_channels > self.vae.z_dim
         if self.task == "i2v":
+            self.image_to_video = True
             self.given_frames = 0 if self.masked else 1
             self.condition_parts = ("vae", "image_processor", "image_encoder") if self.config.image_dim else ("vae",)
 

@@ -27,9 +27,7 @@ from vidtune.utils.console import printable
 def buckets_for(data: DataConfig, adapter: Adapter) -> Buckets:
     """Return the aspect-ratio buckets of `data`, at sizes that the model can take."""
     # A model that is given its first frame clean would have nothing to learn from a still image.
-    # An inpainting model has, since its random masks hide a part of it.
-    image_to_video = bool(adapter.condition_parts) and not adapter.random_condition
-    return Buckets(data, adapter.geometry(), stills=not adapter.given_frames, image_to_video=image_to_video)
+    return Buckets(data, adapter.geometry(), stills=not adapter.given_frames, image_to_video=adapter.image_to_video)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vidtune.data.sources.entry import fold_name
 from vidtune.data.sources.folder_names import MEDIA_WORDS
 from vidtune.data.video import VIDEO_SUFFIXES
+from vidtune.data.video.images import could_be_video_frame
 
 # The words that mark a side file, in its own name or in a folder's.
 _KIND = (
@@ -73,7 +74,7 @@ def find_side_files(
             if any(captions) and (captions != of_owner or owners.is_in_a_subjects_folder(clip)):
                 result.captioned.extend([clip] if is_marked else [])
             # Uncaptioned images/1.png and videos/1.mp4 may have nothing to do with each other.
-            elif is_control or is_marked or any(of_owner) or (owner and owner.parent == clip.parent):
+            elif is_control or is_marked or any(of_owner) or _is_thumbnail(clip, owner):
                 result.found.append(clip)
     return result
 
@@ -141,6 +142,11 @@ class _Owners:
         if _holds_stills(folder) and not _is_video(clip):  # images/kite.png, the first frame of videos/kite.mp4
             return self._videos_below[folder.parent].get(stem), False
         return None, False
+
+
+def _is_thumbnail(image: Path, owner: Path | None) -> bool:
+    """Return whether an image that shares a video's name, and has no caption to go by, is that video's thumbnail."""
+    return owner is not None and owner.parent == image.parent and could_be_video_frame(image)
 
 
 def _is_video(clip: Path) -> bool:

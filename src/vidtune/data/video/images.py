@@ -56,6 +56,17 @@ def measure(media: Media) -> tuple[int, int, np.ndarray]:
         return width, height, _frame_ends(image)
 
 
+def could_be_video_frame(media: Media) -> bool:
+    """Return whether an image is one opaque picture, as a video's thumbnail is. A damaged one counts too."""
+    try:
+        with _open_image(media) as image:
+            if len(_frame_ends(image)) > 1:
+                return False
+            return not image.has_transparency_data or np.asarray(image.convert("RGBA"))[..., 3].min() == 255
+    except UnusableVideo:
+        return True
+
+
 def read_image(media: Media, times: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Return the frames of a still or animated image at `times` in seconds, as uint8 [len(times), *size, 3]."""
     with _open_image(media) as image:
