@@ -55,7 +55,7 @@ def test_a_write_that_fails_leaves_earlier_checkpoints_whole(jobs, background_gi
     assert_whole_and_resumable(jobs, config)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_full_disk_fails_the_job_and_leaves_earlier_checkpoints_whole(jobs, tmp_path):
     private = ("unshare", "--map-root-user", "--mount", "sh", "-c")
     (disk := tmp_path / "disk").mkdir()

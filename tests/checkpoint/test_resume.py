@@ -158,6 +158,7 @@ def test_export_takes_the_newest_whole_checkpoint(stopped, tmp_path):
         export.run(stopped.config, str(stopped.checkpoints[-1]), None, str(tmp_path / "other"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -49,6 +49,7 @@ def wrong_values(spec):
     return values if optional else [*values, "null"]
 
 
+@pytest.mark.slow
 def test_a_wrong_type_for_any_key_is_explained():
     generator = random.Random(0)
     # data.buckets takes any type, and its range refuses the wrong ones.
@@ -105,6 +106,7 @@ def test_a_mistake_in_an_override_is_explained(override, expected):
     assert expected in refusal(vidtune.compose, override)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

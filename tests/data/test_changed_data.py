@@ -41,6 +41,7 @@ def record_dataset(jobs, config, *overrides):
     result_file.write_text(json.dumps(json.loads(result_file.read_text()) | {"dataset": summary}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_kind_of_change_is_told(jobs, released, change, capsys):
     clips = jobs.folder / released.data.path

@@ -1,6 +1,7 @@
 """What the names in a folder say: splits, repeats, side files and folders of captions. No video is opened."""
 
 import pytest
+from PIL import Image
 
 import vidtune
 from harness import write_clip
@@ -131,6 +132,14 @@ def test_side_files_do_not_train(tmp_path, clips, side_files):
     found, notices = listing_of(tmp_path, [*clips, *side_files])
     assert set(found) == {name.partition("=")[0] for name in clips}
     assert ("side files" in notices) == bool(side_files) and "numbered images" not in notices
+
+
+def test_an_uncaptioned_image_is_a_thumbnail_only_if_it_is_one_opaque_picture(tmp_path):
+    Image.new("RGBA", (8, 8), (9, 9, 9, 255)).save(tmp_path / "a.png")
+    Image.new("RGBA", (8, 8), (9, 9, 9, 100)).save(tmp_path / "b.png")
+    Image.new("RGB", (8, 8)).save(tmp_path / "c.webp", save_all=True, append_images=[Image.new("RGB", (8, 8), "red")])
+    found, _ = listing_of(tmp_path, ["a.mp4", "b.mp4", "c.mp4"])
+    assert set(found) == {"a.mp4", "b.mp4", "b.png", "c.mp4", "c.webp"}
 
 
 def test_a_file_with_a_caption_of_its_own_trains_whatever_its_name(tmp_path):

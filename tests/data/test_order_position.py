@@ -77,6 +77,7 @@ def test_a_resume_does_not_probe_the_clips_that_are_behind_it(jobs, tmp_path, mo
     assert list(order.steps(151, after=150)) == [expected] and len(probes) == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [0, 50_000_001])
 def test_a_long_run_is_cached_without_going_through_its_steps(jobs, settings, after, monkeypatch):
     data = dataset(jobs, *settings, "train.steps=99999999", "data.variants=2")

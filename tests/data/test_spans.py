@@ -147,6 +147,7 @@ def sides(source):
     return found
 
 
+@pytest.mark.slow
 def test_the_spans_of_a_video_and_its_near_duplicates_stay_on_one_side(jobs, tmp_path, reels):
     rows = [row for number in range(8) for row in thirds(f"{reels}/{number}.mp4")]
     rows[0]["group"] = rows[3]["group"] = "a"

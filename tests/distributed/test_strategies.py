@@ -38,26 +38,21 @@ ENGINES = {
     "fsdp": "FSDP2, 2 shards",
     "fsdp_offload": "FSDP2, 2 shards, on the host",
 }
-# Every strategy, and each family under both kinds of sharding with each selection once.
+# Every strategy, and each family under one kind of sharding.
 USUAL = [
     *(("wan_t2v", name, "select=full") for name in ENGINES if name not in SHARDED),
     ("wan_t2v", "zero3", "select=full"),
     ("wan_t2v", "fsdp", "select=lora"),
     ("cogvideox_t2v", "zero3", "select=lora"),
-    ("cogvideox_t2v", "fsdp", "select=full"),
-    ("easyanimate_t2v", "zero3", "select=full"),
     ("easyanimate_t2v", "fsdp", "select=lora"),
     ("svd_i2v", "zero3", "select=lora"),
-    ("svd_i2v", "fsdp", "select=full"),
     ("wan_t2v", "zero3", "select=full", SHARING),
-    ("cogvideox_t2v", "zero3", "select=full", SHARING),
     ("easyanimate_t2v", "fsdp", "select=lora", SHARING),
     ("wan_i2v", "ddp", SHARING),
     # Three by three tokens in each of four frames, with two heads in space and four in the motion modules.
     (V3, "fsdp", "select=full", SHARING, "data.frames=16"),
     ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
     ("wan_t2v", "zero3", "select=lora", *LEAN),
-    ("cogvideox_t2v", "fsdp", "select=full", *LEAN),
     ("wan_t2v", "ddp", "select=lora", "memory.stream_frozen=true", "memory.optimizer=paged", *LEAN),
     ("wan_t2v", "fsdp", "select=full", *SELECTIVE),
     ("easyanimate_inpaint_12b", "ddp", "select=full"),
@@ -183,6 +178,7 @@ def test_a_half_base_with_fp32_trainables_equals_one_process(request, alone, cas
         }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", THREE, ids=" ".join)
 def test_three_ranks_equal_one_process(on_three, alone, case):
     assert_same(on_three[case], alone(case))

@@ -154,6 +154,7 @@ def test_a_grid_that_cannot_be_drawn_is_refused(run, tmp_path):
         assert message in sample_here(words, tmp_path / "out").error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

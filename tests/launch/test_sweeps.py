@@ -109,7 +109,7 @@ def test_a_study_with_nothing_to_minimize_stops_before_it_trains(tmp_path):
     assert list(tmp_path.rglob("result.json")) == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_submitit_runs_each_job_in_its_own_allocation(tmp_path):
     arguments = ("-m", "--json", "hydra/launcher=submitit_local", *SHORT, "select=lora,regex")
     done = command(*arguments, cwd=tmp_path, check=False)
@@ -120,7 +120,7 @@ def test_submitit_runs_each_job_in_its_own_allocation(tmp_path):
     assert sorted("Training 4/4" in log for log in logs) == [False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_jobs_run_side_by_side_on_their_own_gpus_and_stop_together(tmp_path):
     arguments = (
         "-m",

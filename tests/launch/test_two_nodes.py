@@ -72,6 +72,7 @@ def start(tmp_path):
                 member.kill()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("strategy", "ranks_per_node", "engine"),
     [
@@ -137,6 +138,7 @@ def test_a_slow_export_survives_a_rendezvous_store_on_the_other_node(jobs, tmp_p
     assert run.result["status"] == "completed" and (run.export_dir / "model_index.json").is_file()
 
 
+@pytest.mark.exhaustive
 def test_a_launcher_need_not_say_how_many_ranks_a_node_has(jobs, tmp_path, start):
     run = vidtune.Run(tmp_path / "run")
     job = (sys.executable, "-m", "vidtune", *jobs.overrides("wan_t2v", "strategy=fsdp", f"run.dir={run.dir}"))

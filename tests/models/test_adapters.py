@@ -103,6 +103,7 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
     assert set(resolve_selection(jobs.config(miniature).select, adapter, model).parameters) == alive
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v", V3])
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []

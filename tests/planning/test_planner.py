@@ -94,7 +94,7 @@ def test_each_optimization_lowers_a_full_size_plan():
     assert (plain.attention_flops + plain.other_flops) / 1e12 == pytest.approx(767, rel=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_auto_spends_spare_memory_and_turns_lossy_only_when_it_must():
     def choose(*settings):
         planner, config = planner_for(

@@ -231,6 +231,7 @@ def test_choosing_a_strategy_undoes_the_last_one_and_keeps_the_rest():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

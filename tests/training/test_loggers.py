@@ -63,6 +63,7 @@ def uploads(run_dir):
         )
 
 
+@pytest.mark.exhaustive
 def test_wandb_gets_a_sweeps_job_and_the_same_run_after_a_resume(jobs, wandb):
     settings = [text for text in jobs.overrides("wan_t2v", *WATCHED, "logger=wandb") if not text.startswith("run.dir")]
     command("-m", *settings, "logger.tags=[kites]", "hydra.sweep.dir=sweeps/rates", cwd=jobs.folder)

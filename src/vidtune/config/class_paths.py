@@ -36,18 +36,19 @@ def class_paths(config: Config) -> Iterator[tuple[str, str]]:
 def without_training_classes(config: Config) -> Config:
     """Return the config with no class in it but the adapter, for a job that uses a trained model and trains nothing."""
     objective = config.objective
-    if is_class_path(objective.distribution):
+    # A stored config is not checked again, so any name with a dot counts, and not only a well-formed path.
+    if "." in (objective.distribution or ""):
         objective = dataclasses.replace(objective, distribution=None, options={})
     # Planning memory builds the optimizer, and the library of a built-in one may be missing on this machine.
-    plain_optimizer = config.optim.name == OptimConfig.name and not is_class_path(config.optim.schedule)
+    plain_optimizer = config.optim.name == OptimConfig.name and "." not in config.optim.schedule
     return dataclasses.replace(
         config,
-        loss=LossConfig() if is_class_path(config.loss.name) else config.loss,
+        loss=LossConfig() if "." in config.loss.name else config.loss,
         objective=objective,
         optim=config.optim if plain_optimizer else OptimConfig(warmup_steps=0),
         callbacks=[],
         validation=dataclasses.replace(config.validation, metrics=[]),
-        logger=LoggerConfig() if is_class_path(config.logger.name) else config.logger,
+        logger=LoggerConfig() if "." in config.logger.name else config.logger,
     )
 
 
