@@ -34,6 +34,11 @@ def test_a_swept_option_names_its_job_without_hydra_s_prefix(tmp_path):
     assert sorted(run.name for run in read_runs([tmp_path])) == ["optim.options.d_coef=1", "optim.options.d_coef=2"]
 
 
+def test_folders_of_one_name_give_the_page_the_name_of_the_folder_above(tmp_path):
+    folders = [write_run(tmp_path / "study" / method / "seed-0") for method in ("old", "new")]
+    assert "<h1>study</h1>" in report_html(folders)
+
+
 def test_a_report_replaces_only_a_report(tmp_path):
     run, page = write_run(tmp_path / "run"), tmp_path / "page.html"
     page.write_text("<p>My notes on a vidtune report</p>")

@@ -59,7 +59,7 @@ class LossForward:
         tensors = micro_batch.on(self._device)
         inputs = adapter.denoiser_inputs(tensors["noisy"], tensors["timestep"], tensors, dtype)
         with self._recording_blocks() as block_outputs:
-            output = adapter.predict(self._denoise, inputs, tensors["noisy"].shape)  # type: ignore[arg-type]
+            output = adapter.predict(self._denoise, inputs, tensors["noisy"].shape)
 
         weight = tensors["weight"]
         levels = micro_batch.levels

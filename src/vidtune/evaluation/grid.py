@@ -89,7 +89,9 @@ class Grid:
     def add(self, variant: Variant, video: np.ndarray) -> None:
         """Draw a video, uint8 [F, H, W, 3], into each of this variant's cells."""
         width, height = self._size
-        resized = np.stack([Image.fromarray(frame).resize((width, height), self._resampling) for frame in video])
+        resized = np.stack(
+            [np.asarray(Image.fromarray(frame).resize((width, height), self._resampling)) for frame in video]
+        )
         for cell, top, left in self._corners:
             if cell == variant:
                 self.pixels[:, top : top + height, left : left + width] = resized

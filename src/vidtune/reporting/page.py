@@ -6,6 +6,7 @@ The markup is in `templates/`.
 
 import base64
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def _page_html(ranking: Ranking, folders: Sequence[Path]) -> str:
     script = (_TEMPLATES / "report.js").read_text(encoding="utf-8")
     return render(
         "report.html",
-        title=", ".join(folder.name for folder in folders),
+        title=_title(folders),
         ranking=ranking,
         **page_values(ranking),
         charts=[charts.chart(curves) for curves in report_curves(ranking.groups)],
@@ -71,6 +72,14 @@ def _page_html(ranking: Ranking, folders: Sequence[Path]) -> str:
         # The page's content security policy lets only the script with this hash run.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _title(folders: Sequence[Path]) -> str:
+    """Return the folders' names, or that of the folder above them all if some are alike, as seeds' folders are."""
+    names = [folder.name for folder in folders]
+    if len(set(names)) < len(names):
+        return Path(os.path.commonpath([folder.absolute() for folder in folders])).name or "Runs"
+    return ", ".join(names)
 
 
 def render(template: str, **values: Any) -> str:
