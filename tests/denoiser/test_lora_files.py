@@ -256,7 +256,7 @@ def test_a_text_to_video_lora_is_continued_on_an_image_to_video_model(jobs, file
     expected = plus(stored(folder_of("wan_i2v")), MIXED, MIXED_SCALES)
     assert largest_difference(stored(jobs.export(run, "merged")), expected) < 1e-6
     write(file, dora(stored(folder_of("wan_i2v")), "magnitude")[0])
-    with pytest.raises(vidtune.UserError, match=r"diffusers cannot load this LoRA.*\n.*--format merged"):
+    with pytest.raises(vidtune.UserError, match=r"diffusers cannot load this DoRA.*add_k_proj.*--format merged"):
         jobs.train("wan_i2v", "select=lora", f"select.init={file}")
 
 
