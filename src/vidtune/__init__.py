@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from vidtune.runs.records import SampleVideo
     from vidtune.training.callbacks import Callback, StepOutput, TrainingContext
     from vidtune.training.loggers.base import Logger
-    from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+    from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 __all__ = [
     "EDM",
@@ -47,6 +47,7 @@ __all__ = [
     "FlowMatching",
     "Geometry",
     "Group",
+    "Input",
     "Logger",
     "Loss",
     "LossBatch",
@@ -97,7 +98,7 @@ _MODULES = {
     "runs.records": ("SampleVideo",),
     "training.callbacks": ("Callback", "StepOutput", "TrainingContext"),
     "training.loggers.base": ("Logger",),
-    "types": ("Bucket", "Clip", "Geometry", "Shapes", "Tensors"),
+    "types": ("Bucket", "Clip", "Geometry", "Input", "Shapes", "Tensors"),
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from PIL import Image
@@ -68,6 +68,32 @@ class Geometry:
 
 
 @dataclass(frozen=True)
+class Input:
+    """Something that a model is given beside a clip and its caption, such as a control video.
+
+    Attributes:
+        kind: How the user's file is read, and so what `Clip.inputs` holds for it. All tensors are uint8, on the CPU.
+
+            - "video": [F, H, W, 3], with the clip's own span, window, crop, size and frame rate.
+            - "mask": [F, H, W], read like a video, with 255 for white. A still image applies to every frame.
+            - "frame": [H, W, 3], one image with the clip's crop and size.
+            - "images": a tuple of `count` images [h, w, 3], each at its own size.
+        description: What the input is, in plain words. It is shown to the user.
+        required: Whether a clip without it is skipped. If not, the adapter must handle its absence.
+        count: The number of images, for the kind "images".
+    """
+
+    kind: Literal["video", "mask", "frame", "images"]
+    description: str
+    required: bool = False
+    count: int = 1
+
+
+# The name of the mask that weights the loss. Every model accepts it, so no adapter declares it.
+LOSS_MASK = "loss_mask"
+
+
+@dataclass(frozen=True)
 class Clip:
     """A window of a video, decoded, resized and cropped to its bucket.
 
@@ -76,21 +102,31 @@ class Clip:
         fps: The frame rate of these frames.
         metadata: The values from the dataset's row for this clip that `Adapter.metadata_keys` asks for.
         key: Identifies this variant of this clip, and seeds `generator`.
+        inputs: Those of `Adapter.inputs` that this clip has, by name. `Input.kind` gives their shapes.
     """
 
     pixels: torch.Tensor
     fps: float
     metadata: Mapping[str, Any] = field(default_factory=dict)
     key: str = ""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def bucket(self) -> Bucket:
         """The clip's number of frames, height and width."""
         return Bucket(*self.pixels.shape[:3])
 
-    def video(self, device: torch.device | str = "cpu") -> torch.Tensor:
-        """Return the clip as video VAEs take it: a new fp32 tensor [1, 3, F, H, W] in [-1, 1], on `device`."""
-        return self.pixels.to(device).permute(3, 0, 1, 2)[None].contiguous().float().div_(255).mul_(2).sub_(1)
+    def video(self, device: torch.device | str = "cpu", name: str | None = None) -> torch.Tensor:
+        """Return the clip as video VAEs take it: a new fp32 tensor [1, 3, F, H, W] in [-1, 1], on `device`.
+
+        With a `name`, return that one of `inputs` instead, whose kind must be "video".
+        """
+        pixels = self.pixels if name is None else self.inputs[name]
+        return pixels.to(device).permute(3, 0, 1, 2)[None].contiguous().float().div_(255).mul_(2).sub_(1)
+
+    def mask(self, name: str, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Return an input of the kind "mask" as a new fp32 tensor [1, 1, F, H, W] in [0, 1], on `device`."""
+        return self.inputs[name].to(device)[None, None].float().div_(255)
 
     def first_frame(self) -> Image.Image:
         """Return the first frame as image processors and image-to-video pipelines take it."""

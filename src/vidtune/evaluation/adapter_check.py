@@ -11,7 +11,7 @@ clean latent, so it can answer each call with the adapter's exact training targe
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from vidtune.evaluation.pipeline import StopPipeline, forward_to, stub_model
 from vidtune.models.adapter import Adapter, Encoders
 from vidtune.models.encoders import ModelEncoder
 from vidtune.objectives import Objective
-from vidtune.types import Bucket, Clip, Tensors
+from vidtune.types import Bucket, Clip, Input, Tensors
 from vidtune.utils import randomness
 from vidtune.utils.modules import relative_error
 
@@ -93,25 +93,43 @@ def _test_clips(encoder: ModelEncoder) -> Iterator[Clip]:
     geometry = adapter.geometry()
     square = geometry.smallest()
     if geometry.only:
-        yield sample_clip(square)  # This clip is full size, and takes long to encode.
+        yield sample_clip(square, inputs=adapter.inputs)  # This clip is full size, and takes long to encode.
         return
     # The second size has another length as well as another shape, since some models treat odd and even lengths
     # differently.
     wide = Bucket(square.frames + geometry.frame_step, square.height, square.width + geometry.size_multiple)
     variants = _RANDOM_VARIANTS if "condition" in encoder.stages and adapter.random_condition else 1
+    required = {name: declared for name, declared in adapter.inputs.items() if declared.required}
     for bucket in (square, wide):
         for variant in range(variants):
-            yield sample_clip(bucket, variant)
+            yield sample_clip(bucket, variant, required)
+        if required != adapter.inputs:
+            yield sample_clip(bucket, inputs=adapter.inputs)
 
 
-def sample_clip(bucket: Bucket, variant: int = 0) -> Clip:
+def sample_clip(bucket: Bucket, variant: int = 0, inputs: Mapping[str, Input] | None = None) -> Clip:
     """Generate a clip of smooth, drifting colours, with no symmetry that could hide a swapped or mirrored axis.
 
-    `variant` changes only the seed of the clip's random conditioning.
+    `variant` changes only the seed of the clip's random conditioning. Each of `inputs` gets colours of its own.
     """
-    coarse = torch.rand(1, 3, 3, 4, 5, generator=randomness.generator("test clip"))
-    video = torch.nn.functional.interpolate(coarse, bucket, mode="trilinear")
-    return Clip(video[0].permute(1, 2, 3, 0).mul(255).byte().contiguous(), fps=11, key=str(variant))
+    made = {name: _sample_input(name, declared, bucket) for name, declared in (inputs or {}).items()}
+    return Clip(_drifting_colours(bucket, "test clip"), fps=11, key=str(variant), inputs=made)
+
+
+def _sample_input(name: str, declared: Input, bucket: Bucket) -> Any:
+    if declared.kind == "images":
+        # Another aspect ratio than the clip's shows whether an image is fitted as the pipeline fits it.
+        return tuple(_drifting_colours(Bucket(declared.count, bucket.height + 6, bucket.width - 10), name))
+    video = _drifting_colours(bucket, name)
+    if declared.kind == "mask":
+        return (video[..., 0] > video[..., 1]).byte().mul(255)
+    return video[0] if declared.kind == "frame" else video
+
+
+def _drifting_colours(size: Bucket, seed: str) -> torch.Tensor:
+    coarse = torch.rand(1, 3, 3, 4, 5, generator=randomness.generator(seed))
+    video = torch.nn.functional.interpolate(coarse, size, mode="trilinear")
+    return video[0].permute(1, 2, 3, 0).mul(255).byte().contiguous()
 
 
 def _check_clip(encoder: ModelEncoder, clip: Clip, text: Tensors, empty_text: Tensors) -> Iterator[_Comparison]:

@@ -32,7 +32,7 @@ from torch import nn
 
 from vidtune.loading.parts import Parts
 from vidtune.objectives import Objective, weighted_error
-from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 # The pipeline's frozen components by their names in model_index.json, such as `encoders["vae"]` and
 # `encoders["tokenizer"]`. Each is loaded when it is first indexed, so use `[]` and not `get` or `in`. They can be on
@@ -118,6 +118,8 @@ class Adapter(ABC):
         optional_image: Whether the pipeline can do without the `image` that `sampling_inputs` gives it. A video is then
             sampled from its prompt alone if the user gives no first frame.
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
+        inputs: What the model is given beside the clip, such as `control`, `mask`, `reference` or `last_frame`. Users
+            supply each under its name, and `encode_condition` and `pipeline_inputs` find it in `clip.inputs`.
         given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
             `denoiser_inputs` has to put them in place.
         image_to_video: Whether the condition always shows the clip's whole first frame. Still images are then skipped,
@@ -146,6 +148,7 @@ class Adapter(ABC):
     random_condition = False
     optional_image = False
     metadata_keys: tuple[str, ...] = ()
+    inputs: Mapping[str, Input] = {}
     given_frames = 0
     image_to_video = False
 
@@ -456,6 +459,15 @@ class Adapter(ABC):
         """
         denoiser_class = self.parts.index[self.denoiser]
         return [name for name in self.parts.names if self.parts.index[name] == denoiser_class]
+
+    def experts(self) -> Mapping[str, "Adapter"]:
+        """List the denoisers that train together in one run, each on its own range of noise levels.
+
+        Returns:
+            For each expert's name, such as "high_noise", the adapter that would train it alone. The default is empty,
+            which means that only `denoiser` trains.
+        """
+        return {}
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         """Build the arguments with which the stock pipeline conditions its denoiser as training does for `clip`.
