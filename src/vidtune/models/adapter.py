@@ -244,6 +244,26 @@ class Adapter(ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} lists condition_parts but has no encode_condition")
 
+    def latent_mask(self, mask: torch.Tensor) -> torch.Tensor:
+        """Shrink a loss mask from pixels to latents. Each latent position gets the mean of the pixels it stands for.
+
+        By default the frames are split into equal groups, after a first frame of its own if the geometry's
+        `frame_offset` is 1. Override this if the VAE groups them otherwise, or if `clean_latents` repeats frames. Any
+        other frames that `clean_latents` puts in front, such as reference images, count in full.
+
+        Args:
+            mask: The weight of each pixel, as fp32 [1, 1, F, H, W] in [0, 1].
+
+        Returns:
+            The weight of each latent position, as fp32 [1, 1, T, H, W] in [0, 1].
+        """
+        frames, height, width = self.shapes(Bucket(*mask.shape[2:]))["mean"][1:]
+        pool = nn.functional.adaptive_avg_pool3d
+        if frames == 1 or self.geometry().frame_offset == 0:
+            return pool(mask, (frames, height, width))
+        first, rest = mask[:, :, :1], mask[:, :, 1:]
+        return torch.cat([pool(first, (1, height, width)), pool(rest, (frames - 1, height, width))], dim=2)
+
     # The training step.
 
     def unconditional(self, sample: Tensors) -> Tensors:

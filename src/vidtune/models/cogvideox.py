@@ -101,7 +101,13 @@ class CogVideoX(Adapter):
 
     def clean_latents(self, sample: Tensors, generator: torch.Generator) -> torch.Tensor:
         """Sample the posterior, and repeat the first latent frame until the frames fill whole patches."""
-        latents = super().clean_latents(sample, generator)
+        return self._padded(super().clean_latents(sample, generator))
+
+    def latent_mask(self, mask: torch.Tensor) -> torch.Tensor:
+        """Give the repeated first frame the first frame's mask."""
+        return self._padded(super().latent_mask(mask))
+
+    def _padded(self, latents: torch.Tensor) -> torch.Tensor:
         # Version 1.5 patches pairs of frames. Its pipeline drops the padding from the front before it decodes.
         missing_frames = -latents.shape[2] % (self.config.patch_size_t or 1)
         padding = [latents[:, :, :1]] * missing_frames
