@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vidtune.config.prompt_inputs import checked_files
 from vidtune.config.ranges import describe_limit, within_limit
 from vidtune.config.schema import KEYS, ValidationConfig
 from vidtune.errors import UserError, require_choice
@@ -17,7 +18,10 @@ REPLACED_KEYS = {
     "guidance": "guidance",
     "negative_prompt": "negative_prompt",
     "image": "images",
+    "inputs": "inputs",
 }
+# These inputs may also be written beside the settings, as in `{seed:7,control:pose.mp4}`.
+_COMMON_INPUTS = ("control", "mask", "reference", "last_frame")
 NUMBERS = ("height", "width", "frames", "seed", "inference_steps", "guidance")
 
 
@@ -26,6 +30,10 @@ def checked_setting(name: str, value: Any, where: str) -> Any:
 
     A number may be given as text. It has the range and the limit of the key that it replaces.
     """
+    if name == "inputs":
+        if not isinstance(value, dict):
+            raise UserError(f"{where} must be a table such as {{control:pose.mp4}}, and is {value}.")
+        return {str(key): checked_files(files, f"{where}: {key}") for key, files in value.items()}
     if name not in NUMBERS:
         if not isinstance(value, str):
             raise UserError(f"{where} must be text, and is {value}.")
@@ -43,7 +51,7 @@ def checked_setting(name: str, value: Any, where: str) -> Any:
 
 
 def resolve_prompt_settings(validation: ValidationConfig) -> None:
-    """Check `validation.prompt_settings` and make the paths of its images absolute, in place."""
+    """Check `validation.prompt_settings` and make the paths of its files absolute, in place."""
     tables = validation.prompt_settings
     if tables and (len(tables) != len(validation.prompts) or not all(isinstance(table, dict) for table in tables)):
         raise UserError(
@@ -51,6 +59,8 @@ def resolve_prompt_settings(validation: ValidationConfig) -> None:
             '"validation.prompt_settings=[{seed:7},{}]". To remove the settings, give it [].'
         )
     for number, table in enumerate(tables, start=1):
+        if isinstance(table.get("inputs", {}), dict) and (common := [name for name in _COMMON_INPUTS if name in table]):
+            table["inputs"] = table.get("inputs", {}) | {name: table.pop(name) for name in common}
         for name, value in table.items():
             require_choice("validation.prompt_settings key", name, REPLACED_KEYS)
             table[name] = checked_setting(name, value, f"validation.prompt_settings: {name} of prompt {number}")

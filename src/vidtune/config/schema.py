@@ -1049,7 +1049,8 @@ class ValidationConfig:
     prompt_settings: list[Any] = setting(
         [],
         "A table for each of `validation.prompts`, with the settings in which it differs from the other keys: "
-        "`height`, `width`, `frames`, `seed`, `inference_steps`, `guidance`, `negative_prompt` and `image`.",
+        "`height`, `width`, `frames`, `seed`, `inference_steps`, `guidance`, `negative_prompt`, `image` and `inputs`, "
+        "which is a table such as `{control:pose.mp4}`.",
         example="[{seed:7},{height:832,width:480}]",
     )
     images: list[str] = setting(
@@ -1057,6 +1058,13 @@ class ValidationConfig:
         "The first frames of an image-to-video model's sample videos, as images, or as videos whose first frames are "
         "used. If you give none, vidtune takes them from the dataset.",
         example="[kite.png]",
+    )
+    inputs: dict[str, Any] = setting(
+        {},
+        "The named inputs of the sample videos, such as `control`, `mask`, `reference` or `last_frame`. Each name has "
+        "one file for all prompts, or a list with one for each. If you give no prompts, images or inputs, vidtune "
+        "takes them all from the dataset.",
+        example="{control:pose.mp4}",
     )
     trigger: bool | None = setting(
         None,
@@ -1112,9 +1120,14 @@ class ValidationConfig:
     )
 
     @property
+    def given_count(self) -> int:
+        """The number of videos that the user's prompts, images and inputs describe, which is 0 if there are none."""
+        return max(map(len, (self.prompts, self.images, *self.inputs.values())))
+
+    @property
     def asks_for_samples(self) -> bool:
         """Whether the user has set a key that describes sample videos, and so is not just getting them by default."""
-        content = (self.samples, self.prompts, self.images, self.negative_prompt, self.metrics)
+        content = (self.samples, self.given_count, self.negative_prompt, self.metrics)
         sampling = (self.inference_steps, self.guidance, self.seed, self.size, self.frames)
         return any(content) or any(sampling)
 
@@ -1125,8 +1138,8 @@ class ValidationConfig:
         """
         if self.samples is not None:
             return self.samples
-        if self.prompts or self.images:
-            return max(len(self.prompts), len(self.images))
+        if self.given_count:
+            return self.given_count
         is_short = steps is not None and steps < (self.sample_every_steps or 0)
         if is_short and not self.asks_for_samples:
             return 0

@@ -25,6 +25,7 @@ _NUMBERS_IN = {
     "model.loras": ("strength", "alpha"),
     "select.patterns": ("lr",),
     "select.modules": ("lr",),
+    "validation.inputs": (),
     "validation.prompt_settings": NUMBERS,
 }
 

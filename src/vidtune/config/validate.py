@@ -6,6 +6,7 @@ The schema gives each key its own type and range. The checks here are those that
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from vidtune.config.mistakes import check_ranges
 from vidtune.config.optimizers import resolve_optim
 from vidtune.config.patterns import parse_rules
 from vidtune.config.prompt_files import prompt_lines, read_prompt_file
+from vidtune.config.prompt_inputs import resolve_inputs
 from vidtune.config.prompt_settings import resolve_prompt_settings
 from vidtune.config.ranges import MAX_SAMPLES
 from vidtune.config.schema import (
@@ -187,21 +189,30 @@ def resolve_validation(validation: ValidationConfig, encoding: str | None = None
             raise UserError(
                 f"validation.images: {image} does not exist. Give an image, or a video for its first frame."
             )
-    prompts, images = len(validation.prompts), len(validation.images)
-    if max(prompts, images) > MAX_SAMPLES:
+    resolve_inputs(validation)
+    _check_sample_counts(validation)
+
+
+def _check_sample_counts(validation: ValidationConfig) -> None:
+    """Refuse lists of prompts, images and inputs that cannot be paired up, or that are too long."""
+    counts = {"validation.prompts": len(validation.prompts), "validation.images": len(validation.images)}
+    counts |= {f"validation.inputs.{name}": len(files) for name, files in validation.inputs.items()}
+    longest = max(counts, key=counts.__getitem__)
+    if counts[longest] > MAX_SAMPLES:
         raise UserError(
-            f"validation.prompts or validation.images has {max(prompts, images)} entries, and each is a video to "
-            f"sample. The limit is {MAX_SAMPLES:,}."
+            f"{longest} has {counts[longest]} entries, and each is a video to sample. The limit is {MAX_SAMPLES:,}."
         )
-    if prompts != images and min(prompts, images) > 1:
+    several = [(key, count) for key, count in counts.items() if count > 1]
+    for (first, first_count), (second, second_count) in itertools.pairwise(several):
+        if first_count != second_count:
+            raise UserError(
+                f"{first} has {first_count} entries and {second} has {second_count}. "
+                "Give as many of each, or one to go with all of the other."
+            )
+    if validation.samples and validation.samples < counts[longest]:
         raise UserError(
-            f"validation.prompts has {prompts} entries and validation.images has {images}. "
-            "Give as many of each, or one to go with all of the other."
-        )
-    if validation.samples and validation.samples < max(prompts, images):
-        raise UserError(
-            f"validation.samples={validation.samples} would leave out some of the {max(prompts, images)} prompts or "
-            "images. Raise it, or remove it."
+            f"validation.samples={validation.samples} would leave out some of the {counts[longest]} prompts or "
+            f"{'inputs' if validation.inputs else 'images'}. Raise it, or remove it."
         )
 
 
