@@ -14,7 +14,7 @@ RED, BLUE = "a square crosses a red field", "a square crosses a blue field, slow
 SIZE = {"height": 32, "width": 64, "frames": 17}
 FLAGS = f"""# samples for the red run
 {RED} --w 64 --h 32 --f 17 --d 3 --s 4
-{BLUE} --w 64 --h 32 --f 17 --l 2.5 --fs 7 --n blurry, dark --cn pose.mp4
+{BLUE} --w 64 --h 32 --f 17 --l 2.5 --fs 7 --n blurry, dark --of 3
 """
 ROWS = [{"caption": text, "image_path": None, "height": 32, "width": 64, "num_frames": 17} for text in (RED, BLUE)]
 MUSUBI_TOML = f"""[prompt]
@@ -43,7 +43,7 @@ def read(folder, name, content):
             "flags.txt",
             FLAGS,
             [SIZE | {"seed": 3, "inference_steps": 4}, SIZE | {"guidance": 2.5, "negative_prompt": "blurry, dark"}],
-            ["--fs", "--cn"],
+            ["--fs", "--of"],
         ),
         ("windows.txt", f"{RED}\t--seed=3\r\n{BLUE} \u2014w 64\r\n".encode("utf-16"), [{"seed": 3}, {"width": 64}], []),
         ("validation.json", json.dumps({"data": ROWS}, indent=1), [SIZE, SIZE], []),
@@ -111,7 +111,7 @@ def test_a_file_that_cannot_be_read_names_the_place(tmp_path, name, content, mes
 def test_the_config_keeps_each_prompts_settings_without_the_file(tmp_path, capsys):
     (tmp_path / "flags.txt").write_text(FLAGS)
     config = vidtune.compose("validation.prompts=['a kite --w 1']", f"validation.prompts_file={tmp_path / 'flags.txt'}")
-    assert "without --fs, --cn" in capsys.readouterr().out
+    assert "without --fs, --of" in capsys.readouterr().out
     (tmp_path / "flags.txt").unlink()
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     stored = read_yaml(tmp_path / "config.yaml")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from vidtune.config.prompt_inputs import InputFiles, is_input_files
 from vidtune.config.prompt_settings import checked_setting
 from vidtune.errors import UserError
 from vidtune.utils.files import absolute_path
@@ -34,6 +35,15 @@ _SETTING_NAMES = {
     "negative_prompt": ("n", "neg", "negative", "negative_prompt"),
     "image": ("i", "image", "image_path", "input_image", "ref", "ctrl_img", "video_path"),
 }
+# The same for the named inputs. Any other is given as `--input NAME=FILE`, or in a table called `inputs`.
+_INPUT_NAMES = {
+    "control": ("cn", "control", "control_video", "control_video_path", "control_path"),
+    "mask": ("mask", "mask_path", "mask_video"),
+    "reference": ("ci", "reference", "reference_image", "reference_images", "control_image_path"),
+    "last_frame": ("ei", "last_frame", "last_image", "end_image", "end_image_path"),
+}
+# A line may have these flags several times.
+_REPEATABLE = ("input", *_INPUT_NAMES["reference"])
 _FLAG = re.compile(r"(?:^|\s)--([A-Za-z][\w-]*)(?:\s+|=|$)")
 # Word processors turn the two hyphens of a flag into a dash.
 _DASH_OF_A_FLAG = re.compile(r"(?<=\s)[\u2013\u2014](?=[whfdsl]\s+\d|n\s)")
@@ -69,7 +79,9 @@ def read_prompt_file(path: Path, decoder: Decoder) -> PromptFile:
             raise UserError(f"{where}, has no prompt. Give it one text, which a field must call prompt or caption.")
         settings = _take_settings(fields, where) | _take_settings(flags, where)
         if "image" in settings:
-            settings["image"] = _locate_image(settings["image"], path)
+            settings["image"] = _locate(settings["image"], path)
+        if inputs := _take_inputs(fields, path, where) | _take_inputs(flags, path, where):
+            settings["inputs"] = inputs
         found.prompts.append(text)
         found.settings.append(settings)
         unused |= dict.fromkeys(map(str, [*fields, *flags]))
@@ -93,15 +105,20 @@ def _is_empty(value: Any) -> bool:
     return value in (None, "") or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for no value.
 
 
-def _split_flags(line: str, where: str) -> tuple[str, dict[str, str]]:
+def _split_flags(line: str, where: str) -> tuple[str, dict[str, Any]]:
     """Return the text of a line such as `a kite --w 832 --n blurry`, and its flags by name."""
     text, *rest = _FLAG.split(_DASH_OF_A_FLAG.sub("--", _IMAGE_AFTER_PROMPT.sub(r" --i \1", line)))
-    flags: dict[str, str] = {}
+    flags: dict[str, Any] = {}
     for name, value in zip(rest[::2], rest[1::2], strict=True):
         flag = f"--{name}"
         is_known = any(_find({flag: value}, names) for names in _SETTING_NAMES.values())
+        # Words such as "mask" occur in prose too, so they are flags only before one word or a path.
+        if any(_find({flag: value}, names) for names in (_REPEATABLE, *_INPUT_NAMES.values())):
+            is_known = len(value.split()) == 1 or bool(re.search(r"[./\\]\w", value))
         if not (flags or is_known or len(name) <= 2 or value[:1].isdigit()):
             text += f" {flag} {value}"  # This is prose, as in "a kite --slowly rising".
+        elif _find({flag: value}, _REPEATABLE):
+            flags.setdefault(flag, []).append(value.strip())
         elif flag in flags and is_known:
             raise UserError(f"{where}, has {flag} twice. Remove one, or put each prompt on its own line.")
         else:
@@ -120,14 +137,38 @@ def _take_settings(fields: dict[str, Any], where: str) -> dict[str, Any]:
     return settings
 
 
+def _take_inputs(fields: dict[str, Any], prompt_file: Path, where: str) -> dict[str, InputFiles]:
+    """Remove the fields or flags that give named inputs from `fields`, and return their files by the inputs' names."""
+    written: dict[str, Any] = {}
+    for input_name, names in _INPUT_NAMES.items():
+        if (name := _find(fields, names)) and is_input_files(fields[name]):
+            written[input_name] = fields.pop(name)
+    if (name := _find(fields, ("inputs",))) and isinstance(fields[name], dict):
+        written |= {key: files for key, files in fields.pop(name).items() if not _is_empty(files)}
+    assigned: dict[str, list[str]] = {}
+    for assignment in fields.pop("--input", ()):
+        input_name, _, file = assignment.partition("=")
+        if not file:
+            raise UserError(f"{where}: --input {assignment} needs a name, as in --input control=pose.mp4.")
+        assigned.setdefault(input_name.strip(), []).append(file)
+
+    inputs: dict[str, InputFiles] = {}
+    for input_name, files in (written | assigned).items():
+        if not is_input_files(files):
+            raise UserError(f"{where}: the input {input_name} must be the path of a file, and is {files!r}.")
+        paths = [_locate(file, prompt_file) for file in ([files] if isinstance(files, str) else files)]
+        inputs[str(input_name)] = paths if len(paths) > 1 else paths[0]
+    return inputs
+
+
 def _find(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     """Return the field that has the earliest of `names`, whatever its case and its separators."""
     by_letters = {re.sub(r"[\W_]", "", str(field)).lower(): field for field in fields}
     return next((by_letters[key] for name in names if (key := name.replace("_", "")) in by_letters), None)
 
 
-def _locate_image(written: str, prompt_file: Path) -> str:
-    """Return an image's path. Other trainers start from the working folder, so the file's own is tried second."""
+def _locate(written: str, prompt_file: Path) -> str:
+    """Return a file's path. Other trainers start from the working folder, so the prompt file's is tried second."""
     name = written.strip().strip("\"'").replace("\\", "/")
     candidates = (absolute_path(name), prompt_file.parent / name)
     return str(next((path for path in candidates if path.exists()), candidates[0]))

@@ -489,6 +489,16 @@ class Adapter(ABC):
         """
         return {}
 
+    @property
+    def takes_first_frame(self) -> bool:
+        """Whether sample videos start from a first frame, which users give with `validation.images` or `--image`.
+
+        By default that holds for a model with `condition_parts`, unless it has other `inputs` than masks to work from
+        and is not `image_to_video`. A subclass can replace this property with a class attribute.
+        """
+        only_masks = all(declared.kind == "mask" for declared in self.inputs.values())
+        return bool(self.condition_parts) and (self.image_to_video or only_masks)
+
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         """Build the arguments with which the stock pipeline conditions its denoiser as training does for `clip`.
 
