@@ -14,6 +14,7 @@ from vidtune.denoiser.precision import DTYPES, Precision
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.contents import CARD, file_sizes, find_damage, read_source
+from vidtune.export.example_call import example_call
 from vidtune.export.formats import ComfyModelFormat, ExportFormat, choose_format
 from vidtune.export.layers import describe_layers, load_adapter_layers, write_layers
 from vidtune.export.model_card import advice_for_comfyui, describe_dependence, model_card
@@ -135,6 +136,7 @@ def write_export(
         write_layers(draft, trained.selection, export.metadata)
         verdict = _verify(export, draft, device)
         usage = export.usage(".", export.base_source(for_sharing=True), _inference_dtype(config))
+        usage += example_call(config, adapter)
         card = model_card(config, export, trained, file_sizes(draft), usage, verdict)
         (draft / CARD).write_text(card, encoding="utf-8")
     return export, verdict

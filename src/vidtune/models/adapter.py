@@ -565,6 +565,17 @@ class Adapter(ABC):
         """
         return stock_denoiser_name([self.denoiser])
 
+    def example_arguments(self) -> dict[str, str]:
+        """Say how the code in an export's model card passes the model's `inputs` to the stock pipeline.
+
+        Returns:
+            A Python expression for each of the pipeline's arguments that holds pictures. It may use `Image.open(path)`,
+            `read_image(path)` and `read_video(path)`, which give a PIL image and a list of them at the video's size,
+            and `to_tensor(frames)`, which gives [1, 3, F, H, W] in [0, 1]. The prompt and the size are added to these.
+            The default is empty, and the card then only loads the pipeline.
+        """
+        return {}
+
     def finish_export(self, folder: Path) -> None:  # noqa: B027
         """Rearrange an export in place, if the family's own code reads another layout than diffusers writes.
 
