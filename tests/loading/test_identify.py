@@ -59,7 +59,8 @@ def test_svds_single_file_is_named_for_its_unet_although_wan_has_the_same_clip()
 def test_the_two_wan_vaes_are_told_apart():
     assert describe(names.in_memory(names.wan_vae(state("wan22_5b", "vae")))) == "It holds the vae for model=wan22_5b."
     assert describe(names.in_memory(names.wan_vae(state("wan14b", "vae")))) == (
-        "It holds the vae for model=wan14b, wan14b_i2v, wan14b_i2v_720p, wan1_3b, wan22_a14b or wan22_a14b_i2v."
+        "It holds the vae for model=wan14b, wan14b_flf, wan14b_i2v, wan14b_i2v_720p, wan14b_vace, wan1_3b, "
+        "wan1_3b_vace, wan22_a14b or wan22_a14b_i2v."
     )
 
 
@@ -116,11 +117,8 @@ def test_every_class_is_recognized_in_each_of_its_layouts(preset, part, write):
 @pytest.mark.parametrize(
     ("key", "name"),
     [
-        ("vace_patch_embedding.weight", "Wan VACE"),
         ("model.diffusion_model.control_adapter.conv.weight", "Wan Fun with camera control"),
         ("ref_conv.weight", "Wan Fun with a reference image"),
-        ("img_emb.emb_pos", "Wan's first-and-last-frame model"),
-        ("condition_embedder.image_embedder.pos_embed", "Wan's first-and-last-frame model"),
         ("casual_audio_encoder.weights", "Wan S2V"),
         ("face_adapter.fuser_blocks.0.linear2.weight", "Wan Animate"),
         ("text_proj_t5.weight", "EasyAnimate V5"),

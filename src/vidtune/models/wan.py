@@ -1,4 +1,4 @@
-"""The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, the two experts, and TI2V."""
+"""The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, first-and-last-frame, two experts, and TI2V."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+from PIL import Image
 
 from vidtune.errors import UserError, require_choice
 from vidtune.loading.layouts.wan import EXPERTS, original_denoiser_name
@@ -13,7 +14,7 @@ from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import tokenize
 from vidtune.objectives import FlowMatching, Objective
-from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512
@@ -24,12 +25,15 @@ class Wan(Adapter):
 
     Its checkpoints take a first frame in one of two ways. The image-to-video models get a mask and the encoded frame
     as extra input channels, and those of Wan 2.1 also get a CLIP embedding of it. TI2V has no extra channels: its
-    first latent frame is replaced with the clean one.
+    first latent frame is replaced with the clean one. A last frame is given in the same ways as the first, except that
+    TI2V takes none.
 
     Args:
         parts: The pipeline's components.
         expert: "high_noise" or "low_noise", the expert to train in a model that has two. The default is the first.
         task: "t2v" or "i2v", for TI2V, which does both. The default is the task of the folder's pipeline.
+        last_frame: Whether the model is also given the frame to end on. Wan 2.2's image-to-video model works with and
+            without one. By default only the first-and-last-frame model, which needs it, gets one.
     """
 
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
@@ -37,7 +41,9 @@ class Wan(Adapter):
     denoiser_options = ("expert", "task")
     fp32_parts = ("vae", "image_encoder")
 
-    def __init__(self, parts: Parts, expert: str | None = None, task: str | None = None) -> None:
+    def __init__(
+        self, parts: Parts, expert: str | None = None, task: str | None = None, last_frame: bool | None = None
+    ) -> None:
         super().__init__(parts)
         # The noise level at which the pipeline changes experts, or None if there is only one.
         self.boundary = parts.settings.get("boundary_ratio")
@@ -48,14 +54,15 @@ class Wan(Adapter):
             self.denoiser = EXPERTS[expert]
         self.vae = parts.config("vae")
         self.task = self._resolve_task(task)
-        if self.config.pos_embed_seq_len:
-            raise UserError(f"{parts} is a first-and-last-frame model, which is not supported. Use wan14b_i2v.")
         # Whether the denoiser has input channels for a mask and a first frame.
         self.masked = self.config.in_channels > self.vae.z_dim
         if self.task == "i2v":
             self.image_to_video = True
             self.given_frames = 0 if self.masked else 1
             self.condition_parts = ("vae", "image_processor", "image_encoder") if self.config.image_dim else ("vae",)
+        self.last_frame = self._resolve_last_frame(last_frame)
+        if self.last_frame:
+            self.inputs = {"last_frame": Input("frame", "the frame to end on, if it is not the clip's own last one")}
 
     def _resolve_task(self, task: str | None) -> str:
         default = "i2v" if self.parts.pipeline == "WanImageToVideoPipeline" else "t2v"
@@ -67,11 +74,26 @@ class Wan(Adapter):
             raise UserError(f"model.options.task={task}: {self.parts} does only {default}. model=wan22_5b does both.")
         return task
 
+    def _resolve_last_frame(self, last_frame: bool | None) -> bool:
+        # Only the first-and-last-frame model has a position embedding, which tells its two CLIP embeddings apart.
+        needed = bool(self.config.pos_embed_seq_len)
+        if last_frame is None or last_frame == needed:
+            return needed
+        if needed:
+            raise UserError(f"model.options.last_frame=false: {self.parts} needs a last frame. Use model=wan14b_i2v.")
+        if self.config.image_dim or not self.masked:
+            raise UserError(
+                f"model.options.last_frame=true: {self.parts} cannot take a last frame. "
+                "Use model=wan14b_flf or model=wan22_a14b_i2v."
+            )
+        return True
+
     def geometry(self) -> Geometry:
         """Accept any size in whole patches, up to the length of the rotary embedding's table."""
         multiple = self.vae.scale_factor_spatial * self.config.patch_size[1]
         longest = multiple * self.config.rope_max_seq_len
-        return Geometry(self.vae.scale_factor_temporal, multiple, max_size=(longest, longest))
+        step = self.vae.scale_factor_temporal
+        return Geometry(step, multiple, min_frames=1 + step if self.last_frame else 1, max_size=(longest, longest))
 
     def objective(self) -> Objective:
         """Use flow matching. An expert trains only on its own side of the boundary."""
@@ -95,6 +117,8 @@ class Wan(Adapter):
             vision = self.parts.config("image_encoder")
             patches = (vision.image_size // vision.patch_size) ** 2
             shapes["image_embedding"] = (patches + 1, vision.hidden_size)  # CLIP adds a class token.
+            if self.last_frame:
+                shapes["image_embedding"] = (2, *shapes["image_embedding"])
         return shapes
 
     def encode_text(self, encoders: Encoders, caption: str) -> Tensors:
@@ -110,18 +134,24 @@ class Wan(Adapter):
         return {"mean": self._latents(vae, clip.video(vae.device))}
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        """Encode the first frame as `image_latents`, and as `image_embedding` for a model that has CLIP."""
+        """Encode the given frames as `image_latents`, and as `image_embedding` for a model that has CLIP."""
         vae = encoders["vae"]
         video = clip.video(vae.device)
         if self.masked:
             video[:, :, 1:] = 0  # The other frames are mid-grey, which is not zero in latent space.
         else:
             video = video[:, :, :1]
+        images = [clip.first_frame()]
+        if self.last_frame:
+            last = _last_frame(clip)
+            video[:, :, -1:] = Clip(last[None], clip.fps).video(vae.device)
+            images.append(Image.fromarray(last.numpy()))
         sample = {"image_latents": self._latents(vae, video)}
         if self.config.image_dim:
             vision = encoders["image_encoder"]
-            image = encoders["image_processor"](images=clip.first_frame(), return_tensors="pt").to(vision.device)
-            sample["image_embedding"] = vision(**image, output_hidden_states=True).hidden_states[-2]
+            image = encoders["image_processor"](images=images, return_tensors="pt").to(vision.device)
+            embedding = vision(**image, output_hidden_states=True).hidden_states[-2]
+            sample["image_embedding"] = embedding[None] if self.last_frame else embedding
         return sample
 
     def _latents(self, vae: Any, video: torch.Tensor) -> torch.Tensor:
@@ -139,6 +169,8 @@ class Wan(Adapter):
             # The mask has a channel for each of the frames that one latent frame stands for.
             mask = noisy.new_zeros(batch, self.vae.scale_factor_temporal, frames, height, width)
             mask[:, :, 0] = 1
+            if self.last_frame:
+                mask[:, -1, -1] = 1
             noisy = torch.cat([noisy, mask, sample["image_latents"]], dim=1)
         elif self.given_frames:
             # TI2V sees the first frame clean, and is told so by a timestep of 0 on its tokens.
@@ -152,7 +184,8 @@ class Wan(Adapter):
             "encoder_hidden_states": sample["text"].to(dtype),
         }
         if self.config.image_dim:
-            inputs["encoder_hidden_states_image"] = sample["image_embedding"].to(dtype)
+            # A first and a last frame go in as neighbors in the batch, [2B, tokens, width], which the model joins.
+            inputs["encoder_hidden_states_image"] = sample["image_embedding"].flatten(0, -3).to(dtype)
         return inputs
 
     def token_plan(self) -> TokenPlan:
@@ -167,10 +200,12 @@ class Wan(Adapter):
         return diffusers.WanImageToVideoPipeline if self.task == "i2v" else diffusers.WanPipeline
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
-        """Add the first frame for image-to-video."""
+        """Add the first frame for image-to-video, and the last frame for a model that is given it."""
         inputs = super().pipeline_inputs(clip, caption, noise)
         if self.task == "i2v":
             inputs["image"] = clip.first_frame()
+        if self.last_frame:
+            inputs["last_image"] = Image.fromarray(_last_frame(clip).numpy())
         return inputs
 
     def lora_loader_options(self) -> dict[str, Any]:
@@ -193,3 +228,8 @@ class Wan(Adapter):
     def original_name(self, name: str) -> str | None:
         """Translate a tensor's name to the one in Wan's own checkpoints."""
         return original_denoiser_name(name)
+
+
+def _last_frame(clip: Clip) -> torch.Tensor:
+    """Return the frame to end on, as uint8 [H, W, 3]."""
+    return clip.inputs.get("last_frame", clip.pixels[-1])

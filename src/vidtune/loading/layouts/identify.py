@@ -36,17 +36,16 @@ _TELLTALES = {
     "UMT5EncoderModel": {"SelfAttention", "attn_rel_b", "token_embedding"},
     "UNetSpatioTemporalConditionModel": {"temporal_res_block", "temporal_transformer_blocks", "time_stack"},
     "WanTransformer3DModel": {"blocks"},
+    "WanVACETransformer3DModel": {"vace_blocks"},
 }
 _LORA_KEY = re.compile(r"\.(lora_(A|B|down|up)|lokr_w[12]|hada_w[12]|matrix_[AB])(\.|_|$)")
 # The relatives of the presets, each with a module that only it has, in its own names or in diffusers'. The first that
 # is found counts, since a camera-control model may also take a reference image.
 _RELATIVES = {
-    "Wan VACE": "vace_patch_embedding",
     "Wan S2V": "casual_audio_encoder",
     "Wan Animate": "face_adapter",
     "Wan Fun with camera control": "control_adapter",
     "Wan Fun with a reference image": "ref_conv",
-    "Wan's first-and-last-frame model": r"img_emb\.emb_pos|image_embedder\.pos_embed",
     "EasyAnimate V5": "text_proj_t5",
     "EasyAnimate V4 or HunyuanDiT": "text_embedding_padding",
 }

@@ -31,6 +31,7 @@ _OTHER_LAYOUTS = {
     "UMT5EncoderModel": [text_encoders.WAN_UMT5, text_encoders.LLAMA_CPP_T5],
     "UNetSpatioTemporalConditionModel": [svd.UNET],
     "WanTransformer3DModel": [wan.DENOISER],
+    "WanVACETransformer3DModel": [wan.DENOISER],
 }
 
 # Top-level names that mean something stored beside a model, unless the model itself uses that name. Any other unknown
