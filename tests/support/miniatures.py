@@ -16,6 +16,7 @@ ALL = sorted(path.stem for path in _DESCRIPTIONS.glob("*.json"))
 FAMILIES = ["wan_t2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v"]
 PRESETS = {
     "wan": "wan1_3b",
+    "wan_vace": "wan1_3b_vace",
     "cogvideox": "cogvideox5b",
     "easyanimate": "easyanimate7b",
     "svd": "svd",
@@ -25,7 +26,8 @@ V3 = "easyanimate_v3_inpaint"
 
 
 def family(name):
-    return "easyanimate_v3" if name == V3 else name.partition("_")[0]
+    """The longest key of `PRESETS` that the name starts with."""
+    return max(filter(name.startswith, PRESETS), key=len)
 
 
 def preset(name):

@@ -78,8 +78,10 @@ def wan_denoiser(state):
     attention = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
     image_attention = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
     others = {"norm3": "norm2", "ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "modulation": "scale_shift_table"}
-    for number in range(tree.count("blocks")):
-        block = f"blocks.{number}"
+    tree.move("img_emb.emb_pos", "condition_embedder.image_embedder.pos_embed")
+    tree.move("vace_patch_embedding", "vace_patch_embedding")
+    others |= {"before_proj": "proj_in", "after_proj": "proj_out"}
+    for block in (f"{stack}.{number}" for stack in ("blocks", "vace_blocks") for number in range(tree.count(stack))):
         tree.move_all(f"{block}.self_attn", f"{block}.attn1", attention)
         tree.move_all(f"{block}.cross_attn", f"{block}.attn2", attention | image_attention)
         tree.move_all(block, block, others)

@@ -13,6 +13,7 @@ from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
+from vidtune.models.wan_vace import WanVACE
 from vidtune.objectives import Mix
 
 
@@ -154,6 +155,7 @@ class KilledByTheKernel:
 
 _FAMILIES = {
     "wan": Wan,
+    "wan_vace": WanVACE,
     "cogvideox": CogVideoX,
     "easyanimate": EasyAnimate,
     "easyanimate_v3": EasyAnimateV3,
