@@ -17,6 +17,12 @@ from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 # The pixel value with which VACE's own tools blank out what is to be generated.
 _GRAY = 128
+_GROUPS = {
+    "branch": Group(r"^vace_", "the control branch, and leaves the base model frozen"),
+    "base": Group(r"^(?!vace_)", "the base model, and leaves the control branch frozen"),
+    "all": Group(".", "the base model and the control branch"),
+    **Wan.groups,
+}
 
 
 class WanVACE(Wan):
@@ -38,10 +44,7 @@ class WanVACE(Wan):
     blocks = ("WanTransformerBlock", "WanVACETransformerBlock")
     lora_targets = r"^vace_blocks\..*\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
     condition_parts = ("vae",)
-    groups = {
-        **Wan.groups,
-        "branch": Group(r"^vace_", "the control branch"),
-    }
+    groups = _GROUPS
 
     def __init__(self, parts: Parts, expert: str | None = None, references: int = 0) -> None:
         super().__init__(parts, expert)
