@@ -4,7 +4,8 @@ Only the names in `__all__` are public. They serve four purposes:
 
 - To run jobs and use their results: `compose`, `Config`, `plan`, `Plan`, `train`, `Run`, `sample`, `evaluate`,
   `load_runs`, `Report`, `load_lora` and `UserError`. See docs/python.md.
-- To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`.
+- To load EasyAnimate V3, which diffusers lacks: `EasyAnimateV3Pipeline` and `EasyAnimateV3Transformer`. To sample
+  EasyAnimate Control, whose pipeline in diffusers does not run: `EasyAnimateControlPipeline`.
 - To plug in a method of your own: `Loss`, `NoiseSampler`, `Callback`, `Metric`, `Logger` and the types in their
   signatures. See docs/extending.md.
 - To add a model family: `Adapter`, `Objective` and the types in their signatures. See docs/adding-a-model.md.
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from vidtune.export.lora import load_lora
     from vidtune.loading.parts import Parts
     from vidtune.models.adapter import Adapter, Encoders, Group, TokenPlan
+    from vidtune.models.easyanimate_control import EasyAnimateControlPipeline
     from vidtune.models.easyanimate_v3.pipeline import EasyAnimateV3Pipeline
     from vidtune.models.easyanimate_v3.transformer import EasyAnimateV3Transformer
     from vidtune.objectives import EDM, FlowMatching, Mix, NoiseSampler, Objective, VPrediction
@@ -41,6 +43,7 @@ __all__ = [
     "Callback",
     "Clip",
     "Config",
+    "EasyAnimateControlPipeline",
     "EasyAnimateV3Pipeline",
     "EasyAnimateV3Transformer",
     "Encoders",
@@ -90,6 +93,7 @@ _MODULES = {
     "export.lora": ("load_lora",),
     "loading.parts": ("Parts",),
     "models.adapter": ("Adapter", "Encoders", "Group", "TokenPlan"),
+    "models.easyanimate_control": ("EasyAnimateControlPipeline",),
     "models.easyanimate_v3.pipeline": ("EasyAnimateV3Pipeline",),
     "models.easyanimate_v3.transformer": ("EasyAnimateV3Transformer",),
     "objectives": ("EDM", "FlowMatching", "Mix", "NoiseSampler", "Objective", "VPrediction"),

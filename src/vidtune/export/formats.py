@@ -26,7 +26,6 @@ from vidtune.utils.tensor_files import stream_tensors, write_shards
 COMFYUI_MODEL = "comfyui_model.safetensors"
 # Where the instructions expect a base model that diffusers can load only once `--format base` has written it.
 WRITTEN_BASE = "base"
-_IMPORTS = "import diffusers, torch"
 
 
 @dataclass
@@ -104,8 +103,11 @@ class ExportFormat(ABC):
 
     @property
     def _imports(self) -> str:
-        """The line that imports what `_from_pretrained_line` uses."""
-        return "import torch, vidtune" if _is_own(self.adapter.pipeline_class()) else _IMPORTS
+        """The line that imports torch, and the packages of the pipeline's class and of the denoiser's."""
+        adapter = self.adapter
+        classes = (adapter.pipeline_class(), adapter.parts.part_class(adapter.denoiser))
+        packages = {"vidtune" if _is_own(model_class) else "diffusers" for model_class in classes}
+        return f"import {', '.join(sorted({'torch', *packages}))}"
 
 
 def _is_own(model_class: type) -> bool:
@@ -307,7 +309,7 @@ class ComfyModelFormat(ExportFormat):
         class_name = self.adapter.parts.part_class(denoiser).__name__
         path = f"{folder}/{COMFYUI_MODEL}"
         return [
-            _IMPORTS,
+            self._imports,
             f"model = diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})",
             self._from_pretrained_line(base, dtype, f"{denoiser}=model"),
         ]

@@ -227,11 +227,11 @@ def _download(repo: str, revision: str | None, patterns: list[str], ignored: lis
     return Path(folder)
 
 
-def wrong_family(parts: Parts, adapter: str) -> UserError:
-    """Build the error for a pipeline that the adapter of this name does not train. It lists the presets that do."""
+def wrong_family(parts: Parts, pipeline: str, adapter: str) -> UserError:
+    """Build the error for `parts`, a `pipeline` that this adapter does not train. It lists the presets that do."""
     presets = []
     for preset in group_options()["model"]:
-        if preset not in bundled_pipelines() and bundled("architecture", preset)["pipeline"] == parts.pipeline:
+        if preset not in bundled_pipelines() and bundled("architecture", preset)["pipeline"] == pipeline:
             presets.append(preset)
     advice = f"Use one of model={', '.join(presets)}." if presets else "No built-in model trains that pipeline."
-    return UserError(f"{parts} holds a {parts.pipeline}, which the {adapter} adapter does not train.\n{advice}")
+    return UserError(f"{parts} holds a {pipeline}, which the {adapter} adapter does not train.\n{advice}")

@@ -524,7 +524,7 @@ class Adapter(ABC):
         - `negative_prompt` is replaced, if it is there.
         - `guidance` is passed as `max_guidance_scale` if the pipeline takes that, and otherwise as `guidance_scale`.
         - `noise_aug_strength` is removed, so that the pipeline uses its own default, as it will for users of an export.
-        - `mask_video` is overwritten, so that an inpainting model is given only the first frame.
+        - `mask_video` is overwritten to keep only the first frame, unless the clip has its own input named `mask`.
 
         Override this if your pipeline has other names for them.
 
@@ -546,7 +546,7 @@ class Adapter(ABC):
             name = "max_guidance_scale" if "max_guidance_scale" in accepted else "guidance_scale"
             inputs[name] = guidance
         inputs.pop("noise_aug_strength", None)
-        if "mask_video" in inputs:
+        if "mask_video" in inputs and "mask" not in clip.inputs:
             mask = inputs["mask_video"]  # [1, 1, F, H, W], with 255 where the model generates.
             mask.fill_(255)
             mask[:, :, 0] = 0

@@ -10,6 +10,7 @@ from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
+from vidtune.models.control_pipelines import require_pipeline
 from vidtune.objectives import Objective, VPrediction
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
@@ -34,9 +35,10 @@ class CogVideoX(Adapter):
 
     def __init__(self, parts: Parts, image_scale: float | None = None) -> None:
         super().__init__(parts)
+        require_pipeline(parts, self.pipelines, type(self).__name__)
         self.vae = parts.config("vae")
+        self._require_known_channels()
         self.compression = spatial_compression(self.vae)
-        self.from_image = self.config.in_channels > self.vae.latent_channels
         if self.from_image:
             self.condition_parts = ("vae",)
             self.image_to_video = True
@@ -47,6 +49,18 @@ class CogVideoX(Adapter):
         elif not (self.from_image and image_scale > 0):
             raise UserError(f"model.options.image_scale={image_scale} must be above 0, for an image-to-video model.")
         self.image_scale = image_scale
+
+    @property
+    def from_image(self) -> bool:
+        """Whether the model is given a first frame."""
+        return self.config.in_channels > self.vae.latent_channels
+
+    def _require_known_channels(self) -> None:
+        if self.config.in_channels == 2 * self.vae.latent_channels + 1:
+            raise UserError(
+                f"{self.parts} is one of CogVideoX-Fun's inpainting models, which diffusers has no pipeline for. "
+                "Use model=cogvideox5b_i2v or model=easyanimate7b_inp, with their own weights."
+            )
 
     def geometry(self) -> Geometry:
         """Accept 8n + 1 frames. Version 1.5 has a largest size, and a model with learned positions has only one."""

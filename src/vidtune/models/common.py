@@ -1,4 +1,4 @@
-"""Steps of encoding that several model families share."""
+"""Steps of encoding and sampling that several model families share."""
 
 from typing import Any
 
@@ -42,6 +42,12 @@ def add_pixel_noise(pixels: torch.Tensor, clip: Clip, strength: float | None) ->
     if strength is None:
         strength = torch.randn((), generator=generator).mul(0.5).sub(3).exp().item()
     return pixels + strength * torch.randn(pixels.shape, generator=generator).to(pixels.device), strength
+
+
+def with_guidance(inputs: dict[str, Any], negative_prompt: str, guidance: float | None) -> dict[str, Any]:
+    """Add a negative prompt and a guidance scale to a pipeline's arguments. None leaves the pipeline's own scale."""
+    inputs = inputs | {"negative_prompt": negative_prompt}
+    return inputs if guidance is None else inputs | {"guidance_scale": guidance}
 
 
 def spatial_compression(vae_config: Any) -> int:

@@ -10,8 +10,9 @@ from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import resize_
 from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
-from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
-from vidtune.models.masks import MaskMix
+from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize, with_guidance
+from vidtune.models.control_pipelines import require_pipeline
+from vidtune.models.masks import MASK, MASK_INPUTS, MaskMix
 from vidtune.objectives import FlowMatching, Objective
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
@@ -27,7 +28,7 @@ class EasyAnimate(Adapter):
     Args:
         parts: The pipeline's components.
         masks: The relative frequency of each kind of inpainting mask in `masks.KINDS`. For example, `{start: 1}`
-            trains image-to-video alone. The default is a mixture of all kinds.
+            trains image-to-video alone. The default is a mixture of all kinds. A clip with its own `mask` uses that.
     """
 
     pipelines = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
@@ -36,17 +37,26 @@ class EasyAnimate(Adapter):
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
         super().__init__(parts)
+        require_pipeline(parts, self.pipelines, type(self).__name__)
         self.vae = parts.config("vae")
+        self._require_known_channels()
         self.compression = spatial_compression(self.vae)
-        self.inpaints = self.config.in_channels > self.vae.latent_channels
+        self.inpaints = self.config.in_channels == 2 * self.vae.latent_channels + 1
         if self.inpaints:
-            if self.config.in_channels != 2 * self.vae.latent_channels + 1:
-                raise UserError(f"{parts} is a control model or older than V5.1. Use model=easyanimate7b_inp.")
+            self.inputs = MASK_INPUTS
             self.condition_parts = ("vae",)
             self.noisy_condition = self.config.add_noise_in_inpaint_model
         elif masks is not None:
             raise UserError(f"model.options.masks is for inpainting, and {parts} is text-to-video. Remove it.")
         self.masks = MaskMix(masks)
+
+    def _require_known_channels(self) -> None:
+        channels = self.vae.latent_channels
+        if self.config.in_channels not in (channels, 2 * channels + 1):
+            raise UserError(
+                f"{self.parts} is a model for camera control, or older than V5.1, which vidtune does not train. "
+                "Use model=easyanimate7b_inp or model=easyanimate12b_control, with their own weights."
+            )
 
     def geometry(self) -> Geometry:
         """Accept any size in whole patches. The VAE compresses time half as much as it does each side."""
@@ -86,7 +96,7 @@ class EasyAnimate(Adapter):
         return scaled_posterior(vae, clip.video(vae.device), self.vae.scaling_factor)
 
     def encode_condition(self, encoders: Encoders, clip: Clip, noise: float | None) -> Tensors:
-        """Draw a mask, and return `inpaint` [1, 1 + C, T, H, W]: the mask, then the latent of the masked video."""
+        """Return `inpaint` [1, 1 + C, T, H, W]: the clip's mask or a random one, then the masked video's latent."""
         vae = encoders["vae"]
         hidden = self.masks.draw(clip).to(vae.device)
         if hidden.all():
@@ -136,13 +146,23 @@ class EasyAnimate(Adapter):
         )
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
-        """For inpainting, add the video in [0, 1] and the mask that `encode_condition` draws for this clip."""
+        """For inpainting, add the video in [0, 1] and the mask that `encode_condition` uses for this clip."""
         inputs = super().pipeline_inputs(clip, caption, noise)
         if self.inpaints:
             inputs["video"] = (clip.video() + 1) / 2
             inputs["mask_video"] = self.masks.draw(clip) * 255.0
             inputs["noise_aug_strength"] = noise
         return inputs
+
+    def sampling_inputs(self, clip: Clip, prompt: str, negative_prompt: str, guidance: float | None) -> dict[str, Any]:
+        """Inpaint under the clip's own mask. Without one, ask for image-to-video from the first frame."""
+        inputs = self.pipeline_inputs(clip, prompt, 0.0)
+        if self.inpaints:
+            del inputs["noise_aug_strength"]  # Users of an export get the pipeline's own default.
+            if MASK not in clip.inputs:
+                inputs["mask_video"][:, :, :1] = 0
+                inputs["mask_video"][:, :, 1:] = 255
+        return with_guidance(inputs, negative_prompt, guidance)
 
 
 def _call_on_input_device(forward: Callable[[torch.Tensor], Any], latents: torch.Tensor) -> Any:

@@ -5,8 +5,8 @@ from vidtune.config.loras import LoraEntry
 from vidtune.config.schema import ModelConfig
 from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.parts import Parts
-from vidtune.loading.pretrained import wrong_family
 from vidtune.models.adapter import Adapter
+from vidtune.models.control_pipelines import require_pipeline
 from vidtune.models.sources import Replacements, open_parts
 
 
@@ -33,7 +33,7 @@ def adapter_around(parts: Parts, config: ModelConfig) -> Adapter:
 
 def _construct(adapter_class: type[Adapter], parts: Parts, config: ModelConfig) -> Adapter:
     if parts.pipeline not in adapter_class.pipelines:
-        raise wrong_family(parts, adapter_class.__name__)
+        require_pipeline(parts, adapter_class.pipelines, adapter_class.__name__)
     return adapter_class(parts, **config.options)
 
 

@@ -1,7 +1,7 @@
-"""Random inpainting masks, which say which pixels of a clip the model has to generate.
+"""Inpainting masks, which say which pixels of a clip the model has to generate: the user's own, or random ones.
 
-Each kind of mask is a function that is given `hidden`, a bool tensor [F, H, W] that is true everywhere. It sets the
-pixels that the model may see to false, in place.
+Each kind of random mask is a function that is given `hidden`, a bool tensor [F, H, W] that is true everywhere. It sets
+the pixels that the model may see to false, in place.
 """
 
 import math
@@ -10,7 +10,11 @@ from collections.abc import Callable, Mapping
 import torch
 
 from vidtune.errors import UserError, require_choice
-from vidtune.types import Clip
+from vidtune.types import Clip, Input
+
+MASK = "mask"
+# The `Adapter.inputs` of an inpainting model.
+MASK_INPUTS = {MASK: Input("mask", "the part to generate, in white")}
 
 # Draws a whole number between two bounds, both included.
 RandInt = Callable[[int, int], int]
@@ -36,10 +40,12 @@ class MaskMix:
             raise UserError(f"model.options.masks={weights} needs weights of 0 or more, not all 0, as in {{start:1}}.")
 
     def draw(self, clip: Clip) -> torch.Tensor:
-        """Draw a mask, bool [1, 1, F, H, W], that is true where the model must generate.
+        """Return a mask, bool [1, 1, F, H, W], that is true where the model must generate.
 
-        The same variant of a clip always gets the same mask.
+        It is the clip's own if it has one, and otherwise random. The same variant of a clip always gets the same mask.
         """
+        if MASK in clip.inputs:
+            return clip.mask(MASK) >= 0.5  # The pipelines cut a soft mask here too.
         generator = clip.generator("mask")
 
         def randint(low: int, high: int) -> int:

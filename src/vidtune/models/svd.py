@@ -145,6 +145,12 @@ class SVD(Adapter):
             "noise_aug_strength": noise,
         }
 
+    def sampling_inputs(self, clip: Clip, prompt: str, negative_prompt: str, guidance: float | None) -> dict[str, Any]:
+        """Pass `guidance` as the top of the ramp along which the pipeline raises its scale from frame to frame."""
+        inputs = self.pipeline_inputs(clip, prompt, 0.0)
+        del inputs["noise_aug_strength"]  # Users of an export get the pipeline's own default.
+        return inputs if guidance is None else inputs | {"max_guidance_scale": guidance}
+
 
 def _parse_motion_bucket(value: Any, key: str) -> int:
     """Return `value` as a whole number, or raise an error that names `key`. Manifests give numbers as text."""

@@ -10,13 +10,14 @@ from PIL import Image
 from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, Group, TokenPlan
-from vidtune.models.common import scaled_posterior, tokenize
+from vidtune.models.common import scaled_posterior, tokenize, with_guidance
 from vidtune.models.easyanimate_v3.masks import V3MaskMix
 from vidtune.models.easyanimate_v3.objective import NoisePrediction, variational_bound
 from vidtune.models.easyanimate_v3.pipeline import FRAME_STEP, TEXT_LENGTH, EasyAnimateV3Pipeline
 from vidtune.models.easyanimate_v3.release import restore_layout
 from vidtune.models.easyanimate_v3.transformer import CLIP_TOKENS, CLIP_WIDTH, token_plan
 from vidtune.models.easyanimate_v3.vae import EasyAnimateV3VAE
+from vidtune.models.masks import MASK, MASK_INPUTS
 from vidtune.objectives import Objective
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
 
@@ -30,7 +31,8 @@ class EasyAnimateV3(Adapter):
     Args:
         parts: The pipeline's components.
         masks: The relative frequency of each kind of inpainting mask in `masks.KINDS`. For example, `{start: 1}`
-            trains image-to-video alone. The default is the mixture that the model was trained on.
+            trains image-to-video alone. The default is the mixture that the model was trained on. A clip with its own
+            `mask` uses that.
     """
 
     pipelines = ("EasyAnimateV3Pipeline",)
@@ -39,6 +41,7 @@ class EasyAnimateV3(Adapter):
     condition_parts = ("vae", "image_processor", "image_encoder")
     random_condition = True  # The mask is random, and so is the frame that CLIP sees.
     optional_image = True
+    inputs = MASK_INPUTS
     shard_exports = False  # Upstream's loader reads one file.
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
@@ -150,10 +153,9 @@ class EasyAnimateV3(Adapter):
         }
 
     def sampling_inputs(self, clip: Clip, prompt: str, negative_prompt: str, guidance: float | None) -> dict[str, Any]:
-        """Ask for image-to-video, from the clip's first frame."""
-        inputs = super().pipeline_inputs(clip, prompt, 0.0)
-        inputs |= {"negative_prompt": negative_prompt, "image": clip.first_frame()}
-        return inputs if guidance is None else inputs | {"guidance_scale": guidance}
+        """Inpaint under the clip's own mask. Without one, ask for image-to-video from the first frame."""
+        describe = self.pipeline_inputs if MASK in clip.inputs else super().pipeline_inputs
+        return with_guidance(describe(clip, prompt, 0.0) | {"image": clip.first_frame()}, negative_prompt, guidance)
 
     def finish_export(self, folder: Path) -> None:
         """Give the export the layout and the class names of the release, so that upstream's code loads it."""
