@@ -25,8 +25,8 @@ LOSS = "loss"
 
 
 def is_added(name: str) -> bool:
-    """Return whether a tensor's name is that of an added layer."""
-    return name.startswith(f"{CONTAINER}.")
+    """Return whether a tensor's name is that of an added layer, with or without an expert's component in front."""
+    return CONTAINER in name.split(".")[:2]
 
 
 def tensors_of(owner: str, added: Mapping[str, torch.Tensor]) -> Tensors:

@@ -34,6 +34,14 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: object) 
     return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors inside a wrapper subclass, such as torchao's values and scales, or else the tensor itself."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    return [inner for name in names for inner in inner_tensors(getattr(tensor, name))]
+
+
 # Operators and the dispatcher
 
 # The base class of context managers that see every operator call, below autograd and autocast.
