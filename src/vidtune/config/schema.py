@@ -373,6 +373,13 @@ class DataConfig:
         "looks for the usual names.",
         example="prompt",
     )
+    inputs: dict[str, Any] = setting(
+        {},
+        "Where each named input is, such as `control`, `mask`, `reference`, `last_frame` or `loss_mask`, if it is not "
+        "under that name: a manifest column, a folder beside the clips, the ending of a file's name, or the path of a "
+        "folder. `data.inputs.NAME=null` trains without that input.",
+        example="{control:depth}",
+    )
     range_unit: str | None = setting(
         None,
         "What the ranges in a manifest count. With null, their columns' names and values must tell. `ignore` trains "
@@ -411,8 +418,8 @@ class DataConfig:
         None,
         "Several datasets to train on together, in place of `data.path`. Each entry has a `path`, and a `weight` that "
         "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
-        "`range_unit`, `caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` of its own. "
-        "Tar shards mix only with other tar shards.",
+        "`inputs`, `range_unit`, `caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` "
+        "of its own. Tar shards mix only with other tar shards.",
         example="[{path:cats,weight:3},{path:dogs}]",
         limit=VAST,
     )

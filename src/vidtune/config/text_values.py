@@ -20,6 +20,7 @@ from vidtune.config.values import literal
 PROSE_KEYS = ("data.trigger", "validation.prompts", "validation.negative_prompt")
 # The keys that hold tables of mixed types, and the names of the numbers in those tables. All the rest is text.
 _NUMBERS_IN = {
+    "data.inputs": (),
     "data.mix": ("weight", "source_fps"),
     "model.components": (),
     "model.loras": ("strength", "alpha"),

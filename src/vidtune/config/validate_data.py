@@ -55,6 +55,7 @@ def resolve_data(data: DataConfig) -> None:
     """
     if data.buckets is not None:
         data.buckets = [list(map(round, row)) for row in bucket_rows(data.buckets)]
+    data.inputs = _resolved_inputs(data.inputs, "data.inputs")
     if data.mix is None:
         _resolve_dataset(data)
     else:
@@ -71,6 +72,7 @@ def datasets(data: DataConfig) -> list[tuple[DataConfig, float]]:
     weighted = []
     for entry in data.mix:
         keys = {key: value for key, value in entry.items() if key != "weight"}
+        keys["inputs"] = data.inputs | keys.get("inputs", {})
         if "size" in keys:
             keys["buckets"] = None  # The table would take the place of the size.
         weighted.append((dataclasses.replace(data, mix=None, **keys), float(entry.get("weight", 1))))
@@ -88,6 +90,8 @@ def _resolve_dataset(data: DataConfig) -> None:
         value = getattr(data, key)
         if value is not None and data.source not in sources:
             raise UserError(f"data.{key}={value} has no effect with data={data.source}. Add data={sources[0]}.")
+    if data.source == "demo" and data.inputs:
+        raise UserError("data.inputs has no effect with data=demo. Add data=folder.")
     if data.source == "webvid":
         data.path = data.path or os.environ.get("WEBVID_ROOT") or "data/webvid"
     if data.source in _PATH_IS and data.path is None:
@@ -106,6 +110,21 @@ def _resolve_dataset(data: DataConfig) -> None:
         "a".encode(data.encoding or "utf-8")  # Unlike codecs.lookup, this refuses codecs such as base64.
     except (LookupError, ValueError) as error:
         raise UserError(f"data.encoding={data.encoding} is not known. Try cp1252, cp1251, gbk or shift_jis.") from error
+
+
+def _resolved_inputs(inputs: object, key: str) -> dict[str, Any]:
+    """Return a checked table of inputs. A folder that is given from the working folder gets its absolute path."""
+    if not isinstance(inputs, dict):
+        raise UserError(f"{key}={inputs} must be a table, such as {{control:depth}}.")
+    resolved: dict[str, Any] = {}
+    for name, value in inputs.items():
+        if isinstance(value, bool | list | dict) or not str(value).strip():
+            raise UserError(f"{key}.{name}={value} must be the name of one column or folder, or null.")
+        label = None if value is None else str(value).strip()
+        if label and ("/" in label or os.sep in label) and absolute_path(label).is_dir():
+            label = str(absolute_path(label))
+        resolved[str(name)] = label
+    return resolved
 
 
 def _resolved_path(source: str, text: str, key: str = "data.path") -> str:
@@ -139,7 +158,10 @@ def _resolve_mix(data: DataConfig) -> None:
 
 def _resolve_mix_entry(entry: dict[str, Any], data: DataConfig) -> None:
     for key, value in entry.items():
-        require_choice("data.mix key", key, [*dict.fromkeys(("source", *_NUMBERS_OF_MIX, *_USED_BY))])
+        require_choice("data.mix key", key, [*dict.fromkeys(("source", "inputs", *_NUMBERS_OF_MIX, *_USED_BY))])
+        if key == "inputs":
+            entry[key] = _resolved_inputs(value, "data.mix: inputs")
+            continue
         if key not in _NUMBERS_OF_MIX:
             entry[key] = None if value is None else str(value)
             continue

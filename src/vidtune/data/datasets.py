@@ -20,9 +20,10 @@ from vidtune.data.map_dataset import MapDataset
 from vidtune.data.order import Choices, Order
 from vidtune.data.ranks import Ranks
 from vidtune.data.sources import Decoder, Listing, TarShards, open_source
+from vidtune.data.sources.input_names import with_loss_mask
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.errors import UserError
-from vidtune.types import Bucket
+from vidtune.types import Bucket, Input
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -48,12 +49,20 @@ class Datasets:
         map_datasets: Those of `all` that are map datasets, whose clips are files on disk.
         streams: Those of `all` that are streamed from tar shards.
         buckets: The bucket table of the `data` section. An entry of `data.mix` may have another.
+        inputs: The named inputs that the model takes, the loss mask among them.
     """
 
     def __init__(
-        self, buckets: Buckets, memo: Memo, identity: EncoderIdentity, ranks: Ranks | None, metadata_keys: Sequence[str]
+        self,
+        buckets: Buckets,
+        memo: Memo,
+        identity: EncoderIdentity,
+        ranks: Ranks | None,
+        metadata_keys: Sequence[str],
+        inputs: Mapping[str, Input],
     ) -> None:
         self.buckets = buckets
+        self.inputs = with_loss_mask(inputs)
         self._memo = memo
         self._identity = identity
         self._ranks = ranks
@@ -75,6 +84,7 @@ class Datasets:
         identity: EncoderIdentity,
         ranks: Ranks | None = None,
         metadata_keys: Sequence[str] = (),
+        inputs: Mapping[str, Input] | None = None,
     ) -> Self:
         """List the files or tar shards of every dataset, and print any warnings about them. No video is opened.
 
@@ -87,8 +97,9 @@ class Datasets:
             ranks: The ranks that divide the probing of files among them, or None if this process works alone. They
                 must all call this, and `held_out` and `examples` too.
             metadata_keys: The columns of a manifest that the model reads, which are thus not reported as unused.
+            inputs: The named inputs that the model declares.
         """
-        self = cls(buckets, memo, identity, ranks, metadata_keys)
+        self = cls(buckets, memo, identity, ranks, metadata_keys, inputs or {})
         for config, weight in datasets(data):
             dataset = self._open_one(config)
             self.all.append(dataset)
@@ -177,16 +188,16 @@ class Datasets:
 
     def _open_one(self, data: DataConfig) -> MapDataset | StreamingDataset:
         decoder = Decoder(data.encoding)
-        source = open_source(data, decoder)
+        source = open_source(data, decoder, self.inputs)
         buckets = self.buckets.for_dataset(data)
         self._tables.append(buckets)
         if isinstance(source, Listing):
             if self._ranks:
                 _require_same_listing(source, self._ranks)
             _refuse_unfilled_placeholders(source, data)
-            return MapDataset(source, Prober(data, buckets, self._memo), self._ranks)
+            return MapDataset(source, Prober(data, buckets, self._memo, self.inputs), self._ranks)
         # A streamed clip comes round too seldom to be worth remembering its measurements on disk.
-        prober = Prober(data, buckets, Memo(None))
+        prober = Prober(data, buckets, Memo(None), self.inputs)
         return StreamingDataset(source, prober, decoder, functools.partial(self.settings, data))
 
 

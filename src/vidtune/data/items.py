@@ -7,16 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from vidtune.config.schema import DataConfig
 from vidtune.data import video
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Memo, stable_hash
+from vidtune.data.inputs import AlignedInput, ClipFile, align, own_times, read_input, unusable_input
 from vidtune.data.sources import DatasetEntry
 from vidtune.data.spans import Excerpt, locate
 from vidtune.data.trigger import PLACEHOLDER, starting_with, with_trigger
 from vidtune.errors import UserError
-from vidtune.types import Bucket
+from vidtune.types import LOSS_MASK, Bucket, Input
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -36,7 +38,9 @@ class DatasetItem:
 
     Attributes:
         entry: Its path, captions and metadata. The captions include the trigger word, if there is one.
-        digest: A hash of its file's content, its span and its crop. Renaming or moving the file does not change it.
+        digest: A hash of its file's content, its span, its crop and the inputs that the model is given with it.
+            Renaming or moving the files does not change it. Nor does a loss mask, so that runs with and without one
+            are validated on the same noise.
         bucket: The size (frames, height, width) at which it is trained on.
         fps: The frame rate to which it is resampled.
         frames: The number of frames that the whole clip has at `fps`. This is at least `bucket.frames`.
@@ -44,6 +48,8 @@ class DatasetItem:
         excerpt: The frames of its file that it has, or None if it has all. The times are in the unit of `interval`.
         file_digest: A hash of its whole file's content, if that is not `digest`.
         encoded: Its serialized cache entries by cache key, if it came from an encoded shard.
+        inputs: How each of its named inputs goes with it. Their files are in `entry.inputs`.
+        video_digest: A hash of only its file's content, its span and its crop, if that is not `digest`.
     """
 
     entry: DatasetEntry
@@ -55,6 +61,8 @@ class DatasetItem:
     excerpt: Excerpt | None = None
     file_digest: str | None = None
     encoded: Mapping[str, bytes] | None = field(default=None, repr=False)
+    inputs: Mapping[str, AlignedInput] = field(default_factory=dict)
+    video_digest: str | None = None
 
     def times(self, start: int, frames: int | None = None) -> list[float]:
         """Return the times to give `video.read` for `frames` frames from `start`, or else for one bucket's length."""
@@ -64,6 +72,19 @@ class DatasetItem:
     def read(self, times: Sequence[float], size: tuple[int, int] | None = None) -> np.ndarray:
         """Decode the frames at some of its `times`, at `size` or else at its bucket's size. See `video.read`."""
         return video.read(self.entry.path, times, size or (self.bucket.height, self.bucket.width), self.entry.crop)
+
+    def read_input(
+        self, name: str, times: Sequence[float], size: tuple[int, int] | None = None
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """Decode what goes with `read(times, size)` of one of its `inputs`, in the form that `Clip.inputs` holds."""
+        entry, aligned = self.entry, self.inputs[name]
+        files = entry.inputs[name]
+        picture = video.probe(entry.path).size if entry.crop else None
+        try:
+            times = own_times(aligned, files[0], entry.path, times)
+            return read_input(aligned.kind, files, times, size or self.bucket[1:], entry.crop, picture)
+        except video.UnusableVideo as error:
+            raise unusable_input(name, files, error) from error
 
 
 @dataclass(frozen=True)
@@ -96,15 +117,20 @@ class Measurement:
     info: video.VideoInfo | None = None
     reason: str | None = None
     excerpt: Excerpt | None = None
+    inputs: Mapping[str, AlignedInput] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Prober:
-    """Measures listed clips and assigns their buckets. It is thread-safe."""
+    """Measures listed clips and assigns their buckets. It is thread-safe.
+
+    `inputs` are all the named inputs that the model takes, the loss mask among them.
+    """
 
     config: DataConfig
     buckets: Buckets
     memo: Memo
+    inputs: Mapping[str, Input] = field(default_factory=dict)
 
     def probe(self, entry: DatasetEntry) -> ProbeResult:
         """Hash and measure a clip, and return it as a `DatasetItem` or with the reason why it cannot be used.
@@ -124,18 +150,33 @@ class Prober:
         if placeholder := unfilled_placeholder(entry, self.config):
             return Measurement(reason=f"its caption has the placeholder {placeholder}. Set data.trigger")
         try:
-            digest = self.memo.digest(entry.path)
-            key = stable_hash("probe", _PROBE_VERSION, digest)
-            info = video.VideoInfo(**self.memo.get_or_compute(key, lambda: dataclasses.asdict(video.probe(entry.path))))
+            digest, info = self._measure_file(entry.path)
             excerpt = self._locate(entry, digest, info)
+            inputs = self._align_inputs(entry, ClipFile(entry.path, info, excerpt))
         except video.UnusableVideo as error:
             return Measurement(reason=str(error))
+        return Measurement(digest, info, excerpt=excerpt, inputs=inputs)
+
+    def _measure_file(self, path: video.Media) -> tuple[str, video.VideoInfo]:
+        try:
+            digest = self.memo.digest(path)
+            key = stable_hash("probe", _PROBE_VERSION, digest)
+            fields = self.memo.get_or_compute(key, lambda: dataclasses.asdict(video.probe(path)))
         except OSError as error:
             # An error about another file, such as one in the cache, is not this clip's fault.
-            if not str(error.filename).startswith(str(entry.path)):
+            if not str(error.filename).startswith(str(path)):
                 raise
-            return Measurement(reason=f"it cannot be read ({error.strerror})")
-        return Measurement(digest, info, excerpt=excerpt)
+            raise video.UnusableVideo(f"it cannot be read ({error.strerror})") from error
+        return digest, video.VideoInfo(**fields)
+
+    def _align_inputs(self, entry: DatasetEntry, clip: ClipFile) -> dict[str, AlignedInput]:
+        aligned = {}
+        for name, declared in self.inputs.items():
+            if name in entry.inputs:
+                aligned[name] = align(name, declared, entry.inputs[name], clip, self._measure_file)
+            elif declared.required:
+                raise video.UnusableVideo(f"it has no {name}, which this model needs")
+        return aligned
 
     def _locate(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> Excerpt | None:
         span = entry.span
@@ -189,6 +230,7 @@ class Prober:
         if excerpt or entry.crop:
             digest = stable_hash(measured.digest, excerpt, entry.crop)
             item = dataclasses.replace(item, digest=digest, excerpt=excerpt, file_digest=measured.digest)
+        item = _with_inputs(item, measured.inputs)
         return ProbeResult(entry, info, item, has_empty_caption=has_empty_caption)
 
     def _as_still(self, entry: DatasetEntry, digest: str, info: video.VideoInfo) -> DatasetItem:
@@ -212,6 +254,20 @@ class Prober:
         if info.frames >= self.buckets.shortest:
             reason += f"; data.fps=null would keep its own {info.frames}"
         raise video.UnusableVideo(reason)
+
+
+def _with_inputs(item: DatasetItem, inputs: Mapping[str, AlignedInput]) -> DatasetItem:
+    """Give an item its inputs. Those that the model sees make it another sample, though of the same video."""
+    seen = {name: aligned.digest for name, aligned in inputs.items() if name != LOSS_MASK}
+    if not seen:
+        return dataclasses.replace(item, inputs=inputs)
+    return dataclasses.replace(
+        item,
+        inputs=inputs,
+        digest=stable_hash(item.digest, seen),
+        video_digest=item.digest,
+        file_digest=item.file_digest or item.digest,
+    )
 
 
 def _scaled_crop(crop: video.Crop, reference: tuple[int, int] | None, info: video.VideoInfo) -> video.Crop:

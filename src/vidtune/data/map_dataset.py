@@ -175,9 +175,11 @@ class MapDataset:
         entries = self.listing.entries
         if not self._split.applies_to(len(entries)):
             return False
-        if len(entries) > _ENTRIES_SEARCHED or not any(entry.span or entry.group for entry in self._first_entries):
+        if len(entries) > _ENTRIES_SEARCHED:
             return True
-        # A video's spans are held out together, so a few long videos count as few however many clips they give.
+        if not any(entry.span or entry.group or entry.inputs for entry in self._first_entries):
+            return True
+        # A video's spans and controls are held out together, so a few videos count as few however many clips they give.
         return self._split.applies_to(len({self._groups.get(entry.path, entry.path) for entry in self._first_entries}))
 
     def holdout_notices(self) -> list[str]:

@@ -1,10 +1,11 @@
 """Loads a sample's tensors from the cache or an encoded shard if it can, and runs the encoders if it must.
 
-A sample is encoded in up to three *stages*, each of which is one cache entry:
+A sample is encoded in up to four *stages*, each of which is one cache entry:
 
     text        the embeddings of the caption
     video       the latents of the window
-    condition   what the model is given besides, such as an encoded first frame or an inpainting mask
+    condition   what the model is given besides, such as an encoded first frame or a control video
+    loss_mask   the weight of each latent in the loss, only for a clip that has a loss mask
 
 The functions that build cache keys are part of the stored format. A change to what they hash orphans every cache, and
 makes every encoded shard unreadable.
@@ -12,6 +13,7 @@ makes every encoded shard unreadable.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +29,7 @@ from vidtune.data.items import DatasetItem
 from vidtune.data.order import SampleSpec, window_start
 from vidtune.data.ranks import Ranks
 from vidtune.errors import UserError
-from vidtune.types import Bucket, Clip, Shapes, Tensors
+from vidtune.types import LOSS_MASK, Bucket, Clip, Shapes, Tensors
 from vidtune.utils import console
 from vidtune.utils.console import printable
 from vidtune.utils.files import require_space
@@ -60,7 +62,7 @@ class SampleEncoder(Protocol):
         """Run the "text" stage, and return its tensors on the CPU."""
 
     def encode_clip(self, stage: str, clip: Clip) -> Tensors:
-        """Run the "video" or the "condition" stage, and return its tensors on the CPU."""
+        """Run the "video", "condition" or "loss_mask" stage, and return its tensors on the CPU."""
 
     def release(self) -> None:
         """Unload the encoders. They are loaded again when they are next needed."""
@@ -126,6 +128,9 @@ class SampleStore:
         """Take `identity` from the first rank, so that no other hashes the encoders' files. All ranks must call it."""
         self.identity = ranks.all_gather_dict(self.identity if ranks.rank == 0 else {})
 
+    def _stages(self, item: DatasetItem) -> tuple[str, ...]:
+        return (*self.encoder.stages, LOSS_MASK) if LOSS_MASK in item.inputs else self.encoder.stages
+
     # Loading one sample.
 
     def fetch(self, spec: SampleSpec) -> Fetched:
@@ -133,7 +138,7 @@ class SampleStore:
         if spec.item.encoded is not None:
             return self._fetch_from_encoded_shard(spec, spec.item.encoded)
         fetched = Fetched(spec)
-        for stage in self.encoder.stages:
+        for stage in self._stages(spec.item):
             tensors = self.cache.read(stage, self._cache_key(stage, spec)) if self.cache else None
             if tensors:
                 fetched.tensors |= tensors
@@ -152,7 +157,7 @@ class SampleStore:
 
     def _fetch_from_encoded_shard(self, spec: SampleSpec, packed: Mapping[str, bytes]) -> Fetched:
         fetched = Fetched(spec)
-        for stage in self.encoder.stages:
+        for stage in self._stages(spec.item):
             tensors = unpack(packed.get(self._cache_key(stage, spec), b""))
             if not tensors:
                 self._skip(spec, f"its encoded {stage} is damaged. Delete its tar shard and encode that again")
@@ -211,8 +216,8 @@ class SampleStore:
         return captions, clips
 
     def _holders_of(self, spec: SampleSpec, world_size: int) -> dict[CacheEntry, int]:
-        """Return a sample's entries, each with the rank that encodes it. A condition goes with its video."""
-        keys = {stage: self._cache_key(stage, spec) for stage in self.encoder.stages}
+        """Return a sample's entries, each with the rank that encodes it. The rest go with their video."""
+        keys = {stage: self._cache_key(stage, spec) for stage in self._stages(spec.item)}
         # A position in the list of missing entries would not do, as other ranks and jobs are shortening that list.
         return {
             CacheEntry(stage, key): int(key if stage == "text" else keys["video"], 16) % world_size
@@ -244,7 +249,7 @@ class SampleStore:
         specs += [SampleSpec(item, variant=0, start=0, caption=caption) for caption in other_captions]
         packed: dict[str, bytes] = {}
         for spec in specs:
-            stages = [stage for stage in self.encoder.stages if stage != "text" or spec.caption]
+            stages = [stage for stage in self._stages(item) if stage != "text" or spec.caption]
             keys = {stage: self._cache_key(stage, spec) for stage in stages}
             fetched = self._decode(Fetched(spec, missing=[stage for stage in stages if keys[stage] not in packed]))
             if fetched.broken:
@@ -269,7 +274,12 @@ class SampleStore:
             return self._text_key(spec.caption)
         if stage == "video":
             return stable_hash(self.identity[stage], _window_identity(spec))
-        return stable_hash(self.identity[stage], self._variant_key(spec), self._metadata(spec))
+        inputs = {name: spec.item.inputs[name].digest for name in _inputs_of(stage, spec.item)}
+        if stage == LOSS_MASK:
+            # The mask has the shape of the latents, so it depends on whatever they depend on.
+            return stable_hash(self.identity["video"], _window_identity(spec), inputs)
+        identity = [self.identity[stage], self._variant_key(spec), self._metadata(spec)]
+        return stable_hash(*identity, inputs) if inputs else stable_hash(*identity)
 
     def _text_key(self, caption: str) -> str:
         return stable_hash(self.identity["text"], caption)
@@ -299,18 +309,26 @@ class SampleStore:
         times = item.times(first.start, jobs[-1].spec.start - first.start + length)
         try:
             pixels = torch.from_numpy(item.read(times))
+            names = {name for job in jobs for stage in job.missing for name in _inputs_of(stage, item)}
+            inputs = {name: item.read_input(name, times) for name in sorted(names)}
         except video.UnusableVideo as error:
             if len(jobs) > 1:  # The damage may have spared some of the windows.
                 return [self._decode(job) for job in jobs]
-            _require_still_there(item.entry.path)
+            for path in itertools.chain([item.entry.path], *item.entry.inputs.values()):
+                _require_still_there(path)
             self._skip(first, str(error))
             return [Fetched(first, broken=True)]
         decoded = []
         for job in jobs:
             offset = job.spec.start - first.start
-            window = pixels[offset : offset + length]
+            frames = slice(offset, offset + length)
+            window = pixels[frames]
+            own = {
+                name: value[frames] if item.inputs[name].kind in ("video", "mask") else value
+                for name, value in inputs.items()
+            }
             self.cuts.check(job.spec.item, job.spec.start, window.numpy())
-            clip = Clip(window, item.fps, self._metadata(job.spec), self._variant_key(job.spec))
+            clip = Clip(window, item.fps, self._metadata(job.spec), self._variant_key(job.spec), own)
             decoded.append(Fetched(job.spec, dict(job.tensors), job.missing, clip))
         return decoded
 
@@ -327,9 +345,18 @@ class SampleStore:
             tensors = self.encoder.encode_text(fetched.spec.caption)
         else:
             assert fetched.clip
-            tensors = self.encoder.encode_clip(stage, fetched.clip)
+            # A stage is shown only the inputs that its cache key covers.
+            inputs = {name: fetched.clip.inputs[name] for name in _inputs_of(stage, fetched.spec.item)}
+            tensors = self.encoder.encode_clip(stage, dataclasses.replace(fetched.clip, inputs=inputs))
         _require_finite(tensors, fetched.spec.item.entry.name)
         return tensors
+
+
+def _inputs_of(stage: str, item: DatasetItem) -> list[str]:
+    """Return the names of those of a clip's inputs that a stage reads."""
+    if stage == "condition":
+        return [name for name in item.inputs if name != LOSS_MASK]
+    return [LOSS_MASK] if stage == LOSS_MASK else []
 
 
 def _require_still_there(path: object) -> None:
@@ -341,7 +368,7 @@ def _require_still_there(path: object) -> None:
 def _window_identity(spec: SampleSpec) -> list[object]:
     """Return the values that decide which pixels a sample's window has."""
     item = spec.item
-    identity: list[object] = [item.digest, spec.start, item.fps, item.bucket]
+    identity: list[object] = [item.video_digest or item.digest, spec.start, item.fps, item.bucket]
     # A folder of frames is read at an interval that does not follow from its fps.
     if item.interval != 1 / item.fps:
         identity.append(item.interval)
@@ -350,10 +377,10 @@ def _window_identity(spec: SampleSpec) -> list[object]:
 
 def _group_overlapping(jobs: list[Fetched]) -> Iterator[list[Fetched]]:
     """Group the windows that share frames. A group is at most two windows long, which bounds its memory."""
-    by_video: dict[tuple[str, float, Bucket], list[Fetched]] = {}
+    by_video: dict[tuple[object, ...], list[Fetched]] = {}
     for job in jobs:
         item = job.spec.item
-        by_video.setdefault((item.digest, item.interval, item.bucket), []).append(job)
+        by_video.setdefault((item.digest, item.inputs.get(LOSS_MASK), item.interval, item.bucket), []).append(job)
     for windows in by_video.values():
         group: list[Fetched] = []
         for job in sorted(windows, key=lambda job: job.spec.start):

@@ -54,7 +54,12 @@ def run(config: Config) -> dict[str, Any]:
     adapter, has_tokenizer = _open_adapter_offline(config.model)
     # An empty identity means that encoded shards are not compared with the encoders, whose weights may be absent.
     datasets = Datasets.open(
-        data, buckets_for(data, adapter), Memo(None), identity=dict, metadata_keys=adapter.metadata_keys
+        data,
+        buckets_for(data, adapter),
+        Memo(None),
+        identity=dict,
+        metadata_keys=adapter.metadata_keys,
+        inputs=adapter.inputs,
     )
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
 

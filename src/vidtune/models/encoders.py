@@ -12,7 +12,7 @@ from vidtune.config.schema import Config, MemoryConfig
 from vidtune.errors import UserError
 from vidtune.memory.block_swap import BlockSwap
 from vidtune.models.adapter import Adapter
-from vidtune.types import Bucket, Clip, Shapes, Tensors
+from vidtune.types import LOSS_MASK, Bucket, Clip, Shapes, Tensors
 from vidtune.utils.host_memory import free_memory
 from vidtune.utils.modules import CPU, assign
 
@@ -27,6 +27,7 @@ class ModelEncoder:
         loaded: The components that have been loaded so far, until `release`.
         stages: The stages that this model has.
         metadata_keys: The keys of a clip's metadata that the "condition" stage reads.
+        inputs: The named inputs that the "condition" stage reads, which are `Adapter.inputs`.
         random_condition: Whether the "condition" stage gives another result for each variant of a clip.
         truncated_count: How many of the captions encoded so far were truncated.
         first_truncated: The first of those captions, or "".
@@ -42,6 +43,7 @@ class ModelEncoder:
         self._stage_parts = {stage: names for stage, names in stage_parts.items() if names}
         self.stages = tuple(self._stage_parts)
         self.metadata_keys = adapter.metadata_keys
+        self.inputs = adapter.inputs
         self.random_condition = adapter.random_condition or (adapter.noisy_condition and self._noise != 0)
         self.truncated_count = 0
         self.first_truncated = ""
@@ -94,7 +96,9 @@ class ModelEncoder:
 
     @torch.no_grad()
     def encode_clip(self, stage: str, clip: Clip) -> Tensors:
-        """Run the "video" stage or the "condition" stage."""
+        """Run the "video" stage or the "condition" stage, or bring a clip's loss mask to the size of its latents."""
+        if stage == LOSS_MASK:
+            return _copy_to_cpu({LOSS_MASK: self.adapter.latent_mask(clip.mask(LOSS_MASK))})
         if stage == "video":
             return _copy_to_cpu(self.adapter.encode_video(self.loaded, clip))
         return _copy_to_cpu(self.adapter.encode_condition(self.loaded, clip, self._noise))

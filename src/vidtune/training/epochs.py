@@ -39,7 +39,9 @@ def _count_epoch(config: Config, dist: DistContext | None) -> int:
     adapter = open_adapter(model)
     memo = Memo(Cache(Path(str(data.cache_dir))).folder / "memo" if data.cache else None)
     with console.muted():  # The job prints the warnings about its data when it opens it.
-        sources = Datasets.open(data, buckets_for(data, adapter), memo, dict, dist, adapter.metadata_keys)
+        sources = Datasets.open(
+            data, buckets_for(data, adapter), memo, dict, dist, adapter.metadata_keys, adapter.inputs
+        )
     if sources.streams:
         raise UserError(
             f"train.epochs needs the number of clips, and {sources.streams[0].layout} is streamed, so that is not "

@@ -10,7 +10,9 @@ They share `entry` (what a listing is made of) and `own_output` (what vidtune wr
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources.entry import DatasetEntry, Listing
@@ -24,18 +26,27 @@ from vidtune.data.sources.trainer_configs import read_trainer_config
 from vidtune.errors import UserError
 from vidtune.utils.text import Decoder
 
+if TYPE_CHECKING:
+    from vidtune.types import Input
+
 __all__ = ["DatasetEntry", "Decoder", "Listing", "TarShards", "open_source"]
 
 # The keys of `data` that only a manifest uses.
 _MANIFEST_KEYS = ("root", "path_column", "range_unit")
 
 
-def open_source(config: DataConfig, decoder: Decoder) -> Listing | TarShards:
+def open_source(
+    config: DataConfig, decoder: Decoder, inputs: "Mapping[str, Input] | None" = None
+) -> Listing | TarShards:
     """List the clips of the dataset at `config.path`, or its tar shards if it is streamed.
 
     Raises `UserError` if the dataset does not have the layout that `config.source` names.
     """
     source = _open_layout(config, decoder)
+    if inputs and isinstance(source, Listing):
+        from vidtune.data.sources.inputs import attach_inputs
+
+        source = attach_inputs(source, config, inputs)
     if config.shards_out and config.source in ("webdataset", "webvid"):
         _refuse_shards_out_within_reach(Path(config.shards_out), Path(str(config.path)), source)
     return source

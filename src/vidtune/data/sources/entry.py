@@ -48,6 +48,7 @@ class DatasetEntry:
         repeats: How many times it is drawn in an epoch. It may be a fraction.
         split: The side of the held-out split on which the dataset itself puts it, or None to let `data.holdout` decide.
         group: A name that it shares with its near-duplicates, which all stay on one side of the held-out split.
+        inputs: The files of each named input that it has, such as `control`. Only images can be several.
     """
 
     path: Media
@@ -61,6 +62,7 @@ class DatasetEntry:
     split: Literal["train", "held_out"] | None = None
     group: str | None = None
     crop_reference: tuple[int, int] | None = None
+    inputs: Mapping[str, tuple[Media, ...]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

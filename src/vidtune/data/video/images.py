@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
+from vidtune.data.video.masks import mask_of_image
 from vidtune.data.video.media import Media, UnusableVideo, open_media
 from vidtune.data.video.picture import SIZE_LIMIT, check_shape, check_size
 
@@ -18,6 +19,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftypavi[fs]", re.DOTALL)
 # The further frames of a JPEG or TIFF are previews or pages.
 _ANIMATED = ("WEBP", "PNG", "AVIF")
+_LOSSY = ("JPEG", "MPO", "AVIF", "WEBP")
 _STILL_SECONDS = 1 / 24
 # Browsers show a frame that states no delay for this long.
 _BROWSER_DELAY_MS = 100
@@ -67,30 +69,49 @@ def could_be_video_frame(media: Media) -> bool:
         return True
 
 
-def read_image(media: Media, times: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def read_image(media: Media, times: np.ndarray, size: tuple[int, int], as_mask: bool = False) -> np.ndarray:
     """Return the frames of a still or animated image at `times` in seconds, as uint8 [len(times), *size, 3]."""
     with _open_image(media) as image:
         ends = _frame_ends(image)
         if times.size and times[-1] > ends[-1] + _MILLISECOND:
             raise UnusableVideo(f"it lasts {ends[-1]:.3f} seconds, so it has no frame at {times[-1]:.3f}")
-        numbers = np.searchsorted(ends[:-1], times + _MILLISECOND, side="right")
+        numbers = frames_at(ends, times)
         clip = np.empty((len(times), *size, 3), np.uint8)
         for number in np.unique(numbers).tolist():
             image.seek(number)
-            clip[numbers == number] = _render(image, size)
+            clip[numbers == number] = _render(image, size, as_mask)
         return clip
 
 
-def read_frames(folder: Path, positions: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def read_whole_image(media: Media) -> np.ndarray:
+    """Return an image at its own size, as uint8 [height, width, 3]. Raises `UnusableVideo` if that fails.
+
+    What is transparent becomes white, which is the background that models are shown a cut-out subject on.
+    """
+    with _open_image(media) as image:
+        return np.array(_opaque(ImageOps.exif_transpose(image), "white"))
+
+
+def frames_at(ends: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the number of the frame on display at each of `times`, given the second at which each frame ends."""
+    return np.searchsorted(ends[:-1], times + _MILLISECOND, side="right")
+
+
+def files_at(positions: np.ndarray) -> np.ndarray:
+    """Return the number of the file at each of `positions` in a folder of frames."""
+    return np.floor(positions + 1e-6).astype(int)
+
+
+def read_frames(folder: Path, positions: np.ndarray, size: tuple[int, int], as_mask: bool = False) -> np.ndarray:
     """Return a folder's frames at `positions`, which are rounded down to files, as uint8 [len(positions), *size, 3]."""
     files = frame_files(folder)
-    numbers = np.floor(positions + 1e-6).astype(int)
+    numbers = files_at(positions)
     clip = np.empty((len(numbers), *size, 3), np.uint8)
     for number in np.unique(numbers).tolist():
         if number >= len(files):
             raise UnusableVideo(f"it has only {len(files)} frames")
         try:
-            clip[numbers == number] = read_image(files[number], np.zeros(1), size)
+            clip[numbers == number] = read_image(files[number], np.zeros(1), size, as_mask)
         except UnusableVideo as error:
             raise UnusableVideo(f"its frame {files[number].name} is unusable: {error}") from error
     return clip
@@ -122,10 +143,16 @@ def _frame_ends(image: Image.Image) -> np.ndarray:
     return steady if np.abs(ends - steady).max() <= 2 * _MILLISECOND else ends
 
 
-def _render(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def _render(image: Image.Image, size: tuple[int, int], as_mask: bool) -> np.ndarray:
     picture = ImageOps.exif_transpose(image)
+    if as_mask:
+        picture = mask_of_image(picture, lossy=image.format in _LOSSY)
+    return np.asarray(ImageOps.fit(_opaque(picture, "black"), size[::-1], Image.Resampling.BICUBIC))
+
+
+def _opaque(picture: Image.Image, background: str) -> Image.Image:
     if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "black"), picture.convert("RGBA"))
-    return np.asarray(ImageOps.fit(picture.convert("RGB"), size[::-1], Image.Resampling.BICUBIC))
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA"))
+    return picture.convert("RGB")

@@ -9,6 +9,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
+from vidtune.data.video.masks import mask_of_pixels
 from vidtune.data.video.media import UnusableVideo
 
 MAX_SIDE = 16384
@@ -81,9 +82,13 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
 
 
 class Renderer:
-    """Converts the frames of one video to RGB at one (height, width). It must not be shared between threads."""
+    """Converts the frames of one video to RGB at one (height, width). It must not be shared between threads.
 
-    def __init__(self, geometry: DisplayGeometry, size: tuple[int, int]) -> None:
+    With `as_mask`, each frame is taken for a mask, and all three channels have its values.
+    """
+
+    def __init__(self, geometry: DisplayGeometry, size: tuple[int, int], as_mask: bool = False) -> None:
+        self._as_mask = as_mask
         self._geometry = geometry
         self._size = size
         # There are two, because a reformatter rebuilds its filters whenever its task changes.
@@ -92,12 +97,20 @@ class Renderer:
 
     def render(self, frame: av.VideoFrame) -> np.ndarray:
         """Return a frame as uint8 RGB [height, width, 3], scaled to cover that size and cropped about its centre."""
+        if self._as_mask:
+            frame = self._mask_in(frame)
         is_hdr = frame.color_trc in _HDR_TRANSFERS
         opaque = self._over_black(frame) if has_alpha(frame) else frame
         # Planar RGB has the same pixels as packed, and the scaler makes it in half the time.
         scaled = _convert(self._scaler, opaque, "rgb48le" if is_hdr else "gbrp", self._geometry.cover(self._size))
         pixels = _centre_crop(self._geometry.upright(scaled), self._size)
         return _to_sdr(pixels, frame.color_trc, frame.color_primaries) if is_hdr else pixels
+
+    def _mask_in(self, frame: av.VideoFrame) -> av.VideoFrame:
+        rgba = _convert(self._unpacker, frame, "rgba", (frame.height, frame.width))
+        # Lossy codecs store luma and chroma. Gray, RGB and palettes are what the lossless ones are used with.
+        mask = mask_of_pixels(rgba, lossy=frame.format.name.startswith(("yuv", "nv")))
+        return av.VideoFrame.from_ndarray(np.repeat(mask[..., None], 3, axis=2), format="rgb24")
 
     def _over_black(self, frame: av.VideoFrame) -> av.VideoFrame:
         """Composite a frame over black at full size, since scaling first would bleed hidden colour into the edges."""

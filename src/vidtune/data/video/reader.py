@@ -35,6 +35,11 @@ class VideoInfo:
     timed: bool = True
 
     @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height."""
+        return self.width, self.height
+
+    @property
     def fps(self) -> float:
         """The mean frame rate."""
         return self.frames / self.duration
@@ -63,28 +68,48 @@ def frame_boundaries(path: Media) -> np.ndarray:
     return np.append(timeline.starts, timeline.duration)
 
 
-def read(path: Media, times: Sequence[float], size: tuple[int, int], crop: Crop | None = None) -> np.ndarray:
+def frame_numbers(path: Media, times: Sequence[float]) -> np.ndarray:
+    """Return the number, counted from 0, of the frame that `read` returns for each of `times`."""
+    seconds = np.asarray(times, np.float64)
+    if isinstance(path, Path) and path.is_dir():
+        return images.files_at(seconds)
+    if images.is_image(path):
+        return images.frames_at(images.measure(path)[2], seconds)
+    return index_video(path).timeline.frames_at(seconds)
+
+
+def read(
+    path: Media,
+    times: Sequence[float],
+    size: tuple[int, int],
+    crop: Crop | None = None,
+    crop_reference: tuple[int, int] | None = None,
+    as_mask: bool = False,
+) -> np.ndarray:
     """Return the frame on display at each of `times`, as uint8 RGB [len(times), height, width, 3].
 
     `times` are ascending seconds from the first frame, or frame numbers for a folder of frames. The picture, or its
     part `crop`, is scaled to cover `size`, which is (height, width), and cropped about its centre. Raises
     `UnusableVideo` unless every frame arrives whole.
+
+    `crop_reference` is the width and height of the picture in which `crop` was measured, if that is not this one. With
+    `as_mask` the pictures are taken for masks, and all three channels have their values.
     """
     seconds = np.asarray(times, np.float64)
     if not (np.diff(seconds, prepend=0) >= 0).all():
         raise ValueError("times must be ascending and not negative")
     if min(size) < 1:
         raise ValueError(f"size must be positive, not {size}")
-    whole, top, left = _place_crop(probe(path), crop, size) if crop else (size, 0, 0)
+    whole, top, left = _place_crop(crop_reference or probe(path).size, crop, size) if crop else (size, 0, 0)
     rows, columns = slice(top, top + size[0]), slice(left, left + size[1])
     if isinstance(path, Path) and path.is_dir():
-        return np.ascontiguousarray(images.read_frames(path, seconds, whole)[:, rows, columns])
+        return np.ascontiguousarray(images.read_frames(path, seconds, whole, as_mask)[:, rows, columns])
     if images.is_image(path):
-        return np.ascontiguousarray(images.read_image(path, seconds, whole)[:, rows, columns])
+        return np.ascontiguousarray(images.read_image(path, seconds, whole, as_mask)[:, rows, columns])
 
     geometry, timeline = index_video(path)
     numbers = timeline.frames_at(seconds)
-    renderer = Renderer(geometry, whole)
+    renderer = Renderer(geometry, whole, as_mask)
     clip = np.empty((len(numbers), *size, 3), np.uint8)
     try:
         for number, frame in decode_frames(path, timeline, np.unique(numbers).tolist()):
@@ -94,13 +119,14 @@ def read(path: Media, times: Sequence[float], size: tuple[int, int], crop: Crop 
     return clip
 
 
-def _place_crop(info: VideoInfo, crop: Crop, size: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
+def _place_crop(picture: tuple[int, int], crop: Crop, size: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
     """Return the size to scale the whole picture to so that `crop` covers `size`, and the clip's top and left in it."""
     height, width = size
+    picture_width, picture_height = picture
     # The scaling filter reaches past the crop, where it would pick up the black bars that were cut off.
     scale = max((height + 2) / crop.height, (width + 2) / crop.width)
-    whole = (math.ceil(info.height * scale), math.ceil(info.width * scale))
+    whole = (math.ceil(picture_height * scale), math.ceil(picture_width * scale))
     check_size(whole[1], whole[0])
-    top = round((crop.y + crop.height / 2) * whole[0] / info.height - height / 2)
-    left = round((crop.x + crop.width / 2) * whole[1] / info.width - width / 2)
+    top = round((crop.y + crop.height / 2) * whole[0] / picture_height - height / 2)
+    left = round((crop.x + crop.width / 2) * whole[1] / picture_width - width / 2)
     return whole, top, left

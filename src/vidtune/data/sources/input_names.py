@@ -1,0 +1,61 @@
+"""The names under which datasets keep a clip's inputs, in a column, a folder or the ending of a file's name."""
+
+import re
+from collections.abc import Mapping
+
+from vidtune.data.sources.tables import normalize_column
+from vidtune.types import LOSS_MASK, Input
+
+# What other trainers call the built-in inputs, without the words in `_PADDING`.
+_OTHER_NAMES = {
+    "control": ("ctrl", "cond", "condition", "conditioning", "vace", "src_video"),
+    "mask": ("vace_mask", "src_mask", "inpaint_mask", "inpainting_mask"),
+    "reference": ("ref", "vace_reference", "vace_ref", "src_ref"),
+    "last_frame": ("end_frame", "end_image", "last_image"),
+    LOSS_MASK: (),
+}
+# Words that say only that a column or a folder holds files.
+_PADDING = frozenset(("video", "clip", "image", "img", "frame", "file", "name", "filename", "path", "dir", "directory"))
+# These are controls too, but a dataset may have several, so the user says which one to train with.
+_KINDS_OF_CONTROL = ("depth", "pose", "dwpose", "openpose", "densepose", "canny", "hed", "lineart", "scribble", "flow")
+# OneTrainer's ending for the mask of its loss, and other words for a picture of the subject's outline.
+_KINDS_OF_MASK = ("masklabel", "matte", "alpha", "seg", "segmentation", "annotation")
+
+
+def with_loss_mask(declared: Mapping[str, Input]) -> dict[str, Input]:
+    """Return all the inputs that a model takes: those that its adapter declares, and the loss mask."""
+    return {**declared, LOSS_MASK: Input("mask", "a mask that weights the loss, in which white trains")}
+
+
+def is_called(label: str, name: str) -> bool:
+    """Return whether the name of a column or a folder, such as `control_videos`, means the input `name`."""
+    return any(_is_padded(label, other) for other in (name, *_OTHER_NAMES.get(name, ())))
+
+
+def input_called(label: str, takes: Mapping[str, Input]) -> str | None:
+    """Return the one of `takes` that a column or a folder of this name supplies. An input's own name comes first."""
+    for matches in (lambda name: _words(label) == _words(name), lambda name: is_called(label, name)):
+        if name := next(filter(matches, takes), None):
+            return name
+    return None
+
+
+def resembles(label: str) -> str | None:
+    """Return the built-in input that a column or a folder of this name could be used as, whichever model trains."""
+    for name, kinds in (("control", _KINDS_OF_CONTROL), ("mask", _KINDS_OF_MASK)):
+        if any(_is_padded(re.sub(r"(?i)[-_ ]maps?$", "", label), kind) for kind in kinds):
+            return name
+    return next((name for name in _OTHER_NAMES if is_called(label, name)), None)
+
+
+def _is_padded(label: str, name: str) -> bool:
+    """Return whether `label` has the words of `name` in order, and besides them only words such as "path"."""
+    wanted = _words(name)
+    words = _words(label)
+    if "".join(words) == "".join(wanted):
+        return True
+    return [word for word in words if word in wanted or word not in _PADDING] == wanted
+
+
+def _words(label: str) -> list[str]:
+    return [re.sub(r"(?<!s)s$", "", word) for word in normalize_column(label).split("_") if word]
