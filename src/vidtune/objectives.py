@@ -319,13 +319,17 @@ class TimestepSampler:
         return 1.0
 
 
-def weighted_error(prediction: torch.Tensor, target: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Return the loss of a micro-batch: each sample's mean squared error, times its weight, summed over the samples.
+def masked_mean(errors: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Return each sample's mean error, weighted by its mask, as fp32 [B].
 
-    `prediction` and `target` are [B, C, T, H, W], and `weight` is [B]. The result is an fp32 scalar.
+    `errors` is [B, C, T, H, W], and `mask` is [B, 1, T, H, W] or None. Each sample is divided by its own mask's mean,
+    so a small subject counts as much as a large one, whatever else is in the batch. An empty mask gives 0.
     """
-    errors = (prediction.float() - target).square().flatten(1).mean(1)
-    return (errors * weight).sum()
+    errors = errors.float()
+    if mask is not None:
+        coverage = mask.mean((1, 2, 3, 4), keepdim=True)
+        errors = errors * (mask / torch.where(coverage > 0, coverage, 1.0))
+    return errors.flatten(1).mean(1)
 
 
 def _shift(level: float, shift: float) -> float:

@@ -91,6 +91,8 @@ class Input:
 
 # The name of the mask that weights the loss. Every model accepts it, so no adapter declares it.
 LOSS_MASK = "loss_mask"
+# In a run with prior preservation, a micro-batch says under this name which of its clips are regularization clips.
+IS_PRIOR = "is_prior"
 
 
 @dataclass(frozen=True)

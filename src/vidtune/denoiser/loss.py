@@ -10,6 +10,7 @@ from torch import nn
 
 from vidtune.config.class_paths import construct
 from vidtune.config.schema import LossConfig
+from vidtune.denoiser.batch import family_loss
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.types import Tensors
@@ -20,7 +21,8 @@ class LossBatch:
 
     Attributes:
         step: The number of the step, counted from 1. It is 0 in the trial steps that come before training.
-        tensors: `noisy` [B, C, T, H, W], `timestep` [B], and the conditioning under the adapter's own keys.
+        tensors: `noisy` [B, C, T, H, W], `timestep` [B], and the conditioning under the adapter's own keys. If any clip
+            has a mask, there is `loss_mask` [B, 1, T, H, W]. With prior preservation, there is `is_prior`, bool [B].
         levels: Each clip's noise level, from 0 (clean) to 1 (pure noise), as fp32 [B].
         block_outputs: The output of each block in `Loss.blocks`, under the same number. For a transformer, that is all
             of the video's tokens, [B, tokens, width], even under context parallelism.
@@ -44,7 +46,7 @@ class LossBatch:
         self._output = output
 
     def mean(self, errors: torch.Tensor) -> torch.Tensor:
-        """Average each clip's errors over the part of it that counts, which leaves out any frames given as input.
+        """Average each clip's errors over the part that counts: within its loss mask, and not the given frames.
 
         Args:
             errors: An error for each position of the latents, as [B, any number of channels, T, H, W].
@@ -52,7 +54,7 @@ class LossBatch:
         Returns:
             fp32 [B].
         """
-        return errors[:, :, self._adapter.given_frames :].float().flatten(1).mean(1)
+        return self._adapter.mean_error(errors, self.tensors)
 
     def default_loss(self) -> torch.Tensor:
         """Compute the loss that training would use without `loss.name`, from `Adapter.loss`.
@@ -64,7 +66,7 @@ class LossBatch:
         losses = []
         for index in range(len(self._output)):
             row = {name: tensor[index : index + 1] for name, tensor in unweighted.items()}
-            losses.append(self._adapter.loss(self._output[index : index + 1], row))
+            losses.append(family_loss(self._adapter, self._output[index : index + 1], row))
         return torch.stack(losses)
 
     def to_clean(self, prediction: torch.Tensor) -> torch.Tensor:

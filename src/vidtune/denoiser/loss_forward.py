@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from vidtune.denoiser.batch import MicroBatch
+from vidtune.denoiser.batch import PRIOR_TERM, MicroBatch
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.loss import LossBatch
+from vidtune.denoiser.loss_mask import requiring_use_of_mask
 from vidtune.errors import UserError
-from vidtune.types import Tensors
+from vidtune.types import IS_PRIOR, Tensors
 from vidtune.utils.torch_compat import buffer_versions
 
 
@@ -71,14 +72,22 @@ class LossForward:
         prediction = output[:, : target.shape[1]].float()  # Further channels hold a learned variance.
 
         buffers = buffer_versions(self._loss)
-        with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
+        with (
+            torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32),
+            requiring_use_of_mask(tensors, self._name, "Average its errors with batch.mean(errors)."),
+        ):
             returned = self._loss(prediction, target, batch)
         if changed := buffer_versions(self._loss).items() - buffers.items():
             raise UserError(
                 f"{self._name} changes its buffer {min(changed)[0]}, which would differ between ranks and be lost on "
                 "resuming. A loss can keep only parameters and constants. In place of a BatchNorm, use a LayerNorm."
             )
-        return {name: (values.float() * weight).sum() for name, values in self._checked(returned, len(weight)).items()}
+        terms = self._checked(returned, len(weight))
+        if IS_PRIOR in tensors:
+            if PRIOR_TERM in terms:
+                raise UserError(f"{self._name} returns a term called prior, which prior preservation logs. Rename it.")
+            terms[PRIOR_TERM] = terms["loss"].detach() * tensors[IS_PRIOR]
+        return {name: (values.float() * weight).sum() for name, values in terms.items()}
 
     @contextlib.contextmanager
     def _recording_blocks(self) -> Iterator[dict[int, torch.Tensor]]:

@@ -30,9 +30,10 @@ import diffusers
 import torch
 from torch import nn
 
+from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
-from vidtune.objectives import Objective, weighted_error
-from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
+from vidtune.objectives import Objective, masked_mean
+from vidtune.types import LOSS_MASK, Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 # The pipeline's frozen components by their names in model_index.json, such as `encoders["vae"]` and
 # `encoders["tokenizer"]`. Each is loaded when it is first indexed, so use `[]` and not `get` or `in`. They can be on
@@ -90,7 +91,7 @@ class Adapter(ABC):
     Outside the adapter, latents are always [B, C, T, H, W]. The three `encode_*` methods run without gradients, on
     one caption or clip at a time, and return tensors with a batch dimension of 1. Their results are cached, merged
     into one `sample` mapping and concatenated into batches. So their keys must differ from each other, and from
-    `noisy`, `target`, `timestep` and `weight`, which training adds.
+    `noisy`, `target`, `timestep`, `weight`, `loss_mask` and `is_prior`, which training adds.
 
     An adapter holds no weights. Many commands construct one only to ask it about shapes, so its constructor should
     read configs and nothing larger.
@@ -374,13 +375,33 @@ class Adapter(ABC):
         Args:
             prediction: What `predict` returned.
             batch: The conditioning, with `noisy` and `target` [B, C, T, H, W], and `timestep` and `weight` [B].
+                If any clip has a mask, it holds `loss_mask` [B, 1, T, H, W], and a loss that ignores it is refused.
+                With prior preservation, `is_prior` [B] marks the clips whose target is the base model's prediction.
 
         Returns:
             The sum of each sample's loss times its `weight`, as an fp32 scalar. By default a sample's loss is its mean
-            squared error, without the `given_frames`.
+            squared error, as `mean_error` averages it.
         """
-        given = self.given_frames
-        return weighted_error(prediction[:, :, given:], batch["target"][:, :, given:], batch["weight"])
+        errors = (prediction.float() - batch["target"]).square()
+        return (self.mean_error(errors, batch) * batch["weight"]).sum()
+
+    def mean_error(self, errors: torch.Tensor, batch: Tensors) -> torch.Tensor:
+        """Average each clip's errors, weighted by its loss mask and without the `given_frames`. Use this in a `loss`.
+
+        Args:
+            errors: An error for each position of the latents, as [B, any number of channels, T, H, W].
+            batch: What `loss` was given.
+
+        Returns:
+            fp32 [B]. It is 0 for a clip whose mask is empty.
+        """
+        given, mask = self.given_frames, batch.get(LOSS_MASK)
+        if mask is not None and errors.shape[2:] != mask.shape[2:]:
+            raise UserError(
+                f"The loss averages errors of shape {list(errors.shape)}, which a {LOSS_MASK} of {list(mask.shape)} "
+                "cannot weight. Give an error for each latent position, as errors.diff(dim=2, prepend=...) does."
+            )
+        return masked_mean(errors[:, :, given:], None if mask is None else mask[:, :, given:])
 
     def add_layers(self, model: nn.Module) -> nn.Module | None:
         """Create new trainable layers, and register hooks on the denoiser's modules that call them.

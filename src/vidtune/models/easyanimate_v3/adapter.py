@@ -19,7 +19,7 @@ from vidtune.models.easyanimate_v3.transformer import CLIP_TOKENS, CLIP_WIDTH, t
 from vidtune.models.easyanimate_v3.vae import EasyAnimateV3VAE
 from vidtune.models.masks import MASK, MASK_INPUTS
 from vidtune.objectives import Objective
-from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.types import IS_PRIOR, LOSS_MASK, Bucket, Clip, Geometry, Shapes, Tensors
 
 
 class EasyAnimateV3(Adapter):
@@ -131,9 +131,12 @@ class EasyAnimateV3(Adapter):
         }
 
     def loss(self, prediction: torch.Tensor, batch: Tensors) -> torch.Tensor:
-        """Add the variational bound to the squared error of the noise. A sample's weight applies to both."""
+        """Add the variational bound to the squared error of the noise. A sample's weight and mask apply to both."""
         error = super().loss(prediction[:, : self.vae.latent_channels], batch)
-        bound = variational_bound(prediction, batch["target"], batch["noisy"], batch["timestep"])
+        bound = variational_bound(prediction, batch["target"], batch["noisy"], batch["timestep"], batch.get(LOSS_MASK))
+        if IS_PRIOR in batch:
+            # The bound needs the true noise. Against the base model's prediction, it would shrink the variance.
+            bound = bound.masked_fill(batch[IS_PRIOR], 0.0)
         return error + (bound * batch["weight"]).sum()
 
     def token_plan(self) -> TokenPlan:

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from vidtune.objectives import Mix, Objective
+from vidtune.objectives import Mix, Objective, masked_mean
 
 TIMESTEPS = 1000
 # β rises linearly between these two values.
@@ -42,7 +42,11 @@ class NoisePrediction(Objective):
 
 
 def variational_bound(
-    prediction: torch.Tensor, noise: torch.Tensor, noisy: torch.Tensor, timestep: torch.Tensor
+    prediction: torch.Tensor,
+    noise: torch.Tensor,
+    noisy: torch.Tensor,
+    timestep: torch.Tensor,
+    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return each sample's term of the variational bound, in bits for each latent value, as fp32 [B].
 
@@ -54,6 +58,7 @@ def variational_bound(
         noise: The true noise ε, [B, C, T, H, W].
         noisy: The latents that the denoiser was given, of the same shape.
         timestep: Whole timesteps, [B].
+        mask: The weight of each position, [B, 1, T, H, W], or None for equal weights.
     """
     # The schedule is computed on the device, since copying it there would make the CPU wait in every step.
     betas = _betas(noise.device)
@@ -77,7 +82,7 @@ def variational_bound(
     divergence = (log_ratio + torch.expm1(-log_ratio) + distance.square()) / 2
     clean = (noisy - at_timestep((1 - alphas).sqrt()) * noise) / at_timestep(alphas.sqrt())
     surprise = -_log_probability_of_bin(clean, distance, _HALF_BIN * inverse_std)
-    return torch.where(timestep == 0, surprise.flatten(1).mean(1), divergence.flatten(1).mean(1)) / math.log(2)
+    return torch.where(timestep == 0, masked_mean(surprise, mask), masked_mean(divergence, mask)) / math.log(2)
 
 
 def _betas(device: torch.device) -> torch.Tensor:
