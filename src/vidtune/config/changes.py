@@ -62,6 +62,8 @@ class Change(NamedTuple):
         # A validation set may move, but gaining or losing one changes which clips train.
         if self.key == "data.holdout_path" and None in (self.old, self.new):
             return _SPLIT_CHANGES
+        if self.key == "data.mix" and _regularization_sets(self.old) != _regularization_sets(self.new):
+            return "other entries would have prior:true, which decides their targets and what is held out"
         for reason, patterns in _FIXED.items():
             if _matches(self.key, patterns):
                 return reason
@@ -87,6 +89,10 @@ def changes(old: Config, new: Config) -> list[Change]:
 def as_text(value: Any) -> str:
     """Format a config value for display: a string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _regularization_sets(mix: list[dict[str, Any]] | None) -> list[int]:
+    return [index for index, entry in enumerate(mix or ()) if entry.get("prior")]
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

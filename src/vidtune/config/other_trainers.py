@@ -122,6 +122,15 @@ EQUIVALENTS = (
         "It weights the loss. For logit-normal timesteps, set objective.distribution=logit_normal.",
     ),
     Equivalent("objective.weighting", "snr_gamma min_snr_gamma", "objective.weighting=min_snr uses γ = 5."),
+    # The loss
+    Equivalent(
+        "data.mix",
+        "with_prior_preservation prior_preservation class_data_dir class_prompt reg_data_dir is_reg "
+        "is_regularisation_data is_regularization_data diff_output_preservation",
+        "For prior preservation, set 'data.mix=[{path:my-dog},{path:dogs,prior:true}]'.",
+    ),
+    Equivalent("loss.prior_weight", "prior_loss_weight diff_output_preservation_multiplier"),
+    Equivalent("loss.mask_floor", "mask_min_value unmasked_weight"),
     # Training
     Equivalent("train.steps", "max_train_steps max_steps train_steps total_steps iterations"),
     Equivalent("train.epochs", "num_epochs max_epochs train_epochs num_train_epochs max_train_epochs"),

@@ -419,7 +419,8 @@ class DataConfig:
         "Several datasets to train on together, in place of `data.path`. Each entry has a `path`, and a `weight` that "
         "sets its share of the samples. It can also set `source`, `root`, `path_column`, `caption_column`, "
         "`inputs`, `range_unit`, `caption_suffix`, `encoding`, `trigger` and `source_fps`, and a `size` and `frames` "
-        "of its own. Tar shards mix only with other tar shards.",
+        "of its own. With `prior:true` it is a regularization set for prior preservation, whose target is the base "
+        "model's own prediction. Tar shards mix only with other tar shards.",
         example="[{path:cats,weight:3},{path:dogs}]",
         limit=VAST,
     )
@@ -615,6 +616,20 @@ class LossConfig:
         "The arguments of the loss's constructor. `huber` takes `delta`, the error at which it turns linear, which is "
         "1 by default.",
         example="{delta:0.5}",
+    )
+    mask_floor: float = setting(
+        0.0,
+        "The weight of the black area of a clip's `loss_mask`, where white has weight 1. With 1, training ignores the "
+        "masks.",
+        example="0.1",
+        range=between(0, 1),
+    )
+    prior_weight: float = setting(
+        1.0,
+        "The factor on the loss of the regularization clips, which are those of the entries of `data.mix` with "
+        "`prior:true`.",
+        example="2",
+        range=ABOVE_ZERO,
     )
 
 

@@ -18,10 +18,10 @@ from vidtune.config.values import literal
 
 # The keys whose values are words for the text encoder. A `${...}` in them is text too.
 PROSE_KEYS = ("data.trigger", "validation.prompts", "validation.negative_prompt")
-# The keys that hold tables of mixed types, and the names of the numbers in those tables. All the rest is text.
+# The keys that hold tables of mixed types, and the names of the numbers and flags in them. All the rest is text.
 _NUMBERS_IN = {
     "data.inputs": (),
-    "data.mix": ("weight", "source_fps"),
+    "data.mix": ("weight", "source_fps", "prior"),
     "model.components": (),
     "model.loras": ("strength", "alpha"),
     "select.patterns": ("lr",),

@@ -25,13 +25,14 @@ from vidtune.config.ranges import MAX_SAMPLES
 from vidtune.config.schema import (
     Config,
     LoggerConfig,
+    LossConfig,
     ModelConfig,
     SelectConfig,
     StrategyConfig,
     ValidationConfig,
 )
 from vidtune.config.search import BUILT_IN, bundled_pipelines
-from vidtune.config.validate_data import resolve_data
+from vidtune.config.validate_data import prior_flags, resolve_data
 from vidtune.config.validate_resources import resolve_resources
 from vidtune.config.values import read_yaml
 from vidtune.errors import UserError
@@ -70,6 +71,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
         _resolve_select(config.select)
     if "data" not in skip:
         resolve_data(config.data)
+    _check_prior_preservation(config)
     resolve_resources(config)
     resolve_optim(config)
     if config.run.dir is not None:
@@ -170,6 +172,22 @@ def _resolve_select(select: SelectConfig) -> None:
     elif select.mode == "lora":
         select.rank = select.rank or DEFAULT_RANK
         select.alpha = select.alpha or float(select.rank)
+
+
+def _check_prior_preservation(config: Config) -> None:
+    select, weight = config.select, config.loss.prior_weight
+    if not any(prior_flags(config.data)):
+        if weight != LossConfig.prior_weight:
+            raise UserError(f"loss.prior_weight={weight:g} has no effect without an entry of data.mix with prior:true.")
+    elif select.mode != "lora" or select.modules:
+        setting, way_out = f"select={select.mode}", "Use select=lora"
+        if select.modules:
+            setting, way_out = "select.modules", "Remove select.modules"
+        raise UserError(
+            f"data.mix has prior:true, whose target is the model's prediction with the LoRA off. {setting} changes the "
+            f"base weights themselves, so that would need a second copy of them.\n{way_out}, or remove prior:true to "
+            "train on those clips as ordinary data."
+        )
 
 
 def resolve_validation(validation: ValidationConfig, encoding: str | None = None) -> None:

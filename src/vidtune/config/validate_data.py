@@ -1,6 +1,7 @@
 """Checks the `data` keys, and splits `data.mix` into the config of each dataset."""
 
 import dataclasses
+import itertools
 import os
 import re
 from pathlib import Path
@@ -71,12 +72,26 @@ def datasets(data: DataConfig) -> list[tuple[DataConfig, float]]:
         return [(data, 1.0)]
     weighted = []
     for entry in data.mix:
-        keys = {key: value for key, value in entry.items() if key != "weight"}
+        keys = {key: value for key, value in entry.items() if key not in ("weight", "prior")}
+        if entry.get("prior"):
+            # These clips stand for what the model is to keep, so they do not show the subject and need no validation.
+            keys = {"trigger": None, "holdout": 0.0, "holdout_group": None} | keys
         keys["inputs"] = data.inputs | keys.get("inputs", {})
         if "size" in keys:
             keys["buckets"] = None  # The table would take the place of the size.
         weighted.append((dataclasses.replace(data, mix=None, **keys), float(entry.get("weight", 1))))
     return weighted
+
+
+def prior_flags(data: DataConfig) -> list[bool]:
+    """Return, for each of `datasets`, whether it is a regularization set for prior preservation."""
+    return [bool(entry.get("prior")) for entry in data.mix] if data.mix else [False]
+
+
+def prior_share(data: DataConfig) -> float:
+    """Return the share of the samples that come from regularization sets."""
+    weights = [weight for _, weight in datasets(data)]
+    return sum(itertools.compress(weights, prior_flags(data))) / sum(weights)
 
 
 def is_url(text: str) -> bool:
@@ -148,6 +163,11 @@ def _resolve_mix(data: DataConfig) -> None:
         raise UserError("data.mix needs a path in each entry, as in 'data.mix=[{path:cats,weight:3},{path:dogs}]'.")
     for entry in data.mix:
         _resolve_mix_entry(entry, data)
+    if prior_flags(data)[0]:
+        raise UserError(
+            "data.mix begins with a regularization set. Put the clips to learn from first, as in "
+            "'data.mix=[{path:my-dog},{path:dogs,prior:true}]'."
+        )
     for entry, (dataset, _) in zip(data.mix, datasets(data), strict=True):
         _resolve_dataset(dataset)
         if dataset.path:
@@ -158,9 +178,15 @@ def _resolve_mix(data: DataConfig) -> None:
 
 def _resolve_mix_entry(entry: dict[str, Any], data: DataConfig) -> None:
     for key, value in entry.items():
-        require_choice("data.mix key", key, [*dict.fromkeys(("source", "inputs", *_NUMBERS_OF_MIX, *_USED_BY))])
+        require_choice(
+            "data.mix key", key, [*dict.fromkeys(("source", "inputs", "prior", *_NUMBERS_OF_MIX, *_USED_BY))]
+        )
         if key == "inputs":
             entry[key] = _resolved_inputs(value, "data.mix: inputs")
+            continue
+        if key == "prior":
+            if not isinstance(value, bool):
+                raise UserError(f"data.mix: prior={value} for {entry['path']} must be true or false.")
             continue
         if key not in _NUMBERS_OF_MIX:
             entry[key] = None if value is None else str(value)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vidtune.config.schema import Config, DataConfig
-from vidtune.config.validate_data import datasets
+from vidtune.config.validate_data import datasets, prior_flags
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Memo, stable_hash
 from vidtune.data.clip_warnings import clip_warnings
@@ -46,6 +46,7 @@ class Datasets:
     Attributes:
         all: The training datasets, in the order of `data.mix`.
         weights: The sampling weight of each of them. The weights need not add up to 1.
+        is_prior: Whether each of them is a regularization set, for prior preservation.
         map_datasets: Those of `all` that are map datasets, whose clips are files on disk.
         streams: Those of `all` that are streamed from tar shards.
         buckets: The bucket table of the `data` section. An entry of `data.mix` may have another.
@@ -69,6 +70,7 @@ class Datasets:
         self._metadata_keys = metadata_keys
         self.all: list[MapDataset | StreamingDataset] = []
         self.weights: list[float] = []
+        self.is_prior: list[bool] = []
         self.map_datasets: list[MapDataset] = []
         self.streams: list[StreamingDataset] = []
         self._validation_set: MapDataset | StreamingDataset | None = None
@@ -100,6 +102,7 @@ class Datasets:
             inputs: The named inputs that the model declares.
         """
         self = cls(buckets, memo, identity, ranks, metadata_keys, inputs or {})
+        self.is_prior = prior_flags(data)
         for config, weight in datasets(data):
             dataset = self._open_one(config)
             self.all.append(dataset)
@@ -135,26 +138,34 @@ class Datasets:
         """Return up to `count` clips that are never trained on. They are the same in every run.
 
         They come from `data.holdout_path` if that is set, and otherwise from each dataset in proportion to its weight.
+        Regularization sets give none, here or in `examples`.
         """
         if self._validation_set:
             return _interleave([self._validation_set.examples(held_out=False)], [1], count)
         self._warn_once(notice for dataset in self.map_datasets for notice in dataset.holdout_notices())
-        return _interleave([dataset.examples(held_out=True) for dataset in self.all], self.weights, count)
+        return self._from_each(count, held_out=True)
 
     def examples(self, count: int) -> list[DatasetItem]:
         """Return up to `count` clips for sample videos to imitate: held-out clips, or any if none is held out."""
         if held_out := self.held_out(count):
             return held_out
-        return _interleave([dataset.examples(held_out=False) for dataset in self.all], self.weights, count)
+        return self._from_each(count, held_out=False)
+
+    def _from_each(self, count: int, held_out: bool) -> list[DatasetItem]:
+        indices = [index for index, is_prior in enumerate(self.is_prior) if not is_prior]
+        clips = [self.all[index].examples(held_out) for index in indices]
+        return _interleave(clips, [self.weights[index] for index in indices], count)
 
     def warn(self) -> None:
         """Print the warnings about buckets and layouts that have come up since the last call."""
         notices = [notice for table in self._tables for notice in table.notices]
-        for dataset in self.map_datasets:
+        for index, dataset in enumerate(self.map_datasets):
             notices.extend(dataset.listing.notices)
             notices.extend(dataset.listing.unused_columns_notice(self._metadata_keys))
             data = dataset.config
-            if len(dataset.listing.held_out) and data.holdout_path:
+            if len(dataset.listing.held_out) and self.is_prior[index]:
+                notices.append(f"{dataset.layout} is a regularization set, so its validation split is not used.")
+            elif len(dataset.listing.held_out) and data.holdout_path:
                 notices.append(
                     f"data.holdout_path takes the place of the validation split of {dataset.layout}, whose clips are "
                     "neither trained nor validated on."
@@ -254,10 +265,12 @@ def describe_data(config: Config, sources: Datasets, order: Order, choices: Choi
 
     `text` says whether the model reads captions. If it does and no clip has one, this raises `UserError`.
     """
-    for dataset, weight in zip(sources.all, sources.weights, strict=True):
+    for dataset, weight, is_prior in zip(sources.all, sources.weights, sources.is_prior, strict=True):
         line = f"Source: {dataset.layout}"
         if len(sources.all) > 1:
             line += f", {weight / sum(sources.weights):.0%} of draws"
+        if is_prior:
+            line += ", for prior preservation"
         console.say(line)
     fps = f"{config.data.fps:g}" if config.data.fps else "their own"
     sampling = f"at {fps} fps, with {choices.dropout:.0%} of conditions dropped"

@@ -3,15 +3,19 @@
 import re
 
 from vidtune.config.schema import DataConfig
-from vidtune.config.validate_data import datasets
+from vidtune.config.validate_data import datasets, prior_flags
 
 # ai-toolkit's captions mark the place of the trigger word with one of these.
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.IGNORECASE)
 
 
 def trigger_words(data: DataConfig) -> list[str]:
-    """Return the trigger words of a run's datasets, without repeats. Each entry of `data.mix` may have its own."""
-    words = ((dataset.trigger or "").strip() for dataset, _ in datasets(data))
+    """Return the trigger words of a run's datasets, without repeats. Each entry of `data.mix` may have its own.
+
+    That of a regularization set names a class, such as "dog", and does not count.
+    """
+    entries = zip(datasets(data), prior_flags(data), strict=True)
+    words = ((dataset.trigger or "").strip() for (dataset, _), is_prior in entries if not is_prior)
     return list(dict.fromkeys(filter(None, words)))
 
 

@@ -67,14 +67,15 @@ def run(config: Config) -> dict[str, Any]:
     usable: list[ProbeResult] = []
     sheet = _SheetBuilder()
     complete = True
-    for dataset in datasets.all:
-        console.say(f"Source: {dataset.layout}")
+    for dataset, is_prior in zip(datasets.all, datasets.is_prior, strict=True):
+        console.say(f"Source: {dataset.layout}" + (", for prior preservation" if is_prior else ""))
         results = dataset.probe_all()
         for probed in itertools.islice(results, data.inspect_limit):
             result = sheet.offer(probed)
             report = _report(result, data.variants, counter)
             report["held_out"] = result.item is not None and dataset.holds_out(result.item)
             report["split"] = "held_out" if report["held_out"] or result.entry.split == "held_out" else "train"
+            report["prior"] = is_prior
             reports.append(report)
             if result.item:  # Only what the warnings need is kept, since a streamed clip holds its whole file.
                 usable.append(_without_content(result))

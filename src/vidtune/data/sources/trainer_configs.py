@@ -243,6 +243,7 @@ class _Folder(NamedTuple):
     path: Any
     repeats: Any
     keys: dict[str, Any]
+    prior: bool = False
 
 
 def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
@@ -260,13 +261,17 @@ def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
     else:
         return
     entries = []
-    for folder in folders:
+    if all(folder.prior for folder in folders):
+        folders = [folder._replace(prior=False) for folder in folders]  # With nothing to learn, they are the data.
+    for folder in sorted(folders, key=lambda folder: folder.prior):  # A mix cannot begin with a regularization set.
         if isinstance(folder.path, str):
             place = _locate(folder.path, path, config)
             entries.append({"path": str(place)} | {key: str(value) for key, value in folder.keys.items() if value})
             if len(folders) > 1:
                 # Repeats count for each file, while a weight is the share of the whole folder.
                 entries[-1]["weight"] = str(max(1, count_media(place)) * max([1, *_whole_numbers(folder.repeats)]))
+            if folder.prior:
+                entries[-1]["prior"] = "true"
     message = f"{path} is {trainer}'s config, and not a list of clips."
     if not entries:
         raise UserError(f"{message} It names no local folder of clips. Give one with data=folder data.path=FOLDER.")
@@ -275,6 +280,8 @@ def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
     else:
         tables = (",".join(f"{key}:{quoted(value)}" for key, value in entry.items()) for entry in entries)
         overrides = ["data.mix=[" + ",".join(f"{{{table}}}" for table in tables) + "]"]
+    if len(entries) > 1 and any("prior" in entry for entry in entries):
+        overrides.append("select=lora")
     message += f" To train on its folders, use:\n    {shlex.join(['data=folder', *overrides])}"
     if trainer == "SimpleTuner":
         message += "\nA .txt file is then one caption, however many lines it has."
@@ -287,7 +294,9 @@ def _simpletuner_folders(tables: list[_Table]) -> Iterator[_Folder]:
         if trains and table.get("type", "local") == "local":
             prompts = table.get("caption_strategy") == "instanceprompt" or table.get("prepend_instance_prompt")
             passes = 1 + max(_whole_numbers(table.get("repeats")) or [0])  # Its repeats count the extra passes.
-            yield _Folder(table.get("instance_data_dir"), passes, {"trigger": prompts and table.get("instance_prompt")})
+            keys = {"trigger": prompts and table.get("instance_prompt")}
+            prior = table.get("is_regularisation_data") or table.get("is_regularization_data")
+            yield _Folder(table.get("instance_data_dir"), passes, keys, bool(prior))
 
 
 def _ai_toolkit_folders(processes: list[_Table]) -> Iterator[_Folder]:
@@ -296,4 +305,4 @@ def _ai_toolkit_folders(processes: list[_Table]) -> Iterator[_Folder]:
             suffix = str(table.get("caption_ext", "txt")).lstrip(".")
             trigger = None if table.get("is_reg") else table.get("trigger_word") or process.get("trigger_word")
             keys = {"trigger": trigger, "caption_suffix": None if suffix in ("txt", "json") else suffix}
-            yield _Folder(table.get("folder_path"), table.get("num_repeats"), keys)
+            yield _Folder(table.get("folder_path"), table.get("num_repeats"), keys, bool(table.get("is_reg")))

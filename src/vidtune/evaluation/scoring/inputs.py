@@ -172,12 +172,17 @@ def _with_validation(config: Config, **changes: Any) -> Config:
 
 
 def _training_clips(config: Config, sources: Datasets, order: Order, wanted: int) -> Iterator[DatasetItem]:
-    """Yield training clips, with repeats: files in the order in which the run drew them, and streams from the start."""
+    """Yield training clips, with repeats: files in the order in which the run drew them, and streams from the start.
+
+    Regularization clips are left out, since the model is never taught to draw them.
+    """
     if sources.streams:
-        each = [itertools.filterfalse(stream.holds_out, stream.examples(held_out=False)) for stream in sources.streams]
+        streams = [stream for stream, is_prior in zip(sources.streams, sources.is_prior, strict=True) if not is_prior]
+        each = [itertools.filterfalse(stream.holds_out, stream.examples(held_out=False)) for stream in streams]
         draws = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*each)))
     else:
-        draws = (spec.item for specs in order.steps(config.train.steps) for spec in specs)  # type: ignore[assignment]
+        specs = itertools.chain.from_iterable(order.steps(config.train.steps))
+        draws = (spec.item for spec in specs if not sources.is_prior[spec.dataset])  # type: ignore[assignment]
     return itertools.islice(draws, _DRAWS_PER_CLIP * wanted)
 
 
