@@ -10,11 +10,13 @@ from vidtune.checkpoint.format import EMA, OPTIMIZER, OWN_STATE, WEIGHTS, BaseMo
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.data.datasets import Datasets
 from vidtune.data.fingerprint import fingerprint_names
-from vidtune.denoiser.added_layers import is_added, state_of
+from vidtune.denoiser.added_layers import is_added
+from vidtune.denoiser.build import trainable_parameters
+from vidtune.denoiser.experts import join_tensors, trained_adapters
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.loading.loras.merged import MergedLoraParts
-from vidtune.loading.parts import Parts
+from vidtune.loading.parts import Parts, Weights
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.claim import reopen_run
@@ -54,7 +56,7 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
             f"model.loras does not give the LoRAs that {checkpoint.folder} was trained over.\n"
             "Give the same files, in the same order and at the same strengths, or use a new run.dir."
         )
-    weights = parts.weights(adapter.denoiser, parts.empty(adapter.denoiser))
+    weights = _base_weights(adapter)
     every = sorted(weights)
     names = checkpoint.base.probe if checkpoint else every[:: math.ceil(len(every) / _TENSORS_PROBED)]
     probe = {name: weights[name].flatten()[:4].float().tolist() for name in names if name in every}
@@ -67,6 +69,14 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
                     f"{_how_to_find_base(parts, checkpoint.base)}"
                 )
     return BaseModel(parts.origin, parts.commit, probe, loras)
+
+
+def _base_weights(adapter: Adapter) -> Weights:
+    """Return the pretrained weights of all that trains, under the names that checkpoints use."""
+    parts = adapter.parts
+    components = [own.denoiser for own in trained_adapters(adapter)]
+    weights = {component: parts.weights(component, parts.empty(component)) for component in components}
+    return join_tensors(weights) if adapter.experts() else weights[adapter.denoiser]
 
 
 def _how_to_find_base(parts: Parts, base: BaseModel) -> str:
@@ -105,7 +115,7 @@ def require_same_data(run: Run, config: Config, checkpoint: Checkpoint, fingerpr
 def require_same_added_layers(checkpoint: Checkpoint, model: nn.Module) -> None:
     """Refuse a loss or an adapter that adds other trainable layers to `model` than those in the checkpoint."""
     stored = {name: shape for name, shape in checkpoint.tensors(WEIGHTS).shapes.items() if is_added(name)}
-    made = {name: tuple(tensor.shape) for name, tensor in state_of(model).items() if tensor.requires_grad}
+    made = {name: tuple(tensor.shape) for name, tensor in trainable_parameters(model).items() if is_added(name)}
     if differing := stored.items() ^ made.items():
         raise UserError(
             f"The loss and the adapter do not add the layers that {checkpoint.folder} trained: {min(differing)[0]} "

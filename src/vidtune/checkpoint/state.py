@@ -25,7 +25,7 @@ class MovingAverage(Protocol):
     """What a checkpoint holds of the EMA. See `training/ema.py`."""
 
     shards: Tensors
-    mass: float
+    mass: Any  # A number, or one for each expert.
 
 
 @dataclass
@@ -61,7 +61,7 @@ class TrainingState:
         }
         states = {name: self.backend.optimizer_entry(name) for name in self.backend.parameter_names}
         states = {name: state for name, state in states.items() if self._includes(name)}
-        states[_SHARED] = self.backend.initial_state.shared_state()
+        states[_SHARED] = self.backend.shared_optimizer_state()
         # AdamW keeps nothing but tensors, and its checkpoints have no such entry.
         if values := {name: rest for name, state in states.items() if (rest := split_state(state)[1])}:
             scalars["optimizer"] = values
@@ -99,7 +99,7 @@ class TrainingState:
 
         # An optimizer keeps some tensors on the host, such as step counts. Its trial step has shown which.
         devices = {name: _devices(backend.optimizer_entry(name)) for name in backend.parameter_names}
-        shared_devices = _devices(backend.initial_state.shared_state())
+        shared_devices = _devices(backend.shared_optimizer_state())
         backend.reset_optimizer()
 
         is_adamw = backend.config.optim.name == "adamw"
@@ -124,7 +124,7 @@ class TrainingState:
             key: optimizer[f"{_SHARED}/{key}"].to(shared_devices.get(key, backend.dist.device), copy=True)
             for key in optimizer_keys[_SHARED]
         }
-        backend.initial_state.load_shared_state(join_state(shared, values.get(_SHARED, {})))
+        backend.load_shared_optimizer_state(join_state(shared, values.get(_SHARED, {})))
 
         if ema and averages:
             ema.mass = checkpoint.state["ema_mass"]
@@ -152,7 +152,7 @@ class TrainingState:
                 yield name, self.backend.full_tensor(name, shard)
 
     def _optimizer_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for key, tensor in split_state(self.backend.initial_state.shared_state())[0].items():
+        for key, tensor in split_state(self.backend.shared_optimizer_state())[0].items():
             yield f"{_SHARED}/{key}", tensor.detach()
         for name, weight in self._weight_shards():
             if self.backend.has_evaluation_weights:

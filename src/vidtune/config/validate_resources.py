@@ -90,8 +90,11 @@ def _check_memory(config: Config) -> None:
 
     if is_sharded:
         _refuse_if_set(config, "memory.stream_frozen", needs_ddp)
+        _refuse_if_set(config, "memory.offload_idle_expert", needs_ddp)
     if config.select.mode == "full":
         _refuse_if_set(config, "memory.stream_frozen", "(block swap) has nothing to swap with select=full. Remove it.")
+        reason = "moves only frozen weights, and select=full leaves none. Use strategy=fsdp_offload instead."
+        _refuse_if_set(config, "memory.offload_idle_expert", reason)
     if config.precision.frozen in QUANTIZED:
         reason = "already takes the frozen weights off the GPU, without the loss of quantizing. Use precision=bf16."
         _refuse_if_set(config, "memory.stream_frozen", reason)

@@ -5,7 +5,7 @@ the EMA, checkpoints and the plan treat them as they treat any other weights tha
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -42,13 +42,14 @@ def state_of(model: nn.Module) -> Tensors:
     return model.get_submodule(CONTAINER).state_dict(prefix=f"{CONTAINER}.", keep_vars=True)
 
 
-def describe_added_layers(model: nn.Module, loss: LossConfig) -> int:
-    """Print the loss and the sizes of the added layers, and return the number of their trainable parameters."""
+def describe_added_layers(models: Sequence[nn.Module], loss: LossConfig) -> int:
+    """Print the loss and the sizes of these denoisers' added layers, and count their trainable parameters."""
     if loss.name != "default":
         console.say(f"Loss function: {loss.name}")
     total = 0
     for owner in (ADAPTER, LOSS):
-        if count := sum(one.numel() for one in tensors_of(owner, state_of(model)).values() if one.requires_grad):
+        tensors = [tensor for model in models for tensor in tensors_of(owner, state_of(model)).values()]
+        if count := sum(one.numel() for one in tensors if one.requires_grad):
             console.say(f"The {owner} adds {count:,} trainable parameters, as {CONTAINER}.{owner}")
             total += count
     return total

@@ -12,8 +12,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from vidtune.config.schema import SelectConfig
+from vidtune.config.schema import Config, SelectConfig
+from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.lora import Lora
+from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.errors import UserError
 from vidtune.loading.parts import LazyWeights
@@ -47,6 +49,16 @@ def expert_tensors(tensors: Mapping[str, torch.Tensor], component: str) -> Mappi
     return LazyWeights(_own_names(tensors, component), lambda name: tensors[f"{component}.{name}"])
 
 
+def join_tensors(tensors: Mapping[str, Mapping[str, torch.Tensor]]) -> Mapping[str, torch.Tensor]:
+    """Return a view of the experts' tensors, which are given by component, under their stored names."""
+
+    def value(name: str) -> torch.Tensor:
+        component, own_name = split_name(name)
+        return tensors[component][own_name]
+
+    return LazyWeights((f"{component}.{name}" for component, own in tensors.items() for name in own), value)
+
+
 def expert_lora(lora: Lora | None, component: str) -> Lora | None:
     """Return one expert's part of a run's LoRA, or None if it has none."""
     if lora is None or not (targets := _own_names(lora.targets, component)):
@@ -70,20 +82,13 @@ def expert_selection(selection: Selection, component: str) -> Selection:
 def join_selections(selections: Mapping[str, Selection]) -> Selection:
     """Put the experts' selections, by component, together into the run's. This is the inverse of `expert_selection`."""
     joined = Selection([], _join_loras({component: own.lora for component, own in selections.items() if own.lora}))
-    initial_names = []
     for component, own in selections.items():
         joined.parameters += [f"{component}.{name}" for name in own.parameters]
         joined.rates |= prefixed(own.rates, component)
         joined.notes += [note for note in own.notes if note not in joined.notes]
-        initial_names += [f"{component}.{name}" for name in own.initial]
         if own.added is not None:
             joined.added = {**(joined.added or {}), **prefixed(own.added, component)}
-
-    def initial_value(name: str) -> torch.Tensor:
-        component, own_name = split_name(name)
-        return selections[component].initial[own_name]
-
-    joined.initial = LazyWeights(initial_names, initial_value)
+    joined.initial = join_tensors({component: own.initial for component, own in selections.items()})
     return joined
 
 
@@ -105,6 +110,19 @@ def resolve_run_selection(
         component = own.denoiser
         selections[component] = resolve_selection(config, own, model[component], expert_lora(resumed, component))
     return join_selections(selections)
+
+
+def create_meta_denoisers(
+    config: Config, adapter: Adapter, selection: Selection, precision: Precision, model: nn.Module
+) -> list[MetaDenoiser]:
+    """Prepare each denoiser in the `model` from `empty_denoiser` for training, in place."""
+    seed, loss = config.train.seed, config.loss
+    if not isinstance(model, Experts):
+        return [MetaDenoiser.create(adapter, selection, precision, seed, model, loss)]
+    return [
+        MetaDenoiser.create(own, expert_selection(selection, own.denoiser), precision, seed, model[own.denoiser], loss)
+        for own in trained_adapters(adapter)
+    ]
 
 
 def _join_loras(loras: Mapping[str, Lora]) -> Lora | None:

@@ -50,10 +50,18 @@ def backend_class(config: Config) -> type[Backend]:
     return _BACKENDS[config.strategy.backend]
 
 
-def build_optimizer(config: Config, meta: MetaDenoiser) -> torch.optim.Optimizer:
+def build_optimizer(config: Config, meta: MetaDenoiser, is_expert: bool = False) -> torch.optim.Optimizer:
     """Return the optimizer for the denoiser's trainable parameters.
 
-    Call this after `Backend.load`, which replaces the parameters that are on the meta device.
+    Call this after `Backend.load`, which replaces the parameters that are on the meta device. `is_expert` says that
+    the denoiser is one of several that train. `optim.groups` then matches names that start with its component, as the
+    checkpoints have them, and so can give each expert its own learning rate.
     """
-    parameters = trainable_parameters(meta.model)
-    return make_optimizer(parameters, meta.matrices, meta.selection.learning_rate, config.optim, config.memory)
+    prefix = f"{meta.adapter.denoiser}." if is_expert else ""
+    parameters = {prefix + name: parameter for name, parameter in trainable_parameters(meta.model).items()}
+    matrices = {prefix + name for name in meta.matrices}
+
+    def selected_rate(name: str) -> float | None:
+        return meta.selection.learning_rate(name.removeprefix(prefix))
+
+    return make_optimizer(parameters, matrices, selected_rate, config.optim, config.memory)

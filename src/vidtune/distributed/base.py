@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -340,6 +340,14 @@ class Backend(ABC):
             for name in group:
                 if (step_count := self.optimizer_state(name).get("step")) is not None:
                     step_count.zero_()
+
+    def shared_optimizer_state(self) -> dict[str, Any]:
+        """Return what the optimizer has learned that belongs to no single parameter, such as Prodigy's step size."""
+        return self.initial_state.shared_state()
+
+    def load_shared_optimizer_state(self, shared: Mapping[str, Any]) -> None:
+        """Load what `shared_optimizer_state` returned."""
+        self.initial_state.load_shared_state(shared)
 
     def optimizer_entry(self, name: str) -> dict[str, Any]:
         """Return the optimizer's own dictionary of state for a parameter, which is empty before the first step.

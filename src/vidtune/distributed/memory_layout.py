@@ -58,6 +58,7 @@ class PlannedJob:
         local_world_size: The number of ranks on each node.
         gpu: Whether the ranks have GPUs. If they do not, the device is the CPU.
         accumulates: Whether a rank may run more than one micro-batch in a step.
+        experts: The number of denoisers of these sizes that train in turns.
     """
 
     config: Config
@@ -67,6 +68,7 @@ class PlannedJob:
     local_world_size: int
     gpu: bool
     accumulates: bool
+    experts: int = 1
 
     def ema_bytes(self, trainable_bytes: int) -> int:
         """Return the size of the fp32 EMA of that many bytes of trainable weights, or 0 if the job keeps no EMA."""
@@ -104,6 +106,7 @@ class MemoryLayout:
         gradient_buckets: Buffers for reducing gradients that stay on the device between steps.
         pass_workspace: What the device needs only during the forward and backward passes, such as gathered weights.
         update_workspace: What the device needs only during the optimizer step.
+        idle_experts: The frozen weights that wait on the host with `memory.offload_idle_expert`.
     """
 
     device: StateBytes
@@ -112,6 +115,7 @@ class MemoryLayout:
     gradient_buckets: int = 0
     pass_workspace: int = 0
     update_workspace: int = 0
+    idle_experts: int = 0
 
     @property
     def between_steps(self) -> int:

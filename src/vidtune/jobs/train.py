@@ -28,12 +28,21 @@ from vidtune.data.fingerprint import summarize_contents
 from vidtune.denoiser.added_layers import describe_added_layers
 from vidtune.denoiser.attention import KernelChoice
 from vidtune.denoiser.build import MetaDenoiser, trainable_parameters
+from vidtune.denoiser.expert_schedule import ExpertSchedule, schedule_experts
+from vidtune.denoiser.experts import (
+    Experts,
+    create_meta_denoisers,
+    empty_denoiser,
+    resolve_run_selection,
+    trained_adapters,
+)
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
-from vidtune.denoiser.selection import Selection, describe_selection, resolve_selection
-from vidtune.distributed.backends import build_optimizer, create_backend
+from vidtune.denoiser.selection import Selection, describe_selection
+from vidtune.distributed.backends import build_optimizer
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.context_parallel import ContextParallel
+from vidtune.distributed.experts import create_training_backend
 from vidtune.distributed.parallelize import build_denoiser
 from vidtune.evaluation.clip_stats import measure_real_clips
 from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held_out_clips
@@ -53,7 +62,7 @@ from vidtune.runs.folder import Run, update_result
 from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter, TrainingContext
 from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.dataset import TrainingDataset
-from vidtune.training.ema import EMA
+from vidtune.training.ema import create_ema
 from vidtune.training.epochs import resolve_epochs
 from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
@@ -101,12 +110,13 @@ class TrainingJob:
     precision: Precision
     backend: Backend
     context_parallel: ContextParallel | None
-    timesteps: TimestepSampler
+    experts: ExpertSchedule | None
+    timesteps: TimestepSampler | ExpertSchedule
     schedule: Schedule
     selection: Selection  # The parameters that train, or the layers that get a LoRA.
     attention: KernelChoice
     dataset: TrainingDataset
-    meta_denoiser: MetaDenoiser
+    meta_denoisers: list[MetaDenoiser]  # There is one, unless several experts train.
     base: BaseModel
     data_fingerprint: str
     lora_keeper: LoraKeeper | None
@@ -143,12 +153,13 @@ class TrainingJob:
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
         if self.precision.quantized:
             quantizer(self.precision.quantized)  # This refuses the job if the quantization library is missing.
-        self.backend = create_backend(config, dist, self.precision)
+        self.experts = schedule_experts(config, adapter)
+        self.backend = create_training_backend(config, dist, self.precision, adapter)
         self.context_parallel = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
-        self.timesteps = TimestepSampler(adapter.objective(), config.objective)
+        self.timesteps = self.experts or TimestepSampler(adapter.objective(), config.objective)
         self.user_code = UserCode.open(config, dist)
-        meta_model = adapter.parts.empty(adapter.denoiser)
-        self.selection = resolve_selection(config.select, adapter, meta_model, resumed_lora)
+        meta_model = empty_denoiser(adapter)
+        self.selection = resolve_run_selection(config.select, adapter, meta_model, resumed_lora)
         self.lora_keeper = LoraKeeper(config, adapter, self.run) if config.checkpoint.keep_lora else None
         if self.lora_keeper:
             self.lora_keeper.require_possible(self.selection)
@@ -159,8 +170,9 @@ class TrainingJob:
         self._summary = self._describe(meta_model)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
-        self.meta_denoiser = self._create_meta_denoiser(meta_model)
-        self._summary["trainable_parameters"] += describe_added_layers(meta_model, config.loss)
+        self.meta_denoisers = self._create_meta_denoisers(meta_model)
+        models = [meta.model for meta in self.meta_denoisers]
+        self._summary["trainable_parameters"] += describe_added_layers(models, config.loss)
         for line in describe_groups(trainable_parameters(meta_model), self.selection.learning_rate, config.optim):
             console.say(line)
         self.base = identify_base(adapter, self.checkpoint)
@@ -191,8 +203,8 @@ class TrainingJob:
             # Encoding can take hours, so it is worth loading the denoiser an extra time to rehearse before it.
             self.rehearse(self.build_trainer(self.load_denoiser()))
             self.release()
-            self.backend = create_backend(config, dist, self.precision)
-            self.meta_denoiser = self._create_meta_denoiser()
+            self.backend = create_training_backend(config, dist, self.precision, adapter)
+            self.meta_denoisers = self._create_meta_denoisers(empty_denoiser(adapter))
 
         activity.note("running the encoders")
         dataset.precompute(self.start_step)
@@ -200,7 +212,11 @@ class TrainingJob:
     def load_denoiser(self) -> nn.Module:
         """Load this rank's share of the denoiser, with its LoRA, gradient checkpointing and offloading applied."""
         activity.note("loading the denoiser")
-        return build_denoiser(self.meta_denoiser, self.backend, self.context_parallel, self.attention.kernel)
+        models = {
+            meta.adapter.denoiser: build_denoiser(meta, self.backend, self.context_parallel, self.attention.kernel)
+            for meta in self.meta_denoisers
+        }
+        return Experts(models) if self.experts else models[self.adapter.denoiser]
 
     def train(self, denoiser: nn.Module, *callbacks: Callback) -> None:
         """Run the training loop, from the checkpoint if there is one. `callbacks` run after the built-in ones."""
@@ -244,8 +260,10 @@ class TrainingJob:
     def build_trainer(self, denoiser: nn.Module, *callbacks: Callback) -> Trainer:
         """Build a Trainer around the denoiser, and allocate the optimizer's state and the EMA."""
         config, dist, backend = self.config, self.dist, self.backend
-        backend.prepare(denoiser, build_optimizer(config, self.meta_denoiser))
-        ema = EMA(backend, config.ema.decay) if config.ema.decay else None
+        models = denoiser.values() if isinstance(denoiser, Experts) else [denoiser]
+        for model, meta in zip(models, self.meta_denoisers, strict=True):
+            backend.prepare(model, build_optimizer(config, meta, is_expert=bool(self.experts)))
+        ema = create_ema(backend, config.ema.decay)
         state = TrainingState(backend, ema)
         writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib, config)
         metrics = MetricsLogger(config, self.run, self.logger, is_first_rank=dist.rank == 0)
@@ -267,6 +285,7 @@ class TrainingJob:
             guards=Guards(config, backend),
             user_code=self.user_code,
             callbacks=[*self._builtin_callbacks(), *self.user_code.callbacks, StateCheck(self.user_code), *callbacks],
+            experts=self.experts,
         )
 
         trial_step(trainer, self._rehearsal_bucket)
@@ -287,7 +306,7 @@ class TrainingJob:
         """Free the denoiser, the optimizer and the encoders, so that the next phase has the memory to itself."""
         self.dataset.encoder.release()
         self.backend.close()
-        del self.backend, self.meta_denoiser
+        del self.backend, self.meta_denoisers
         for callback in self.user_code.callbacks:
             vars(callback).pop("context", None)  # It holds the model.
         free_memory()
@@ -304,9 +323,8 @@ class TrainingJob:
     def _rehearsal_bucket(self) -> Bucket | None:
         return self.dataset.largest_drawn_bucket() if self.config.run.rehearse else None
 
-    def _create_meta_denoiser(self, model: nn.Module | None = None) -> MetaDenoiser:
-        config = self.config
-        return MetaDenoiser.create(self.adapter, self.selection, self.precision, config.train.seed, model, config.loss)
+    def _create_meta_denoisers(self, model: nn.Module) -> list[MetaDenoiser]:
+        return create_meta_denoisers(self.config, self.adapter, self.selection, self.precision, model)
 
     def _builtin_callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = [ThroughputMeter(self.adapter, self.config.train.batch_size, self.monitor)]
@@ -318,12 +336,16 @@ class TrainingJob:
     def _describe(self, meta_model: nn.Module) -> dict[str, Any]:
         """Print the model, the devices, the selection and the data, and return what result.json records of them."""
         config, adapter, dist, train = self.config, self.adapter, self.dist, self.config.train
-        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {adapter.denoiser} ({type(meta_model).__name__})")
+        components = " and ".join(own.denoiser for own in trained_adapters(adapter))
+        model_class = adapter.parts.part_class(adapter.denoiser).__name__
+        console.say(f"Run: {self.run.dir}\nModel: {adapter.parts}, {components} ({model_class})")
         adapter.parts.say_notes()
         groups = f" in context-parallel groups of {dist.cp_size}" if dist.cp_size > 1 else ""
         console.say(f"Device: {dist.world_size} × {dist.device.type}{groups}; {self.precision}")
         console.say(f"Attention: {self.attention}")
         console.say(f"Objective: {type(self.timesteps.objective).__name__}, {self.timesteps.describe()}")
+        if self.experts:
+            self.experts.announce()
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")
         if train.epochs:
             console.say(f"Epochs: {train.epochs:g} of {train.epoch_size:,} clips")

@@ -1,6 +1,7 @@
 """The adapter for Wan 2.1 and 2.2: text-to-video, image-to-video, first-and-last-frame, two experts, and TI2V."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import diffusers
@@ -18,6 +19,8 @@ from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512
+# The value of `model.options.expert` that trains the two experts in one run.
+BOTH = "both"
 
 
 class Wan(Adapter):
@@ -30,7 +33,8 @@ class Wan(Adapter):
 
     Args:
         parts: The pipeline's components.
-        expert: "high_noise" or "low_noise", the expert to train in a model that has two. The default is the first.
+        expert: "high_noise" or "low_noise", the expert to train in a model that has two, or "both". The default is
+            the first.
         task: "t2v" or "i2v", for TI2V, which does both. The default is the task of the folder's pipeline.
         last_frame: Whether the model is also given the frame to end on. Wan 2.2's image-to-video model works with and
             without one. By default only the first-and-last-frame model, which needs it, gets one.
@@ -47,11 +51,13 @@ class Wan(Adapter):
         super().__init__(parts)
         # The noise level at which the pipeline changes experts, or None if there is only one.
         self.boundary = parts.settings.get("boundary_ratio")
+        self.trains_both = expert == BOTH
         if expert is not None:
-            require_choice("model.options.expert", expert, EXPERTS)
+            require_choice("model.options.expert", expert, [*EXPERTS, BOTH])
             if self.boundary is None:
                 raise UserError(f"model.options.expert={expert} needs Wan 2.2's two experts, and {parts} has one.")
-            self.denoiser = EXPERTS[expert]
+            if not self.trains_both:
+                self.denoiser = EXPERTS[expert]
         self.vae = parts.config("vae")
         self.task = self._resolve_task(task)
         # Whether the denoiser has input channels for a mask and a first frame.
@@ -97,13 +103,23 @@ class Wan(Adapter):
 
     def objective(self) -> Objective:
         """Use flow matching. An expert trains only on its own side of the boundary."""
-        if self.boundary is None:
+        if self.boundary is None or self.trains_both:
             bounds = (0.0, 1.0)
         elif self.denoiser == EXPERTS["high_noise"]:
             bounds = (self.boundary, 1.0)
         else:
             bounds = (0.0, self.boundary)
         return FlowMatching(self.parts.config("scheduler").num_train_timesteps, bounds)
+
+    def experts(self) -> Mapping[str, Adapter]:
+        """With `expert=both`, return a copy of this adapter for each expert."""
+        if not self.trains_both:
+            return {}
+        experts = {name: copy.copy(self) for name in EXPERTS}
+        for name, expert in experts.items():
+            expert.trains_both = False
+            expert.denoiser = EXPERTS[name]
+        return experts
 
     def shapes(self, bucket: Bucket) -> Shapes:
         """State the shapes of `mean` and `text`, and of `image_latents` and `image_embedding` where they are used."""

@@ -30,6 +30,7 @@ class StepOutput:
         losses: Each micro-batch's share of the step's loss, as a scalar.
         metrics: The step's line of metrics.jsonl, as floats or scalar tensors.
         per_second: Amounts of work, such as tokens. Each is divided by the step's duration and added to `metrics`.
+        expert: With `model.options.expert=both`, the name of the expert that the step trained.
     """
 
     step: int
@@ -37,6 +38,7 @@ class StepOutput:
     losses: list[torch.Tensor]
     metrics: Metrics
     per_second: dict[str, float] = field(default_factory=dict)
+    expert: str | None = None
 
 
 @dataclass
@@ -47,6 +49,7 @@ class StepMetrics:
     batches: list[MicroBatch]
     losses: list[float]
     metrics: dict[str, float]
+    expert: str | None = None
 
     @property
     def skipped(self) -> bool:
@@ -62,7 +65,8 @@ class TrainingContext:
         config: The job's config. Do not change it.
         run: The run. Write files into `run.dir` from rank 0 only, since other ranks may not see that folder.
         adapter: The model family's adapter.
-        model: The live denoiser. Under FSDP and ZeRO-3 its parameters are shards, so prefer `weights`.
+        model: The live denoiser. Under FSDP and ZeRO-3 its parameters are shards, so prefer `weights`. With
+            `model.options.expert=both`, it is a `ModuleDict` of `transformer` and `transformer_2`.
         device: This rank's device.
         rank: This process's rank, counted from 0.
         world_size: The number of ranks.

@@ -18,6 +18,7 @@ from vidtune.data.order import OrderPosition, SampleSpec
 from vidtune.data.store import Fetched
 from vidtune.data.streams.dataset import Cursors, StreamOrder
 from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
+from vidtune.denoiser.expert_schedule import ExpertSchedule
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.objectives import TimestepSampler
@@ -50,7 +51,9 @@ class DataLoader:
         epoch: The epoch in which the latest step begins, counted from 1, or None if the data is streamed.
     """
 
-    def __init__(self, config: Config, dataset: TrainingDataset, timesteps: TimestepSampler, dist: DistContext) -> None:
+    def __init__(
+        self, config: Config, dataset: TrainingDataset, timesteps: TimestepSampler | ExpertSchedule, dist: DistContext
+    ) -> None:
         self._config = config
         self._dataset = dataset
         self._adapter = dataset.encoder.adapter

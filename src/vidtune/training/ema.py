@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from vidtune.distributed.base import Backend
+from vidtune.distributed.experts import ExpertsBackend
 from vidtune.types import Tensors
 from vidtune.utils import torch_compat
 
@@ -23,7 +25,7 @@ class EMA:
         self._backend = backend
         self._decay = decay
         self.shards: Tensors = {}
-        self.mass = 0.0
+        self.mass: Any = 0.0
 
     def initialize(self) -> None:
         """Allocate the average as a copy of the current weights."""
@@ -33,9 +35,13 @@ class EMA:
 
     def update(self) -> None:
         """Move the average towards the current weights. Call this once after each step."""
-        self.mass = self._decay * self.mass + (1 - self._decay)
-        share = (1 - self._decay) / self.mass
-        for group in self._backend.local_shards():
+        self.mass = self._move_towards(self._backend.local_shards(), self.mass)
+
+    def _move_towards(self, groups: Iterator[Tensors], mass: float) -> float:
+        """Add these weights to their averages, which have `mass` so far, and return the new mass."""
+        mass = self._decay * mass + (1 - self._decay)
+        share = (1 - self._decay) / mass
+        for group in groups:
             # Shards with the average's dtype and device are updated together, which saves kernel launches.
             averages, shards = [], []
             for name, shard in group.items():
@@ -47,6 +53,7 @@ class EMA:
                     average.lerp_(shard.to(average), share)
             if shards:
                 torch_compat.foreach_lerp_(averages, shards, share)
+        return mass
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -71,6 +78,29 @@ class EMA:
                     shard.copy_(set_aside[name])
                 else:
                     _swap(shard, self.shards[name])
+
+
+class ExpertsEMA(EMA):
+    """Averages each expert over its own steps alone, so `mass` has a number for each component that has trained."""
+
+    _backend: ExpertsBackend
+
+    def __init__(self, backend: ExpertsBackend, decay: float) -> None:
+        super().__init__(backend, decay)
+        self.mass = {}
+
+    def update(self) -> None:
+        """Move the average of the expert that has just trained."""
+        active = self._backend.active
+        # This is a new dictionary, since a checkpoint that is still being written holds the old one.
+        self.mass = self.mass | {active: self._move_towards(self._backend.active_shards(), self.mass.get(active, 0.0))}
+
+
+def create_ema(backend: Backend, decay: float | None) -> EMA | None:
+    """Return the kind of EMA that suits the backend, or None without a `decay`."""
+    if not decay:
+        return None
+    return ExpertsEMA(backend, decay) if isinstance(backend, ExpertsBackend) else EMA(backend, decay)
 
 
 def _swap(first: torch.Tensor, second: torch.Tensor) -> None:

@@ -31,15 +31,18 @@ class Guards(Callback):
 
     Attributes:
         skipped_in_a_row: How many of the latest steps were skipped. Checkpoints store it.
+        skipped_by_expert: The same for each expert's own steps, of which `skipped_in_a_row` is then the sum. One
+            expert's good steps must not hide that the other is ruined.
     """
 
     def __init__(self, config: Config, backend: Backend) -> None:
         self._config = config
         self._backend = backend
         self.skipped_in_a_row = 0
+        self.skipped_by_expert: dict[str, int] = {}
         # A sample of the weights, held only across a step that is to be measured.
         self._weights_before: torch.Tensor | None = None
-        self._stalled = False
+        self._stalled: dict[str | None, bool] = {}  # By expert.
 
     def on_train_start(self, step: int) -> None:
         """Sample the weights if the first step is to be measured."""
@@ -61,20 +64,30 @@ class Guards(Callback):
             UserError: If this makes `guards.max_skipped_steps` skipped steps in a row.
         """
         if not result.skipped:
-            self.skipped_in_a_row = 0
+            self._count(result.expert, skipped=False)
             self._warn_if_stalled(result)
             return
         if math.isfinite(result.metrics["loss"]) and result.metrics.get("loss_scale", 1) > 1:
             return  # Overflows are normal while the fp16 loss scale adjusts.
-        self.skipped_in_a_row += 1
+        count = self._count(result.expert, skipped=True)
         self._warn_of_skip(result)
-        if self.skipped_in_a_row >= self._config.guards.max_skipped_steps:
-            raise self._too_many_skips(result.step)
+        if count >= self._config.guards.max_skipped_steps:
+            raise self._too_many_skips(count, result.step, result.expert)
 
     def require_an_update(self) -> None:
         """Fail a finished run that skipped every step, and was too short to reach `guards.max_skipped_steps`."""
         if self.skipped_in_a_row >= self._config.train.steps:
-            raise self._too_many_skips(self._config.train.steps)
+            raise self._too_many_skips(self.skipped_in_a_row, self._config.train.steps)
+
+    def _count(self, expert: str | None, skipped: bool) -> int:
+        """Count a step, and return how many steps in a row its expert, or else the run, has skipped."""
+        if expert is None:
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+            return self.skipped_in_a_row
+        count = self.skipped_by_expert.get(expert, 0) + 1 if skipped else 0
+        self.skipped_by_expert[expert] = count
+        self.skipped_in_a_row = sum(self.skipped_by_expert.values())
+        return count
 
     def _warn_of_skip(self, result: StepMetrics) -> None:
         loss_is_finite = math.isfinite(result.metrics["loss"])
@@ -93,9 +106,10 @@ class Guards(Callback):
             message += f" and {len(names) - _CLIPS_NAMED} more"
         console.warn(f"{message}.")
 
-    def _too_many_skips(self, step: int) -> UserError:
+    def _too_many_skips(self, count: int, step: int, expert: str | None = None) -> UserError:
+        steps = f"steps of the {expert} expert" if expert else "steps"
         return UserError(
-            f"{self.skipped_in_a_row} steps in a row, up to step {step}, had a loss or gradient that is not finite.\n"
+            f"{count} {steps} in a row, up to step {step}, had a loss or gradient that is not finite.\n"
             "Lower optim.lr, use precision=bf16 in place of fp16, or look at the clips named above. "
             "guards.max_skipped_steps sets how many are allowed."
         )
@@ -107,13 +121,13 @@ class Guards(Callback):
         if "update_ratio" not in values or values["lr"] < self._config.optim.lr / 20:
             return
         stalled = values["update_ratio"] < _STALLED or values["grad_norm"] == 0
-        if stalled and not self._stalled:
+        if stalled and not self._stalled.get(result.expert):
             console.warn(
                 f"the trainable weights have stopped changing: step {result.step} moved them by "
                 f"{values['update_ratio']:.0e} of their size, with a gradient norm of {values['grad_norm']:.2g}. "
                 "Check optim.lr and the selection."
             )
-        self._stalled = stalled
+        self._stalled[result.expert] = stalled
 
     def _prepare_to_measure(self, next_step: int) -> None:
         every = self._config.guards.update_every_steps

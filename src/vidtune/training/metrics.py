@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -41,7 +42,9 @@ class MetricsLogger:
         self._run = run
         self._logger = logger
         self._is_first_rank = is_first_rank
-        self._divergence = DivergenceGuard(config.guards.divergence)
+        # The experts' losses are of different sizes, so each has its own guard. A run without experts has the key None.
+        self._divergence = defaultdict[str | None, DivergenceGuard](lambda: DivergenceGuard(config.guards.divergence))
+        self._latest_losses = defaultdict[str | None, deque[float]](lambda: deque(maxlen=20))
         # Every line of metrics.jsonl, and the finite training losses among them.
         self._history: list[Line] = []
         self._losses: list[float] = []
@@ -94,6 +97,8 @@ class MetricsLogger:
         line: Line = {"step": result.step, **result.metrics}
         if "epoch" in line:
             line["epoch"] = int(line["epoch"])
+        if result.expert:
+            line |= {"expert": result.expert, f"loss_{result.expert}": line["loss"]}
         if result.skipped:
             line["skipped"] = True
         self._write(line)
@@ -168,7 +173,7 @@ class MetricsLogger:
 
     def _status(self, line: Line) -> str:
         """Return what the progress bar shows after a step."""
-        parts = [f"loss {fmean(self._losses[-20:]):.4f}"] if self._losses else []
+        parts = [f"{expert or 'loss'} {fmean(losses):.4f}" for expert, losses in self._latest_losses.items()]
         if "epoch" in line:
             total = self._config.train.epochs
             parts.append(f"epoch {line['epoch']}/{math.ceil(total)}" if total else f"epoch {line['epoch']}")
@@ -177,9 +182,12 @@ class MetricsLogger:
     def _remember(self, line: Line) -> str | None:
         """Add a line to the history, and return a warning if the loss has begun to diverge with it."""
         self._history.append(line)
-        if line.get("loss") is not None:
-            self._losses.append(line["loss"])
-        return self._divergence.check(line["step"], line.get("loss"))
+        expert, loss = line.get("expert"), line.get("loss")
+        if loss is not None:
+            self._losses.append(loss)
+            self._latest_losses[expert].append(loss)
+        warning = self._divergence[expert].check(line["step"], loss)
+        return f"for the {expert} expert, {warning}" if warning and expert else warning
 
 
 @dataclass
@@ -214,7 +222,7 @@ class _PendingMetrics:
             self.arrival.synchronize()
         numbers, count = self.numbers.tolist(), len(self.names)
         values = self.values | dict(zip(self.names, numbers[:count], strict=True))
-        return StepMetrics(self.output.step, self.output.batches, numbers[count:], values)
+        return StepMetrics(self.output.step, self.output.batches, numbers[count:], values, self.output.expert)
 
 
 def _as_float(name: str, value: Any) -> float:

@@ -14,6 +14,7 @@ from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.optimizers import OPTIMIZERS
 from vidtune.denoiser.batch import MicroBatch, collate, padding_sample
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
 from vidtune.export.exporter import write_export
@@ -36,7 +37,7 @@ def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False
 
     Every job takes one, for two reasons. It makes the optimizer allocate its state, so that memory and checkpoints have
     their real size. And DDP regroups its gradients after its first step, which would otherwise round differently after
-    a resume.
+    a resume. A run of several experts takes such a step on each.
 
     Args:
         trainer: A trainer that has not yet trained or loaded a checkpoint.
@@ -51,10 +52,12 @@ def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False
     sample = padding_sample(adapter, adapter.objective(), bucket)
     micro_batches = [MicroBatch([], collate([sample] * size, trainer.dist.device)) for _ in range(count)]
 
+    experts: list[str | None] = [*trainer.experts.components] if trainer.experts else [None]
     loss_scale = backend.loss_scale()
     # The built-in optimizers are known to leave the weights alone in such a step.
     with nullcontext() if trainer.config.optim.name in OPTIMIZERS else backend.restoring_weights():
-        trainer.train_step(micro_batches, lr_scale=0.0)
+        for expert in experts:
+            trainer.train_step(micro_batches, lr_scale=0.0, expert=expert)
     if loss_scale:
         backend.set_loss_scale(loss_scale)
 
@@ -119,7 +122,8 @@ class Rehearsal:
         if not self.trainer.config.run.export:
             return 0
         if self.selection.parameters:
-            return 4 * adapter.parts.size(adapter.denoiser) + other_components_bytes(adapter)
+            trained = sum(adapter.parts.size(own.denoiser) for own in trained_adapters(adapter))
+            return 4 * trained + other_components_bytes(adapter)
         return self._lora_bytes()
 
     def _lora_bytes(self) -> int:

@@ -15,9 +15,11 @@ from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
 from vidtune.denoiser.batch import MicroBatch
+from vidtune.denoiser.expert_schedule import ExpertSchedule
 from vidtune.denoiser.loss_forward import loss_and_terms
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
+from vidtune.distributed.experts import ExpertsBackend
 from vidtune.evaluation.validator import Validator
 from vidtune.models.adapter import Adapter
 from vidtune.optim.schedules import Schedule
@@ -58,6 +60,7 @@ class Trainer:
     guards: Guards
     user_code: UserCode  # The callbacks, metrics and logger that the config names.
     callbacks: Sequence[Callback] = ()  # The built-in ones, and then the user's.
+    experts: ExpertSchedule | None = None  # Says which expert each step trains, if the run has several.
 
     # The number of the latest step. Steps count from 1, so 0 stands for the base model.
     step: int = field(default=0, init=False)
@@ -90,7 +93,8 @@ class Trainer:
                 for micro_batches in batches:  # This rank's share of one global batch.
                     self.step += 1
                     self._state_predates_validation = True
-                    output = self.train_step(micro_batches, self.schedule(self.step))
+                    expert = self.experts.expert_at(self.step) if self.experts else None
+                    output = self.train_step(micro_batches, self.schedule(self.step), expert)
                     if self.dataloader.epoch:
                         output.metrics["epoch"] = self.dataloader.epoch
                     output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
@@ -109,18 +113,22 @@ class Trainer:
                     self.save_validate_or_stop(signals)
                 self.finish(signals)
 
-    def train_step(self, micro_batches: list[MicroBatch], lr_scale: float) -> StepOutput:
+    def train_step(self, micro_batches: list[MicroBatch], lr_scale: float, expert: str | None = None) -> StepOutput:
         """Accumulate gradients over one global batch, clip them and update the weights.
 
         Args:
             micro_batches: This rank's share of the global batch, already noised: see `denoiser/batch.py`. Every rank
                 has equally many.
             lr_scale: What the schedule multiplies each base learning rate by in this step.
+            expert: The name of the expert to train, if the run has several. The others are left as they are.
 
         Returns:
             The step's losses and metrics, as tensors that the GPU may still be computing.
         """
         seed, device = self.config.train.seed, self.dist.device
+        if expert:
+            assert self.experts and isinstance(self.backend, ExpertsBackend)
+            self.backend.activate(self.experts.components[expert])
         self.backend.set_lr(lr_scale)
         rates = {"lr": self.config.optim.lr * lr_scale, **self.backend.lr_metrics()}
 
@@ -147,7 +155,7 @@ class Trainer:
         optimizer_metrics = self.backend.optimizer_step()
 
         metrics = {**means, **rates, **optimizer_metrics}
-        return StepOutput(self.step, micro_batches, [losses["loss"] for losses in terms], metrics)
+        return StepOutput(self.step, micro_batches, [losses["loss"] for losses in terms], metrics, expert=expert)
 
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> Tensors:
         """Run the denoiser on one micro-batch, and return its weighted `loss` and any named terms, as scalars.
@@ -234,6 +242,8 @@ class Trainer:
         activity.note(f"saving step {self.step}")
         self.metrics.sync_to_disk()  # A checkpoint must never be ahead of metrics.jsonl.
         progress = {"position": self.dataloader.state_dict(), "skipped_in_a_row": self.guards.skipped_in_a_row}
+        if self.experts:
+            progress["skipped_by_expert"] = dict(self.guards.skipped_by_expert)
         user_state, user_tensors = self.user_code.state_dict()
         if user_state:
             progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}
@@ -247,6 +257,7 @@ class Trainer:
         activity.note(f"restoring step {checkpoint.step}")
         self.checkpointer.load(checkpoint)
         self.guards.skipped_in_a_row = checkpoint.state["skipped_in_a_row"]
+        self.guards.skipped_by_expert = dict(checkpoint.state.get("skipped_by_expert", {}))
         if user_state := checkpoint.state.get("user_state"):
             self.user_code.load(user_state, checkpoint)
             self._state_predates_validation = checkpoint.state["predates_validation"]
