@@ -214,8 +214,8 @@ class NoiseSampler(ABC):
             bucket: The clip's size, in frames and pixels.
 
         Returns:
-            A level from 0 (clean) to 1 (pure noise). `objective.shift` is then applied to it. If the run trains one
-            expert of several, 0 and 1 stand for the ends of that expert's range.
+            A level from 0 (clean) to 1 (pure noise). `objective.shift` is then applied to it. If the model has
+            several experts, 0 and 1 stand for the ends of the range of the one that the step trains.
         """
 
 
@@ -276,6 +276,11 @@ class TimestepSampler:
             # The sigmoid, in a form that cannot overflow.
             level = (1 + math.tanh(self.normal.inv_cdf(level) / 2)) / 2
         return _shift(level, self.config.shift)
+
+    @property
+    def share(self) -> float:
+        """The share of the whole distribution that lies within the objective's bounds."""
+        return self._high_quantile - self._low_quantile
 
     def weight(self, level: float) -> float:
         """Return a level's loss weight. Weights average 1, so a weighting does not rescale the learning rate."""

@@ -170,7 +170,7 @@ class ModelConfig:
     options: dict[str, Any] = setting(
         {},
         "Settings that belong to one model family, which are passed to its adapter's constructor. One example is "
-        "`model.options.expert=low_noise` for Wan 2.2.",
+        "`model.options.expert=both` for Wan 2.2.",
         example="{expert:low_noise}",
     )
     loras: list[Any] = setting(
@@ -684,6 +684,14 @@ class TrainConfig:
         example="42",
         limit=2**64,
     )
+    switch_expert_every: int = setting(
+        1,
+        "With `model.options.expert=both`, the number of steps in a row that train one expert before the other may "
+        "have its turn. Raise it to make the transfers of `memory.offload_idle_expert` rarer.",
+        example="10",
+        range=ABOVE_ZERO,
+        limit=MAX_STEPS,
+    )
     condition_dropout: float | None = setting(
         None,
         "Caption dropout: the share of samples that train the unconditional branch of classifier-free guidance. For "
@@ -814,6 +822,12 @@ class MemoryConfig:
         False,
         "Block swap: the blocks' frozen weights stay in pinned host memory, and only two blocks are on the GPU at a "
         "time. It suits LoRA training, and cannot be combined with ZeRO, FSDP or quantized weights.",
+        example="true",
+    )
+    offload_idle_expert: bool = setting(
+        False,
+        "With `model.options.expert=both`, whether the frozen weights of the expert that is not in use wait in pinned "
+        "host memory. It works with quantized weights and with block swap, and cannot be combined with ZeRO or FSDP.",
         example="true",
     )
     chunks: int = setting(

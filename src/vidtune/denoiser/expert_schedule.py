@@ -71,10 +71,8 @@ class ExpertSchedule:
     def announce(self) -> None:
         """Print each expert's share, and warn if the run is too short to reach one of them."""
         train, every = self._train, self._train.switch_expert_every
-        shares = [
-            f"{name} on {self._range_of(name)} in {share:.0%} of the steps" for name, share in self.shares.items()
-        ]
-        console.say(f"Experts: {', '.join(shares)}{f', in turns of {every} steps' if every > 1 else ''}")
+        parts = [f"{name} for {share:.0%} of the steps ({self._range_of(name)})" for name, share in self.shares.items()]
+        console.say(f"Experts: {', '.join(parts)}{f', in turns of {every} steps' if every > 1 else ''}")
         first_steps = range(1, train.steps + 1, every)[: math.ceil(len(self.shares) / _MIN_SHARE)]
         turns = Counter(map(self.expert_at, first_steps))
         for name in self.shares:

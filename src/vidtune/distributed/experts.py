@@ -149,7 +149,7 @@ class ExpertsBackend(Backend):
         return self._current.optimizer_step()
 
     def evaluate(self, fn: Callable[[nn.Module], Result]) -> Result:
-        """Run a function on the `Experts`, each of them wrapped and in eval mode. Calling one brings it to the device."""
+        """Run a function on the `Experts`, each wrapped and in eval mode. Calling one brings it to the device."""
         models = Experts()
 
         def enter(remaining: list[str]) -> Result:
