@@ -5,7 +5,7 @@ import torch
 
 import vidtune
 from harness import slow
-from miniatures import ALL, FAMILIES, V3, family
+from miniatures import ALL, FAMILIES, NEED_CONTROL, V3, family
 from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.jobs import check
 from vidtune.models.encoders import ModelEncoder
@@ -24,6 +24,10 @@ FAULTS = {
     "MissingRotary": ([n for n in ALL if "cogvideox" in n and "sincos" not in n], ("input image_rotary_emb",)),
     "SwappedTimeIds": (["svd_i2v"], ("input added_time_ids",)),
     "ScaledImage": ([name for name in ALL if "_i2v" in name or name == "wan_ti2v_image"], LATENTS),
+    "LateControl": (NEED_CONTROL, (*LATENTS, "input control_latents")),
+    "UnscaledControl": (NEED_CONTROL, (*LATENTS, "input control_latents")),
+    "IgnoredReference": (["easyanimate_control"], ("input control_latents",)),
+    "IgnoredMask": ([name for name in ALL if "inpaint" in name], ("input inpaint_latents",)),
     "WrongUnconditional": (["wan_t2v", "cogvideox_t2v", "svd_i2v"], ("input encoder_hidden_states",)),
     "ImageInEveryStep": ([V3], ("input clip_attention_mask",)),
     "OtherExpert": (["wan_t2v_two_experts"], ("noise range",)),
@@ -53,7 +57,7 @@ def test_check_passes_with_options(jobs, miniature, option):
 @pytest.mark.parametrize(
     ("fault", "miniature"),
     [
-        pytest.param(fault, name, marks=[pytest.mark.exhaustive] * (place > 0))
+        pytest.param(fault, name, marks=[pytest.mark.exhaustive] * (place > 0 or name in NEED_CONTROL))
         for fault in FAULTS
         for place, name in enumerate(FAULTS[fault][0])
     ],

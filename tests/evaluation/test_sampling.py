@@ -30,11 +30,13 @@ def asking(jobs, miniature):
     text = [f"validation.prompts=['{PROMPT}']", f"validation.negative_prompt={NEGATIVE}"] * ("svd" not in miniature)
     from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image"))
     image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * from_image
+    if miniature in miniatures.NEED_CONTROL:
+        image = [f"validation.inputs.control={jobs.clips / '0.mp4'}"]
     return *text, *image, "validation.inference_steps=3", "validation.guidance=2.5", "validation.seed=7"
 
 
 def stock_video(pipe, clip, frames, side):
-    """Nothing here comes from vidtune but the reading of the first frame."""
+    """Nothing here comes from vidtune but the reading of the clip."""
     kind, first = type(pipe).__name__, Image.fromarray(video.read(clip, [0], (side, side))[0])
     arguments = {"num_frames": frames, "height": side, "width": side, "num_inference_steps": 3}
     if kind == "StableVideoDiffusionPipeline":
@@ -46,6 +48,8 @@ def stock_video(pipe, clip, frames, side):
     if "Inpaint" in kind:
         helper = diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint.get_image_to_video_latent
         arguments["video"], arguments["mask_video"] = helper([first], None, frames, first.size)
+    if "Control" in kind:
+        arguments = miniatures.with_control(pipe, arguments, video.read(clip, np.arange(frames) / 8, (side, side)))
     pipe.set_progress_bar_config(disable=True)
     return pipe(**arguments, output_type="np", generator=torch.Generator().manual_seed(7)).frames[0] * 255
 

@@ -163,7 +163,7 @@ class Jobs:
             f"model={miniatures.preset(miniature)}",
             f"model.path={self.folder_of(miniature, wide)}",
             "data=folder",
-            f"data.path={self.clips}",
+            f"data.path={self.controlled() if miniature in miniatures.NEED_CONTROL else self.clips}",
             f"data.size=[{side},{side}]",
             f"data.frames={miniatures.frames(miniature)}",
             "data.fps=8",
@@ -175,6 +175,14 @@ class Jobs:
             f"run.dir={self.folder / f'run{next(self._numbers)}'}",
         ]
         return list({text.partition("=")[0]: text for text in (*usual, *overrides)}.values())
+
+    def controlled(self):
+        """A folder of clips that each have a control video, in its subfolder `control`."""
+        if not (folder := self.clips.with_name("controlled")).exists():
+            for number in range(3):
+                write_clip(folder / f"{number}.mp4", f"clip number {number}", frames=12, seed=number)
+                write_clip(folder / "control" / f"{number}.mp4", None, frames=12, seed=10 + number)
+        return folder
 
     def held_out(self):
         """The override that gives a job a clip to validate on."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import diffusers
 import torch
+from PIL import Image
 
 import vidtune
 from vidtune.loading.random_weights import DescribedParts
@@ -18,11 +19,15 @@ PRESETS = {
     "wan": "wan1_3b",
     "wan_vace": "wan1_3b_vace",
     "cogvideox": "cogvideox5b",
+    "cogvideox_control": "cogvideox5b_fun_control",
     "easyanimate": "easyanimate7b",
+    "easyanimate_control": "easyanimate12b_control",
     "svd": "svd",
     "easyanimate_v3": "easyanimate_v3_512",
 }
 V3 = "easyanimate_v3_inpaint"
+# These skip any clip that has no control video.
+NEED_CONTROL = ["cogvideox_control", "easyanimate_control"]
 
 
 def family(name):
@@ -41,7 +46,16 @@ def frames(name):
 
 def stock_pipeline(name, folder):
     """The pipeline in a folder, loaded as a user of that family loads it."""
-    return (EasyAnimateV3Pipeline if name == V3 else diffusers.DiffusionPipeline).from_pretrained(folder)
+    own = {V3: EasyAnimateV3Pipeline, "easyanimate_control": vidtune.EasyAnimateControlPipeline}
+    return own.get(name, diffusers.DiffusionPipeline).from_pretrained(folder)
+
+
+def with_control(pipe, arguments, frames):
+    """The arguments of a `NEED_CONTROL` pipeline, with a control video made of uint8 `frames` [F, H, W, 3]."""
+    if isinstance(pipe, diffusers.EasyAnimateControlPipeline):
+        return arguments | {"control_video": torch.from_numpy(frames).permute(3, 0, 1, 2)[None] / 255}
+    arguments = {name: value for name, value in arguments.items() if name != "num_frames"}
+    return arguments | {"control_video": [Image.fromarray(frame) for frame in frames]}
 
 
 def save(name, folder, wide=False):

@@ -8,7 +8,7 @@ import transformers
 
 import vidtune
 from harness import dataloader, exhaustive, largest_difference, moved, ready_job, slow, trained_weights
-from miniatures import ALL, FAMILIES
+from miniatures import ALL, FAMILIES, NEED_CONTROL
 from vidtune.config.schema import PrecisionConfig
 from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import automatic_precision
@@ -18,7 +18,9 @@ from vidtune.runs.claim import start_run
 COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1", "run.export=false")
 
 
-@pytest.mark.parametrize("miniature", [name for name in ALL if name not in FAMILIES])
+@pytest.mark.parametrize(
+    "miniature", [*(name for name in ALL if name not in (*FAMILIES, *NEED_CONTROL)), *exhaustive(*NEED_CONTROL)]
+)
 @pytest.mark.slow
 def test_every_other_variant_trains_and_exports(jobs, miniature):
     run = jobs.train(miniature, "precision=bf16", "train.micro_batch=2", "train.condition_dropout=0.5")

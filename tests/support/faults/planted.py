@@ -1,5 +1,6 @@
 """Adapters with one fault each, of the kinds that train with a healthy loss and then sample noise."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -8,8 +9,10 @@ import torch
 
 from vidtune import UserError
 from vidtune.models.cogvideox import CogVideoX
+from vidtune.models.cogvideox_control import CogVideoXFunControl
 from vidtune.models.common import tokenize
 from vidtune.models.easyanimate import EasyAnimate
+from vidtune.models.easyanimate_control import EasyAnimateControl
 from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
@@ -79,6 +82,34 @@ class ScaledImage:
     def encode_condition(self, encoders, clip, noise):
         sample = super().encode_condition(encoders, clip, noise)
         return sample | {"image_latents": sample["image_latents"] * 0.7}
+
+
+class LateControl:
+    """The control video is one frame behind the clip."""
+
+    def encode_condition(self, encoders, clip, noise):
+        control = clip.inputs["control"]
+        inputs = {**clip.inputs, "control": torch.cat([control[:1], control[:-1]])}
+        return super().encode_condition(encoders, dataclasses.replace(clip, inputs=inputs), noise)
+
+
+class UnscaledControl:
+    def encode_condition(self, encoders, clip, noise):
+        sample = super().encode_condition(encoders, clip, noise)
+        return sample | {"control": sample["control"] / self.vae.scaling_factor}
+
+
+class IgnoredReference:
+    def encode_condition(self, encoders, clip, noise):
+        inputs = {"control": clip.inputs["control"]}
+        return super().encode_condition(encoders, dataclasses.replace(clip, inputs=inputs), noise)
+
+
+class IgnoredMask:
+    """Trains on a random mask although the clip has its own."""
+
+    def encode_condition(self, encoders, clip, noise):
+        return super().encode_condition(encoders, dataclasses.replace(clip, inputs={}), noise)
 
 
 class WrongUnconditional:
@@ -157,7 +188,9 @@ _FAMILIES = {
     "wan": Wan,
     "wan_vace": WanVACE,
     "cogvideox": CogVideoX,
+    "cogvideox_control": CogVideoXFunControl,
     "easyanimate": EasyAnimate,
+    "easyanimate_control": EasyAnimateControl,
     "easyanimate_v3": EasyAnimateV3,
     "svd": SVD,
 }
