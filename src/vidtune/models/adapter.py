@@ -121,6 +121,8 @@ class Adapter(ABC):
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
         inputs: What the model is given beside the clip, such as `control`, `mask`, `reference` or `last_frame`. Users
             supply each under its name, and `encode_condition` and `pipeline_inputs` find it in `clip.inputs`.
+        replaced_options: The `model.options` that have no effect on a clip with a certain input, each with that input's
+            name. A user who sets one is told how many clips it misses.
         given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
             `denoiser_inputs` has to put them in place.
         image_to_video: Whether the condition always shows the clip's whole first frame. Still images are then skipped,
@@ -150,6 +152,7 @@ class Adapter(ABC):
     optional_image = False
     metadata_keys: tuple[str, ...] = ()
     inputs: Mapping[str, Input] = {}
+    replaced_options: Mapping[str, str] = {}
     given_frames = 0
     image_to_video = False
 

@@ -44,6 +44,7 @@ class EasyAnimate(Adapter):
         self.inpaints = self.config.in_channels == 2 * self.vae.latent_channels + 1
         if self.inpaints:
             self.inputs = MASK_INPUTS
+            self.replaced_options = {"masks": MASK}
             self.condition_parts = ("vae",)
             self.noisy_condition = self.config.add_noise_in_inpaint_model
         elif masks is not None:

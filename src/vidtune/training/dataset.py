@@ -19,6 +19,7 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.training.cache_exchange import exchange_entries
+from vidtune.training.replaced_options import report_replaced_options
 from vidtune.types import Bucket
 from vidtune.utils import console
 from vidtune.utils.console import printable
@@ -83,6 +84,8 @@ class TrainingDataset:
     def describe(self) -> None:
         """Print the sources and buckets, and refuse data that is plainly unusable, such as videos with no captions."""
         describe_data(self.config, self.sources, self.order, self.choices, "text" in self.encoder.stages)
+        given = [name for name, value in self.config.model.options.items() if value is not None]
+        report_replaced_options(self.encoder.adapter, given, self.sources)
 
     def largest_drawn_bucket(self) -> Bucket:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""

@@ -42,6 +42,7 @@ class EasyAnimateV3(Adapter):
     random_condition = True  # The mask is random, and so is the frame that CLIP sees.
     optional_image = True
     inputs = MASK_INPUTS
+    replaced_options: Mapping[str, str] = {"masks": MASK}
     shard_exports = False  # Upstream's loader reads one file.
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
