@@ -37,6 +37,7 @@ from vidtune.denoiser.experts import (
     trained_adapters,
 )
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
+from vidtune.denoiser.prior import require_base_model
 from vidtune.denoiser.selection import Selection, describe_selection
 from vidtune.distributed.backends import build_optimizer
 from vidtune.distributed.base import Backend
@@ -150,6 +151,7 @@ class TrainingJob:
         self.monitor.start()
 
         self.adapter = adapter = open_base(config.model, self.checkpoint)
+        require_base_model(config, adapter)
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
         if self.precision.quantized:
             quantizer(self.precision.quantized)  # This refuses the job if the quantization library is missing.

@@ -14,6 +14,7 @@ import torch
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
+from vidtune.config.validate_data import prior_share
 from vidtune.denoiser.compile import has_compiler
 from vidtune.distributed.backends import backend_class
 from vidtune.errors import UserError
@@ -287,13 +288,16 @@ class StrategySearch:
         slowdown = 1 + recomputed[memory.checkpointing] / 3
         if memory.chunks > 1:
             slowdown += 0.12
-        compute = flops / flops_per_second * slowdown
+        # A regularization clip takes one more forward pass, for which the other ranks wait.
+        replicas = max(1, self._machine.world_size // config.strategy.context_parallel)
+        base_passes = 1 - (1 - prior_share(config.data)) ** min(replicas, config.train.batch_size)
+        compute = flops / flops_per_second * (slowdown + base_passes / 3)
 
         between_gpus = 0.0
         if backend_class(config).shards_parameters(config):
             # The weights are gathered for each of the two passes, and then the gradients are scattered.
-            between_gpus = 3 * planner.sizes(config).all.total / _PEER_BYTES_PER_SECOND
-        from_host = 2 * layout.host.weights / _HOST_BYTES_PER_SECOND
+            between_gpus = (3 + base_passes) * planner.sizes(config).all.total / _PEER_BYTES_PER_SECOND
+        from_host = (2 + base_passes) * layout.host.weights / _HOST_BYTES_PER_SECOND
         if memory.offload_activations:
             from_host += 0.3 * compute
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import torch
+
 from vidtune.config.schema import Config
 from vidtune.data.cache import stable_hash
 from vidtune.data.order import OrderPosition, SampleSpec
@@ -19,12 +21,13 @@ from vidtune.data.store import Fetched
 from vidtune.data.streams.dataset import Cursors, StreamOrder
 from vidtune.denoiser.batch import MicroBatch, collate, group_by_bucket, noised_sample, padding_sample
 from vidtune.denoiser.expert_schedule import ExpertSchedule
+from vidtune.denoiser.loss_mask import is_masked_out, mask_of, with_white_mask
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.objectives import TimestepSampler
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.training.dataset import TrainingDataset
-from vidtune.types import Tensors
+from vidtune.types import IS_PRIOR, Bucket, Tensors
 from vidtune.utils import randomness
 from vidtune.utils.console import activity
 from vidtune.utils.prefetch import prefetch
@@ -59,6 +62,7 @@ class DataLoader:
         self._adapter = dataset.encoder.adapter
         self._timesteps = timesteps
         self._dist = dist
+        self._is_prior = dataset.sources.is_prior
         self.wait_seconds = 0.0
         self.epoch: int | None = None
         # The latest step that was handed out, and how far the files or this rank's substreams had been read by then.
@@ -68,6 +72,15 @@ class DataLoader:
         # Reading runs ahead of training, so the positions after each step wait here until that step is handed out.
         self._order_positions_ahead = deque[tuple[OrderPosition, int | None]]()
         self._stream_positions_ahead = deque[Cursors]()
+
+    def trial_batch(self, bucket: Bucket | None, size: int) -> MicroBatch:
+        """Return `size` samples of weight 0 that take every path that the run's clips may, for a trial step."""
+        row = padding_sample(self._adapter, self._adapter.objective(), bucket)
+        if self._dataset.has_loss_masks():
+            row = with_white_mask(row)
+        if any(self._is_prior):
+            row[IS_PRIOR] = torch.tensor([True])
+        return MicroBatch([], collate([row] * size, self._dist.device), needs_base_model=any(self._is_prior))
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
@@ -130,7 +143,13 @@ class DataLoader:
         if any_failed:
             messages = self._dist.all_gather(failure and str(failure))
             raise DataUnavailable(next(filter(None, messages))) from failure
-        return micro_batches + [self._micro_batch([]) for _ in range(max(count, 1) - len(micro_batches))]
+        micro_batches += [self._micro_batch([]) for _ in range(max(count, 1) - len(micro_batches))]
+        if any(self._is_prior):
+            # Calling the base model is collective too, so all ranks do it where any has a regularization clip.
+            needed = self._dist.all_reduce_max(*(int(batch.tensors[IS_PRIOR].any()) for batch in micro_batches))
+            for batch, is_needed in zip(micro_batches, needed, strict=True):
+                batch.needs_base_model = bool(is_needed)
+        return micro_batches
 
     def _stream_order_key(self) -> str | None:
         """Return a hash of the settings that a position in a stream depends on, or None if nothing is streamed."""
@@ -196,15 +215,23 @@ class DataLoader:
                 rows.append(self._noised(fetched.spec, sample, level, weight))
         if not rows:
             rows.append(padding_sample(self._adapter, self._timesteps.objective))
+        if any(self._is_prior):
+            flags = [self._is_prior[spec.dataset] for spec in specs] or [False]
+            rows = [row | {IS_PRIOR: torch.tensor([flag])} for row, flag in zip(rows, flags, strict=True)]
         return MicroBatch(specs, collate(rows, self._dist.device), levels)
 
     def _noised(self, spec: SampleSpec, sample: Tensors, level: float, level_weight: float) -> Tensors:
+        mask = mask_of(sample, self._config.loss.mask_floor)
+        if is_masked_out(mask, self._adapter.given_frames):
+            self._dataset.masked_out.add(spec.item.entry.name)
         if spec.dropped:
             sample = self._adapter.unconditional(sample)  # Condition dropout, for classifier-free guidance.
         # With this weight in each sample, the losses of all micro-batches and ranks add up to the batch's mean.
         weight = 1 / self._config.train.batch_size * level_weight
+        if self._is_prior[spec.dataset]:
+            weight *= self._config.loss.prior_weight
         generator = randomness.generator(*spec.key, "noise")
-        return noised_sample(self._adapter, self._timesteps.objective, sample, level, weight, generator)
+        return noised_sample(self._adapter, self._timesteps.objective, sample | mask, level, weight, generator)
 
 
 def split_batch(specs: Sequence[SampleSpec], micro_batch: int, dp_size: int) -> list[StepSpecs]:

@@ -1,5 +1,6 @@
 """The data of a run, joined to one model's encoders and to the cache of their results."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from vidtune.config.schema import Config, DataConfig
 from vidtune.config.text_values import shell_override
-from vidtune.data.buckets import Buckets
+from vidtune.data.buckets import LOSS_MASK, Buckets
 from vidtune.data.cache import Cache, Memo
 from vidtune.data.clip_warnings import CutLog
 from vidtune.data.datasets import DRAWS_SURVEYED, Datasets, describe_data
@@ -48,6 +49,8 @@ class TrainingDataset:
     store: SampleStore  # Returns an encoded sample, from the cache or from the encoders.
     memo: Memo  # Remembers what probing and hashing each file found.
 
+    # The clips that this rank has drawn with a loss mask that was black throughout the window.
+    masked_out: set[str] = field(default_factory=set, init=False)
     _truncations_reported: int = field(default=0, init=False)
     _cuts_reported: bool = field(default=False, init=False)
     # `needs_encoding` leaves its list here for `precompute`, under the step after which the samples come.
@@ -86,6 +89,22 @@ class TrainingDataset:
         describe_data(self.config, self.sources, self.order, self.choices, "text" in self.encoder.stages)
         given = [name for name, value in self.config.model.options.items() if value is not None]
         report_replaced_options(self.encoder.adapter, given, self.sources)
+        if (floor := self.config.loss.mask_floor) and not self._has_any_loss_mask():
+            raise UserError(
+                f"loss.mask_floor={floor:g} has no effect, since none of the first {DRAWS_SURVEYED:,} clips of any "
+                f"dataset has a {LOSS_MASK}. Remove it, or say where the masks are with data.inputs.{LOSS_MASK}=NAME."
+            )
+
+    def has_loss_masks(self) -> bool:
+        """Return whether any of the files that have been probed so far has a loss mask. This reads nothing."""
+        results = (result for dataset in self.sources.map_datasets for result in dataset.probed_so_far())
+        return any(result.item and LOSS_MASK in result.item.inputs for result in results)
+
+    def _has_any_loss_mask(self) -> bool:
+        """Look further than `has_loss_masks`, and into tar shards too."""
+        listed = [itertools.islice(dataset.listing.entries, DRAWS_SURVEYED) for dataset in self.sources.map_datasets]
+        streamed = [itertools.islice(stream.examples(False), DRAWS_SURVEYED) for stream in self.sources.streams]
+        return self.has_loss_masks() or any(LOSS_MASK in clip.inputs for clip in itertools.chain(*listed, *streamed))
 
     def largest_drawn_bucket(self) -> Bucket:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""
@@ -143,6 +162,11 @@ class TrainingDataset:
         if reasons:
             name, reason = next(iter(reasons.items()))
             console.warn(printable(f"{len(reasons)} clips were skipped, such as {name}: {reason}."))
+        if masked_out := sorted(set().union(*self.dist.all_gather(self.masked_out.copy()))):
+            console.warn(
+                f"{len(masked_out)} clips taught nothing in some windows, where their {LOSS_MASK} was all black, such "
+                f"as {printable(masked_out[0])}. White is the part that trains."
+            )
 
         if absent := self._sum_over_replicas(sum(stream.absent for stream in self.sources.streams)):
             console.say(f"Data: {absent} of the rows read had never been downloaded.")

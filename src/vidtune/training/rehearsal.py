@@ -13,7 +13,6 @@ from vidtune.checkpoint.format import BaseModel, Checkpoint
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.optimizers import OPTIMIZERS
-from vidtune.denoiser.batch import MicroBatch, collate, padding_sample
 from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
@@ -49,8 +48,7 @@ def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False
     size = min(samples_per_rank, train.micro_batch) if bucket else 1
     count = min(samples_per_rank, 2) if accumulate else 1
     activity.note(f"rehearsing a step on {size} × bucket {bucket or adapter.geometry().smallest()} (F×H×W)")
-    sample = padding_sample(adapter, adapter.objective(), bucket)
-    micro_batches = [MicroBatch([], collate([sample] * size, trainer.dist.device)) for _ in range(count)]
+    micro_batches = [trainer.dataloader.trial_batch(bucket, size) for _ in range(count)]
 
     experts: list[str | None] = [*trainer.experts.components] if trainer.experts else [None]
     loss_scale = backend.loss_scale()

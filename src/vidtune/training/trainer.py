@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from vidtune.config.schema import Config
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.expert_schedule import ExpertSchedule
 from vidtune.denoiser.loss_forward import loss_and_terms
+from vidtune.denoiser.prior import set_prior_targets
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.experts import ExpertsBackend
@@ -29,7 +31,7 @@ from vidtune.training.ema import EMA
 from vidtune.training.guards import Guards
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.user_code import UserCode
-from vidtune.types import Tensors
+from vidtune.types import IS_PRIOR, Tensors
 from vidtune.utils import randomness
 from vidtune.utils.console import activity
 from vidtune.utils.signals import Interrupted, catching_signals
@@ -132,6 +134,10 @@ class Trainer:
         self.backend.set_lr(lr_scale)
         rates = {"lr": self.config.optim.lr * lr_scale, **self.backend.lr_metrics()}
 
+        if any(batch.needs_base_model for batch in micro_batches):
+            activity.note("running the base model on the regularization clips")
+            self.backend.evaluate(functools.partial(self._set_prior_targets, micro_batches))
+
         terms = []  # Each micro-batch's loss, and any named terms of it.
         for batch in micro_batches:
             if batch.specs:
@@ -164,8 +170,12 @@ class Trainer:
         `distributed/parallelize.py`.
         """
         if self.config.loss.name != "default":
-            return loss_and_terms(model, batch, self.step)
-        return {"loss": batch.loss(model, self.adapter, self.dist.device, self.backend.precision.compute)}
+            terms = loss_and_terms(model, batch, self.step)
+        else:
+            terms = batch.terms(model, self.adapter, self.dist.device, self.backend.precision.compute)
+        if IS_PRIOR in batch.tensors:
+            terms["prior_clips"] = terms["loss"].new_full((), int(batch.tensors[IS_PRIOR].sum()))
+        return terms
 
     def save_validate_or_stop(self, signals: list[int]) -> None:
         """Do whatever is due after the current step. `signals` holds the stop signals that this rank has received.
@@ -272,6 +282,11 @@ class Trainer:
         self._stop_if_signalled(signals)  # A signal that arrived since still stops the job before its export.
         for callback in self.callbacks:
             callback.on_train_end(self.step)
+
+    def _set_prior_targets(self, micro_batches: list[MicroBatch], model: nn.Module) -> None:
+        if isinstance(self.backend, ExpertsBackend):
+            model = model.get_submodule(self.backend.active)
+        set_prior_targets(model, micro_batches, self.adapter, self.dist.device, self.backend.precision.compute)
 
     def _call_on_save(self, folder: Path) -> None:
         """Hand the checkpoint to the callbacks that ask for it. Only for those does training wait for the write."""
