@@ -78,7 +78,7 @@ def test_only_comfyuis_format_holds_differences_lokr_and_loha(convert, kind):
     adapter = miniature()
     tensors, expected = kind(weights_of(adapter.parts))
     folder, _ = convert(tensors, adapter, "comfyui")
-    merged = MergedLoraParts(adapter.parts, [LoraEntry(str(folder))], "transformer", [])
+    merged = MergedLoraParts(adapter.parts, [LoraEntry(str(folder))], ["transformer"], [])
     assert largest_difference(weights_of(merged), expected) < 1e-6
     keys = load_file(folder / "comfyui_lora.safetensors")
     assert all(key.startswith("diffusion_model.") and not key.endswith(("alpha", "diff_m")) for key in keys)

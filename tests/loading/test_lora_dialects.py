@@ -46,7 +46,7 @@ def weights_of(parts, component="transformer"):
 
 def merged(*entries, base=None, denoiser="transformer"):
     entries = [entry if isinstance(entry, LoraEntry) else LoraEntry(str(entry)) for entry in entries]
-    return MergedLoraParts(base or miniature(), entries, denoiser, ["transformer", "transformer_2"])
+    return MergedLoraParts(base or miniature(), entries, [denoiser], ["transformer", "transformer_2"])
 
 
 def assert_weights(parts, expected, component="transformer"):

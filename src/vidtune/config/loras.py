@@ -18,7 +18,7 @@ class LoraEntry:
         path: Its file or folder.
         strength: The factor on its whole effect. At 1, it is as strong as it was in training.
         alpha: The alpha of the layers for which it records none.
-        component: The denoiser that it is for. None stands for the one that trains.
+        component: The denoiser that it is for. None stands for the one that the file names, or else those that train.
     """
 
     path: str

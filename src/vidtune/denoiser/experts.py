@@ -18,7 +18,7 @@ from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.precision import Precision
 from vidtune.denoiser.selection import Selection, resolve_selection
 from vidtune.errors import UserError
-from vidtune.loading.parts import LazyWeights
+from vidtune.loading.parts import LazyWeights, Weights
 from vidtune.models.adapter import Adapter
 
 Value = TypeVar("Value")
@@ -79,6 +79,23 @@ def expert_selection(selection: Selection, component: str) -> Selection:
     )
 
 
+def selections_by_denoiser(adapter: Adapter, selection: Selection) -> dict[str, Selection]:
+    """Return what each denoiser that trains has of a run's selection. Without experts, the one denoiser has it all."""
+    experts = adapter.experts().values()
+    return {own.denoiser: expert_selection(selection, own.denoiser) for own in experts} or {adapter.denoiser: selection}
+
+
+def base_weights(adapter: Adapter) -> Weights:
+    """Open the pretrained weights of all that trains, under the names that the run's checkpoints use."""
+    parts = adapter.parts
+    weights = {
+        own.denoiser: parts.weights(own.denoiser, parts.empty(own.denoiser)) for own in trained_adapters(adapter)
+    }
+    if not adapter.experts():
+        return weights[adapter.denoiser]
+    return join_selections({component: Selection([], initial=own) for component, own in weights.items()}).initial
+
+
 def join_selections(selections: Mapping[str, Selection]) -> Selection:
     """Put the experts' selections, by component, together into the run's. This is the inverse of `expert_selection`."""
     joined = Selection([], _join_loras({component: own.lora for component, own in selections.items() if own.lora}))
@@ -108,7 +125,8 @@ def resolve_run_selection(
     selections = {}
     for own in trained_adapters(adapter):
         component = own.denoiser
-        selections[component] = resolve_selection(config, own, model[component], expert_lora(resumed, component))
+        lora = expert_lora(resumed, component)
+        selections[component] = resolve_selection(config, own, model[component], lora, with_other_expert=True)
     return join_selections(selections)
 
 

@@ -17,8 +17,10 @@ from vidtune.config.schema import Config, SelectConfig
 from vidtune.denoiser.existing_lora import as_peft, layer_of, why_not_peft, without_zero_differences
 from vidtune.denoiser.lora import Lora, target_of
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.expert_files import expert_name, has_experts, named_expert, pair_in, pair_of
 from vidtune.loading.loras import LoraFile
 from vidtune.loading.loras.keys import TEXT_ENCODER
+from vidtune.loading.loras.pairs import require_expert
 from vidtune.models.adapter import Adapter
 from vidtune.utils import console
 
@@ -55,19 +57,31 @@ class Selection:
 
 
 def resolve_selection(
-    config: SelectConfig, adapter: Adapter, model: nn.Module, resumed: Lora | None = None
+    config: SelectConfig,
+    adapter: Adapter,
+    model: nn.Module,
+    resumed: Lora | None = None,
+    with_other_expert: bool = False,
 ) -> Selection:
     """Apply the `select` settings to the denoiser, which may be on the meta device and is not changed.
 
     A pattern or an exclusion that has no effect raises a `UserError`, since it is most likely a mistake.
 
     `resumed` is the LoRA of the checkpoint that the job resumes from. It takes the place of `select.init`, so that a
-    run goes on as it began even if that file has been replaced since.
+    run goes on as it began even if that file has been replaced since. `with_other_expert` says that the denoiser is one
+    of two that train in this run, so that `select.init` has to hold a LoRA for each.
     """
     parameter_names = [name for name, _ in model.named_parameters()]
     matcher = _NameMatcher(parameter_names, config.exclude, adapter.inert())
     if config.mode == "lora":
-        selection = _select_lora(config, adapter, model, matcher, resumed)
+        continued = None
+        if config.init is not None:
+            continued = (
+                Selection([], resumed)
+                if resumed
+                else _continue_lora(config, adapter, model, matcher, with_other_expert)
+            )
+        selection = _select_lora(config, adapter, model, matcher, continued)
     else:
         selection = _select_parameters(config, adapter, matcher)
     matcher.require_exclusions_used()
@@ -93,14 +107,13 @@ def _select_parameters(config: SelectConfig, adapter: Adapter, matcher: "_NameMa
 
 
 def _select_lora(
-    config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher", resumed: Lora | None
+    config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher", continued: Selection | None
 ) -> Selection:
-    """Select a LoRA, new or read from `select.init`, and the parameters that `select.modules` trains beside it."""
+    """Select a LoRA, new or `continued`, and the parameters that `select.modules` trains beside it."""
     full_rules = parse_rules("select.modules", config.modules)
     full_rates = matcher.match("select.modules", full_rules, matcher.parameter_names, "parameter")
 
-    if config.init is not None:
-        continued = Selection([], resumed) if resumed else _continue_lora(config, adapter, model, matcher)
+    if continued:
         return dataclasses.replace(continued, parameters=list(full_rates), rates=full_rates)
 
     layer_names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
@@ -115,11 +128,20 @@ def _select_lora(
     return Selection(list(full_rates), lora, lora_rates | full_rates)
 
 
-def _continue_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher") -> Selection:
+def _continue_lora(
+    config: SelectConfig, adapter: Adapter, model: nn.Module, matcher: "_NameMatcher", with_other_expert: bool
+) -> Selection:
     """Select the LoRA in `select.init`, with its own layers, ranks and alphas, and its tensors to start from."""
     source = f"select.init={config.init}"
     denoiser = adapter.denoiser
-    file = _open_init(config, adapter, model)
+    path = Path(str(config.init))
+    pair = {}
+    if has_experts(adapter.parts.names):
+        # One file of a pair stands for both, since a run's loras/ holds the pairs of many steps.
+        pair = pair_in(path) or (pair_of(path) if with_other_expert else {})
+    file = _open_init(pair.get(denoiser, path), config, adapter, model)
+    if pair:
+        require_expert(file, denoiser)
     file.require_components(adapter.parts.names)
     way_out = "Give it in model.loras instead, which merges all of it into the base model, and train a new LoRA on top."
     if TEXT_ENCODER in file.components:
@@ -138,16 +160,39 @@ def _continue_lora(config: SelectConfig, adapter: Adapter, model: nn.Module, mat
         raise UserError(f"{source} {reason}, so it cannot be continued.\n{way_out}")
     lora, initial = as_peft(updates, lambda: adapter.parts.weights(denoiser, adapter.parts.empty(denoiser)))
 
-    notes = [f"Continuing {config.init}, which has {lora.describe()}.", *file.notes]
-    for other in file.components:
-        if other != denoiser:
-            notes.append(f"Its layers for {other} are not used. Continue them in a run that trains that expert.")
+    notes = [f"Continuing {file.path}, which has {lora.describe()}.", *file.notes]
+    if has_experts(adapter.parts.names) and not pair:
+        notes += _notes_on_expert(file, denoiser, with_other_expert)
     return Selection([], dataclasses.replace(lora, dropout=config.dropout), initial=initial, notes=notes)
 
 
-def _open_init(config: SelectConfig, adapter: Adapter, model: nn.Module) -> LoraFile:
+def _notes_on_expert(file: LoraFile, denoiser: str, with_other_expert: bool) -> list[str]:
+    """Say how a lone file is used in a model with two experts. Refuse one expert's file for a run of both."""
+    if file.names_experts:
+        unused = [] if with_other_expert else [other for other in file.components if other != denoiser]
+        return [
+            f"Its layers for {name} are not used. Continue them in a run that trains that expert." for name in unused
+        ]
+    meant_for = file.recorded_expert or named_expert(file.path)
+    if meant_for is None:
+        return ["It does not say which expert it is for, so both start from it."] if with_other_expert else []
+    if with_other_expert:
+        raise UserError(
+            f"select.init={file.path} is for the {expert_name(meant_for)} expert only, and this run trains both.\n"
+            "Give a folder that holds only the two files, with high_noise and low_noise in their names. To continue "
+            f"this one alone, use model.options.expert={expert_name(meant_for)}."
+        )
+    if meant_for == denoiser:
+        return []
+    return [
+        f"Warning: it is for the {expert_name(meant_for)} expert, and this run trains the {expert_name(denoiser)} one. "
+        "model.options.expert chooses which."
+    ]
+
+
+def _open_init(path: Path, config: SelectConfig, adapter: Adapter, model: nn.Module) -> LoraFile:
     """Open `select.init`. vidtune has no key tables for an outside family, so its pipeline may translate the file."""
-    open_file = functools.partial(LoraFile, Path(str(config.init)), adapter.denoiser, config.alpha, "select.alpha")
+    open_file = functools.partial(LoraFile, path, adapter.denoiser, config.alpha, "select.alpha")
     convert = getattr(adapter.pipeline_class(), "lora_state_dict", None)
     if convert is None or type(adapter).__module__.startswith("vidtune."):
         return open_file()

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.evaluation.pipeline import StopPipeline, forward_to, stub_model
 from vidtune.models.adapter import Adapter, Encoders
 from vidtune.models.encoders import ModelEncoder
@@ -314,12 +315,13 @@ def _difference(ours: Any, stock: Any) -> float:
 
 
 def _distance_outside_bounds(oracle: _Oracle) -> float:
-    """Return how far the pipeline calls the trained expert outside its noise levels, or another expert inside them."""
-    low, high = oracle.objective.bounds
+    """Return how far the pipeline calls a trained expert outside its noise levels, or another expert inside them."""
     distances = []
-    for call in oracle.calls:
-        margin = min(call.level - low, high - call.level)  # This is positive inside the bounds.
-        distances.append(-margin if call.denoiser == oracle.adapter.denoiser else margin)
+    for trained in trained_adapters(oracle.adapter):
+        low, high = trained.objective().bounds
+        for call in oracle.calls:
+            margin = min(call.level - low, high - call.level)  # This is positive inside the bounds.
+            distances.append(-margin if call.denoiser == trained.denoiser else margin)
     return max(0.0, *distances)
 
 

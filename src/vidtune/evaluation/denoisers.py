@@ -12,6 +12,7 @@ from vidtune.config.schema import Config
 from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.attention import Kernel
 from vidtune.denoiser.build import MetaDenoiser
+from vidtune.denoiser.experts import selections_by_denoiser, trained_adapters
 from vidtune.denoiser.lora import adapter_parameters
 from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
@@ -22,6 +23,7 @@ from vidtune.distributed.parallelize import parallelize
 from vidtune.evaluation import frozen_experts
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.memory.block_swap import load_blocks_on_demand
+from vidtune.memory.idle_experts import IdleExperts
 from vidtune.models.adapter import Adapter
 from vidtune.utils import console
 from vidtune.utils.host_memory import free_memory
@@ -32,7 +34,8 @@ class DenoiserLoader:
 
     Sharded weights stay on the GPUs, those of a second expert too. Without sharding, a second expert runs with block
     swap, as in validation, and so does a denoiser that does not fit the GPU. If the host has no room for such a model
-    either, each block is read from disk when it is called.
+    either, each block is read from disk when it is called. Experts that trained together are loaded alike, and take
+    turns on the GPU if it has room for only one.
 
     Args:
         config: The job's config, with its strategy settled.
@@ -42,6 +45,7 @@ class DenoiserLoader:
         kernel: The attention kernel.
         videos: The number of videos that all ranks sample together.
         fits: Whether the denoiser fits the GPU.
+        experts_fit: Whether all the experts that trained fit it at once.
 
     Attributes:
         is_collective: Whether a forward pass needs other ranks.
@@ -56,6 +60,7 @@ class DenoiserLoader:
         kernel: Kernel,
         videos: int,
         fits: bool,
+        experts_fit: bool = True,
     ) -> None:
         self._config = config
         self._adapter = adapter
@@ -64,11 +69,14 @@ class DenoiserLoader:
         self._kernel = kernel
         self._videos = videos
         self._fits = fits
+        self._experts_fit = experts_fit
+        self._trained = {own.denoiser: own for own in trained_adapters(adapter)}
         self._context = ContextParallel(adapter, dist) if dist.cp_size > 1 else None
         self._keeps_model = False
         self._in_use: SyncedForward | None = None
-        # The denoiser that was loaded last and the names of its trained tensors, if `use` can overwrite those.
-        self._writable: tuple[MetaDenoiser, list[str]] | None = None
+        # Each denoiser that was loaded last and the names of its trained tensors, if `use` can overwrite those.
+        self._writable: dict[str, tuple[MetaDenoiser, list[str]]] = {}
+        self._idle: IdleExperts | None = None
         self._is_sharded = backend_class(config).shards_parameters(config)
         self.is_collective = dist.world_size > 1 and (self._is_sharded or dist.cp_size > 1)
         create_backend(config, dist, precision)  # This refuses a strategy that does not suit the number of ranks.
@@ -90,38 +98,69 @@ class DenoiserLoader:
     def release(self) -> None:
         """Free the model that `use` has kept."""
         self._keeps_model = False
-        self._in_use = self._writable = None
+        self._in_use = self._idle = None
+        self._writable = {}
         free_memory()
 
     def load(self, selection: Selection) -> SyncedForward:
         """Load the adapter's denoiser with the weights in `selection`, and any other expert. All ranks must call it."""
         adapter, dist = self._adapter, self._dist
-        others = [name for name in adapter.denoisers() if name != adapter.denoiser]
-        swapped = [] if self._is_sharded else [*others]
-        if not self._fits and not self._config.memory.stream_frozen:
-            swapped.append(adapter.denoiser)
+        swapped, take_turns = self._placement()
         from_disk = bool(swapped) and not self._host_has_room(swapped)
-        if adapter.denoiser in swapped:
-            unquantized = ", and is not quantized" if self._precision.quantized else ""
-            console.say(f"{adapter.denoiser} does not fit the GPU, so it runs a block at a time{unquantized}.")
+        for name in self._trained:
+            if name in swapped:
+                unquantized = ", and is not quantized" if self._precision.quantized else ""
+                console.say(f"{name} does not fit the GPU, so it runs a block at a time{unquantized}.")
         if from_disk:
             console.warn(
                 f"the host has no room for {' and '.join(swapped)}, so each denoising step reads from disk, which is "
                 "slow. Give the job more memory."
             )
 
-        model = self._load(adapter.denoiser, selection, adapter.denoiser in swapped, from_disk)
-        experts = {name: self._load(name, Selection([]), name in swapped, from_disk) for name in others}
+        frozen = {name: Selection([]) for name in frozen_experts.frozen_denoisers(adapter)}
+        idle = IdleExperts(dist.device) if take_turns else None
+        models = {}
+        for name, own in (selections_by_denoiser(adapter, selection) | frozen).items():
+            if idle:
+                idle.make_room()
+            models[name] = self._load(name, own, name in swapped, from_disk)
+            if idle:
+                idle.add(models[name])
+        self._idle = idle if self._keeps_model else None
         # Only sharded weights make a rank run forward passes for the sake of other ranks' videos.
         in_step = dist if self._is_sharded else DistContext(dist.device)
-        return SyncedForward(model, adapter, in_step, self._precision.compute, experts)
+        return SyncedForward(models.pop(adapter.denoiser), adapter, in_step, self._precision.compute, models)
+
+    def _placement(self) -> tuple[list[str], bool]:
+        """Return the denoisers that need block swap, and whether the trained experts take turns on the GPU."""
+        memory, trained = self._config.memory, list(self._trained)
+        if self._is_sharded:
+            return [], False
+        swapped = frozen_experts.frozen_denoisers(self._adapter)
+        if memory.stream_frozen:
+            return swapped, False
+        if not self._fits:
+            return swapped + trained, False
+        if len(trained) == 1 or (self._experts_fit and not memory.offload_idle_expert):
+            return swapped, False
+        if not self._host_has_room(trained[1:]):
+            return swapped + ([] if self._experts_fit else trained[1:]), False
+        return swapped, not self._has_no_work
+
+    @property
+    def _has_no_work(self) -> bool:
+        """Whether this rank has no video and holds no shard, and so never calls a model."""
+        return self._dist.dp_rank >= self._videos and not self._is_sharded
+
+    def _overwrite(self, selection: Selection) -> bool:
+        """Give the loaded denoisers the values in `selection`, and return False if they cannot hold them."""
+        if self._writable.keys() != self._trained.keys() or adds_layers(self._adapter):
+            return False
+        selections = selections_by_denoiser(self._adapter, selection)
+        return all(self._overwrite_denoiser(*self._writable[name], own) for name, own in selections.items())
 
     @torch.no_grad()
-    def _overwrite(self, selection: Selection) -> bool:
-        """Give the loaded denoiser the values in `selection`, and return False if it cannot hold them."""
-        if not self._writable or adds_layers(self._adapter):
-            return False
-        meta, names = self._writable
+    def _overwrite_denoiser(self, meta: MetaDenoiser, names: list[str], selection: Selection) -> bool:
         loaded = meta.selection
         has_same_layers = (selection.parameters, selection.lora) == (loaded.parameters, loaded.lora)
         # The values that training began with are the base model, but a DoRA's are so only to rounding.
@@ -129,6 +168,8 @@ class DenoiserLoader:
         if not (has_same_layers or is_base):
             return False
         meta.selection = dataclasses.replace(loaded, initial=selection.initial)
+        if self._idle:
+            self._idle.bring(meta.model)
         for module in meta.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # The outermost unit stays gathered after a forward pass.
@@ -154,7 +195,7 @@ class DenoiserLoader:
         if not selection.lora:
             # Nothing is updated here, so weights that trained need no more precision than the rest.
             precision = dataclasses.replace(precision, trainable=precision.frozen)
-        adapter = copy.copy(self._adapter)
+        adapter = copy.copy(self._trained.get(name, self._adapter))
         adapter.denoiser = name
         meta = MetaDenoiser.create(adapter, selection, precision)
         trained = [key for key, parameter in meta.model.named_parameters() if parameter.requires_grad]
@@ -168,12 +209,11 @@ class DenoiserLoader:
                 parameter.requires_grad_(True)
         parallelize(meta, config, dist.device, self._kernel, self._context, dict.fromkeys(meta.blocks, "none"))
 
-        is_idle = dist.dp_rank >= self._videos and not self._is_sharded
-        if self._keeps_model and name == self._adapter.denoiser:
-            packed = selection.parameters and (precision.quantized or config.memory.stream_frozen)
-            self._writable = None if packed or (swapped and from_disk) else (meta, [] if is_idle else trained)
-        if is_idle:
-            return meta.model  # This rank has no video and holds no shard, so it never calls the model.
+        packed = selection.parameters and (precision.quantized or config.memory.stream_frozen)
+        if self._keeps_model and name in self._trained and not packed and not (swapped and from_disk):
+            self._writable[name] = (meta, [] if self._has_no_work else trained)
+        if self._has_no_work:
+            return meta.model
         if swapped and from_disk:
             load_blocks_on_demand(meta.model, meta.blocks, meta.value, dist.device)
         else:

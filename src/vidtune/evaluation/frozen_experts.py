@@ -6,6 +6,7 @@ from torch import nn
 
 from vidtune.config.schema import Config
 from vidtune.denoiser.build import open_block_swapped, open_on_demand
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.precision import apply_autocast
 from vidtune.distributed.context import DistContext
 from vidtune.models.adapter import Adapter
@@ -50,9 +51,15 @@ class FrozenExperts:
         return self._models[name]
 
 
+def frozen_denoisers(adapter: Adapter) -> list[str]:
+    """List the pipeline's denoisers that do not train."""
+    trained = [own.denoiser for own in trained_adapters(adapter)]
+    return [name for name in adapter.denoisers() if name not in trained]
+
+
 def host_bytes(adapter: Adapter, compute: torch.dtype) -> int:
-    """Return the size of one copy of the adapter's frozen experts, which is 0 for a model with one denoiser."""
-    return compute.itemsize * sum(adapter.parts.size(name) for name in adapter.denoisers() if name != adapter.denoiser)
+    """Return the size of one copy of the adapter's frozen experts, which is 0 if every denoiser trains."""
+    return compute.itemsize * sum(map(adapter.parts.size, frozen_denoisers(adapter)))
 
 
 def ranks_that_sample(config: Config, videos: int, local_world_size: int) -> int:

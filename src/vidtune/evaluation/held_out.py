@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vidtune.config.redaction import storable
@@ -14,6 +15,7 @@ from vidtune.data.items import DatasetItem
 from vidtune.data.order import SampleSpec
 from vidtune.data.store import SampleStore
 from vidtune.denoiser.batch import MicroBatch, noised_sample
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.synced_forward import SyncedForward
@@ -40,7 +42,7 @@ class HeldOutLoss:
     """Measures the loss of each held-out clip at each of a fixed set of noise levels.
 
     It ignores the run's seed, batch size, dropout and `objective.*` settings, so that runs which differ in them can be
-    compared.
+    compared. If several experts train, each level goes to the one that the pipeline uses there.
     """
 
     adapter: Adapter
@@ -50,27 +52,49 @@ class HeldOutLoss:
 
     def measure(self, step: int, model: SyncedForward) -> HeldOutRecord:
         """Measure this rank's clips, and return the losses of all ranks' clips."""
-        own = {}
-        for index, (item, sample) in self.clips.items():
-            losses = [self._loss(model, item, sample, level) for level in self.levels]
-            own[index] = ClipLoss(item.digest[:_ID_LENGTH], item.entry.name, losses)
-        model.finish()
+        losses: dict[int, dict[float, float | None]] = {index: {} for index in self.clips}
+        # An expert takes all the clips in one turn, since a change of expert may move both between host and device.
+        for denoiser, levels in self._levels_by_denoiser().items():
+            for index, (item, sample) in self.clips.items():
+                losses[index] |= {level: self._loss(model, denoiser, item, sample, level) for level in levels}
+            model.finish()
+        own = {
+            index: ClipLoss(item.digest[:_ID_LENGTH], item.entry.name, [losses[index][level] for level in self.levels])
+            for index, (item, _) in self.clips.items()
+        }
         by_index = model.dist.all_gather_dict(own)
-        return HeldOutRecord(step, self.levels, [by_index[index] for index in sorted(by_index)])
+        experts = tuple(map(self._expert_at, self.levels)) if self.adapter.experts() else ()
+        return HeldOutRecord(step, self.levels, [by_index[index] for index in sorted(by_index)], experts)
 
     def rehearse(self, model: SyncedForward) -> None:
-        """Measure only the largest clip, at one level, which takes as much memory as `measure` does."""
-        if self.clips:
-            item, sample = max(self.clips.values(), key=lambda clip: math.prod(clip[0].bucket))
-            self._loss(model, item, sample, self.levels[0])
-        model.finish()
+        """Measure only the largest clip, at one level for each expert, which takes as much memory as `measure` does."""
+        for denoiser, levels in self._levels_by_denoiser().items():
+            if self.clips:
+                item, sample = max(self.clips.values(), key=lambda clip: math.prod(clip[0].bucket))
+                self._loss(model, denoiser, item, sample, levels[0])
+            model.finish()
 
-    def _loss(self, model: SyncedForward, item: DatasetItem, sample: Tensors, level: float) -> float | None:
+    def _expert_at(self, level: float) -> str:
+        """Name the expert whose range holds a level. As in the pipeline, the boundary belongs to the noisier one."""
+        lowest = {name: expert.objective().bounds[0] for name, expert in self.adapter.experts().items()}
+        return max((name for name in lowest if lowest[name] <= level), key=lowest.__getitem__)
+
+    def _levels_by_denoiser(self) -> dict[str, list[float]]:
+        experts = self.adapter.experts()
+        by_denoiser: dict[str, list[float]] = {}
+        for level in self.levels:
+            adapter = experts[self._expert_at(level)] if experts else self.adapter
+            by_denoiser.setdefault(adapter.denoiser, []).append(level)
+        return by_denoiser
+
+    def _loss(
+        self, model: SyncedForward, denoiser: str, item: DatasetItem, sample: Tensors, level: float
+    ) -> float | None:
         # Clips go one at a time, so that not even rounding depends on how the work is batched or shared among ranks.
         generator = randomness.generator("held-out noise", item.digest[:_ID_LENGTH], level)
         batch = MicroBatch([], noised_sample(self.adapter, self.objective, sample, level, 1.0, generator))
         loss_of = functools.partial(batch.loss, adapter=self.adapter, device=model.dist.device, dtype=model.compute)
-        loss = float(model.call(loss_of))
+        loss = float(model.call(loss_of, denoiser))
         return loss if math.isfinite(loss) else None
 
 
@@ -87,14 +111,14 @@ def prepare_held_out_loss(
     clips = encode_held_out_clips(config, adapter, dist, sources.held_out(settings.clips), store, memo)
     if count := sum(dist.all_gather_replicas(len(clips))):
         schedule = describe_schedule(settings.every_steps)
-        console.say(f"Held-out loss: {count} clips at {settings.levels} levels, {schedule}")
+        each = " for each expert" if adapter.experts() else ""
+        console.say(f"Held-out loss: {count} clips at {settings.levels} levels{each}, {schedule}")
         if count < FEW_CLIPS and config.checkpoint.keep_best:
             console.say(
                 f"With fewer than {FEW_CLIPS} held-out clips, the checkpoint that checkpoint.keep_best keeps may be "
                 "the best by chance."
             )
-        objective = adapter.objective()
-        return HeldOutLoss(adapter, objective, clips, noise_levels(objective, settings.levels))
+        return HeldOutLoss(adapter, adapter.objective(), clips, noise_levels(adapter, settings.levels))
     if path := config.data.holdout_path:
         command = f"vidtune data {shell_override('data.path', path)}"
         raise UserError(f"data.holdout_path={path} has no usable clip. `{command}` says why.")
@@ -106,10 +130,19 @@ def prepare_held_out_loss(
     return None
 
 
-def noise_levels(objective: Objective, count: int) -> list[float]:
-    """Return the midpoints of `count` equal parts of the objective's range."""
-    low, high = objective.bounds
-    return [round(low + (high - low) * (part + 0.5) / count, 6) for part in range(count)]
+def noise_levels(adapter: Adapter, count: int) -> list[float]:
+    """Return the midpoints of `count` equal parts of the range of each denoiser that trains."""
+    return levels_at(adapter, [(part + 0.5) / count for part in range(count)])
+
+
+def levels_at(adapter: Adapter, shares: Sequence[float]) -> list[float]:
+    """Return the noise levels that lie at these shares of the range of each denoiser that trains, in rising order.
+
+    So an expert gets the levels that it would in a run of its own. Levels that were spread evenly over the whole range
+    could miss Wan 2.2's high-noise expert, which has an eighth of it or less.
+    """
+    ranges = sorted(own.objective().bounds for own in trained_adapters(adapter))
+    return [round(low + (high - low) * share, 6) for low, high in ranges for share in shares]
 
 
 def require_same_held_out_clips(run: Run, config: Config, sources: Datasets, dist: DistContext) -> None:

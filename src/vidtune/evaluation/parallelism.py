@@ -8,6 +8,7 @@ import torch
 
 from vidtune.config.ranges import MAX_CONTEXT_PARALLEL
 from vidtune.config.schema import Config, StrategyConfig
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.precision import PACKED_BYTES, Precision
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
@@ -25,11 +26,13 @@ class Parallelism(NamedTuple):
         strategy: The strategy, with its backend and its `context_parallel` settled.
         fits: Whether the denoiser's weights, or a rank's shard of them, fit where the strategy puts them.
         explanation: The lines that tell the user what was chosen, and why. A single process needs none.
+        experts_fit: Whether all the experts that a run trained fit there at once.
     """
 
     strategy: StrategyConfig
     fits: bool
     explanation: list[str]
+    experts_fit: bool
 
 
 def room_for_weights(dist: DistContext) -> float:
@@ -69,8 +72,9 @@ def choose_parallelism(
 
     bytes_per_weight = PACKED_BYTES.get(str(precision.quantized), precision.frozen.itemsize)
     size = adapter.parts.size(adapter.denoiser) * bytes_per_weight
+    trained_size = sum(adapter.parts.size(own.denoiser) for own in trained_adapters(adapter)) * bytes_per_weight
     shards = strategy.shards or dist.local_world_size
-    shard_size = (size + frozen_experts.host_bytes(adapter, precision.frozen)) / shards
+    shard_size = (trained_size + frozen_experts.host_bytes(adapter, precision.frozen)) / shards
     why = "the strategy asks for that"
     if strategy.backend == "auto":
         shard, why = _should_shard(config, precision, shards, context_parallel, fits=size <= room)
@@ -86,7 +90,9 @@ def choose_parallelism(
         f"Videos: {_describe_groups(ranks, context_parallel, len(tokens))}, because {reason}",
         f"Weights: {weights}, because {why}.",
     ]
-    return Parallelism(strategy, strategy.backend == "fsdp" or size <= room, explanation if ranks > 1 else [])
+    is_sharded = strategy.backend == "fsdp"
+    fits, experts_fit = (is_sharded or needed <= room for needed in (size, trained_size))
+    return Parallelism(strategy, fits, explanation if ranks > 1 else [], experts_fit)
 
 
 def _largest_group(adapter: Adapter, ranks: int, tokens: int) -> tuple[int, str]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import nn
 
 from vidtune.denoiser.batch import MicroBatch, padding_sample
+from vidtune.denoiser.experts import Experts
 from vidtune.distributed.context import DistContext
 from vidtune.models.adapter import Adapter
 
@@ -40,6 +41,14 @@ class SyncedForward:
     compute: torch.dtype
     experts: Mapping[str, nn.Module] = field(default_factory=dict)
     inside: bool = False
+
+    @classmethod
+    def of(cls, trained: nn.Module, adapter: Adapter, dist: DistContext, compute: torch.dtype) -> Self:
+        """Wrap what a backend trains, which is one denoiser or all the experts."""
+        if not isinstance(trained, Experts):
+            return cls(trained, adapter, dist, compute)
+        others = {name: model for name, model in trained.items() if name != adapter.denoiser}
+        return cls(trained[adapter.denoiser], adapter, dist, compute, others)
 
     @property
     def models(self) -> dict[str, nn.Module]:

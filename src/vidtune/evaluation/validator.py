@@ -82,8 +82,7 @@ class Validator:
         if self.held_out_loss and self.loss_due(step):
             held_out = self._evaluate(backend, functools.partial(self.held_out_loss.measure, step))
             result.metrics = held_out.metrics_line()
-            shown = "not finite" if held_out.mean is None else f"{held_out.mean:.4f}"
-            console.say(f"Held-out loss at step {step}: {shown}")
+            console.say(f"Held-out loss at step {step}: {held_out.describe()}")
             if self.dist.rank == 0:
                 held_out.write(self.run.dir)
         if self.sampler and self.samples_due(step):
@@ -173,7 +172,7 @@ class Validator:
 
     def _evaluate(self, backend: Backend, use: Callable[[SyncedForward], Result]) -> Result:
         """Call `use` with the denoiser in eval mode and without gradients."""
-        return backend.evaluate(lambda model: use(SyncedForward(model, self.adapter, self.dist, self.dtype)))
+        return backend.evaluate(lambda model: use(SyncedForward.of(model, self.adapter, self.dist, self.dtype)))
 
     def _falls_on(self, step: int, every: int | None) -> bool:
         return step in (0, self.config.train.steps) or bool(every and step % every == 0)

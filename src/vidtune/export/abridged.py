@@ -1,7 +1,7 @@
 """Cuts a denoiser down to its first blocks, so that a trial export before training runs all of the code cheaply."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import find_blocks
+from vidtune.denoiser.experts import empty_denoiser, selections_by_denoiser
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.loading.parts import LazyWeights, Parts, Weights
@@ -22,7 +23,8 @@ _DEPTH_KEY = "num_layers"
 def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> tuple[Adapter, Lora | None, list[str]]:
     """Cut the denoiser off after the first block that trains. One that is not a plain stack of blocks stays whole.
 
-    So does one to which the adapter adds layers, since those may be hooked into any block.
+    So does one to which the adapter adds layers, since those may be hooked into any block. Experts that train
+    together are cut to the same depth.
 
     Args:
         adapter: The adapter of the whole model.
@@ -35,19 +37,20 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
     """
     parts = adapter.parts
     lora = selection.lora
-    whole = parts.empty(adapter.denoiser)
-    prefixes = [f"{name}." for name in find_blocks(whole, adapter)]
+    prefixes = [f"{name}." for name in find_blocks(parts.empty(adapter.denoiser), adapter)]
     if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes) or adds_layers(adapter):
         return adapter, lora, []
 
-    abridged = AbridgedParts(parts, adapter.denoiser, _first_trained_block(prefixes, selection) + 1)
+    selections = selections_by_denoiser(adapter, selection)
+    depth = max(_first_trained_block(prefixes, own) for own in selections.values()) + 1
+    abridged = type(adapter)(AbridgedParts(parts, list(selections), depth), **options)
     # Layers outside the blocks can go with them, such as those of the skip connections between blocks.
-    kept = dict(abridged.empty(adapter.denoiser).named_modules())
+    whole, kept = empty_denoiser(adapter), dict(empty_denoiser(abridged).named_modules())
     dropped = [f"{name}." for name, _ in whole.named_modules() if name not in kept and name.rpartition(".")[0] in kept]
     if lora:
         targets = [name for name in lora.targets if name in kept]
         lora = dataclasses.replace(lora, targets=targets)
-    return type(adapter)(abridged, **options), lora, dropped
+    return abridged, lora, dropped
 
 
 def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
@@ -62,17 +65,17 @@ def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
 
 
 class AbridgedParts(PartsView):
-    """A view of the components in `whole`, in which the one named `denoiser` has only its first `depth` blocks."""
+    """A view of the components in `whole`, in which those in `denoisers` have only their first `depth` blocks."""
 
-    def __init__(self, whole: Parts, denoiser: str, depth: int) -> None:
+    def __init__(self, whole: Parts, denoisers: Collection[str], depth: int) -> None:
         super().__init__(whole)
-        self._denoiser = denoiser
+        self._denoisers = denoisers
         self._depth = depth
 
     def stored_config(self, name: str) -> dict[str, Any]:
         """Return the whole model's config, with the smaller number of blocks for the denoiser."""
         config = self.base.stored_config(name)
-        if name == self._denoiser:
+        if name in self._denoisers:
             return config | {_DEPTH_KEY: self._depth}
         return config
 

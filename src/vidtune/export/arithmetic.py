@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vidtune.denoiser.added_layers import ADAPTER, tensors_of
+from vidtune.denoiser.added_layers import ADAPTER, CONTAINER
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
@@ -69,7 +69,9 @@ def combine(selections: Sequence[Selection], base: Weights, strength: float = 1.
 
 def require_combinable(selection: Selection) -> None:
     """Raise `UserError` if what was trained is more than an update to the base model's weights."""
-    if added := tensors_of(ADAPTER, selection.added or {}):
+    # With several experts, each name has its component in front.
+    parts = [name.partition(f"{CONTAINER}.{ADAPTER}.") for name in selection.added or {}]
+    if added := [own_name for _, found, own_name in parts if found]:
         raise UserError(
             f"This run's model adapter adds layers, such as {min(added)}. They are no update to a weight of the base "
             "model, so they cannot be given a strength or averaged. Use each checkpoint as it is."

@@ -90,7 +90,7 @@ def _implied_files(folder: Path) -> Iterator[str]:
                 yield from (f"{name}/{file}" for file in _implied_component_files(folder / name))
     else:
         yield from _names(folder, "*.safetensors")
-        if (folder / "comfyui_model.safetensors").exists():
+        if any(folder.glob("comfyui_model*.safetensors")):
             yield "config.json"
 
 

@@ -87,7 +87,7 @@ def export_weights(
     activity.note(f"exporting {trained.describe()}")
     export, verdict = write_export(config, adapter, trained, name, out, dtype)
     console.say("\n".join([f"Exported {trained.describe()} to {out}", *trained.notes, verdict]))
-    for sentence in describe_layers(adapter, trained.selection):
+    for sentence in describe_layers(export):
         console.say(sentence)
     if adapter.parts.is_random and not export.self_contained:
         command = f"vidtune export {shlex.quote(str(run_dir))} --format merged"
@@ -133,8 +133,8 @@ def write_export(
             remedy += " --format denoiser leaves out the base model's other components."
         require_space(out, export.least_bytes(), "At the least, the export", remedy)
         export.write(draft)
-        write_layers(draft, trained.selection, export.metadata)
-        verdict = _verify(export, draft, device)
+        write_layers(draft, export)
+        verdict = " ".join(_verify(share, draft, device) for share in export.per_denoiser())
         usage = export.usage(".", export.base_source(for_sharing=True), _inference_dtype(config))
         usage += example_call(config, adapter)
         card = model_card(config, export, trained, file_sizes(draft), usage, verdict)
@@ -143,7 +143,7 @@ def write_export(
 
 
 def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> str:
-    """Compare the predictions of the reloaded export and of the trained model, and raise if they differ.
+    """Compare the predictions of one denoiser, reloaded from the export and as trained, and raise if they differ.
 
     Both run in fp32 with one block in memory at a time, so that the check is as strict for a 14B model as for a
     miniature, and needs little memory.
@@ -156,8 +156,10 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
 
     expected = _predict_with(export.trained, adapter, device)
     reloaded = _predict_reloaded(export, folder, device)
+    subject = f"the {export.expert} expert" if export.expert else "it"
     if export.dtype in (None, torch.float32):
-        return f"Reloaded, it matches the trained model to a relative error of {_require_same(reloaded, expected):.0e}."
+        error = _require_same(reloaded, expected)
+        return f"Reloaded, {subject} matches the trained model to a relative error of {error:.0e}."
 
     # A tolerance that allowed for half precision would let a wrong scale through. So the values are checked before they
     # are rounded, and the files are checked against the rounded values.
@@ -166,7 +168,7 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
     rounding = relative_error(reloaded, expected)
     training = relative_error(_predict_with(Selection([]), adapter, device), expected)
     return (
-        f"Reloaded, it matches the rounded weights to a relative error of {error:.0e}. Rounding them to "
+        f"Reloaded, {subject} matches the rounded weights to a relative error of {error:.0e}. Rounding them to "
         f"{str(export.dtype).removeprefix('torch.')} moves the prediction by {rounding:.1e}, where training moved it "
         f"by {training:.1e}."
     )
@@ -174,7 +176,7 @@ def _verify(export: ExportFormat, folder: Path, device: torch.device | None) -> 
 
 def _predict_reloaded(export: ExportFormat, folder: Path, device: torch.device) -> torch.Tensor:
     model = export.reload(folder, device)
-    load_adapter_layers(model, export.adapter, folder, device)
+    load_adapter_layers(model, export, folder, device)
     return predict_fixed_input(model, export.adapter, device)
 
 

@@ -3,21 +3,23 @@
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import diffusers
 import torch
 from torch import nn
 
 from vidtune.denoiser.build import open_on_demand
+from vidtune.denoiser.experts import expert_selection, trained_adapters
 from vidtune.denoiser.lora import FILE_NAME, Lora, target_of
 from vidtune.denoiser.selection import Selection
 from vidtune.errors import UserError
 from vidtune.export.local_paths import is_local, public_name_of, remove_from_configs
 from vidtune.export.lora import COMFYUI_LORA, load_lora, write_comfyui_lora, write_lora
+from vidtune.loading.expert_files import expert_metadata, file_for_expert
 from vidtune.loading.parts import LazyWeights, Weights, cast_weights, weights_stem
 from vidtune.loading.pretrained import FolderParts
 from vidtune.models.adapter import Adapter
@@ -32,23 +34,41 @@ WRITTEN_BASE = "base"
 class ExportFormat(ABC):
     """One way to store a trained model.
 
+    If several experts trained together, each is stored as a run of its own would store it, in the same folder.
+    `stored` and `reload` are about one denoiser, so call them on the results of `per_denoiser`.
+
     Attributes:
         adapter: The adapter around the base model.
         trained: What was trained. Its `initial` holds the checkpoint's tensors.
         dtype: The dtype in which to write the LoRA or the denoiser. With None, no value is rounded.
         metadata: What to record in the header of each file of trained weights.
+        expert: The expert's name, if this is one expert's share of an export. Its files have that in their names.
     """
 
     adapter: Adapter
     trained: Selection
     dtype: torch.dtype | None = None
     metadata: dict[str, str] = field(default_factory=dict)
+    expert: str | None = None
     # Whether the export loads without the base model's files.
     self_contained: ClassVar[bool] = False
 
+    def per_denoiser(self) -> list[Self]:
+        """Return each trained denoiser's share of the export, which is all of it unless several experts trained."""
+        shares = []
+        for name, adapter in self.adapter.experts().items():
+            trained = expert_selection(self.trained, adapter.denoiser)
+            metadata = dict(self.metadata)
+            if metadata:
+                metadata |= expert_metadata(adapter.denoiser, adapter.parts.names)
+            if trained.lora and "rank" in metadata:
+                metadata["rank"] = str(max(map(trained.lora.rank_of, trained.lora.targets)))
+            shares.append(dataclasses.replace(self, adapter=adapter, trained=trained, metadata=metadata, expert=name))
+        return shares or [self]
+
     def least_bytes(self) -> int:
-        """Return a lower bound on the export's size, which takes the denoiser to be stored in half precision."""
-        return 2 * self.adapter.parts.size(self.adapter.denoiser)
+        """Return a lower bound on the export's size, which takes each denoiser to be stored in half precision."""
+        return 2 * sum(self.adapter.parts.size(share.adapter.denoiser) for share in self.per_denoiser())
 
     def stored(self) -> Selection:
         """Return the values that the files hold. By default those are the whole denoiser's, with any LoRA merged in."""
@@ -79,16 +99,24 @@ class ExportFormat(ABC):
             return WRITTEN_BASE
         return f"path/to/{public_name_of(parts.origin)}" if for_sharing and is_local(parts.origin) else parts.origin
 
-    def _write_denoiser(self, folder: Path) -> None:
-        """Write the denoiser's subfolder of a pipeline."""
-        adapter, weights = self.adapter, self.stored().initial
-        model = adapter.parts.empty(adapter.denoiser)
-        subfolder, stem = folder / adapter.denoiser, weights_stem(type(model))
-        model.save_config(subfolder)
-        if adapter.shard_exports:
-            write_shards(subfolder, stem, weights.items(), metadata=self.metadata)
-        else:
-            stream_tensors(weights, subfolder / f"{stem}.safetensors", self.metadata)
+    def _write_denoisers(self, folder: Path) -> None:
+        """Write each trained denoiser's subfolder of a pipeline."""
+        for share in self.per_denoiser():
+            adapter, weights = share.adapter, share.stored().initial
+            model = adapter.parts.empty(adapter.denoiser)
+            subfolder, stem = folder / adapter.denoiser, weights_stem(type(model))
+            model.save_config(subfolder)
+            if adapter.shard_exports:
+                write_shards(subfolder, stem, weights.items(), metadata=share.metadata)
+            else:
+                stream_tensors(weights, subfolder / f"{stem}.safetensors", share.metadata)
+
+    def _usage_around(self, load: Callable[[Self], str], base: str, dtype: torch.dtype) -> list[str]:
+        """Return the lines that load each denoiser with the expression that `load` gives, and the base around them."""
+        shares = {share.expert or "model": share for share in self.per_denoiser()}
+        overrides = [f"{share.adapter.denoiser}={variable}" for variable, share in shares.items()]
+        lines = [f"{variable} = {load(share)}" for variable, share in shares.items()]
+        return [self._imports, *lines, self._from_pretrained_line(base, dtype, *overrides)]
 
     def _from_pretrained_line(self, source: str, dtype: torch.dtype, *overrides: str) -> str:
         """Return the line that loads a pipeline from `source`. A base model from the hub is pinned to its commit."""
@@ -145,12 +173,15 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
         return DenoiserFormat(adapter, trained)
     if not lora_only or name == "merged":
         return PipelineFormat(adapter, trained)
-    if trained.lora and trained.lora.dora and (added := adapter.lora_loader_additions(trained.lora.targets)):
-        raise UserError(
-            f"diffusers cannot load this DoRA: it adds {min(added)} to it, and gives that layer no magnitudes. "
-            "Use --format merged."
-        )
-    return LoraFormat(adapter, trained)
+    export = LoraFormat(adapter, trained)
+    for share in export.per_denoiser():
+        lora = share.trained.lora
+        if lora and lora.dora and (added := share.adapter.lora_loader_additions(lora.targets)):
+            raise UserError(
+                f"diffusers cannot load this DoRA: it adds {min(added)} to it, and gives that layer no magnitudes. "
+                "Use --format merged."
+            )
+    return export
 
 
 class PipelineFormat(ExportFormat):
@@ -165,10 +196,9 @@ class PipelineFormat(ExportFormat):
     def write(self, folder: Path) -> None:
         """Write the trained denoiser, and copy the other components."""
         adapter, parts = self.adapter, self.adapter.parts
-        for name in parts.names:
-            if name != adapter.denoiser:
-                parts.place(name, folder / name)
-        self._write_denoiser(folder)
+        for name in _other_components(adapter):
+            parts.place(name, folder / name)
+        self._write_denoisers(folder)
         index = {
             **parts.index,
             "_class_name": adapter.pipeline_class().__name__,
@@ -192,7 +222,7 @@ class DenoiserFormat(ExportFormat):
 
     def write(self, folder: Path) -> None:
         """Write the trained denoiser, with any LoRA merged in."""
-        self._write_denoiser(folder)
+        self._write_denoisers(folder)
         self.adapter.finish_export(folder)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
@@ -201,19 +231,24 @@ class DenoiserFormat(ExportFormat):
 
     def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its subfolder, and the base pipeline around it."""
-        denoiser = self.adapter.denoiser
-        class_name = public_name(self.adapter.parts.part_class(denoiser))
-        return [
-            self._imports,
-            f"model = {class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})",
-            self._from_pretrained_line(base, dtype, f"{denoiser}=model"),
-        ]
+
+        def load(share: ExportFormat) -> str:
+            denoiser = share.adapter.denoiser
+            class_name = public_name(share.adapter.parts.part_class(denoiser))
+            return f"{class_name}.from_pretrained({folder!r}, subfolder={denoiser!r}, dtype={dtype})"
+
+        return self._usage_around(load, base, dtype)
 
 
 class LoraFormat(ExportFormat):
     """A LoRA file in diffusers' format, which is loaded on top of the base model."""
 
-    file = FILE_NAME
+    _file_name = FILE_NAME
+
+    @property
+    def file(self) -> str:
+        """The name of one denoiser's file."""
+        return file_for_expert(self._file_name, self.expert)
 
     @property
     def _has_stock_loader(self) -> bool:
@@ -221,7 +256,7 @@ class LoraFormat(ExportFormat):
 
     def least_bytes(self) -> int:
         """Return the size of the LoRA's tensors, which are few enough to read."""
-        return sum(tensor.nbytes for tensor in self.stored().initial.values())
+        return sum(tensor.nbytes for share in self.per_denoiser() for tensor in share.stored().initial.values())
 
     def stored(self) -> Selection:
         """Return the LoRA's tensors, unmerged."""
@@ -230,11 +265,12 @@ class LoraFormat(ExportFormat):
         return dataclasses.replace(self.trained, initial=cast)
 
     def write(self, folder: Path) -> None:
-        """Write the one file."""
-        self.write_file(folder / self.file)
+        """Write one file for each denoiser."""
+        for share in self.per_denoiser():
+            share.write_file(folder / share.file)
 
     def write_file(self, path: Path) -> None:
-        """Write the LoRA's tensors and settings."""
+        """Write the tensors and settings of one denoiser's LoRA."""
         assert self.trained.lora
         write_lora(path, self.trained.lora, self.stored().initial, self.adapter, self.metadata)
 
@@ -250,7 +286,7 @@ class LoraFormat(ExportFormat):
         if self._has_stock_loader:
             pipeline.load_lora_weights(folder, weight_name=self.file, **adapter.lora_loader_options())
         else:
-            load_lora(pipeline, folder)
+            load_lora(pipeline, folder / self.file)
         return model
 
     def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
@@ -260,14 +296,19 @@ class LoraFormat(ExportFormat):
             if not _is_own(self.adapter.pipeline_class()):
                 lines.insert(0, "import vidtune")
             return [*lines, f"vidtune.load_lora(pipe, {folder!r})"]
-        options = "".join(f", {key}={value!r}" for key, value in self.adapter.lora_loader_options().items())
-        return [*lines, f"pipe.load_lora_weights({folder!r}, weight_name={self.file!r}{options})"]
+        for share in self.per_denoiser():
+            # With a name, `pipe.set_adapters` can give each expert's LoRA a strength of its own.
+            name = {"adapter_name": share.expert} if share.expert else {}
+            options = {"weight_name": share.file, **name, **share.adapter.lora_loader_options()}
+            arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
+            lines.append(f"pipe.load_lora_weights({folder!r}, {arguments})")
+        return lines
 
 
 class ComfyLoraFormat(LoraFormat):
     """A LoRA file with the family's original tensor names, for ComfyUI. The loader in `usage` reads it too."""
 
-    file = COMFYUI_LORA
+    _file_name = COMFYUI_LORA
 
     def stored(self) -> Selection:
         """Return the LoRA's tensors with its scale folded into the B matrices, in fp32 unless there is a `dtype`."""
@@ -289,35 +330,49 @@ class ComfyLoraFormat(LoraFormat):
 class ComfyModelFormat(ExportFormat):
     """The whole denoiser in one file with the family's original tensor names, for ComfyUI."""
 
+    @property
+    def file(self) -> str:
+        """The name of one denoiser's file."""
+        return file_for_expert(COMFYUI_MODEL, self.expert)
+
     def write(self, folder: Path) -> None:
         """Write the weights, and beside them the config that diffusers needs to load the file."""
+        for share in self.per_denoiser():
+            share._write_file(folder / share.file)
+        # Experts have one architecture, so one config serves them all.
+        self.adapter.parts.empty(self.adapter.denoiser).save_config(folder)
+
+    def _write_file(self, path: Path) -> None:
         adapter = self.adapter
         weights = self.stored().initial
         names = {str(adapter.original_name(name)): name for name in weights}
         renamed = LazyWeights(names, lambda original: weights[names[original]])
-        stream_tensors(renamed, folder / COMFYUI_MODEL, self.metadata)
-        adapter.parts.empty(adapter.denoiser).save_config(folder)
+        stream_tensors(renamed, path, self.metadata)
 
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Load the whole denoiser with `from_single_file`. It stays on the CPU, whatever `device` is."""
         model_class = self.adapter.parts.part_class(self.adapter.denoiser)
-        return model_class.from_single_file(str(folder / COMFYUI_MODEL), config=str(folder), dtype=torch.float32)
+        return model_class.from_single_file(str(folder / self.file), config=str(folder), dtype=torch.float32)
 
     def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its file, and the base pipeline around it."""
-        denoiser = self.adapter.denoiser
-        class_name = self.adapter.parts.part_class(denoiser).__name__
-        path = f"{folder}/{COMFYUI_MODEL}"
-        return [
-            self._imports,
-            f"model = diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})",
-            self._from_pretrained_line(base, dtype, f"{denoiser}=model"),
-        ]
+
+        def load(share: ComfyModelFormat) -> str:
+            class_name = share.adapter.parts.part_class(share.adapter.denoiser).__name__
+            path = f"{folder}/{share.file}"
+            return f"diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})"
+
+        return self._usage_around(load, base, dtype)
 
 
 def other_components_bytes(adapter: Adapter) -> int:
     """Return the size of what a pipeline export copies from the base model, such as its text encoder and VAE."""
-    return sum(adapter.parts.placed_bytes(name) for name in adapter.parts.names if name != adapter.denoiser)
+    return sum(map(adapter.parts.placed_bytes, _other_components(adapter)))
+
+
+def _other_components(adapter: Adapter) -> list[str]:
+    trained = [own.denoiser for own in trained_adapters(adapter)]
+    return [name for name in adapter.parts.names if name not in trained]
 
 
 def _open_denoiser(folder: Path, adapter: Adapter, device: torch.device) -> nn.Module:

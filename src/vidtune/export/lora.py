@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from vidtune.denoiser import lora
 from vidtune.denoiser.existing_lora import as_peft, why_not_peft, without_zero_differences
 from vidtune.errors import UserError
 from vidtune.export.local_paths import public_name_of
-from vidtune.loading.loras import LoraFile
+from vidtune.loading.loras import LoraFile, open_loras
+from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.loading.loras.peft_config import METADATA_KEY
 from vidtune.models.adapter import Adapter, stock_denoiser_name
 from vidtune.utils.modules import assign
@@ -53,7 +55,8 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
     """Add an exported LoRA to a diffusers pipeline's denoiser, in place.
 
     Use this for pipelines that have no `load_lora_weights`, such as SVD's and EasyAnimate's. The LoRA's tensors are
-    frozen and in fp32, and each goes to the device of the layer that it adapts.
+    frozen and in fp32, and each goes to the device of the layer that it adapts. With Wan 2.2, a file goes to
+    the expert that it records, and the folder of a run that trained both loads both.
 
     Args:
         pipeline: The pipeline of the model that the LoRA was trained on.
@@ -62,21 +65,28 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
     Raises:
         UserError: The pipeline already has a LoRA, the file cannot be read, or it does not fit the model.
     """
-    denoiser = stock_denoiser_name(pipeline.components)
-    model = getattr(pipeline, denoiser)
+    # A pipeline lists the second expert even if it has none.
+    present = [name for name, part in pipeline.components.items() if part is not None]
+    files = open_loras(Path(path), present, [stock_denoiser_name(pipeline.components)])
+    if TEXT_ENCODER in files:
+        raise UserError(f"{path} is also for {TEXT_ENCODER}, and this loads only a LoRA of the denoiser.")
+    # Every file is read before any is loaded, so that a refusal leaves the pipeline as it was.
+    loras = {name: _read_for(getattr(pipeline, name), name, file) for name, file in files.items()}
+    for denoiser, (settings, tensors) in loras.items():
+        model = getattr(pipeline, denoiser)
+        lora.inject(model, settings)
+        for name in lora.adapter_parameters(model):
+            stored = lora.stored_name(name)
+            device = model.get_submodule(str(lora.target_of(stored))).base_layer.weight.device
+            assign(model, name, tensors[stored].to(device, torch.float32), trainable=False)
+
+
+def _read_for(model: nn.Module, denoiser: str, file: LoraFile) -> tuple[lora.Lora, dict[str, torch.Tensor]]:
+    """Return the file's settings and tensors for `model`, which is the pipeline's component `denoiser`."""
     if lora.adapter_parameters(model):
-        raise UserError("This pipeline already has a LoRA. Load a fresh pipeline first.")
-    file = LoraFile(Path(path), denoiser)
-    for component in file.components:
-        if component != denoiser:
-            raise UserError(f"{path} is also for {component}, and this loads only a LoRA of the {denoiser}.")
+        raise UserError(f"This pipeline's {denoiser} already has a LoRA. Load a fresh pipeline first.")
     updates = without_zero_differences(file.updates(denoiser, model))
     if reason := why_not_peft(updates, model):
-        raise UserError(f"{path} {reason}, so it cannot be loaded as a LoRA.")
+        raise UserError(f"{file.path} {reason}, so it cannot be loaded as a LoRA.")
     settings, lazy = as_peft(updates, model.state_dict)
-    tensors = dict(lazy)  # They are read now, since peft's layers give the model's weights other names.
-    lora.inject(model, settings)
-    for name in lora.adapter_parameters(model):
-        stored = lora.stored_name(name)
-        device = model.get_submodule(str(lora.target_of(stored))).base_layer.weight.device
-        assign(model, name, tensors[stored].to(device, torch.float32), trainable=False)
+    return settings, dict(lazy)  # They are read now, since peft's layers give the model's weights other names.

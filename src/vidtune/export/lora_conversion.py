@@ -11,7 +11,8 @@ from vidtune.denoiser.lora import FILE_NAME
 from vidtune.errors import UserError
 from vidtune.export.local_paths import public_name_of
 from vidtune.export.lora import COMFYUI_LORA, write_comfyui_lora, write_lora
-from vidtune.loading.loras import LoraFile, Update
+from vidtune.loading.expert_files import expert_metadata, expert_name, file_for_expert, named_expert
+from vidtune.loading.loras import Update, open_loras
 from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.loading.loras.updates import DIFFERENCE
 from vidtune.loading.parts import Weights
@@ -31,7 +32,8 @@ def convert_lora(source: Path, adapter: Adapter, format: str, folder: Path, alph
         adapter: The adapter around the model that it was trained on. The model's weights are read only to translate a
             DoRA's magnitudes between peft's definition and ComfyUI's.
         format: "diffusers" or "comfyui".
-        folder: An empty folder. A LoRA for two experts gets a subfolder for each, with the component's name.
+        folder: An empty folder. A pair of LoRAs keeps the experts' names in those of its files. One file for both
+            experts does so with `expert=both`, and otherwise gets a subfolder for each, with the component's name.
         alpha: The alpha of the layers that record none.
 
     Returns:
@@ -43,13 +45,15 @@ def convert_lora(source: Path, adapter: Adapter, format: str, folder: Path, alph
     parts = adapter.parts
     if format == "comfyui" and adapter.original_lora({}) is None:
         raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format diffusers.")
-    file = LoraFile(source, adapter.denoiser, alpha, "--alpha")
-    file.require_components(parts.names)
-    if TEXT_ENCODER in file.components:
+    # A DoRA is translated with its own expert's weights, so the file's name counts where the choice is left open.
+    named = named_expert(source) if adapter.experts() else None
+    files = open_loras(source, parts.names, [named or adapter.denoiser], alpha, "--alpha")
+    if TEXT_ENCODER in files:
         raise UserError(
-            f"{source} also adapts the text encoder, as in {file.first_key(TEXT_ENCODER)}, and a converted LoRA is for "
-            "the denoiser alone. To train on it, give it in model.loras."
+            f"{source} also adapts the text encoder, as in {files[TEXT_ENCODER].first_key(TEXT_ENCODER)}, and a "
+            "converted LoRA is for the denoiser alone. To train on it, give it in model.loras."
         )
+    is_pair = len({file.path for file in files.values()}) > 1 or bool(len(files) > 1 and adapter.experts())
 
     def open_pretrained(component: str, model: nn.Module) -> Weights:
         if parts.is_random:
@@ -60,43 +64,36 @@ def convert_lora(source: Path, adapter: Adapter, format: str, folder: Path, alph
         return parts.weights(component, model)
 
     written = []
-    for component in file.components:
+    for component, file in files.items():
         model = parts.empty(component)
         updates = file.updates(component, model)
         pretrained = functools.cache(functools.partial(open_pretrained, component, model))
-        out = folder / component if len(file.components) > 1 else folder
+        out = folder / component if len(files) > 1 and not is_pair else folder
         out.mkdir(exist_ok=True)
+        name = COMFYUI_LORA if format == "comfyui" else FILE_NAME
+        path = out / file_for_expert(name, expert_name(component) if is_pair else None)
+        metadata = {"base_model": public_name_of(parts.origin)}
+        if is_pair or named or file.names_experts or file.recorded_expert:
+            metadata |= expert_metadata(component, parts.names)
         if format == "comfyui":
             tensors = _comfyui_tensors(updates, model, pretrained)
-            write_comfyui_lora(out / COMFYUI_LORA, tensors, adapter, _metadata(adapter))
+            write_comfyui_lora(path, tensors, adapter, metadata)
         else:
-            _write_for_diffusers(out, source, adapter, without_zero_differences(updates), model, pretrained)
-        (path,) = out.iterdir()
+            changes = without_zero_differences(updates)
+            _require_peft(file.path, adapter, changes, model)
+            write_lora(path, *as_peft(changes, pretrained), adapter, metadata)
         count = len({update.parameter for update in updates})
         written.append(f"{path.relative_to(folder)} changes {count} tensors of {component}.")
-    return [*written, *file.notes]
+    return [*written, *dict.fromkeys(note for file in files.values() for note in file.notes)]
 
 
-def _write_for_diffusers(
-    folder: Path,
-    source: Path,
-    adapter: Adapter,
-    updates: list[Update],
-    model: nn.Module,
-    pretrained: Callable[[], Weights],
-) -> None:
+def _require_peft(source: Path, adapter: Adapter, updates: list[Update], model: nn.Module) -> None:
     if reason := why_not_peft(updates, model):
         comfyui = "" if adapter.original_name("") is None else "Use --format comfyui, which can. "
         raise UserError(
             f"{source} {reason}, so diffusers' LoRA format cannot hold it.\n"
             f"{comfyui}To train on it, give it in model.loras."
         )
-    settings, tensors = as_peft(updates, pretrained)
-    write_lora(folder / FILE_NAME, settings, tensors, adapter, _metadata(adapter))
-
-
-def _metadata(adapter: Adapter) -> dict[str, str]:
-    return {"base_model": public_name_of(adapter.parts.origin)}
 
 
 def _comfyui_tensors(updates: list[Update], model: nn.Module, pretrained: Callable[[], Weights]) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from vidtune.export.layers import describe_layers
 from vidtune.export.local_paths import is_local, public_name_of
 from vidtune.export.lora import COMFYUI_LORA
 from vidtune.export.trained import TrainedWeights
+from vidtune.loading.expert_files import expert_name, has_experts
 
 FORMAT_VERSION = 1
 
@@ -61,6 +62,8 @@ def describe_dependence(export: ExportFormat, base: str) -> str:
 def advice_for_comfyui(config: Config, export: ExportFormat) -> str | None:
     """Return sentences that name the file for ComfyUI, or None if vidtune writes no such file for this model."""
     adapter = export.adapter
+    if adapter.experts():
+        return _advice_for_experts(config, export)
     if isinstance(export, ComfyLoraFormat):
         return f"For ComfyUI, put `{COMFYUI_LORA}` in `models/loras/`. Strength 1 there gives these weights."
     if isinstance(export, ComfyModelFormat):
@@ -68,8 +71,7 @@ def advice_for_comfyui(config: Config, export: ExportFormat) -> str | None:
     is_dora = bool(export.trained.lora and export.trained.lora.dora)
     knows_whole_model = adapter.original_name("") is not None
     # Whoever reads the card may have only the export and not the run, so the advice starts from the export's files.
-    options = "".join(f" model.options.{key}={value}" for key, value in config.model.options.items() if value)
-    flags = f"--model {config.model.architecture or 'PRESET'}{options} --format comfyui"
+    flags = _convert_flags(config)
     if not isinstance(export, LoraFormat):
         command = f"vidtune convert EXPORT {flags} --out {COMFYUI_MODEL}"
         return f"ComfyUI needs the denoiser as one file, which `{command}` writes." if knows_whole_model else None
@@ -82,6 +84,31 @@ def advice_for_comfyui(config: Config, export: ExportFormat) -> str | None:
         f"ComfyUI does not know the key names in `{export.file}`, and would sample the base model without it. "
         f"It needs `{COMFYUI_LORA}`, which `{command}` writes.{from_run}"
     )
+
+
+def _advice_for_experts(config: Config, export: ExportFormat) -> str:
+    if isinstance(export, ComfyLoraFormat | ComfyModelFormat):
+        files = " and ".join(f"`{share.file}`" for share in export.per_denoiser())
+        if isinstance(export, ComfyModelFormat):
+            return f"For ComfyUI, put {files} in `models/diffusion_models/`."
+        return (
+            f"For ComfyUI, put {files} in `models/loras/`, and load each onto the model of the expert that it is named "
+            "after. Strength 1 there gives these weights."
+        )
+    is_dora = isinstance(export, LoraFormat) and bool(export.trained.lora and export.trained.lora.dora)
+    command = f"vidtune convert EXPORT {_convert_flags(config)}{' --base BASE' * is_dora} --out comfyui"
+    if not isinstance(export, LoraFormat):
+        return f"ComfyUI needs each expert as one file, and `{command}` writes both."
+    from_run = "" if is_dora else " `vidtune export RUN --format comfyui` writes them too."
+    return (
+        "ComfyUI does not know the key names in these files, and would sample the base model without them. "
+        f"`{command}` writes the two that it needs.{from_run}"
+    )
+
+
+def _convert_flags(config: Config) -> str:
+    options = "".join(f" model.options.{key}={value}" for key, value in config.model.options.items() if value)
+    return f"--model {config.model.architecture or 'PRESET'}{options} --format comfyui"
 
 
 def _header(export: ExportFormat, trained: TrainedWeights, files: dict[str, int]) -> dict[str, object]:
@@ -104,7 +131,13 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
     if trigger := export.metadata.get("trigger"):
         facts.append(f"Trigger: {_code_span(trigger)}. The captions had it in training, so put it in your prompts.")
     base = _code_span(public_name_of(export.adapter.parts.origin))
-    facts.append(f"Base model: {base}, part {_code_span(export.adapter.denoiser)}. Its license applies.")
+    shares = export.per_denoiser()
+    denoisers = " and ".join(_code_span(share.adapter.denoiser) for share in shares)
+    facts.append(f"Base model: {base}, part{'s' * (len(shares) > 1)} {denoisers}. Its license applies.")
+    if len(shares) > 1:
+        facts.append("Both experts were trained, in one run. Use them together, as the code below does.")
+    elif has_experts(export.adapter.parts.names):
+        facts.append(f"Only the {expert_name(export.adapter.denoiser)} expert was trained.")
     for name, path in config.model.components.items():
         facts.append(f"Its {_code_span(name)} was replaced with {_code_span(public_name_of(path))}.")
     for entry in config.model.loras:
@@ -120,7 +153,7 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
         f"of {' and of '.join(sizes)}."
     )
     facts += [f"These weights are from {trained.describe()}.", *trained.notes]
-    facts += describe_layers(export.adapter, trained.selection)
+    facts += describe_layers(export)
     if advice := advice_for_comfyui(config, export):
         facts.append(advice)
     return [*facts, describe_dependence(export, base)]

@@ -14,6 +14,7 @@ from vidtune.errors import UserError
 from vidtune.export.arithmetic import combine, reduce_rank
 from vidtune.export.contents import ExportSource
 from vidtune.export.local_paths import public_name_of
+from vidtune.loading.expert_files import expert_metadata
 from vidtune.loading.parts import Weights
 from vidtune.models.adapter import Adapter
 
@@ -102,4 +103,6 @@ class TrainedWeights:
             # This is the key of Stability AI's ModelSpec, where programs that manage LoRAs look for it.
             "modelspec.trigger_phrase": trigger,
         }
+        if not adapter.experts():
+            values |= expert_metadata(adapter.denoiser, adapter.parts.names)
         return {key: str(value) for key, value in values.items() if value}

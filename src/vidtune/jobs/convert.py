@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vidtune.config.schema import Config, ModelConfig
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.precision import DTYPES
 from vidtune.errors import UserError
 from vidtune.export import conversion
 from vidtune.export.formats import COMFYUI_MODEL, public_name
 from vidtune.export.lora_conversion import convert_lora
 from vidtune.loading.component_files import ComponentFiles
+from vidtune.loading.expert_files import file_for_expert
 from vidtune.loading.loras import is_lora
 from vidtune.loading.loras.merged import MergedLoraParts
 from vidtune.loading.original_formats import is_pipeline_folder
@@ -75,8 +77,8 @@ def run(
         files = [_under_prefix(path, files, prefix)]
     adapter, models, is_pipeline = _open_source(config.model, path, files, has_base, format)
     if format == "comfyui":
-        _require_denoiser_for_comfyui(adapter, models)
-        written = [adapter.denoiser]
+        _require_denoisers_for_comfyui(adapter, models, target)
+        written = _chosen_denoisers(adapter)
     else:
         written = list(adapter.parts.names) if is_pipeline else models
     _require_loras_written(adapter, written)
@@ -144,15 +146,24 @@ def _open_configs(model: ModelConfig, path: Path, files: list[WeightFile], has_b
     return open_adapter(model) if has_base else adapter_around(configs_for(model, path, files), model)
 
 
-def _require_denoiser_for_comfyui(adapter: Adapter, models: list[str]) -> None:
+def _chosen_denoisers(adapter: Adapter) -> list[str]:
+    """Return the denoiser that `model.options` chooses, or both experts."""
+    return [own.denoiser for own in trained_adapters(adapter)]
+
+
+def _require_denoisers_for_comfyui(adapter: Adapter, models: list[str], out: Path) -> None:
     if adapter.original_name("") is None:
         raise UserError(f"--format comfyui does not know {type(adapter).__name__}'s key names. Use --format diffusers.")
-    if adapter.denoiser not in models:
+    denoisers = _chosen_denoisers(adapter)
+    if not set(denoisers) <= set(models):
         is_other_expert = set(models) & set(adapter.denoisers())
         advice = "Choose its expert with model.options.expert." if is_other_expert else "Use --format diffusers."
         raise UserError(
-            f"--format comfyui writes the {adapter.denoiser}, and the source holds only {', '.join(models)}. {advice}"
+            f"--format comfyui writes the {' and '.join(denoisers)}, and the source holds only {', '.join(models)}. "
+            f"{advice}"
         )
+    if len(denoisers) > 1 and out.suffix == conversion.SINGLE_FILE_SUFFIX:
+        raise UserError(f"Each expert gets a file of its own, so {out} cannot hold them. Give a folder with --out.")
 
 
 def _require_loras_written(adapter: Adapter, written: list[str]) -> None:
@@ -179,7 +190,7 @@ def _write_pipeline(adapter: Adapter, out: Path) -> None:
 
 def _write_models(adapter: Adapter, names: list[str], out: Path) -> None:
     """Write each of these models as a subfolder, and say how to load it."""
-    if names == [adapter.denoiser]:
+    if names == _chosen_denoisers(adapter):
         conversion.write_untrained(adapter, "denoiser", out)
     else:
         conversion.write_components(adapter, names, out)
@@ -193,8 +204,10 @@ def _write_models(adapter: Adapter, names: list[str], out: Path) -> None:
 
 def _write_for_comfyui(adapter: Adapter, models: list[str], out: Path) -> None:
     conversion.write_untrained(adapter, "comfyui", out)
-    console.say(f"Wrote the {adapter.denoiser} to {out if out.is_file() else out / COMFYUI_MODEL}")
-    if others := [name for name in models if name != adapter.denoiser]:
+    for expert, own in (adapter.experts() or {"": adapter}).items():
+        path = out if out.is_file() else out / file_for_expert(COMFYUI_MODEL, expert)
+        console.say(f"Wrote the {own.denoiser} to {path}")
+    if others := [name for name in models if name not in _chosen_denoisers(adapter)]:
         console.say(f"ComfyUI keeps each model in a file of its own, so these were not written: {', '.join(others)}.")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from vidtune.checkpoint.format import Checkpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
 from vidtune.config.schema import Config
+from vidtune.denoiser.experts import base_weights
 from vidtune.denoiser.precision import DTYPES
 from vidtune.errors import UserError
 from vidtune.export.contents import find_damage, read_source
@@ -57,7 +58,7 @@ def run(
 
     each = [TrainedWeights.of(one, weights) for one in checkpoints]
     choose_format(format, adapter, each[-1].selection)  # This refuses a format before anything is computed.
-    base = adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser))
+    base = base_weights(adapter)
     trained = TrainedWeights.combined(each, base, 1.0 if strength is None else strength)
     if len(each) > 1:
         answer["averaged_steps"] = list(trained.steps)

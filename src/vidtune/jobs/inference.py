@@ -41,7 +41,9 @@ def divide_work(
     dist = dataclasses.replace(dist, cp_size=chosen.strategy.context_parallel)
 
     attention = _choose_attention(config, adapter, dist, precision, max(buckets, key=math.prod), trained_kernel)
-    loader = DenoiserLoader(config, adapter, dist, precision, attention.kernel, len(requests), chosen.fits)
+    loader = DenoiserLoader(
+        config, adapter, dist, precision, attention.kernel, len(requests), chosen.fits, chosen.experts_fit
+    )
     sampler = Sampler(config, adapter, dist, requests, progress=progress and dist.rank == 0)
     lines = [f"Device: {dist.world_size} × {dist.device.type}; {precision}", f"Attention: {attention}"]
     console.say("\n".join([*lines, *chosen.explanation]))

@@ -79,15 +79,14 @@ def _held_out_losses(config: Config, adapter: Adapter, selections: Sequence[Sele
     clips = encode_held_out_clips(config, adapter, dist, items, dataset.store, dataset.memo)
     if not clips:
         raise UserError("The run held out no clips. Give some that it did not train on, with data.holdout_path=PATH.")
-    objective = adapter.objective()
-    held_out = HeldOutLoss(adapter, objective, clips, noise_levels(objective, config.validation.levels))
+    held_out = HeldOutLoss(adapter, adapter.objective(), clips, noise_levels(adapter, config.validation.levels))
     console.say("Measuring the held-out loss of the base model, and of the LoRA before and after the cut")
 
     precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
     chosen = choose_parallelism(config, adapter, dist, precision, [1], 1, room_for_weights(dist))
     config = dataclasses.replace(config, strategy=chosen.strategy)
     kernel = choose_kernel("sdpa", SMALL_SHAPE, precision.compute, dist.device).kernel
-    loader = DenoiserLoader(config, adapter, dist, precision, kernel, 1, chosen.fits)
+    loader = DenoiserLoader(config, adapter, dist, precision, kernel, 1, chosen.fits, chosen.experts_fit)
     losses = []
     try:
         for selection in selections:

@@ -24,6 +24,7 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_validation
 from vidtune.data import video
 from vidtune.data.items import DatasetItem
+from vidtune.denoiser.experts import base_weights
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
@@ -121,13 +122,13 @@ def run(
         _raise_first_failure(sampler.failures(), _ENCODER_ADVICE)
 
         latents = {}
-        base_weights = adapter.parts.weights(adapter.denoiser, adapter.parts.empty(adapter.denoiser))
+        pretrained = base_weights(adapter)
         for variant in variants:
             if variant == BASE:
                 name, selection = "the base model", Selection([])
             else:
                 name = variant.label if is_grid else f"step {step}"
-                selection = combine([trained[variant.step]], base_weights, variant.strength)
+                selection = combine([trained[variant.step]], pretrained, variant.strength)
             console.say(f"Sampling {len(requests)} of {describe_sizes(requests)} from {name}")
             activity.note(f"sampling from {name}")
             latents[variant] = _denoise(loader, selection, sampler)

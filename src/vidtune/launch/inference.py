@@ -13,7 +13,7 @@ from vidtune.config.schema import (
     StrategyConfig,
 )
 
-_MEMORY_SETTINGS = ("stream_frozen", "chunks", "text_encoder", "vae")
+_MEMORY_SETTINGS = ("stream_frozen", "offload_idle_expert", "chunks", "text_encoder", "vae")
 # The values of `speed.attention` that work on every machine.
 _PORTABLE_ATTENTION = ("auto", "sdpa", "math")
 # The keys and sections that have an effect on any job that samples.

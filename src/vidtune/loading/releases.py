@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vidtune.errors import UserError
 from vidtune.loading.component_files import folder_name, is_usable, match_component
+from vidtune.loading.expert_files import has_experts, named_expert, recorded_expert
 from vidtune.loading.layouts.identify import describe
 from vidtune.loading.layouts.wan import EXPERTS
 from vidtune.loading.parts import Parts
@@ -62,7 +63,9 @@ def assign_components(
         UserError: Several files hold the same model.
     """
     assigned = {}
-    labels = _expert_labels(files) if set(EXPERTS.values()) <= set(parts.names) else {}
+    labels = _expert_labels(files) if has_experts(parts.names) else {}
+    # A lone file is taken for the expert that trains whatever its name is, so names count only if both are there.
+    by_name = has_experts([str(named_expert(file.path)) for file in files])
     for name in parts.names:
         if name in skip or not parts.has_weights(name):
             continue
@@ -70,7 +73,8 @@ def assign_components(
         fitting, similar = [], []
         for file in files:
             found = match_component(file, model, name)
-            if name in labels.values() and name != _expert_of(file, found.prefix, labels, default=denoiser):
+            default = recorded_expert(file) or (by_name and named_expert(file.path)) or denoiser
+            if name in labels.values() and name != _expert_of(file, found.prefix, labels, default):
                 continue
             if is_usable(file, found):
                 fitting.append(file)

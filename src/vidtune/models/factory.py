@@ -16,7 +16,7 @@ def open_adapter(config: ModelConfig, replacements: Replacements | None = None) 
     `replacements` are files that are already open, and that replace components as `model.components` does.
     """
     adapter_class = _checked_adapter_class(config)
-    parts = open_parts(config, lambda parts: _construct(adapter_class, parts, config).denoiser, replacements)
+    parts = open_parts(config, lambda parts: _trained(_construct(adapter_class, parts, config)), replacements)
     return adapter_around(parts, config)
 
 
@@ -28,7 +28,11 @@ def adapter_around(parts: Parts, config: ModelConfig) -> Adapter:
         return adapter
     # Only an adapter knows which component trains, and so which one a LoRA is for.
     entries = [LoraEntry(**entry) for entry in config.loras]
-    return adapter_class(MergedLoraParts(parts, entries, adapter.denoiser, adapter.denoisers()), **config.options)
+    return adapter_class(MergedLoraParts(parts, entries, _trained(adapter), adapter.denoisers()), **config.options)
+
+
+def _trained(adapter: Adapter) -> list[str]:
+    return [expert.denoiser for expert in adapter.experts().values()] or [adapter.denoiser]
 
 
 def _construct(adapter_class: type[Adapter], parts: Parts, config: ModelConfig) -> Adapter:

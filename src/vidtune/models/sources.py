@@ -34,12 +34,14 @@ TOY = Path(__file__).parent / "toy"
 Replacements = Mapping[str, WeightFile | Path]
 
 
-def open_parts(config: ModelConfig, denoiser_of: Callable[[Parts], str], extra: Replacements | None = None) -> Parts:
+def open_parts(
+    config: ModelConfig, trained_in: Callable[[Parts], list[str]], extra: Replacements | None = None
+) -> Parts:
     """Open the base model. This reads no weights, and from the hub it downloads only configs.
 
     Args:
         config: The `model` config.
-        denoiser_of: Returns the name of the denoiser that trains, given a pipeline.
+        trained_in: Returns the names of the denoisers that train, given a pipeline.
         extra: Replacements that are already open, besides those in `model.components`.
     """
     _require_files(config)
@@ -51,7 +53,7 @@ def open_parts(config: ModelConfig, denoiser_of: Callable[[Parts], str], extra: 
         return _replace(_miniature(config), replacements)
     # Composing the config has made every local path absolute, so any other is the name of a hub repository.
     if config.path and Path(config.path).is_absolute() and not is_pipeline_folder(Path(config.path)):
-        return _open_release(config, Path(config.path), denoiser_of, replacements)
+        return _open_release(config, Path(config.path), trained_in, replacements)
     if config.weights == "random" and uses_preset_weights(config):
         describe = _preset_configs if replacements else _architecture
         return _replace(describe(config, f"{config.architecture} (random weights)"), replacements)
@@ -104,19 +106,30 @@ def _open_component(name: str, path: Path) -> WeightFile | Path:
     return path if name == TOKENIZER else open_weights(path)
 
 
-def _open_release(config: ModelConfig, path: Path, denoiser_of: Callable[[Parts], str], given: Replacements) -> Parts:
+def _open_release(
+    config: ModelConfig, path: Path, trained_in: Callable[[Parts], list[str]], given: Replacements
+) -> Parts:
     """Open an original release or a single file. The configs are the preset's, as is any component that it lacks."""
     files = open_all_weights(path)
     described = configs_for(config, path, files)
-    denoiser = denoiser_of(described)
-    found = assign_components(files, described, denoiser, skip=given)
-    if denoiser not in (*found, *given):
-        if others := found.keys() & set(EXPERTS.values()):
+    trained = trained_in(described)
+    # A file that could be either expert is taken for the one that is still needed.
+    needed = [name for name in trained if name not in given]
+    found = assign_components(files, described, (needed or trained)[0], skip=given)
+    if missing := [name for name in needed if name not in found]:
+        others = found.keys() & set(EXPERTS.values())
+        if others and len(trained) > 1:
             raise UserError(
-                f"{path} holds the {others.pop()}, and this job is for the {denoiser}. "
+                f"{path} holds only one expert, and this job is for both.\nGive a folder whose two files have "
+                "high_noise and low_noise in their names, or give each file as model.components.transformer (high "
+                "noise) and model.components.transformer_2 (low noise)."
+            )
+        if others:
+            raise UserError(
+                f"{path} holds the {others.pop()}, and this job is for the {missing[0]}. "
                 "Choose its expert with model.options.expert."
             )
-        raise nothing_fits(path, files, denoiser, described)
+        raise nothing_fits(path, files, missing[0], described)
     replacements: dict[str, WeightFile | Path] = dict(found)
     if TOKENIZER in described.names and (tokenizer := find_tokenizer(path)):
         replacements[TOKENIZER] = tokenizer

@@ -45,6 +45,8 @@ class HeldOutRecord:
     # The noise levels, in the order of each clip's losses.
     levels: list[float]
     clips: list[ClipLoss]
+    # The expert that each level was measured on, such as "high_noise". Only a run that trains several has any.
+    experts: Sequence[str] = ()
 
     @property
     def mean(self) -> float | None:
@@ -60,9 +62,26 @@ class HeldOutRecord:
                 means[clip.id] = mean
         return means
 
+    def by_expert(self) -> dict[str, float | None]:
+        """Return each expert's mean over all clips and its own noise levels, or None if one of those is not finite."""
+        losses: dict[str, list[float | None]] = {}
+        for position, expert in enumerate(self.experts):
+            losses.setdefault(expert, []).extend(clip.losses[position] for clip in self.clips)
+        return {expert: _mean_if_finite(losses[expert]) for expert in sorted(losses)}
+
+    def describe(self) -> str:
+        """Return the mean as the console shows it, followed by that of each expert."""
+
+        def shown(mean: float | None) -> str:
+            return "not finite" if mean is None else f"{mean:.4f}"
+
+        experts = ", ".join(f"{expert} {shown(mean)}" for expert, mean in self.by_expert().items())
+        return f"{shown(self.mean)} ({experts})" if experts else shown(self.mean)
+
     def metrics_line(self) -> dict[str, Any]:
-        """Return the line for metrics.jsonl, which has `step`, `val_loss` and a `val_loss/LEVEL` for each level."""
+        """Return the line for metrics.jsonl: `step`, `val_loss`, each `val_loss_EXPERT` and each `val_loss/LEVEL`."""
         line = {"step": self.step, "val_loss": self.mean}
+        line |= {f"val_loss_{expert}": mean for expert, mean in self.by_expert().items()}
         losses_by_clip = [clip.losses for clip in self.clips]
         for level, *losses in zip(self.levels, *losses_by_clip, strict=True):
             line[f"val_loss/{level:.4g}"] = _mean_if_finite(losses)
@@ -73,14 +92,18 @@ class HeldOutRecord:
         """Read one step's file. Raises UserError if it is damaged or from a newer vidtune."""
         stored = _read_record("held-out losses", path)
         try:
-            return cls(int(stored["step"]), list(stored["levels"]), [ClipLoss(**clip) for clip in stored["clips"]])
+            clips = [ClipLoss(**clip) for clip in stored["clips"]]
+            return cls(int(stored["step"]), list(stored["levels"]), clips, tuple(stored.get("experts", ())))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a record of held-out losses. Delete it.") from error
 
     def write(self, run_dir: Path) -> None:
         """Write this step's file in a run folder."""
         path = Run(run_dir).validation_dir / f"{step_name(self.step)}.json"
-        _write_record("held-out losses", path, dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        if not self.experts:
+            del fields["experts"]
+        _write_record("held-out losses", path, fields)
 
 
 @dataclass(frozen=True)

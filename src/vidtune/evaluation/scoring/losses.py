@@ -9,7 +9,7 @@ from vidtune.data.cache import Memo
 from vidtune.data.items import DatasetItem
 from vidtune.data.store import SampleStore
 from vidtune.distributed.context import DistContext
-from vidtune.evaluation.held_out import HeldOutLoss, encode_held_out_clips, noise_levels
+from vidtune.evaluation.held_out import HeldOutLoss, encode_held_out_clips, levels_at, noise_levels
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.runs.records import FEW_CLIPS, ClipLoss
@@ -64,9 +64,8 @@ class LossProbe:
     ) -> None:
         self._adapter = adapter
         self._objective = adapter.objective()
-        self._levels = noise_levels(self._objective, config.validation.levels)
-        low, high = self._objective.bounds
-        self._swap_levels = [round(low + (high - low) * share, 6) for share in _SWAP_LEVELS]
+        self._levels = noise_levels(adapter, config.validation.levels)
+        self._swap_levels = levels_at(adapter, _SWAP_LEVELS)
 
         text_keys = set(store.encoder.encode_text("")) if adapter.text_parts else set()
         store.encoder.release()
@@ -103,7 +102,7 @@ class LossProbe:
         with console.Progress(title, len(clips)) as progress:
             for index, clip in enumerate(clips):
                 if index < self._held_out:
-                    measured = self._losses(model, clip.item, clip.sample, self._levels)
+                    (measured,) = self._losses(model, clip.item, [clip.sample], self._levels)
                     losses[measured.id] = _mean(measured)
                 if clip.other_captions or clip.other_images:
                     rises.append(self._rises(model, clip, compared=index < self._compared))
@@ -111,20 +110,23 @@ class LossProbe:
         return losses, rises
 
     def _rises(self, model: SyncedForward, clip: _Clip, compared: bool) -> ClipRise:
-        def loss(swapped: Tensors) -> float | None:
-            # The noise follows from the clip and the level, so only the conditioning differs.
-            return _mean(self._losses(model, clip.item, clip.sample | swapped, self._swap_levels))
+        item, captions = clip.item, len(clip.other_captions)
+        # The noise follows from the clip and the level, so only the conditioning differs.
+        samples = [clip.sample | swap for swap in ({}, *clip.other_captions, *clip.other_images)]
+        own, *swapped = map(_mean, self._losses(model, item, samples, self._swap_levels))
 
-        def rise(swaps: list[Tensors]) -> float | None:
-            losses = [value for value in map(loss, swaps) if value is not None]
-            return fmean(losses) / own - 1 if own and losses and len(losses) == len(swaps) else None
+        def rise(losses: list[float | None]) -> float | None:
+            finite = [loss for loss in losses if loss is not None]
+            return fmean(finite) / own - 1 if own and finite and len(finite) == len(losses) else None
 
-        own = loss({})
-        item = clip.item
-        return ClipRise(item.entry.name, _caption(item), compared, rise(clip.other_captions), rise(clip.other_images))
+        return ClipRise(item.entry.name, _caption(item), compared, rise(swapped[:captions]), rise(swapped[captions:]))
 
-    def _losses(self, model: SyncedForward, item: DatasetItem, sample: Tensors, levels: list[float]) -> ClipLoss:
-        return HeldOutLoss(self._adapter, self._objective, {0: (item, sample)}, levels).measure(0, model).clips[0]
+    def _losses(
+        self, model: SyncedForward, item: DatasetItem, samples: list[Tensors], levels: list[float]
+    ) -> list[ClipLoss]:
+        """Measure several versions of one clip together, so that each expert needs only one turn on the device."""
+        clips = {index: (item, sample) for index, sample in enumerate(samples)}
+        return HeldOutLoss(self._adapter, self._objective, clips, levels).measure(0, model).clips
 
 
 def _with_swaps(

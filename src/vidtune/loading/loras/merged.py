@@ -5,7 +5,7 @@ import functools
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch import nn
 
 from vidtune.config.loras import LoraEntry
 from vidtune.errors import UserError, require_choice
+from vidtune.loading.expert_files import expert_name, has_experts, named_expert, pair_in
+from vidtune.loading.loras.pairs import open_loras
 from vidtune.loading.loras.reader import LoraFile
 from vidtune.loading.loras.updates import Update
 from vidtune.loading.parts import LazyWeights, Parts, Weights
@@ -31,11 +33,13 @@ class MergedLoraParts(PartsView):
     Args:
         base: The components without the LoRAs.
         entries: The LoRAs, in the order in which they are applied.
-        denoiser: The component that a LoRA is for, unless its entry or its keys name another.
+        trained: The denoisers that a LoRA is for, unless its entry or its file names one.
         denoisers: The components that an entry may name.
     """
 
-    def __init__(self, base: Parts, entries: Iterable[LoraEntry], denoiser: str, denoisers: Collection[str]) -> None:
+    def __init__(
+        self, base: Parts, entries: Iterable[LoraEntry], trained: Sequence[str], denoisers: Collection[str]
+    ) -> None:
         super().__init__(base)
         self.is_stock = False
         # Each update with its strength, by component and then by parameter.
@@ -43,33 +47,49 @@ class MergedLoraParts(PartsView):
         for entry in entries:
             if entry.component is not None:
                 require_choice("model.loras component", entry.component, denoisers)
-            self._add(entry, entry.component or denoiser)
+            self._add(entry, trained)
 
     @property
     def changed(self) -> list[str]:
         """The names of the components that any LoRA is merged into."""
         return list(self._updates)
 
-    def _add(self, entry: LoraEntry, denoiser: str) -> None:
-        if not Path(entry.path).exists():  # A run's stored config is not checked again.
-            raise UserError(f"The LoRA {entry.path} is gone. Give model.loras again, with the place where it is now.")
-        file = LoraFile(Path(entry.path), denoiser, entry.alpha, "`alpha` in its entry of model.loras")
-        file.require_components(self.base.names)
-        if entry.component and file.names_experts:
-            raise UserError(
-                f"model.loras: component={entry.component} has no effect, since the keys of {entry.path} say which "
-                "expert each is for. Remove it."
-            )
-        for component in file.components:
+    def _add(self, entry: LoraEntry, trained: Sequence[str]) -> None:
+        files = self._open(entry, trained)
+        for component, file in files.items():
             updates = file.updates(component, self.base.empty(component))
             by_parameter = self._updates.setdefault(component, defaultdict(list))
             for update in updates:
                 by_parameter[update.parameter].append((update, entry.strength))
             count = len({update.parameter for update in updates})
             self.notes.append(
-                f"The LoRA {entry.path} is merged into {count} tensors of {component}, at strength {entry.strength:g}."
+                f"The LoRA {file.path} is merged into {count} tensors of {component}, at strength {entry.strength:g}."
             )
-        self.notes += file.notes
+        self.notes += dict.fromkeys(note for file in files.values() for note in file.notes)
+
+    def _open(self, entry: LoraEntry, trained: Sequence[str]) -> dict[str, LoraFile]:
+        """Return the file that changes each component."""
+        path, names = Path(entry.path), self.base.names
+        alpha_setting = "`alpha` in its entry of model.loras"
+        if not path.exists():  # A run's stored config is not checked again.
+            raise UserError(f"The LoRA {path} is gone. Give model.loras again, with the place where it is now.")
+        if entry.component is None:
+            files = open_loras(path, names, trained, entry.alpha, alpha_setting)
+            if has_experts(names) and (named := named_expert(path)) and named not in files:
+                self.notes.append(
+                    f"Warning: by its name, {path.name} is for the {expert_name(named)} expert. To merge it into that "
+                    f"one, add component:{named} to its entry of model.loras."
+                )
+            return files
+        # The entry has the last word, since people do try one expert's LoRA on the other.
+        file = LoraFile(pair_in(path).get(entry.component, path), entry.component, entry.alpha, alpha_setting)
+        file.require_components(names)
+        if file.names_experts:
+            raise UserError(
+                f"model.loras: component={entry.component} has no effect, since the keys of {path} say which "
+                "expert each is for. Remove it."
+            )
+        return dict.fromkeys(file.components, file)
 
     def weights(self, name: str, model: nn.Module) -> Weights:
         """Open the base's weights, and merge each when it is read."""

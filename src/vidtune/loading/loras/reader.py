@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from vidtune.errors import UserError
+from vidtune.loading.expert_files import recorded_expert
 from vidtune.loading.loras.keys import EXPERTS, TEXT_ENCODER, LayerNames, is_lora, parse_key
 from vidtune.loading.loras.peft_config import PeftConfig
 from vidtune.loading.loras.updates import DIFFERENCE, MAGNITUDES, METHODS, Update
@@ -44,6 +45,7 @@ class LoraFile:
     Attributes:
         components: The names of the pipeline's components that the file changes.
         names_experts: Whether the keys themselves say which of Wan 2.2's experts they are for.
+        recorded_expert: The component of the expert that the file's metadata names, if it does. `open_loras` uses it.
         notes: Sentences for the user about what was assumed or not used. `updates` adds to them.
 
     Raises:
@@ -62,6 +64,7 @@ class LoraFile:
         self._file = open_weights(next((path / name for name in _USUAL_FILES if (path / name).is_file()), path))
         if convert:
             self._file = _converted(self._file, convert)
+        self.recorded_expert = recorded_expert(self._file)
         self._alpha = alpha
         self._alpha_setting = alpha_setting
         self.notes = list(self._file.notes)
