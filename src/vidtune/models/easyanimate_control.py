@@ -17,15 +17,17 @@ from vidtune.types import Bucket, Clip, Input, Shapes, Tensors
 
 # It has its parent's name, so that a folder which it saves names the stock class and loads without vidtune.
 class EasyAnimateControlPipeline(diffusers.EasyAnimateControlPipeline):
-    """diffusers' pipeline of this name, with two repairs. In diffusers 0.43, every call to the original raises.
+    """diffusers' pipeline of this name, with three repairs. In diffusers 0.43, every call to the original raises.
 
-    `control_video` is a tensor [1, 3, F, H, W] in [0, 1], and `ref_image` is one with a single frame. Neither repair
-    changes the result of a diffusers that no longer needs it.
+    `control_video` is a tensor [1, 3, F, H, W] in [0, 1], and `ref_image` is one with a single frame. The repairs touch
+    only calls that would raise, so they do no harm once diffusers no longer needs them.
     """
 
-    def encode_prompt(self, *args: Any, text_encoder_index: int = 0, **kwargs: Any) -> Any:
-        """Drop `text_encoder_index`, which the original passes and does not accept. There is only one text encoder."""
-        return super().encode_prompt(*args, **kwargs)
+    def encode_prompt(self, prompt: Any, *args: Any, text_encoder_index: int = 0, **kwargs: Any) -> Any:
+        """Drop `text_encoder_index`, which the original passes and rejects. It also fails on no negative prompt."""
+        if kwargs.get("negative_prompt", "") is None:
+            kwargs["negative_prompt"] = [""] * len(prompt) if isinstance(prompt, list) else ""
+        return super().encode_prompt(prompt, *args, **kwargs)
 
     def decode_latents(self, latents: torch.Tensor) -> torch.Tensor:
         """Decode as EasyAnimate's other pipelines do. The original calls this method and does not have it."""
