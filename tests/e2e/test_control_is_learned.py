@@ -99,5 +99,5 @@ def test_the_stock_pipeline_draws_the_clip_that_each_control_asks_for(jobs, mini
 
 
 def test_a_model_that_trains_without_its_control_fails_that_test(jobs):
-    errors = errors_after_training(jobs, "wan_vace", "model.adapter=planted.DroppedControl_wan_vace", "train.steps=300")
+    errors = errors_after_training(jobs, "wan_vace", "model.adapter=planted.IgnoredInputs_wan_vace", "train.steps=300")
     assert errors.diagonal().max() > 3 * RECOVERED

@@ -27,7 +27,7 @@ FAULTS = {
     "LateControl": (NEED_CONTROL, (*LATENTS, "input control_latents")),
     "UnscaledControl": (NEED_CONTROL, (*LATENTS, "input control_latents")),
     "IgnoredReference": (["easyanimate_control"], ("input control_latents",)),
-    "IgnoredMask": ([name for name in ALL if "inpaint" in name], ("input inpaint_latents",)),
+    "IgnoredInputs": ([name for name in ALL if "inpaint" in name], ("input inpaint_latents",)),
     "WrongUnconditional": (["wan_t2v", "cogvideox_t2v", "svd_i2v"], ("input encoder_hidden_states",)),
     "ImageInEveryStep": ([V3], ("input clip_attention_mask",)),
     "OtherExpert": (["wan_t2v_two_experts"], ("noise range",)),

@@ -28,10 +28,12 @@ USUAL = [*miniatures.FAMILIES, "wan_i2v", "wan_t2v_two_experts", "cogvideox_i2v_
 
 def asking(jobs, miniature):
     text = [f"validation.prompts=['{PROMPT}']", f"validation.negative_prompt={NEGATIVE}"] * ("svd" not in miniature)
-    from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image"))
+    from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image", "_flf"))
     image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * from_image
     if miniature in miniatures.NEED_CONTROL:
         image = [f"validation.inputs.control={jobs.clips / '0.mp4'}"]
+    if miniature == "wan_flf":
+        image.append(f"validation.inputs.last_frame={jobs.clips / '1.mp4'}")
     return *text, *image, "validation.inference_steps=3", "validation.guidance=2.5", "validation.seed=7"
 
 
@@ -45,6 +47,8 @@ def stock_video(pipe, clip, frames, side):
         arguments |= {"prompt": PROMPT, "negative_prompt": NEGATIVE, "guidance_scale": 2.5}
     if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = first
+    if kind == "WanImageToVideoPipeline" and pipe.transformer.config.pos_embed_seq_len:
+        arguments["last_image"] = Image.fromarray(video.read(clip.with_stem("1"), [0], (side, side))[0])
     if "Inpaint" in kind:
         helper = diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint.get_image_to_video_latent
         arguments["video"], arguments["mask_video"] = helper([first], None, frames, first.size)

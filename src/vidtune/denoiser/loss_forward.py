@@ -43,6 +43,8 @@ class LossForward:
         self._name = type(meta.loss).__name__
         self._denoise = meta.model.forward
         self._blocks = list(meta.blocks.values())
+        main_blocks = [block for name, block in meta.blocks.items() if name.rpartition(".")[0] != meta.adapter.branch]
+        self._last_block = main_blocks[-1]
         self._adapter = meta.adapter
         self._dtype = meta.precision.compute
         self._device = device
@@ -100,7 +102,7 @@ class LossForward:
         def record(number: int, block: nn.Module, arguments: Any, output: Any) -> None:
             tokens = output[0] if isinstance(output, tuple) else output
             # The last block has gathered its tokens already.
-            outputs[number] = self._gather(tokens) if self._gather and block is not self._blocks[-1] else tokens
+            outputs[number] = self._gather(tokens) if self._gather and block is not self._last_block else tokens
 
         with contextlib.ExitStack() as hooks:
             for number in self._loss.blocks:

@@ -43,6 +43,7 @@ class ContextParallel:
         if dist.cp_size > plan.heads:
             raise UserError(f"{setting} is more than the model's {plan.heads} attention heads. Lower it.")
         self.plan = plan
+        self._branch = adapter.branch
         self._world_size = dist.world_size
         self._cp_size = dist.cp_size
         self._cp_rank = dist.rank % dist.cp_size
@@ -55,17 +56,22 @@ class ContextParallel:
     def wrap_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         """Make the first block split the tokens among the ranks, and the last one gather the video's tokens again.
 
-        `blocks` are by name, in the order in which they run. Every rank must call this, because the first call creates
-        the process groups.
+        `blocks` are by name, in the order in which they run. The first block of a control branch splits the tokens too,
+        and the branch's outputs stay split. Every rank must call this, because the first call creates the process
+        groups.
         """
         # The planner traces one rank's work in a single process, which needs no group because it sends nothing.
         if self._group is None and self._world_size > 1:
             self._group, _ = distributed.new_subgroups(self._cp_size, timeout=COLLECTIVE_TIMEOUT)
-        for index, (block_name, block) in enumerate(blocks.items()):
+        branch = [name for name in blocks if name.rpartition(".")[0] == self._branch]
+        main = [name for name in blocks if name not in branch]
+        to_split = {main[0]: self.plan.streams}
+        if branch:
+            to_split[branch[0]] = (*self.plan.streams, *self.plan.branch_streams)
+        for block_name, block in blocks.items():
             signature = inspect.signature(type(block).forward)
-            is_first = index == 0
-            is_last = index == len(blocks) - 1
-            block.forward = functools.partial(self._run_block, block.forward, signature, is_first, is_last)
+            streams, is_last = to_split.get(block_name, ()), block_name == main[-1]
+            block.forward = functools.partial(self._run_block, block.forward, signature, streams, is_last)
             for name, module in block.named_modules(prefix=block_name):
                 if isinstance(module, nn.GroupNorm) and re.search(self.plan.attention, name):
                     module.forward = functools.partial(self._group_norm, module)  # type: ignore[method-assign]
@@ -118,22 +124,20 @@ class ContextParallel:
         self,
         forward: Callable[..., Any],
         signature: inspect.Signature,
-        is_first: bool,
+        streams: tuple[str, ...],
         is_last: bool,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Call a block on this rank's tokens."""
+        """Call a block on this rank's tokens. `streams` names the arguments that it is given whole."""
         # The signature is the unbound method's, so None stands in for `self` and is then dropped.
         _, *named = signature.bind(None, *args, **kwargs).arguments.items()
         arguments = dict(named)
 
         # Later blocks get their streams from the block before, already split. Every block gets the tables whole.
-        axes: dict[str, int] = {}
-        if is_first:
+        if streams:
             self._count_tokens(arguments)
-            axes = dict.fromkeys(self.plan.streams, _TOKEN_AXIS)
-        axes.update(self.plan.tables)
+        axes = {**dict.fromkeys(streams, _TOKEN_AXIS), **self.plan.tables}
         for name, axis in axes.items():
             arguments[name] = self._local_slice(arguments.get(name), axis)
 

@@ -65,12 +65,14 @@ class TokenPlan(NamedTuple):
         attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
             to each other. Their input may fold a further axis, such as frames, out of the batch and into the tokens. It
             may also match a GroupNorm of [B, channels, tokens], which then takes its statistics from all ranks' tokens.
+        branch_streams: The names of the further arguments that hold video tokens in the blocks of `Adapter.branch`.
     """
 
     heads: int
     streams: tuple[str, ...]
     tables: Mapping[str, int]
     attention: str = r"\.attn1$"
+    branch_streams: tuple[str, ...] = ()
 
 
 ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
@@ -105,6 +107,8 @@ class Adapter(ABC):
         denoiser: The name of the component that trains, as in model_index.json.
         blocks: The class names of the denoiser's repeated blocks. They are the units of gradient checkpointing,
             sharding, compilation, block swap and quantization.
+        branch: The name of a second list of `blocks`, such as a control branch, that runs first and whose outputs are
+            added to those of the main blocks. None means that all blocks run one after the other.
         groups: The sets of parameters that `select.group` can name. `select=temporal` trains the one named `temporal`.
         lora_targets: A regular expression for the names of the linear layers that get a LoRA by default.
         text_parts: The components that `encode_text` uses. If there are none, it is never called. The cache key of
@@ -119,6 +123,7 @@ class Adapter(ABC):
         optional_image: Whether the pipeline can do without the `image` that `sampling_inputs` gives it. A video is then
             sampled from its prompt alone if the user gives no first frame.
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
+        input_hints: For an input that the model takes only with some option, a sentence that tells the user so.
         inputs: What the model is given beside the clip, such as `control`, `mask`, `reference` or `last_frame`. Users
             supply each under its name, and `encode_condition` and `pipeline_inputs` find it in `clip.inputs`.
         replaced_options: The `model.options` that have no effect on a clip with a certain input, each with that input's
@@ -139,6 +144,7 @@ class Adapter(ABC):
     pipelines: tuple[str, ...]
     denoiser = "transformer"
     blocks: tuple[str, ...]
+    branch: str | None = None
     groups: Mapping[str, Group] = {"temporal": SELF_ATTENTION}
     lora_targets = ATTENTION_PROJECTIONS
 
@@ -151,6 +157,7 @@ class Adapter(ABC):
     random_condition = False
     optional_image = False
     metadata_keys: tuple[str, ...] = ()
+    input_hints: Mapping[str, str] = {}
     inputs: Mapping[str, Input] = {}
     replaced_options: Mapping[str, str] = {}
     given_frames = 0

@@ -69,6 +69,8 @@ class Wan(Adapter):
         self.last_frame = self._resolve_last_frame(last_frame)
         if self.last_frame:
             self.inputs = {"last_frame": Input("frame", "the frame to end on, if it is not the clip's own last one")}
+        elif self.masked and not self.config.image_dim:
+            self.input_hints = {"last_frame": "Set model.options.last_frame=true to train with one."}
 
     def _resolve_task(self, task: str | None) -> str:
         default = "i2v" if self.parts.pipeline == "WanImageToVideoPipeline" else "t2v"
@@ -204,7 +206,7 @@ class Wan(Adapter):
             inputs["encoder_hidden_states_image"] = sample["image_embedding"].flatten(0, -3).to(dtype)
         return inputs
 
-    def token_plan(self) -> TokenPlan:
+    def token_plan(self) -> TokenPlan | None:
         """Split only the video's tokens. Every rank keeps the whole text for cross-attention."""
         tables = {"rotary_emb": 1}
         if self.given_frames:
@@ -223,6 +225,12 @@ class Wan(Adapter):
         if self.last_frame:
             inputs["last_image"] = Image.fromarray(_last_frame(clip).numpy())
         return inputs
+
+    def example_arguments(self) -> dict[str, str]:
+        """Pass both frames to a model that takes a last one."""
+        if not self.last_frame:
+            return {}
+        return {"image": 'read_image("image.png")', "last_image": 'read_image("last_frame.png")'}
 
     def lora_loader_options(self) -> dict[str, Any]:
         """Direct the low-noise expert's LoRA to the second transformer."""

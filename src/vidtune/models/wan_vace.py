@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from vidtune.errors import UserError
 from vidtune.loading.parts import Parts
-from vidtune.models.adapter import Encoders, Group
+from vidtune.models.adapter import Encoders, Group, TokenPlan
 from vidtune.models.wan import Wan
 from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
@@ -42,6 +42,7 @@ class WanVACE(Wan):
 
     pipelines = ("WanVACEPipeline",)
     blocks = ("WanTransformerBlock", "WanVACETransformerBlock")
+    branch = "vace_blocks"
     lora_targets = r"^vace_blocks\..*\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
     condition_parts = ("vae",)
     groups = _GROUPS
@@ -57,6 +58,8 @@ class WanVACE(Wan):
         }
         if references:
             inputs["reference"] = Input("images", "the subjects to show", required=True, count=references)
+        else:
+            self.input_hints = {"reference": "Set model.options.references to the number of images for each clip."}
         self.inputs = inputs
 
     def geometry(self) -> Geometry:
@@ -131,9 +134,16 @@ class WanVACE(Wan):
             "control_hidden_states_scale": noisy.new_ones(len(self.config.vace_layers), dtype=dtype),
         }
 
-    def token_plan(self) -> None:  # type: ignore[override]
-        """Refuse context parallelism, since the branch is a second stack of blocks."""
-        return None
+    def token_plan(self) -> TokenPlan | None:
+        """Split the branch's tokens like the video's, so that each rank adds its own part of every hint."""
+        if self.config.num_layers - 1 in self.config.vace_layers:
+            return None  # The last block gathers the tokens, before its hint is added. No released model has one there.
+        return TokenPlan(
+            self.config.num_attention_heads,
+            streams=("hidden_states",),
+            tables={"rotary_emb": 1},
+            branch_streams=("control_hidden_states",),
+        )
 
     def pipeline_class(self) -> Any:
         """Use VACE's own pipeline."""
@@ -151,6 +161,15 @@ class WanVACE(Wan):
             for name, frames in given.items()
             if frames is not None
         }
+
+    def example_arguments(self) -> dict[str, str]:
+        """Pass a control video, and the reference images if the model trained with any."""
+        arguments = {"video": 'read_video("control.mp4")'}
+        if self.references:
+            names = ["reference"] if self.references == 1 else [f"reference_{n + 1}" for n in range(self.references)]
+            images = ", ".join(f'Image.open("{name}.png").convert("RGB")' for name in names)
+            arguments["reference_images"] = f"[{images}]"
+        return arguments
 
 
 def _is_generated(mask: torch.Tensor) -> torch.Tensor:

@@ -106,9 +106,9 @@ class Planner:
         empty = adapter.parts.empty(adapter.denoiser)
         selection = resolve_selection(config.select, adapter, empty, resumed_lora)
         planner = cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
-        # Added layers and a loss pick out blocks by number, after which the blocks are no longer alike.
+        # Added layers, a branch and a loss pick out blocks by number, after which the blocks are no longer alike.
         loss = build_loss(config.loss, adapter)
-        planner._shortens = not (adds_layers(adapter) or (loss is not None and loss.blocks))
+        planner._shortens = not (adds_layers(adapter) or adapter.branch or (loss is not None and loss.blocks))
         return planner
 
     def plan(self, config: Config) -> MemoryPlan:

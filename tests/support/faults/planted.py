@@ -88,6 +88,8 @@ class LateControl:
     """The control video is one frame behind the clip."""
 
     def encode_condition(self, encoders, clip, noise):
+        if "control" not in clip.inputs:
+            return super().encode_condition(encoders, clip, noise)
         control = clip.inputs["control"]
         inputs = {**clip.inputs, "control": torch.cat([control[:1], control[:-1]])}
         return super().encode_condition(encoders, dataclasses.replace(clip, inputs=inputs), noise)
@@ -105,11 +107,47 @@ class IgnoredReference:
         return super().encode_condition(encoders, dataclasses.replace(clip, inputs=inputs), noise)
 
 
-class IgnoredMask:
-    """Trains on a random mask although the clip has its own."""
+class IgnoredInputs:
+    """Trains as if the clip had no inputs: on a random mask, without a control, or on its own last frame."""
 
     def encode_condition(self, encoders, clip, noise):
         return super().encode_condition(encoders, dataclasses.replace(clip, inputs={}), noise)
+
+
+class ZerosForGray:
+    """Takes the latents of a gray video to be zeros."""
+
+    def _latents(self, vae, video):
+        return super()._latents(vae, video) * video.any()
+
+
+class GroupedMask:
+    """Takes each latent frame's mask from the last frame of the VAE's group."""
+
+    def _folded_mask(self, mask):
+        groups = (torch.arange(len(mask)) * ((len(mask) + 3) // 4) // len(mask)) * 4
+        return super()._folded_mask(mask[groups])
+
+
+class ReferencesInOrder:
+    def encode_condition(self, encoders, clip, noise):
+        inputs = {**clip.inputs, "reference": clip.inputs["reference"][::-1]}
+        return super().encode_condition(encoders, dataclasses.replace(clip, inputs=inputs), noise)
+
+
+class WholeLastMask:
+    """Marks all four frames of the last latent frame as given."""
+
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        inputs, channels = super().denoiser_inputs(noisy, timestep, sample, dtype), noisy.shape[1]
+        inputs["hidden_states"][:, channels : channels + 4, -1] = 1
+        return inputs
+
+
+class SwappedEnds:
+    def encode_condition(self, encoders, clip, noise):
+        sample = super().encode_condition(encoders, clip, noise)
+        return sample | {"image_embedding": sample["image_embedding"].flip(1)}
 
 
 class WrongUnconditional:
