@@ -105,7 +105,8 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
     if miniature == V3:
         # A key's bias shifts all logits alike, so its gradient is only rounding. Upstream trains it all the same.
         alive |= {name for name in gradients if name.endswith("to_k.bias")}
-    assert set(resolve_selection(jobs.config(miniature).select, adapter, model).parameters) == alive
+    everything = jobs.config(miniature, "model.native.group=null").select
+    assert set(resolve_selection(everything, adapter, model).parameters) == alive
 
 
 @pytest.mark.slow

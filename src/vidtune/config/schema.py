@@ -117,6 +117,12 @@ class NativeConfig:
         range=ABOVE_ZERO,
         limit=1_000_000,
     )
+    group: str | None = setting(
+        None,
+        "The named group of parameters that was trained to make the released model, if the rest stayed frozen, such as "
+        "VACE's control branch. It is the default of `select.group`.",
+        example="branch",
+    )
 
 
 @dataclass
@@ -190,16 +196,18 @@ class SelectConfig:
 
     mode: str = setting(
         "full",
-        "Which weights train, as chosen with `select=`. `full` trains the whole denoiser, `temporal` the weights "
-        "through which frames exchange information, `lora` a LoRA, and `regex` the parameters that match "
-        "`select.patterns`.",
+        "Which weights train, as chosen with `select=`. `full` trains the whole denoiser or its `select.group`, "
+        "`temporal` the weights through which frames exchange information, `lora` a LoRA, and `regex` the parameters "
+        "that match `select.patterns`.",
         example="lora",
         choices=("full", "temporal", "lora", "regex"),
     )
     group: str | None = setting(
         None,
-        "The named group of parameters that `select=temporal` trains. Null means `temporal`. For SVD, `temporal_all` "
-        "adds the temporal convolutions, frame embeddings and mixers.",
+        "The named group of parameters that trains, or that gets the LoRA. Null means `temporal` under "
+        "`select=temporal`, and otherwise `model.native.group` unless there are `select.patterns`. For SVD, "
+        "`temporal_all` adds the temporal convolutions, frame embeddings and mixers. Wan VACE has `branch`, `base` "
+        "and `all`.",
         example="temporal_all",
     )
     patterns: list[Any] = setting(

@@ -44,7 +44,7 @@ DEFAULT_RANK = 32
 
 # The values of `select.mode` under which each key has an effect.
 _SELECT_MODES = {
-    "group": ("temporal",),
+    "group": ("full", "temporal", "lora"),
     "patterns": ("lora", "regex"),
     "rank": ("lora",),
     "alpha": ("lora",),
@@ -68,7 +68,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
     _resolve_model(config.model)
     config.model.loras = resolve_loras(config.model.loras)
     if "select" not in skip:
-        _resolve_select(config.select)
+        _resolve_select(config.select, config.model.native.group)
     if "data" not in skip:
         resolve_data(config.data)
     _check_prior_preservation(config)
@@ -149,7 +149,7 @@ def _component_path(name: str, written: object) -> str:
     return str(path)
 
 
-def _resolve_select(select: SelectConfig) -> None:
+def _resolve_select(select: SelectConfig, native_group: str | None) -> None:
     for key, modes in _SELECT_MODES.items():
         if getattr(select, key) and select.mode not in modes:
             raise UserError(
@@ -162,11 +162,13 @@ def _resolve_select(select: SelectConfig) -> None:
         raise UserError("select=regex needs patterns, as in \"select.patterns=[attn1,'blocks\\.0\\.']\".")
     if select.mode == "temporal":
         select.group = select.group or "temporal"
+    elif not select.patterns and select.init is None:
+        select.group = select.group or native_group
     if select.init is not None:
         select.init = str(absolute_path(select.init))
         if not Path(select.init).exists():
             raise UserError(f"select.init={select.init} does not exist. Give a LoRA's file or its folder.")
-        for key in ("patterns", "rank", "dora", "rslora"):
+        for key in ("group", "patterns", "rank", "dora", "rslora"):
             if getattr(select, key):
                 raise UserError(f"select.{key} comes from the LoRA in select.init. Remove one of the two.")
     elif select.mode == "lora":

@@ -35,8 +35,12 @@ def _check_precision(config: Config) -> None:
             f"precision.frozen={frozen} cannot be computed in precision.compute={compute}. "
             "Make them equal, or set precision.frozen=fp32."
         )
-    if frozen in QUANTIZED and config.select.mode == "full":
+    if frozen in QUANTIZED and _trains_everything(config):
         raise UserError(f"Nothing is frozen to quantize. Use select=lora with precision={frozen}, not select=full.")
+
+
+def _trains_everything(config: Config) -> bool:
+    return config.select.mode == "full" and config.select.group in (None, "all")
 
 
 def _resolve_strategy(config: Config) -> None:
@@ -91,7 +95,7 @@ def _check_memory(config: Config) -> None:
     if is_sharded:
         _refuse_if_set(config, "memory.stream_frozen", needs_ddp)
         _refuse_if_set(config, "memory.offload_idle_expert", needs_ddp)
-    if config.select.mode == "full":
+    if _trains_everything(config):
         _refuse_if_set(config, "memory.stream_frozen", "(block swap) has nothing to swap with select=full. Remove it.")
         reason = "moves only frozen weights, and select=full leaves none. Use strategy=fsdp_offload instead."
         _refuse_if_set(config, "memory.offload_idle_expert", reason)

@@ -21,7 +21,7 @@ from vidtune.loading.expert_files import expert_name, has_experts, named_expert,
 from vidtune.loading.loras import LoraFile
 from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.loading.loras.pairs import require_expert
-from vidtune.models.adapter import Adapter
+from vidtune.models.adapter import Adapter, Group
 from vidtune.utils import console
 
 # A learning rate for each parameter or adapted layer, by name. None stands for `optim.lr`.
@@ -97,13 +97,26 @@ def _select_parameters(config: SelectConfig, adapter: Adapter, matcher: "_NameMa
     """Select parameters to train in full: a named group, those that the patterns match, or else all of them."""
     rules = parse_rules("select.patterns", config.patterns) or [Rule(".")]
     notes = []
-    if config.mode == "temporal":
-        require_choice("select.group", config.group, adapter.groups)
-        group = adapter.groups[str(config.group)]
+    if group := _chosen_group(config, adapter):
         rules = [Rule(group.pattern)]
-        notes.append(f"select=temporal trains {group.description}.")
+        notes.append(f"select={config.mode} trains {group.description}.{_other_groups(config, adapter)}")
     rates = matcher.match("select.patterns", rules, matcher.parameter_names, "parameter")
     return Selection(list(rates), rates=rates, notes=notes)
+
+
+def _chosen_group(config: SelectConfig, adapter: Adapter) -> Group | None:
+    if config.group is None:
+        return None
+    require_choice("select.group", config.group, adapter.groups)
+    return adapter.groups[config.group]
+
+
+def _other_groups(config: SelectConfig, adapter: Adapter) -> str:
+    """Return a sentence that names the other groups, since a preset may have chosen this one for the user."""
+    others = [name for name in adapter.groups if name != config.group]
+    if config.mode == "temporal" or not others:
+        return ""
+    return f" That is select.group={config.group}. The other groups are {', '.join(others)}."
 
 
 def _select_lora(
@@ -117,6 +130,10 @@ def _select_lora(
         return dataclasses.replace(continued, parameters=list(full_rates), rates=full_rates)
 
     layer_names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    notes = []
+    if group := _chosen_group(config, adapter):
+        layer_names = [name for name in layer_names if re.search(group.pattern, f"{name}.weight")]
+        notes.append(f"select=lora adapts {group.description}.{_other_groups(config, adapter)}")
     lora_rules = parse_rules("select.patterns", config.patterns) or [Rule(adapter.lora_targets)]
     matched = matcher.match("select.patterns", lora_rules, layer_names, "linear layer")
     # A layer that trains in full has no use for a LoRA as well.
@@ -125,7 +142,7 @@ def _select_lora(
         raise UserError("select.modules trains every LoRA target in full. Narrow it, or use select=regex.")
     assert config.rank and config.alpha
     lora = Lora(list(lora_rates), config.rank, config.alpha, config.dropout, config.dora, config.rslora)
-    return Selection(list(full_rates), lora, lora_rates | full_rates)
+    return Selection(list(full_rates), lora, lora_rates | full_rates, notes=notes)
 
 
 def _continue_lora(

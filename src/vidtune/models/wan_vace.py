@@ -43,7 +43,7 @@ class WanVACE(Wan):
     pipelines = ("WanVACEPipeline",)
     blocks = ("WanTransformerBlock", "WanVACETransformerBlock")
     branch = "vace_blocks"
-    lora_targets = r"^vace_blocks\..*\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
+    lora_targets = r"\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
     condition_parts = ("vae",)
     groups = _GROUPS
 
