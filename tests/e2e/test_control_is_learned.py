@@ -61,7 +61,7 @@ def encoded(pipe, path):
 
 
 def sampled(pipe, arguments):
-    """What the pipeline hands its VAE, after undoing its own normalization. Every control starts from the same noise."""
+    """What the pipeline hands its VAE, after undoing its own normalization. The noise is always the same."""
 
     def decode(latents, **_):
         raise Decoding(latents)
