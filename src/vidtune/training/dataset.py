@@ -8,7 +8,7 @@ from typing import Any
 
 from vidtune.config.schema import Config, DataConfig
 from vidtune.config.text_values import shell_override
-from vidtune.data.buckets import LOSS_MASK, Buckets
+from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Cache, Memo
 from vidtune.data.clip_warnings import CutLog
 from vidtune.data.datasets import DRAWS_SURVEYED, Datasets, describe_data
@@ -21,7 +21,7 @@ from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.training.cache_exchange import exchange_entries
 from vidtune.training.replaced_options import report_replaced_options
-from vidtune.types import Bucket
+from vidtune.types import LOSS_MASK, Bucket
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
