@@ -37,27 +37,32 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
     """
     parts = adapter.parts
     lora = selection.lora
-    prefixes = [f"{name}." for name in find_blocks(parts.empty(adapter.denoiser), adapter)]
+    blocks = find_blocks(parts.empty(adapter.denoiser), adapter)
+    prefixes = [f"{name}." for name in blocks if name.rpartition(".")[0] != adapter.branch]
     if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes) or adds_layers(adapter):
         return adapter, lora, []
 
     selections = selections_by_denoiser(adapter, selection)
     depth = max(_first_trained_block(prefixes, own) for own in selections.values()) + 1
-    abridged = type(adapter)(AbridgedParts(parts, list(selections), depth), **options)
+    abridged = type(adapter)(AbridgedParts(parts, list(selections), adapter.abridged_config(depth)), **options)
     # Layers outside the blocks can go with them, such as those of the skip connections between blocks.
     whole, kept = empty_denoiser(adapter), dict(empty_denoiser(abridged).named_modules())
     dropped = [f"{name}." for name, _ in whole.named_modules() if name not in kept and name.rpartition(".")[0] in kept]
+    if all(name.startswith(tuple(dropped)) for name in _trained_names(selection)):
+        return adapter, lora, []  # Only the later blocks of a branch train.
     if lora:
         targets = [name for name in lora.targets if name in kept]
         lora = dataclasses.replace(lora, targets=targets)
     return abridged, lora, dropped
 
 
+def _trained_names(selection: Selection) -> list[str]:
+    return [*selection.parameters, *(selection.lora.targets if selection.lora else ())]
+
+
 def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
     """Return the index of the first block in which anything trains, or 0 if nothing in the blocks does."""
-    trained = list(selection.parameters)
-    if selection.lora:
-        trained += selection.lora.targets
+    trained = _trained_names(selection)
     for index, prefix in enumerate(prefixes):
         if any(name.startswith(prefix) for name in trained):
             return index
@@ -65,18 +70,18 @@ def _first_trained_block(prefixes: list[str], selection: Selection) -> int:
 
 
 class AbridgedParts(PartsView):
-    """A view of the components in `whole`, in which those in `denoisers` have only their first `depth` blocks."""
+    """A view of the components in `whole`, in which those in `denoisers` are shortened by `changes` to their config."""
 
-    def __init__(self, whole: Parts, denoisers: Collection[str], depth: int) -> None:
+    def __init__(self, whole: Parts, denoisers: Collection[str], changes: dict[str, Any]) -> None:
         super().__init__(whole)
         self._denoisers = denoisers
-        self._depth = depth
+        self._changes = changes
 
     def stored_config(self, name: str) -> dict[str, Any]:
         """Return the whole model's config, with the smaller number of blocks for the denoiser."""
         config = self.base.stored_config(name)
         if name in self._denoisers:
-            return config | {_DEPTH_KEY: self._depth}
+            return config | self._changes
         return config
 
     def weights(self, name: str, model: nn.Module) -> Weights:
@@ -86,7 +91,7 @@ class AbridgedParts(PartsView):
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
         """Add the depth to the whole model's identity."""
-        return [self.base.identity(name, digest), self._depth]
+        return [self.base.identity(name, digest), self._changes]
 
     def place(self, name: str, folder: Path) -> None:
         """Write nothing. The other components can take tens of gigabytes, and the trial reloads only the denoiser."""

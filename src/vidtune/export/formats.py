@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import diffusers
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from vidtune.denoiser.build import open_on_demand
@@ -310,6 +311,10 @@ class ComfyLoraFormat(LoraFormat):
 
     _file_name = COMFYUI_LORA
 
+    @property
+    def _has_stock_loader(self) -> bool:
+        return super()._has_stock_loader and self.adapter.stock_loads_original_lora
+
     def stored(self) -> Selection:
         """Return the LoRA's tensors with its scale folded into the B matrices, in fp32 unless there is a `dtype`."""
         lora, tensors = self.trained.lora, self.trained.initial
@@ -352,17 +357,29 @@ class ComfyModelFormat(ExportFormat):
     def reload(self, folder: Path, device: torch.device) -> nn.Module:
         """Load the whole denoiser with `from_single_file`. It stays on the CPU, whatever `device` is."""
         model_class = self.adapter.parts.part_class(self.adapter.denoiser)
-        return model_class.from_single_file(str(folder / self.file), config=str(folder), dtype=torch.float32)
+        source: Any = str(folder / self.file)
+        if renamed := self._renamed_for_diffusers():
+            source = {renamed.get(name, name): tensor for name, tensor in load_file(source).items()}
+        return model_class.from_single_file(source, config=str(folder), dtype=torch.float32)
 
     def usage(self, folder: str, base: str, dtype: torch.dtype) -> list[str]:
         """Return the lines that load the denoiser from its file, and the base pipeline around it."""
+        renamed = self._renamed_for_diffusers()
 
         def load(share: ComfyModelFormat) -> str:
             class_name = share.adapter.parts.part_class(share.adapter.denoiser).__name__
-            path = f"{folder}/{share.file}"
-            return f"diffusers.{class_name}.from_single_file({path!r}, config={folder!r}, dtype={dtype})"
+            source = repr(f"{folder}/{share.file}")
+            if renamed:
+                source = f"{{renamed.get(name, name): tensor for name, tensor in load_file({source}).items()}}"
+            return f"diffusers.{class_name}.from_single_file({source}, config={folder!r}, dtype={dtype})"
 
-        return self._usage_around(load, base, dtype)
+        imports, *loading = self._usage_around(load, base, dtype)
+        renaming = ["from safetensors.torch import load_file", f"renamed = {renamed!r}"] if renamed else []
+        return [imports, *renaming, *loading]
+
+    def _renamed_for_diffusers(self) -> dict[str, str]:
+        """Return diffusers' name for each original name that `from_single_file` cannot translate itself."""
+        return {str(self.adapter.original_name(name)): name for name in self.adapter.single_file_gaps}
 
 
 def other_components_bytes(adapter: Adapter) -> int:

@@ -139,6 +139,10 @@ class Adapter(ABC):
         shard_exports: Whether an exported denoiser may be split into several files, as diffusers' loader allows.
         fp32_parts: The components that an export's instructions load in fp32, when they load the rest in half
             precision.
+        stock_loads_original_lora: Whether the pipeline's `load_lora_weights` reads what `original_lora` returns. If
+            not, `vidtune.load_lora` verifies that export, and its instructions say to use it.
+        single_file_gaps: The names of the denoiser's tensors whose `original_name` diffusers' `from_single_file` does
+            not know. They are renamed for it, when an export is verified and in the export's instructions.
     """
 
     pipelines: tuple[str, ...]
@@ -167,6 +171,8 @@ class Adapter(ABC):
     denoiser_options: tuple[str, ...] = ()
     shard_exports = True
     fp32_parts: tuple[str, ...] = ()
+    stock_loads_original_lora = True
+    single_file_gaps: tuple[str, ...] = ()
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -606,6 +612,17 @@ class Adapter(ABC):
             The default is empty, and the card then only loads the pipeline.
         """
         return {}
+
+    def abridged_config(self, depth: int) -> dict[str, Any]:
+        """Say how to cut the denoiser down to its first blocks, for the trial export that comes before training.
+
+        Args:
+            depth: The number of blocks to keep, not counting those of a `branch`.
+
+        Returns:
+            The keys of the denoiser's config that change, with their new values. By default that is `num_layers`.
+        """
+        return {"num_layers": depth}
 
     def finish_export(self, folder: Path) -> None:  # noqa: B027
         """Rearrange an export in place, if the family's own code reads another layout than diffusers writes.

@@ -66,6 +66,8 @@ class Wan(Adapter):
             self.image_to_video = True
             self.given_frames = 0 if self.masked else 1
             self.condition_parts = ("vae", "image_processor", "image_encoder") if self.config.image_dim else ("vae",)
+        if self.config.pos_embed_seq_len:
+            self.single_file_gaps = ("condition_embedder.image_embedder.pos_embed",)
         self.last_frame = self._resolve_last_frame(last_frame)
         if self.last_frame:
             self.inputs = {"last_frame": Input("frame", "the frame to end on, if it is not the clip's own last one")}

@@ -46,6 +46,7 @@ class WanVACE(Wan):
     lora_targets = r"\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
     condition_parts = ("vae",)
     groups = _GROUPS
+    stock_loads_original_lora = False  # diffusers raises on `diffusion_model.vace_blocks`.
 
     def __init__(self, parts: Parts, expert: str | None = None, references: int = 0) -> None:
         super().__init__(parts, expert)
@@ -170,6 +171,11 @@ class WanVACE(Wan):
             images = ", ".join(f'Image.open("{name}.png").convert("RGB")' for name in names)
             arguments["reference_images"] = f"[{images}]"
         return arguments
+
+    def abridged_config(self, depth: int) -> dict[str, Any]:
+        """Keep the branch's blocks whose hints go to the blocks that remain."""
+        layers = [layer for layer in self.config.vace_layers if layer < depth]
+        return super().abridged_config(depth) | {"vace_layers": layers}
 
 
 def _is_generated(mask: torch.Tensor) -> torch.Tensor:
