@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import original_names
 import vidtune
 from miniatures import FAMILIES
 from vidtune.export import formats
@@ -38,6 +39,10 @@ def output_of(pipe, adapter):
         ("wan_i2v", ["select.patterns=[.]"], ["diffusers", "merged", "comfyui"]),
         ("wan_t2v_two_experts", ["model.options.expert=low_noise"], ["diffusers", "merged", "denoiser", "comfyui"]),
         ("wan_t2v", ["select.dora=true"], ["diffusers", "merged"]),
+        *(
+            pytest.param(*case, ["diffusers", "merged", "comfyui"], marks=pytest.mark.exhaustive)
+            for case in (("wan_vace", []), ("wan_vace", ["select.patterns=[.]"]), ("wan_flf", []))
+        ),
         ("cogvideox_i2v", ["select.dropout=0.1"], ["diffusers", "merged"]),
         ("easyanimate_t2v", ["select.dora=true"], ["diffusers", "merged"]),
         ("svd_i2v", [], ["diffusers", "merged", "denoiser"]),
@@ -88,6 +93,17 @@ def test_comfyui_files_have_wans_original_names(jobs, folder_of, monkeypatch):
     names = load_file(folder / "comfyui_model.safetensors").keys()
     assert {"blocks.0.norm3.weight", "blocks.0.cross_attn.k_img.bias", "head.modulation", "img_emb.proj.4.bias"} < names
     reloaded = output_of(follow_the_card(folder, monkeypatch, folder_of("wan_i2v")), job.adapter)
+    assert relative_error(reloaded, predict_fixed_input(model, job.adapter, CPU)) < 1e-5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("miniature", ["wan_vace", "wan_flf"])
+def test_the_comfyui_file_of_a_model_with_inputs_is_the_originals(jobs, folder_of, monkeypatch, miniature):
+    job, model, _ = jobs.live(miniature)
+    folder = jobs.export(job.run, "comfyui")
+    written = load_file(folder / "comfyui_model.safetensors")
+    torch.testing.assert_close(written, original_names.wan_denoiser(model.state_dict()), rtol=0, atol=0)
+    reloaded = output_of(follow_the_card(folder, monkeypatch, folder_of(miniature)), job.adapter)
     assert relative_error(reloaded, predict_fixed_input(model, job.adapter, CPU)) < 1e-5
 
 

@@ -26,14 +26,16 @@ EXACT = [
 USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
 
 
-@pytest.mark.parametrize(("miniature", "select"), product([*FAMILIES, V3], ["lora", "full"], usual=USUAL))
+@pytest.mark.parametrize(("miniature", "select"), product([*FAMILIES, V3, "wan_vace"], ["lora", "full"], usual=USUAL))
 @pytest.mark.slow
 def test_exact_optimizations_give_the_same_gradients(jobs, miniature, select):
     def step(*optimizations):
         return Step(jobs.config(miniature, f"select={select}", *optimizations))
 
     expected = step("memory.checkpointing=none").gradients()
-    streamed = [(STREAM, "memory.checkpointing=none"), (STREAM, OFFLOAD, CHUNKS)] * (select == "lora")
+    streamed = [(STREAM, "memory.checkpointing=none"), (STREAM, OFFLOAD, CHUNKS)] * (
+        select == "lora" or miniature == "wan_vace"
+    )
     for optimizations in [*EXACT, *streamed]:
         saving = step(*optimizations)
         # The second pass prefetches in the order that the first one taught, and reuses its buffers.

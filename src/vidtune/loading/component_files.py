@@ -12,7 +12,7 @@ from torch import nn
 from vidtune.errors import UserError
 from vidtune.loading.layouts.identify import describe
 from vidtune.loading.layouts.matching import Match, is_ema, match
-from vidtune.loading.layouts.wan import EXPERTS
+from vidtune.loading.layouts.wan import EXPERTS, is_vace_branch
 from vidtune.loading.parts import LazyWeights, Parts, Weights, cast_weights, describe_misfit
 from vidtune.loading.saving import save_model
 from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY
@@ -37,8 +37,8 @@ def folder_name(file: WeightFile) -> str:
 
 
 def is_usable(file: WeightFile, found: Match) -> bool:
-    """Return whether a file holds a model. A trainer's checkpoint may lack the weights that were frozen."""
-    return found.fits or (file.partial and found.is_subset)
+    """Return whether a file holds a model. A trainer's checkpoint or VACE's branch may lack the frozen weights."""
+    return found.fits or (found.is_subset and (file.partial or is_vace_branch(found.weights, found.missing)))
 
 
 class ComponentFiles(PartsView):

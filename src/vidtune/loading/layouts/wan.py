@@ -1,6 +1,7 @@
 """The names that Wan's own code, and so ComfyUI, gives to the tensors of its denoisers and VAEs."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from vidtune.loading.layouts.base import Layout, Source, rename
@@ -54,6 +55,13 @@ _VAE_BLOCK = re.compile(r"(encoder|decoder)\.(down|up)_blocks\.(\d+)\.(?:resnets
 def original_denoiser_name(name: str) -> str:
     """Translate the name of a denoiser's tensor, or of a LoRA's, from diffusers' to Wan's."""
     return rename(name, _DENOISER_NAMES)
+
+
+def is_vace_branch(present: Collection[str], missing: Collection[str]) -> bool:
+    """Return whether these tensors of a denoiser are exactly VACE's control branch, which is often saved alone."""
+    return {name.startswith("vace_") for name in present} == {True} and not any(
+        name.startswith("vace_") for name in missing
+    )
 
 
 def _vae_source(vae: Any, name: str) -> Source:
