@@ -10,6 +10,7 @@ from layouts import write_tar
 from vidtune.config.schema import DataConfig
 from vidtune.data.sources import open_source
 from vidtune.data.sources.entry import Listing
+from vidtune.data.streams.members import sort_members
 from vidtune.data.streams.tar import entries_of, read_samples
 from vidtune.utils.text import Decoder
 
@@ -32,8 +33,9 @@ def captions(config):
     source = open_source(config, decoder)
     if isinstance(source, Listing):
         return [entry.captions for entry in source.entries]
-    samples = read_samples(source.addresses[0], 0)
-    return [entry.captions for sample in samples for entry in entries_of(sample, config, decoder)]
+    samples = list(read_samples(source.addresses[0], 0))
+    members = {sample.name: sort_members((f".{name}" for name in sample.fields), config, {}) for sample in samples}
+    return [entry.captions for sample in samples for entry in entries_of(sample, members[sample.name], config, decoder)]
 
 
 @pytest.mark.parametrize(("place", "encoding"), [*zip(PLACES, itertools.cycle(TEXTS)), ("webvid", "utf-16-le")])

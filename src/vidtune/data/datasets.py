@@ -22,6 +22,7 @@ from vidtune.data.ranks import Ranks
 from vidtune.data.sources import Decoder, Listing, TarShards, open_source
 from vidtune.data.sources.input_names import with_loss_mask
 from vidtune.data.streams.dataset import StreamingDataset
+from vidtune.data.streams.members import describe_members
 from vidtune.errors import UserError
 from vidtune.types import Bucket, Input
 from vidtune.utils import console
@@ -29,8 +30,6 @@ from vidtune.utils.console import printable
 
 # The summary describes this many draws, so that a large dataset is not probed in full before the first step.
 DRAWS_SURVEYED = 2000
-# The summary reads this many clips from the start of each streaming dataset.
-_CLIPS_PEEKED = 16
 # This many clips from the start of each listing are searched for `[trigger]`.
 _CAPTIONS_PEEKED = 256
 
@@ -175,7 +174,7 @@ class Datasets:
                     f"{dataset.layout} has a validation split, which takes the place of data.holdout and "
                     "data.holdout_group for it. data.conventions=false ignores its splits."
                 )
-        self._warn_once(notices)
+        self._warn_once([*notices, *(notice for stream in self.streams for notice in stream.notices())])
 
     def _warn_once(self, notices: Iterable[str]) -> None:
         for notice in notices:
@@ -288,7 +287,8 @@ def describe_data(config: Config, sources: Datasets, order: Order, choices: Choi
 def _describe_streaming_datasets(streams: Sequence[StreamingDataset], needs_captions: bool, sampling: str) -> None:
     # Reading a few clips shows a wrong address or missing captions straight away.
     for stream in streams:
-        first_clips = itertools.islice(stream.probe_all(stream.addresses[0]), _CLIPS_PEEKED)
+        first_clips = stream.first_clips()
+        describe_members(stream.layout, first_clips, stream.config, stream.inputs)
         usable = [result for result in first_clips if result.item]
         if needs_captions and usable and not any(result.entry.captions for result in usable):
             raise UserError(

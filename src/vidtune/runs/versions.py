@@ -26,7 +26,8 @@ MIGRATIONS: dict[str, list[Migration]] = {
     "prepared dataset": [],
     "prepared clips": [],
     # Version 2 may give a clip a span, a split and a group. A vidtune that ignored them would train on held-out clips.
-    "encoded shard": [dict],
+    # Version 3 may give it named inputs. A vidtune that ignored them would train without its loss mask.
+    "encoded shard": [dict, dict],
 }
 
 

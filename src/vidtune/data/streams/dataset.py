@@ -28,11 +28,14 @@ from vidtune.data.order import Choices, SampleSpec
 from vidtune.data.sources import Decoder, TarShards
 from vidtune.data.sources.tar_shards import redact_url
 from vidtune.data.streams import encoded
+from vidtune.data.streams.members import sort_members, unused_notice
 from vidtune.data.streams.tar import TarSample, entries_of, read_samples
+from vidtune.types import LOSS_MASK
 from vidtune.utils import randomness
 
 # Validation clips are looked for from the start of a stream, so the search has to end somewhere.
 _SAMPLES_SEARCHED = 5000
+_CLIPS_PEEKED = 16
 # A block ends early once it holds this many bytes for each sample that it may hold. That bounds the memory of a block
 # of large samples, as data.shuffle_buffer does that of a block of small ones.
 _BYTES_PER_SAMPLE = 32 * 2**20
@@ -63,9 +66,11 @@ class StreamingDataset:
         layout: A few words for messages, on where the dataset is.
         addresses: The path or URL of each tar shard.
         config: This dataset's `data` settings.
+        inputs: The named inputs that the model takes, the loss mask among them.
         skips: The clips that this rank has skipped so far.
         absent: How many of the samples that this rank read in the first epoch had never been downloaded.
         uncaptioned: How many of the usable clips that this rank read in the first epoch had no caption.
+        unused_members: The labels of the members that look like inputs and are not used, in the samples probed so far.
     """
 
     def __init__(
@@ -74,9 +79,11 @@ class StreamingDataset:
         self.layout = shards.layout
         self.addresses = shards.addresses
         self.config = prober.config
+        self.inputs = prober.inputs
         self.skips = SkipLog(shards.layout, self.config.max_skipped, total=None)
         self.absent = 0
         self.uncaptioned = 0
+        self.unused_members: set[str] = set()
         self._prober = prober
         self._decoder = decoder
         self._settings = settings
@@ -94,6 +101,7 @@ class StreamingDataset:
             if encoded.is_encoded(first):
                 header, shared = encoded.read_header(first)
                 encoded.require_settings(redact_url(address), header["settings"], self._settings())
+                encoded.require_inputs(redact_url(address), header, self.config.inputs)
                 for sample in stored:
                     yield UnprobedSample(sample.size, functools.partial(self._probe_encoded, sample, shared))
             else:
@@ -108,6 +116,10 @@ class StreamingDataset:
         for address in addresses or self.addresses:
             for sample in self.samples(address):
                 yield from sample.probe()
+
+    def first_clips(self) -> list[ProbeResult]:
+        """Probe a few clips from the start of the first tar shard, which show how the dataset is laid out."""
+        return list(itertools.islice(self.probe_all(self.addresses[0]), _CLIPS_PEEKED))
 
     def admit(self, result: ProbeResult, first_pass: bool = True) -> bool:
         """Count a probed clip whose turn has come, and return whether it is usable.
@@ -164,11 +176,17 @@ class StreamingDataset:
             if result.item and (not held_out or self.holds_out(result.item)):
                 yield result.item
 
+    def notices(self) -> list[str]:
+        """Return a warning for each kind of member that has turned out to be unused."""
+        return [f"{self.layout}: {unused_notice(label, self.inputs)}" for label in sorted(self.unused_members)]
+
     def _probe_videos(self, sample: TarSample) -> list[ProbeResult]:
-        return [self._prober.probe(entry) for entry in entries_of(sample, self.config, self._decoder)]
+        members = sort_members((f".{name}" for name in sample.fields), self.config, self.inputs)
+        self.unused_members |= members.unused
+        return [self._prober.probe(entry) for entry in entries_of(sample, members, self.config, self._decoder)]
 
     def _probe_encoded(self, sample: TarSample, shared: encoded.Packed) -> list[ProbeResult]:
-        return [encoded.read_clip(sample, shared)]
+        return [encoded.read_clip(sample, shared, masked=self.config.inputs.get(LOSS_MASK, True) is not None)]
 
 
 class Cursor(NamedTuple):

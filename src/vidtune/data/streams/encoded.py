@@ -5,8 +5,8 @@ sample has a JSON description, and a safetensors member for each cache entry, wh
 
     header.vidtune.json        the format's version, the settings, and what the shard was made from
     header.<key>.safetensors   the empty caption, which all the clips share
-    000000.vidtune.json        a clip's name, captions, size and bucket, and any span, split and group
-    000000.<key>.safetensors   its captions, windows and conditions
+    000000.vidtune.json        a clip's name, captions, size and bucket, and any span, split, group and inputs
+    000000.<key>.safetensors   its captions, windows, conditions and loss masks
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from typing import Any
 
 from webdataset.writer import TarWriter
 
+from vidtune.data.inputs import AlignedInput
 from vidtune.data.items import DatasetItem, ProbeResult
 from vidtune.data.sources.entry import DatasetEntry, Span
 from vidtune.data.spans import Excerpt
@@ -25,7 +26,7 @@ from vidtune.data.streams.tar import TarSample, read_samples
 from vidtune.data.video import Blob, VideoInfo
 from vidtune.errors import UserError
 from vidtune.runs.versions import current_version, read_versioned
-from vidtune.types import Bucket
+from vidtune.types import LOSS_MASK, Bucket
 from vidtune.utils.files import atomic
 
 _DESCRIPTION = "vidtune.json"
@@ -58,13 +59,15 @@ def write_shard(
 def _describe_clip(result: ProbeResult) -> dict[str, Any]:
     item, entry = result.item, result.entry
     assert item and result.info
-    # These are left out for a clip that is a whole file and has no place of its own in the split.
+    # These are left out for a clip that is a whole file, with no inputs and no place of its own in the split.
     optional = {
         "span": entry.span and dataclasses.asdict(entry.span),
         "excerpt": item.excerpt,
         "file_digest": item.file_digest,
         "split": entry.split,
         "group": entry.group,
+        "inputs": dict(item.inputs) or None,
+        "video_digest": item.video_digest,
     }
     return {
         "name": str(entry.path),
@@ -137,16 +140,32 @@ def require_settings(shard: str, stored: Mapping[str, Any], wanted: Mapping[str,
         )
 
 
-def read_clip(sample: TarSample, shared: Packed) -> ProbeResult:
+def require_inputs(shard: str, header: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Raise `UserError` if `data.inputs` asks for other inputs than an encoded shard was made with.
+
+    Only the loss mask can still be left out, since it is stored apart from the rest.
+    """
+    stored = header.get("inputs", {})
+    for name, label in wanted.items():
+        if (name not in stored or stored[name] != label) and not (name == LOSS_MASK and label is None):
+            raise UserError(
+                f"data.inputs.{name}={label or 'null'} has no effect on {shard}, which was encoded without it.\n"
+                "Remove it, or encode into a new data.shards_out."
+            )
+
+
+def read_clip(sample: TarSample, shared: Packed, masked: bool = True) -> ProbeResult:
     """Return the clip in a sample as if it had just been probed, with its own entries and the `shared` ones.
 
-    A damaged description gives a result with a reason. The tensors are not checked until they are fetched.
+    A damaged description gives a result with a reason. The tensors are not checked until they are fetched. Without
+    `masked`, the clip loses any loss mask that it has.
     """
     try:
         stored = json.loads(sample.fields[_DESCRIPTION])
         entry = DatasetEntry(Blob(str(stored["name"])), tuple(map(str, stored["captions"])), dict(stored["metadata"]))
         span = Span(**stored["span"]) if "span" in stored else None
         entry = dataclasses.replace(entry, span=span, split=stored.get("split"), group=stored.get("group"))
+        inputs = {name: AlignedInput(*fields) for name, fields in dict(stored.get("inputs", {})).items()}
         item = DatasetItem(
             entry,
             digest=stored["digest"],
@@ -157,6 +176,8 @@ def read_clip(sample: TarSample, shared: Packed) -> ProbeResult:
             excerpt=Excerpt(*stored["excerpt"]) if "excerpt" in stored else None,
             file_digest=stored.get("file_digest"),
             encoded={**shared, **_packed_entries(sample)},
+            inputs={name: aligned for name, aligned in inputs.items() if masked or name != LOSS_MASK},
+            video_digest=stored.get("video_digest"),
         )
         return ProbeResult(entry, VideoInfo(**stored["source"]), item)
     except (ValueError, KeyError, TypeError):

@@ -15,8 +15,10 @@ from vidtune.data.map_dataset import MapDataset
 from vidtune.data.sources.tar_shards import redact_url, shards_in
 from vidtune.data.store import SampleStore
 from vidtune.data.streams import encoded
+from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.data.streams.existing_shard import ExistingShard
 from vidtune.errors import UserError
+from vidtune.types import LOSS_MASK
 from vidtune.utils import console
 from vidtune.utils.console import printable
 from vidtune.utils.files import require_space
@@ -145,6 +147,8 @@ class ShardWriter:
         path = self._paths[index]
         origin, clips = self._inputs_of(index)
         header: dict[str, object] = {"settings": self._settings, "origin": origin}
+        if self._data.inputs:
+            header["inputs"] = self._data.inputs
         if isinstance(self._source, MapDataset) and len(self._source.listing.held_out):
             clips = list(clips)
             header["held_out"] = sum(clip.entry.split == "held_out" for clip in clips)
@@ -177,11 +181,20 @@ class ShardWriter:
                 if clip.item
             ]
             contents += [(clip.entry.split, clip.entry.group) for clip in clips if clip.entry.split or clip.entry.group]
-            return stable_hash(contents), clips
+            # A clip's digest covers its other inputs.
+            masks = [clip.item.inputs.get(LOSS_MASK) for clip in clips if clip.item]
+            return stable_hash(contents + (masks if any(masks) else [])), clips
         address = source.addresses[index]
         version = version_of(Path(address)) if Path(address).is_file() else redact_url(address)
-        origin = stable_hash(version, data.caption_column, data.caption_suffix, data.encoding)
+        origin = stable_hash(version, data.caption_column, data.caption_suffix, data.encoding, *self._streamed_inputs)
         return origin, filter(source.admit, source.probe_all(address))
+
+    @functools.cached_property
+    def _streamed_inputs(self) -> list[object]:
+        """Values that say which members of a stream are inputs. There are none if its first clips have no inputs."""
+        assert isinstance(self._source, StreamingDataset)
+        names = sorted({name for clip in self._source.first_clips() for name in clip.entry.inputs})
+        return [names, sorted(self._data.inputs.items())] if names or self._data.inputs else []
 
     def _encode(self, clips: Iterable[ProbeResult]) -> Iterator[tuple[ProbeResult, encoded.Packed]]:
         """Yield each clip that decodes, with its encoded tensors and only the metadata that the model reads."""

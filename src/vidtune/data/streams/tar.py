@@ -3,6 +3,7 @@
 Members stay bytes. WebDataset's decoders are not used, so nothing in a tar shard is ever unpickled.
 """
 
+import dataclasses
 import io
 import tarfile
 import time
@@ -21,7 +22,8 @@ from vidtune.config.validate_data import is_url
 from vidtune.data.sources import DatasetEntry, Decoder
 from vidtune.data.sources.folder import with_sidecars
 from vidtune.data.sources.tar_shards import redact_url
-from vidtune.data.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Blob
+from vidtune.data.streams.members import Members
+from vidtune.data.video import Blob
 from vidtune.errors import UserError
 
 MAX_SAMPLE_BYTES = 2 * 2**30
@@ -73,8 +75,8 @@ def read_samples(address: str, retries: int) -> Generator[TarSample, None, None]
         yield TarSample(shard, {}, f"{problem}, so the rest of the tar shard is lost")
 
 
-def entries_of(sample: TarSample, config: DataConfig, decoder: Decoder) -> list[DatasetEntry]:
-    """Return the clips in a sample, with their captions and metadata, or one entry that says why it has none.
+def entries_of(sample: TarSample, members: Members, config: DataConfig, decoder: Decoder) -> list[DatasetEntry]:
+    """Return the clips in a sample, with their captions, metadata and inputs, or one entry that says why it has none.
 
     There is usually one clip. But `c.v1.mp4` and `c.v2.mp4` share the key `c`, and so are two clips of one sample.
     """
@@ -94,10 +96,14 @@ def entries_of(sample: TarSample, config: DataConfig, decoder: Decoder) -> list[
         media = Blob(sample.name + media_suffix, by_suffix.get(media_suffix, b""))
         return with_sidecars(media, read_sidecar, config, decoder)
 
-    # Videos come first, because an image beside a video is its thumbnail.
-    for known in (VIDEO_SUFFIXES, IMAGE_SUFFIXES):
-        if media_suffixes := [suffix for suffix in by_suffix if suffix.endswith(tuple(known))]:
-            return [make_entry(suffix) for suffix in media_suffixes]
+    def blobs(suffixes: list[str]) -> tuple[Blob, ...]:
+        return tuple(Blob(sample.name + suffix, by_suffix[suffix]) for suffix in suffixes)
+
+    if members.clips:
+        return [
+            dataclasses.replace(make_entry(clip), inputs={name: blobs(files) for name, files in inputs.items()})
+            for clip, inputs in members.clips.items()
+        ]
 
     no_media = make_entry("")
     status = str(no_media.metadata.get("status"))
@@ -105,8 +111,8 @@ def entries_of(sample: TarSample, config: DataConfig, decoder: Decoder) -> list[
         return [
             DatasetEntry(no_media.path, no_media.captions, problem=f"it was not downloaded ({status})", absent=True)
         ]
-    members = ", ".join(by_suffix)[:100]
-    problem = f"it has no video or image, only {members}. A sample's files must be neighbours in the tar"
+    found = ", ".join(by_suffix)[:100]
+    problem = f"it has no video or image, only {found}. A sample's files must be neighbours in the tar"
     return [DatasetEntry(no_media.path, no_media.captions, problem=problem)]
 
 
