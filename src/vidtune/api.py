@@ -1,6 +1,6 @@
 """The functions for scripts and notebooks. Like the command line, they run each job in child processes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -96,6 +96,7 @@ def sample(
     *overrides: str,
     prompts: str | Sequence[str] | None = None,
     images: str | Path | Sequence[str | Path] | None = None,
+    inputs: Mapping[str, Any] | None = None,
     strength: float | Sequence[float] | None = None,
     best: bool = False,
     base: bool = True,
@@ -113,6 +114,8 @@ def sample(
         *overrides: As on the command line. The `validation.*` keys set the size, the seed and the guidance.
         prompts: The prompt of each video. The default is the run's validation prompts.
         images: The first frame of each video, for an image-to-video model.
+        inputs: The model's named inputs, such as `{"control": "pose.mp4"}`. Each has one file for all the videos, or a
+            list with one for each. Where a video takes several images, they are a folder or a list in that list.
         strength: The strengths to compare in a grid. 0 is the base model, and 1 is the checkpoint as it was trained.
         best: Whether to take the run's checkpoint with the lowest held-out loss, and not its newest.
         base: Whether to make each of a run's videos with the base model too, and a third that shows both.
@@ -142,7 +145,7 @@ def sample(
     answer = sampling.sample(
         source if isinstance(source, str) else str(absolute_path(str(source))),
         overrides,
-        {"prompts": list(prompts) if prompts else None, "images": images or None},
+        {"prompts": list(prompts) if prompts else None, "images": images or None, "inputs": inputs or None},
         best=best,
         base=base,
         out=absolute_path(str(out)) if out else None,
@@ -162,6 +165,7 @@ def evaluate(
     clips: int = evaluating.DEFAULT_CLIPS,
     prompts: str | Sequence[str] = (),
     images: str | Path | Sequence[str | Path] = (),
+    inputs: Mapping[str, Any] | None = None,
     config_dirs: Iterable[str | Path] = (),
 ) -> dict[str, Any]:
     """Score what a run learned, forgot and copied, as `vidtune evaluate` does. docs/evaluate.md explains the scores.
@@ -176,6 +180,7 @@ def evaluate(
         clips: The largest number of training clips to search for copies and wrong captions.
         prompts: Prompts that are unrelated to the data, on which forgetting is measured. There are built-in ones.
         images: First frames that are unrelated to the data, which an image-to-video model needs for that.
+        inputs: Named inputs that are unrelated to the data, which a control model needs for that. See `sample`.
         config_dirs: Folders from which the job can import a model adapter, as with `--config-dir`.
 
     Returns:
@@ -195,6 +200,7 @@ def evaluate(
         clips=clips,
         prompts=[prompts] if isinstance(prompts, str) else prompts,
         images=[images] if isinstance(images, str | Path) else images,
+        inputs=inputs or {},
         config_dirs=list(config_dirs),
     )
 

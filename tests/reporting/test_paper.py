@@ -45,7 +45,7 @@ def add_samples(run, last, prompt="a kite", real=None):
         video.write(folder / "00.mp4", frames, 8)
         records.SampleIndex(folder, step, listed).write()
     if real is not None:
-        video.write(records.list_real_clips(run, listed) / "00.mp4", real, 8)
+        video.write(records.list_companions(run, records.REAL_CLIPS, listed) / "00.mp4", real, 8)
     return run
 
 

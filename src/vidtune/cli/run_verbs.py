@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from vidtune.cli import config_verbs
 from vidtune.cli.help import verb_parser
+from vidtune.config.prompt_inputs import parse_assignments
 from vidtune.config.schema import DTYPES
 from vidtune.config.search import outside_dirs
 from vidtune.launch import evaluating, exporting, sampling
@@ -87,6 +88,14 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
         help="the first frame for an image-to-video model, as an image or a video; may be repeated",
     )
     parser.add_argument(
+        "--input",
+        dest="inputs",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a named input of the model, as in control=pose.mp4; may be repeated, for other inputs or for each prompt",
+    )
+    parser.add_argument(
         "--no-trigger",
         dest="trigger",
         action="store_const",
@@ -126,6 +135,7 @@ def _add_sample_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _sample(options: argparse.Namespace) -> dict[str, Any]:
+    options.inputs = parse_assignments(options.inputs, "--input") or None
     return sampling.sample(
         options.run,
         options.overrides,
@@ -184,6 +194,15 @@ def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
         help="a first frame that is unrelated to the data, which an image-to-video model needs in order to measure "
         "forgetting; may be repeated",
     )
+    parser.add_argument(
+        "--input",
+        dest="inputs",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a named input that is unrelated to the data, as in control=pose.mp4, which a control model needs in "
+        "order to measure forgetting; may be repeated",
+    )
 
 
 def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
@@ -196,6 +215,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, Any]:
         clips=options.clips,
         prompts=options.prompts,
         images=options.images,
+        inputs=parse_assignments(options.inputs, "--input"),
         config_dirs=options.config_dir,
     )
 

@@ -4,6 +4,7 @@ They are in `validation.inputs`, and under `inputs` in each table of `validation
 adapter knows which names there are, so the job checks those, and reads the files.
 """
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,11 @@ def parse_assignments(assignments: Iterable[str], flag: str) -> dict[str, list[I
             raise UserError(f"{flag} {assignment} needs a name and a file, as in {flag} control=pose.mp4.")
         given.setdefault(name.strip(), []).append(path.strip())
     return files_by_input(given, f"{flag} ")
+
+
+def with_input_flags(message: str) -> str:
+    """Return a message with `--input NAME=FILE` in place of each `validation.inputs.NAME`."""
+    return re.sub(r"validation\.inputs\.(\w+)", r"--input \1=FILE", message)
 
 
 def resolve_inputs(validation: ValidationConfig) -> None:

@@ -71,7 +71,7 @@ def align(name: str, declared: Input, files: Sequence[Media], clip: ClipFile, me
             if declared.kind in ("frame", "images") and info.frames > 1:
                 raise UnusableVideo(f"it has {info.frames} frames, and must be one image")
             if declared.kind != "images":
-                _require_same_shape(info, clip.info)
+                require_same_shape(info, clip.info)
             if declared.kind == "video" or (declared.kind == "mask" and info.frames > 1):
                 pairing, start = _pair_frames(info, clip)
         except UnusableVideo as error:
@@ -85,7 +85,8 @@ def unusable_input(name: str, files: Sequence[Media], error: UnusableVideo) -> U
     return UnusableVideo(f"its {name} {' or '.join(map(str, files))} is unusable: {error}")
 
 
-def _require_same_shape(own: VideoInfo, clip: VideoInfo) -> None:
+def require_same_shape(own: VideoInfo, clip: VideoInfo) -> None:
+    """Raise `UnusableVideo` unless an input has its clip's aspect ratio, so that one crop suits both."""
     error = abs(own.width * clip.height / (own.height * clip.width) - 1)
     if error > max(_ASPECT_ERROR, _ROUNDING_PIXELS / max(own.width, own.height)):
         raise UnusableVideo(

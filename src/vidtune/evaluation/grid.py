@@ -37,6 +37,13 @@ class Variant(NamedTuple):
 BASE = Variant(0, 0.0)
 
 
+class InputCell(NamedTuple):
+    """A cell that shows one of the sample's named inputs. `number` tells several images of one input apart."""
+
+    label: str
+    number: int
+
+
 def arrange(steps: Sequence[int], strengths: Collection[float]) -> list[list[Variant]]:
     """Return the rows of a grid, one for each step with a column for each strength. A strength of 0 is the base."""
     rows = [[Variant(step, strength) if strength else BASE for strength in sorted(strengths)] for step in steps]
@@ -51,7 +58,7 @@ class Grid:
     """The frames of one grid, which takes its videos one at a time, so that they need not all be in memory.
 
     Args:
-        rows: The cells, from `arrange`.
+        rows: The cells, from `arrange`, after any row of inputs.
         title: The line above them, such as the seed and the prompt.
         shape: The [F, H, W, 3] of each video.
 
@@ -59,7 +66,7 @@ class Grid:
         pixels: The grid, as uint8 [F, H, W, 3].
     """
 
-    def __init__(self, rows: Sequence[Sequence[Variant]], title: str, shape: Sequence[int]) -> None:
+    def __init__(self, rows: Sequence[Sequence[Variant | InputCell]], title: str, shape: Sequence[int]) -> None:
         frames, height, width, _ = shape
         columns = max(map(len, rows))
         scale = max(1, -(-_MIN_CELL_WIDTH // width))
@@ -78,7 +85,7 @@ class Grid:
         title = title.encode(errors="backslashreplace").decode()
         title = textwrap.shorten(title, 2 * canvas.width // font_size, placeholder="...")
         draw.text((_GAP, line // 2), title, "white", font, anchor="lm")
-        self._corners: list[tuple[Variant, int, int]] = []
+        self._corners: list[tuple[Variant | InputCell, int, int]] = []
         for row, cells in enumerate(rows):
             for column, variant in enumerate(cells):
                 left, top = _GAP + column * (width + _GAP), 2 * line + row * row_height
@@ -86,7 +93,7 @@ class Grid:
                 self._corners.append((variant, top, left))
         self.pixels = np.repeat(np.asarray(canvas)[None], frames, axis=0)
 
-    def add(self, variant: Variant, video: np.ndarray) -> None:
+    def add(self, variant: Variant | InputCell, video: np.ndarray) -> None:
         """Draw a video, uint8 [F, H, W, 3], into each of this variant's cells."""
         width, height = self._size
         resized = np.stack(

@@ -21,7 +21,7 @@ def save_real_clips(run_dir: Path, requests: Sequence[SampleRequest]) -> None:
     if not sources:
         return
     try:
-        folder = records.list_real_clips(run_dir, [request.video for request, _ in sources])
+        folder = records.list_companions(run_dir, records.REAL_CLIPS, [request.video for request, _ in sources])
         for request, item in sources:
             frames, height, width = request.clip.bucket
             times = item.times(0, min(frames, item.frames))

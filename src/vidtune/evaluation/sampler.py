@@ -108,6 +108,8 @@ class Sampler:
         indices = list(self._embeddings)
         steps = None
         if rehearsal:
+            # Of the videos of one size, the one with the most inputs comes last, and so is chosen.
+            indices.sort(key=lambda index: len(self.requests[index].clip.inputs))
             by_bucket = {self.requests[index].clip.bucket: index for index in indices}
             indices = [by_bucket[bucket] for bucket in largest_buckets(by_bucket)]
             steps = _REHEARSAL_STEPS
@@ -178,6 +180,8 @@ class Sampler:
         frame = hashlib.sha256(request.clip.pixels[0].numpy().tobytes()).hexdigest()
         if self._adapter.optional_image and request.video.image is None:
             frame = "none"  # The black frame that stands in for it must not share the entry of a real black one.
+        if request.clip.inputs:
+            frame += request.inputs_digest
         return stable_hash(code, store.identity, text, frame, request.clip.bucket, request.video.seed)
 
     def _decode_video(self, latents: Latents, size: tuple[int, int]) -> np.ndarray:

@@ -17,6 +17,7 @@ from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.held_out import HeldOutLoss, describe_schedule
+from vidtune.evaluation.input_videos import save_input_videos
 from vidtune.evaluation.real_clips import save_real_clips
 from vidtune.evaluation.requests import describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
@@ -40,11 +41,13 @@ class ValidationResult:
         metrics: Its line of metrics.jsonl. It has `val_loss` if that was due, and `samples/NAME` if samples were. A
             loss that is not finite is None. Callbacks get the same line on every rank.
         videos: Each sample video's file and caption. Only the first rank has them.
+        input_videos: The same for the videos that show the samples' named inputs, such as their control videos.
     """
 
     step: int
     metrics: dict[str, Any] = field(default_factory=dict)
     videos: list[tuple[Path, str]] = field(default_factory=list)
+    input_videos: list[tuple[Path, str]] = field(default_factory=list)
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Validator:
     sampler: Sampler | None  # From `prepare_sampler`.
     real_clips: Sequence[VideoStats] = ()  # From `measure_real_clips`. The checks for collapse compare with them.
     _has_real_clips: bool = field(default=False, init=False)
+    _input_videos: list[tuple[Path, str]] = field(default_factory=list, init=False)
 
     def due(self, step: int) -> bool:
         """Return whether the held-out loss or the samples are due after `step`."""
@@ -90,6 +94,7 @@ class Validator:
             if files and self.dist.rank == 0:
                 result.videos = self._store_videos(self.sampler, step, files)
             if result.videos:
+                result.input_videos = self._input_videos
                 result.metrics |= self._check_for_collapse(step)
         return result
 
@@ -149,6 +154,7 @@ class Validator:
             return []
         if not self._has_real_clips:
             save_real_clips(self.run.dir, sampler.requests)
+            self._input_videos = save_input_videos(self.run.dir, sampler.requests)
             self._has_real_clips = True
         console.say(f"Samples at step {step}: {folder}")
         return [(folder / record.file, record.prompt or record.image or "") for record in samples.videos]

@@ -5,7 +5,7 @@ The file is written after each model, so a job that is stopped loses the work on
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from vidtune.checkpoint.format import Checkpoint, DamagedCheckpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
+from vidtune.config.prompt_inputs import InputFiles
 from vidtune.config.schema import Config
 from vidtune.data import video
 from vidtune.data.cache import stable_hash
@@ -20,11 +21,12 @@ from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.clip_stats import measure_real_clips
+from vidtune.evaluation.input_videos import inputs_video
 from vidtune.evaluation.pipeline import Latents
-from vidtune.evaluation.requests import describe_sizes
+from vidtune.evaluation.requests import SampleRequest, describe_sizes
 from vidtune.evaluation.sampler import NOT_FINITE, describe_failure
 from vidtune.evaluation.scoring.embedder import Embedder
-from vidtune.evaluation.scoring.inputs import Inputs, Options
+from vidtune.evaluation.scoring.inputs import Inputs, Options, condition_name
 from vidtune.evaluation.scoring.losses import LossProbe
 from vidtune.evaluation.scoring.similarity import Similarities
 from vidtune.jobs.inference import divide_work
@@ -54,6 +56,7 @@ def run(
     prompts: Sequence[str] = (),
     images: Sequence[str] = (),
     trained_kernel: str | None = None,
+    inputs: Mapping[str, list[InputFiles]] | None = None,
 ) -> None:
     """Score the base model and those of the checkpoints that scores.json lacks.
 
@@ -67,13 +70,14 @@ def run(
         prompts: Prompts that are unrelated to the data, in place of the built-in ones.
         images: First frames that are unrelated to the data.
         trained_kernel: The attention kernel that the run named, which `speed.attention=auto` keeps if it runs here.
+        inputs: Named inputs that are unrelated to the data, with a list of files for each name.
     """
     folder = Path(run_dir)
     previous = Scores.read(folder / SCORES_FILE) if (folder / SCORES_FILE).exists() else None
     saved = _open_checkpoints(checkpoints)
     adapter = open_verified_base(config, saved[-1])
     adapter.parts.say_notes()
-    job = ScoringJob(config, folder, adapter, embedder, Options(samples, clips, prompts, images))
+    job = ScoringJob(config, folder, adapter, embedder, Options(samples, clips, prompts, images, inputs or {}))
 
     scores = job.stored_scores(previous)
     done = {(model.step, model.checksum) for model in scores.models} if scores else set()
@@ -189,7 +193,8 @@ class ScoringJob:
         if self._embedder_name.rpartition("/")[2] != DEFAULT_EMBEDDER.rpartition("/")[2]:
             notes.append(f"The thresholds of Forgot and Copied were settled with {DEFAULT_EMBEDDER}, and may not suit.")
         unavailable = inputs.unavailable | ({"listens": self._probe.unavailable} if self._probe.unavailable else {})
-        return Scores(self._key, self._embedder_name, self._similarities.expected_nearness(), notes, unavailable)
+        expected = self._similarities.expected_nearness()
+        return Scores(self._key, self._embedder_name, expected, notes, unavailable, condition=condition_name(adapter))
 
     @torch.no_grad()
     def score(self, checkpoint: Checkpoint | None, scores: Scores) -> ModelScores:
@@ -228,17 +233,28 @@ class ScoringJob:
     def _store_videos(self, latents: dict[int, Latents], model: ModelScores) -> None:
         """Decode the samples into the run folder, and list them in `model`. Those that are not finite are left out."""
         for index, pixels in self._sampler.decode(latents.items()):
-            record = self._inputs.requests[index].video
+            request = self._inputs.requests[index]
+            record = request.video
             path = self._folder / step_name(model.step) / record.file
             with atomic(path) as temporary:
                 video.write(temporary, pixels, record.fps)
             file = str(path.relative_to(self._run_dir))
-            model.samples.append(
-                ScoredSample(file, self._inputs.kinds[index], record.prompt, record.image, record.seed)
-            )
+            sample = ScoredSample(file, self._inputs.kinds[index], record.prompt, record.image, record.seed)
+            sample.inputs = self._store_inputs(request)
+            model.samples.append(sample)
         for failure in self._sampler.failures():
             if NOT_FINITE not in failure:
                 raise UserError(f"{failure} {_MEMORY_ADVICE}")
+
+    def _store_inputs(self, request: SampleRequest) -> str | None:
+        """Write the video of a sample's inputs unless it is there, and return its path in the run folder, if any."""
+        if not request.clip.inputs:
+            return None
+        path = self._folder / "inputs" / request.video.file
+        if not path.exists():
+            with atomic(path) as temporary:
+                video.write(temporary, inputs_video(request.clip), request.video.fps)
+        return str(path.relative_to(self._run_dir))
 
     def _check_for_collapse(self, model: ModelScores, scores: Scores | None) -> Collapse:
         """Check the samples of the data's own prompts, if there are any. The base model is given no `scores`."""

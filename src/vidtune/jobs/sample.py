@@ -19,6 +19,7 @@ import torch
 
 from vidtune.checkpoint.format import Checkpoint, open_checkpoint
 from vidtune.checkpoint.resume import open_verified_base
+from vidtune.config.prompt_inputs import with_input_flags
 from vidtune.config.prompt_settings import REPLACED_KEYS
 from vidtune.config.schema import Config
 from vidtune.config.validate import resolve_validation
@@ -28,8 +29,10 @@ from vidtune.denoiser.experts import base_weights
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.evaluation.conditioning import keys_to_give
 from vidtune.evaluation.denoisers import DenoiserLoader
-from vidtune.evaluation.grid import BASE, Grid, Variant, arrange
+from vidtune.evaluation.grid import BASE, Grid, InputCell, Variant, arrange
+from vidtune.evaluation.input_videos import INPUTS_SUFFIX, input_panels, inputs_video
 from vidtune.evaluation.pipeline import Latents
 from vidtune.evaluation.requests import SampleRequest, describe_sizes, plan_requests
 from vidtune.evaluation.sampler import Sampler, describe_failure
@@ -39,7 +42,7 @@ from vidtune.jobs.inference import divide_work
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.folder import step_name
-from vidtune.runs.records import SampleIndex, SampleVideo
+from vidtune.runs.records import SampleIndex
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -196,13 +199,15 @@ def _plan_videos(
     """Apply `settings` to `config.validation`, and plan the videos. Errors name flags instead of config keys."""
     # The run's own count of samples does not apply to other prompts or images, and it may have been 0.
     samples = config.validation.samples or None
-    if "prompts" in settings or "images" in settings:
+    if settings.keys() & {"prompts", "images", "inputs"}:
         samples = None
     # A flag also replaces what a prompt sets for itself, and other prompts do not inherit that.
     own_settings = [
-        {name: value for name, value in table.items() if REPLACED_KEYS[name] not in settings}
+        _without_replaced(table, settings)
         for table in ([] if "prompts" in settings else config.validation.prompt_settings)
     ]
+    if "inputs" in settings:
+        settings = {**settings, "inputs": config.validation.inputs | settings["inputs"]}
     validation = dataclasses.replace(
         config.validation, **{"samples": samples, "prompt_settings": own_settings, **settings}
     )
@@ -216,8 +221,18 @@ def _plan_videos(
             raise UserError("validation.samples=0 leaves nothing to do. Give 1 or more.")
         requests = plan_requests(config, adapter, count, functools.partial(_dataset_examples, config, adapter, dist))
     except UserError as error:
-        raise UserError(re.sub(r"validation\.(\w+)", _flag_for_key, str(error))) from error
+        raise UserError(re.sub(r"validation\.(\w+)", _flag_for_key, with_input_flags(str(error)))) from error
     return config, requests
+
+
+def _without_replaced(table: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a prompt's own settings without those that a flag gives. `--input` replaces only the input it names."""
+    kept = {name: value for name, value in table.items() if REPLACED_KEYS[name] not in settings}
+    if "inputs" in table:
+        kept["inputs"] = {
+            name: files for name, files in table["inputs"].items() if name not in settings.get("inputs", ())
+        }
+    return kept
 
 
 def _flag_for_key(match: re.Match[str]) -> str:
@@ -229,8 +244,7 @@ def _dataset_examples(config: Config, adapter: Adapter, dist: DistContext, count
     try:
         return TrainingDataset.open(config, adapter, dist).sources.examples(count)
     except (UserError, OSError) as error:
-        wanted = "validation.images" if adapter.condition_parts else "validation.prompts"
-        raise UserError(f"The run's dataset cannot be read, so give {wanted}.\n{error}") from error
+        raise UserError(f"The run's dataset cannot be read, so give {keys_to_give(adapter)}.\n{error}") from error
 
 
 @torch.no_grad()
@@ -250,7 +264,7 @@ def _denoise(loader: DenoiserLoader, selection: Selection, sampler: Sampler) -> 
 def _encode_videos(
     sampler: Sampler,
     latents: Mapping[Variant, Mapping[int, Latents]],
-    compose: Callable[[SampleVideo, _Versions], Iterator[tuple[str, np.ndarray]]],
+    compose: Callable[[SampleRequest, _Versions], Iterator[tuple[str, np.ndarray]]],
     scratch: Path,
 ) -> Iterator[_VideoFiles]:
     """Decode those of this rank's videos that every variant could make, and yield their MP4 files.
@@ -262,9 +276,10 @@ def _encode_videos(
     to_decode = [(index, by_index[index]) for index in sorted(complete) for by_index in latents.values()]
 
     for index, decoded in itertools.groupby(sampler.decode(to_decode), key=lambda pair: pair[0]):
-        record, remaining = sampler.requests[index].video, iter(latents)
+        request, remaining = sampler.requests[index], iter(latents)
+        record = request.video
         contents = {}
-        for suffix, pixels in compose(record, ((next(remaining), pixels) for _, pixels in decoded)):
+        for suffix, pixels in compose(request, ((next(remaining), pixels) for _, pixels in decoded)):
             video.write(scratch / "encoded.mp4", pixels, record.fps)
             contents[f"{Path(record.file).stem}{suffix}.mp4"] = (scratch / "encoded.mp4").read_bytes()
         # If a variant remains, a version could not be decoded, which `sampler.failures` reports.
@@ -272,19 +287,31 @@ def _encode_videos(
             yield _VideoFiles(index, contents)
 
 
-def _with_pair(record: SampleVideo, versions: _Versions) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the checkpoint's video, and if the base model's follows it, that one and the two side by side."""
+def _with_pair(request: SampleRequest, versions: _Versions) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the checkpoint's video, the base model's if that follows it, any inputs, and then all side by side."""
     _, first = next(versions)
     yield "", first
+    side_by_side = [first]
     for _, base in versions:
         yield BASE.suffix, base
-        yield "-pair", np.concatenate([base, first], axis=2)
+        side_by_side.insert(0, base)
+    if request.clip.inputs:
+        side_by_side.insert(0, inputs_video(request.clip))
+        yield INPUTS_SUFFIX, side_by_side[0]
+    if len(side_by_side) > 1:
+        yield "-pair", np.concatenate(side_by_side, axis=2)
 
 
-def _with_grid(rows: list[list[Variant]], record: SampleVideo, versions: _Versions) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each version at its full size, and then the grid of them all."""
-    first = next(versions)
-    grid = Grid(rows, f"seed {record.seed}: {record.prompt or Path(record.image or '').name}", first[1].shape)
+def _with_grid(
+    rows: list[list[Variant]], request: SampleRequest, versions: _Versions
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each version at its full size, and then the grid of them all, below a row of any inputs."""
+    record, first = request.video, next(versions)
+    panels = {InputCell(name, number): pixels for number, (name, pixels) in enumerate(input_panels(request.clip))}
+    title = f"seed {record.seed}: {record.prompt or Path(record.image or '').name}"
+    grid = Grid([list(panels), *rows] if panels else rows, title, first[1].shape)
+    for cell, pixels in panels.items():
+        grid.add(cell, pixels)
     for variant, pixels in itertools.chain([first], versions):
         grid.add(variant, pixels)
         yield variant.suffix, pixels

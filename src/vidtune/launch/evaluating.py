@@ -1,9 +1,10 @@
 """The parent's side of `vidtune evaluate`: finds the checkpoints, starts the job and shows the scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vidtune.config.prompt_inputs import files_by_input
 from vidtune.errors import UserError
 from vidtune.launch import cluster
 from vidtune.launch.inference import INFERENCE_KEYS, release_kernel, without_training
@@ -34,6 +35,7 @@ def evaluate(
     clips: int,
     prompts: Sequence[str],
     images: Sequence[str | Path],
+    inputs: Mapping[str, Any],
     config_dirs: Sequence[str | Path],
 ) -> dict[str, Any]:
     """Score checkpoints in a child process, print the scores, write the report, and return what `--json` prints.
@@ -47,6 +49,7 @@ def evaluate(
         clips: The largest number of training clips to use.
         prompts: Prompts that are unrelated to the data, in place of the built-in ones.
         images: First frames that are unrelated to the data.
+        inputs: Named inputs that are unrelated to the data, in the form of `validation.inputs`.
         config_dirs: The folders given with `--config-dir`.
     """
     for flag, value, limit in (("--samples", samples, _MAX_SAMPLES), ("--clips", clips, _MAX_CLIPS)):
@@ -79,6 +82,7 @@ def evaluate(
         clips=clips,
         prompts=list(prompts),
         images=[str(absolute_path(str(image))) for image in images],
+        inputs=files_by_input(inputs, "The input "),
         trained_kernel=trained_kernel,
     )
 

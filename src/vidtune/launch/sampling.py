@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vidtune.config.overrides import parse_override
+from vidtune.config.prompt_inputs import files_by_input
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.launch import cluster
@@ -27,6 +28,7 @@ from vidtune.utils.files import absolute_path
 SETTINGS = (
     "prompts",
     "images",
+    "inputs",
     "trigger",
     "negative_prompt",
     "samples",
@@ -78,6 +80,8 @@ def sample(
     settings = {name: value for name, value in settings.items() if value is not None}
     if "images" in settings:
         settings["images"] = [str(absolute_path(str(image))) for image in settings["images"]]
+    if "inputs" in settings:
+        settings["inputs"] = files_by_input(settings["inputs"], "The input ")
     if processes is not None:
         if "strategy.processes" in _keys_of(overrides):
             raise UserError("--processes and strategy.processes set the same thing. Remove one.")
@@ -152,7 +156,7 @@ def _base_model_config(
     if best or not base:
         raise UserError(f"{'--best' if best else '--no-base'} needs a run, and only a base model is given. Remove it.")
     config = config_for("sample", None, overrides, config_dirs, _KEYS, without_training)
-    has_inputs = settings.keys() & {"prompts", "images"} or config.validation.prompts or config.validation.images
+    has_inputs = settings.keys() & {"prompts", "images", "inputs"} or config.validation.given_count
     if not has_inputs and config.data.source == "demo":
         raise UserError("A base model has no prompts of its own. Give --prompt, or --image if it takes a first frame.")
     return config

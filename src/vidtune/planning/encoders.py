@@ -16,6 +16,15 @@ from vidtune.utils.torch_compat import fake_tensor_mode
 _BYTES_PER_PIXEL = 12
 
 
+def input_videos(adapter: Adapter) -> int:
+    """Count the named inputs that are as large as a clip, for a model that takes a control video.
+
+    An inpainting model's mask is left out, since it only takes the place of the random one.
+    """
+    kinds = [declared.kind for declared in adapter.inputs.values()]
+    return kinds.count("video") + kinds.count("mask") if "video" in kinds else 0
+
+
 class ComponentWeights(NamedTuple):
     """The bytes of a frozen component's weights.
 

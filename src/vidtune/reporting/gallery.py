@@ -1,4 +1,4 @@
-"""Arranges the sample videos of runs, each beside the real clip that it imitates, within a budget of bytes."""
+"""Arranges the sample videos of runs, each beside its inputs and its real clip, within a budget of bytes."""
 
 import filecmp
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class VideoRow:
     videos: dict[int, Path]
     # The dataset's clip that the videos imitate. It is None if there is none, or if a row above shows the same.
     real: Path | None = None
+    # The video of the named inputs that they were sampled from, under the same rule.
+    inputs: Path | None = None
 
 
 @dataclass
@@ -54,7 +56,7 @@ def build_gallery(runs: Sequence[RunSummary], budget: int = _VIDEO_BUDGET_BYTES)
     """
     grids: dict[str, VideoGrid] = {}
     for index, run in enumerate(runs):
-        real_clips = real_clips_by_caption(run)
+        real_clips, input_videos = real_clips_by_caption(run), input_videos_by_caption(run)
         for caption, videos in videos_by_caption(run).items():
             if len(runs) == 1:
                 title = ""
@@ -66,6 +68,11 @@ def build_gallery(runs: Sequence[RunSummary], budget: int = _VIDEO_BUDGET_BYTES)
             real = real_clips.get(caption)
             if real and (len(runs) == 1 or is_new_clip(real, [above.real for above in grid.rows if above.real])):
                 row.real = real
+            inputs = input_videos.get(caption)
+            if inputs and (
+                len(runs) == 1 or is_new_clip(inputs, [above.inputs for above in grid.rows if above.inputs])
+            ):
+                row.inputs = inputs
             grid.rows.append(row)
     rows = [row for grid in grids.values() for row in grid.rows]
     left_out = _trim_to_budget(rows, budget)
@@ -84,6 +91,11 @@ def videos_by_caption(run: RunSummary) -> dict[str, dict[int, Path]]:
 def real_clips_by_caption(run: RunSummary) -> dict[str, Path]:
     """Return the file of each real clip that a run saved, by the caption of the sample that imitates it."""
     return _files_by_caption(run, run.real_clips) if run.real_clips else {}
+
+
+def input_videos_by_caption(run: RunSummary) -> dict[str, Path]:
+    """Return each video of named inputs that a run saved, by the caption of the sample that was given them."""
+    return _files_by_caption(run, run.input_videos) if run.input_videos else {}
 
 
 def is_new_clip(clip: Path, shown: Sequence[Path]) -> bool:
@@ -113,6 +125,9 @@ def _caption(video: SampleVideo) -> str:
         parts.append(video.prompt)
     if video.image:
         parts.append(f"from {Path(video.image).name}")
+    for name, files in video.inputs.items():
+        names = [Path(str(file)).name for file in (files if isinstance(files, list) else [files])]
+        parts.append(f"{name} {', '.join(names)}")
     parts.append(f"seed {video.seed}")
     return " · ".join(parts)
 
@@ -120,15 +135,17 @@ def _caption(video: SampleVideo) -> str:
 def _trim_to_budget(rows: Sequence[VideoRow], budget: int) -> int:
     """Delete videos from the rows until the rest fit in `budget` bytes, and return how many were deleted.
 
-    Every row gets its most important video before any row gets its second. Real clips get what room is left after the
-    last and the first step.
+    Every row gets its most important video before any row gets its second. Inputs and real clips get what room is left
+    after the last and the first step.
     """
-    # A step of None stands for the row's real clip.
-    candidates: list[tuple[float, VideoRow, int | None, Path]] = []
+    # A video is known by its step, or else by the name of the row's attribute that holds it.
+    candidates: list[tuple[float, VideoRow, int | str, Path]] = []
     for row in rows:
         candidates += [(rank, row, step, row.videos[step]) for rank, step in enumerate(_steps_by_priority(row))]
+        if row.inputs:
+            candidates.append((1.25, row, "inputs", row.inputs))
         if row.real:
-            candidates.append((1.5, row, None, row.real))
+            candidates.append((1.5, row, "real", row.real))
     candidates.sort(key=lambda candidate: candidate[0])
 
     left_out = 0
@@ -138,8 +155,8 @@ def _trim_to_budget(rows: Sequence[VideoRow], budget: int) -> int:
             budget -= size
             continue
         left_out += 1
-        if step is None:
-            row.real = None
+        if isinstance(step, str):
+            setattr(row, step, None)
         else:
             del row.videos[step]
     return left_out

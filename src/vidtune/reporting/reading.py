@@ -58,6 +58,8 @@ class RunSummary:
     samples: list[records.SampleIndex] = field(default_factory=list)
     # The dataset's clips that the samples imitate, if the run saved any.
     real_clips: records.SampleIndex | None = None
+    # The videos that show the samples' named inputs, if they have any.
+    input_videos: records.SampleIndex | None = None
 
     @property
     def name(self) -> str:
@@ -168,6 +170,7 @@ def _fill_from_run(summary: RunSummary, run: Run) -> None:
     summary.held_out = records.held_out_records(run.dir)
     summary.samples = records.sample_records(run.dir)
     summary.real_clips = records.real_clips(run.dir)
+    summary.input_videos = records.input_videos(run.dir)
     # The report's section on scores says so if their file is damaged.
     with contextlib.suppress(UserError):
         _add_scores(summary, Scores.read(run.dir / SCORES_FILE))

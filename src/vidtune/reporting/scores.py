@@ -21,7 +21,7 @@ _FIGURES = {
     "copied_share": ("copied", "samples that are copies", "{:.0%}"),
     "diversity": ("collapsed", "diversity", "{:.2f}"),
     "caption_rise": ("listens", "loss with another caption", "{:+.1%}"),
-    "image_rise": ("listens", "loss with another first frame", "{:+.1%}"),
+    "image_rise": ("listens", "loss with another {condition}", "{:+.1%}"),
 }
 # No verdict follows from one of these alone, so they are never marked as at fault.
 _BACKGROUND_FIGURES = ("held_out_similarity", "training_similarity", "training_correlation", "diversity")
@@ -54,7 +54,7 @@ def score_rows(scores: Scores, models: Sequence[ModelScores]) -> list[Row]:
             add(score, "samples", [model.collapse.fault or "healthy" for model in models])
         if any(scores.figures(model)[key] is not None for model in scores.models):
             texts = ["–" if own[key] is None else form.format(own[key]) for own in figures]
-            add(score, label, texts, decides=key not in _BACKGROUND_FIGURES)
+            add(score, label.format(condition=scores.condition), texts, decides=key not in _BACKGROUND_FIGURES)
     return rows
 
 
@@ -109,13 +109,14 @@ def stored_scores(run_dir: Path) -> Scores | None:
 
 
 class Comparison(NamedTuple):
-    """One sample of a checkpoint, with the files of its video, the base model's and the nearest training clip."""
+    """One sample of a checkpoint, with the files of its video, the base model's, the nearest clip and its inputs."""
 
     sample: ScoredSample
     is_copy: bool
     base: Path | None
     video: Path | None
     nearest: Path | None
+    inputs: Path | None = None
 
 
 @dataclass
@@ -151,7 +152,8 @@ def scored_runs(runs: Sequence[RunSummary], budget: int = _VIDEO_BUDGET_BYTES) -
     ]
     for _, entry, scores, model in sorted(candidates, key=lambda candidate: candidate[0]):
         comparisons = list(_comparisons(entry.run.dir, scores, model))
-        size = sum(path.stat().st_size for one in comparisons for path in (one.base, one.video, one.nearest) if path)
+        paths = [path for one in comparisons for path in (one.base, one.video, one.nearest, one.inputs) if path]
+        size = sum(path.stat().st_size for path in paths)
         if size <= budget:
             budget -= size
             entry.comparisons[model.step] = comparisons
@@ -168,4 +170,5 @@ def _comparisons(run_dir: Path, scores: Scores, model: ModelScores) -> Iterator[
     for sample in model.samples:
         base = scores.base_sample(sample)
         nearest = file(sample.nearest.file if sample.nearest else None)
-        yield Comparison(sample, scores.is_copy(sample), file(base.file if base else None), file(sample.file), nearest)
+        videos = (file(base.file if base else None), file(sample.file), nearest, file(sample.inputs))
+        yield Comparison(sample, scores.is_copy(sample), *videos)

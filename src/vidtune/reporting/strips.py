@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vidtune.errors import UserError
-from vidtune.reporting.gallery import is_new_clip, real_clips_by_caption, videos_by_caption
+from vidtune.reporting.gallery import input_videos_by_caption, is_new_clip, real_clips_by_caption, videos_by_caption
 from vidtune.reporting.reading import RunSummary
 from vidtune.reporting.seeds import SEED_KEY, SeedGroup
 
@@ -45,13 +45,16 @@ def sample_captions(groups: Sequence[SeedGroup]) -> list[str]:
 
 
 def read_strip(groups: Sequence[SeedGroup], caption: str, frames: int) -> Strip:
-    """Decode up to `frames` frames of the real clip, of the base model's sample and of each group's latest."""
+    """Decode up to `frames` frames of the inputs, the real clip, the base model's sample and each group's latest."""
+    inputs: list[Path] = []
     real: list[Path] = []
     bases: dict[str, tuple[str, Path]] = {}
     trained = []
     for group in groups:
         run = _shown_run(group)
         videos = videos_by_caption(run).get(caption, {})
+        if (clip := input_videos_by_caption(run).get(caption)) and is_new_clip(clip, inputs):
+            inputs.append(clip)
         if (clip := real_clips_by_caption(run).get(caption)) and is_new_clip(clip, real):
             real.append(clip)
         if 0 in videos:
@@ -61,7 +64,7 @@ def read_strip(groups: Sequence[SeedGroup], caption: str, frames: int) -> Strip:
             label = group.label if step == run.result.get("step") else f"{group.label}, step {step}"
             trained.append((group.marked(label), videos[step]))
     before = [("Base model" if len(bases) == 1 else label, path) for label, path in bases.values()]
-    shown = [*(("Real clip", path) for path in real), *before, *trained]
+    shown = [*(("Inputs", path) for path in inputs), *(("Real clip", path) for path in real), *before, *trained]
     return Strip(caption, [_read_row(label, path, frames) for label, path in shown])
 
 

@@ -38,6 +38,7 @@ class Run:
         validation/step-N.json     The held-out loss of each clip at each noise level.
         samples/step-N/            Sample videos, with an index.json that lists them.
         samples/real/              The dataset's clips whose captions or first frames the samples use.
+        samples/inputs/            The samples' named inputs, such as their control videos.
         loras/                     A LoRA file from each save, with `checkpoint.keep_lora`.
         export/                    The trained weights, as a LoRA file or a diffusers pipeline.
 

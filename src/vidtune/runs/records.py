@@ -23,7 +23,9 @@ SWEEP_JOB_FILE = "job.json"
 # A held-out loss on fewer clips than this is said to rest on too few. It is a rule of thumb.
 FEW_CLIPS = 8
 _SAMPLE_INDEX_FILE = "index.json"
-_REAL_CLIPS_FOLDER = "real"
+# The folders in samples/ for what is shown beside the samples of every step.
+REAL_CLIPS = "real"
+INPUT_VIDEOS = "inputs"
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class SampleVideo:
     inference_steps: int | None = None
     guidance: float | None = None
     negative_prompt: str = ""
+    # The path that each named input was read from, or a list for several images. It is stored only if there are any.
+    inputs: dict[str, str | list[str]] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,8 @@ class SampleIndex:
         stored = _read_record("samples", path)
         try:
             videos = [SampleVideo(**video) for video in stored["videos"]]
+            if not all(isinstance(video.inputs, dict) for video in videos):
+                raise TypeError("inputs")
             # A run folder may come from anyone, and a report embeds the files that the index names.
             if any(Path(video.file).name != video.file for video in videos):
                 raise UserError(f"{path} names a video outside its folder. Delete it.")
@@ -152,6 +158,7 @@ class SampleIndex:
     def write(self) -> None:
         """Write the index. Call this after writing the videos, so that an index names only complete files."""
         videos = [dataclasses.asdict(video) for video in self.videos]
+        videos = [{key: value for key, value in video.items() if key != "inputs" or value} for video in videos]
         _write_record("samples", self.folder / _SAMPLE_INDEX_FILE, {"step": self.step, "videos": videos})
 
 
@@ -211,19 +218,28 @@ def real_clips(run_dir: Path) -> SampleIndex | None:
 
     Each clip is listed with the prompt, the image and the seed of its sample.
     """
+    return _companions(run_dir, REAL_CLIPS)
+
+
+def input_videos(run_dir: Path) -> SampleIndex | None:
+    """Return the index of the videos that show each sample's named inputs, or None if the run has saved none."""
+    return _companions(run_dir, INPUT_VIDEOS)
+
+
+def _companions(run_dir: Path, kind: str) -> SampleIndex | None:
     try:
-        return SampleIndex.open(Run(run_dir).samples_dir / _REAL_CLIPS_FOLDER)
+        return SampleIndex.open(Run(run_dir).samples_dir / kind)
     except UserError:
         return None
 
 
-def list_real_clips(run_dir: Path, videos: list[SampleVideo]) -> Path:
-    """Replace the run's real clips by an index of `videos`, and return the folder in which to write their files.
+def list_companions(run_dir: Path, kind: str, videos: list[SampleVideo]) -> Path:
+    """Replace the run's `REAL_CLIPS` or `INPUT_VIDEOS` by an index of `videos`, and return the folder for their files.
 
     The index comes first, so that the files are known to be vidtune's even if the job is killed between two of them.
     """
-    folder = Run(run_dir).samples_dir / _REAL_CLIPS_FOLDER
-    if real_clips(run_dir):
+    folder = Run(run_dir).samples_dir / kind
+    if _companions(run_dir, kind):
         _delete_samples(folder)
     if not is_vacant(folder):
         raise UserError(f"{folder} holds files that vidtune did not write, which are kept.")

@@ -25,6 +25,8 @@ VIDEOS_FOLDER = "scored"
 # The thresholds on similarities were settled with this model.
 DEFAULT_EMBEDDER = "facebook/dinov2-small"
 SCORE_NAMES = ("learned", "forgot", "copied", "collapsed", "listens")
+# The files of earlier releases lack these fields.
+_OPTIONAL_FIELDS = ("inputs", "condition")
 
 # A checkpoint has forgotten if its samples of unrelated prompts are this far from the base model's, in cosine distance.
 _MAX_DRIFT = 0.32
@@ -82,6 +84,7 @@ class ScoredSample:
         nearest: The nearest training clip. Unrelated samples have none.
         held_out_similarity: Its similarity to the nearest held-out clip, for a sample of the kind "held-out".
         drift: One minus its similarity to the base model's sample from the same seed, for an unrelated sample.
+        inputs: A video of its named inputs side by side, as a path in the run folder, if it has any.
     """
 
     file: str
@@ -92,6 +95,7 @@ class ScoredSample:
     nearest: Match | None = None
     held_out_similarity: float | None = None
     drift: float | None = None
+    inputs: str | None = None
 
 
 @dataclass
@@ -103,7 +107,7 @@ class ClipRise:
         caption: Its own caption.
         compared: Whether it is one of the clips on which the checkpoints are measured too, and not only the base model.
         caption_rise: The rise as a share of its own loss, or None if it was not measured or not finite.
-        image_rise: The same for the first frame.
+        image_rise: The same for the first frame and the named inputs.
     """
 
     name: str
@@ -155,6 +159,7 @@ class Scores:
         notes: Sentences on where the work was bounded, and on figures that rest on few clips.
         unavailable: The reason why a score, or a part of it, is missing, by the score's name.
         models: The base model, and then the checkpoints in the order of their steps.
+        condition: What to call the first frame and the named inputs, which `ClipRise.image_rise` swaps together.
     """
 
     key: str
@@ -163,6 +168,7 @@ class Scores:
     notes: list[str]
     unavailable: dict[str, str]
     models: list[ModelScores] = field(default_factory=list)
+    condition: str = "first frame"
 
     @property
     def base(self) -> ModelScores:
@@ -223,7 +229,7 @@ class Scores:
         if model.collapse.fault:
             faults["collapsed"] = f"Its samples are {model.collapse.fault}."
         ignored = []
-        for key, word in (("caption_rise", "caption"), ("image_rise", "first frame")):
+        for key, word in (("caption_rise", "caption"), ("image_rise", self.condition)):
             rise = own[key]
             if rise is not None and rise <= _MIN_RISE_KEPT * max(base[key] or 0, 0):
                 ignored.append(word)
@@ -292,5 +298,6 @@ def _build(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _build(arguments[1], member) for key, member in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{member.name: _build(member.type, value[member.name]) for member in dataclasses.fields(kind)})
+        members = [one for one in dataclasses.fields(kind) if one.name in value or one.name not in _OPTIONAL_FIELDS]
+        return kind(**{member.name: _build(member.type, value[member.name]) for member in members})
     return kind(value)

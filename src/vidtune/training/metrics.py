@@ -107,7 +107,7 @@ class MetricsLogger:
     def log_validation(self, result: ValidationResult) -> None:
         """Log a validation's sample videos and held-out loss, whichever it has."""
         if result.videos:
-            self._logger.videos(result.step, result.videos)
+            self._logger.videos(result.step, [*result.videos, *result.input_videos])
         if "loss" in result.metrics:
             raise UserError("A callback adds 'loss' to a validation's metrics, where it would mark a step. Rename it.")
         if result.metrics:

@@ -22,8 +22,8 @@ _IN_A_RUN = ("result.json", "metrics.jsonl", "deepspeed.json", SWEEP_JOB_FILE, S
 _SAMPLE_INDEX = "index.json"
 _SAMPLE_FOLDERS = ("samples", "sampled")
 _STEP_FOLDER = re.compile(r"step-\d{8}(-\d+)?")
-# `vidtune sample` writes each video that its index lists in up to three versions.
-_VIDEO_ENDINGS = (".mp4", "-base.mp4", "-pair.mp4")
+# `vidtune sample` writes each video that its index lists in up to four versions.
+_VIDEO_ENDINGS = (".mp4", "-base.mp4", "-pair.mp4", "-inputs.mp4")
 # The cache's only videos are the demo's, in folders such as demo-v2/9x32x32-8fps.
 _DEMO_FOLDER = re.compile(r"demo-v\d+")
 _DEMO_SIZE_FOLDER = re.compile(r"\d+x\d+x\d+-[\d.e+-]+fps")

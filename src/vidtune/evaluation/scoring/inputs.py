@@ -2,15 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from vidtune.config.prompt_inputs import InputFiles, with_input_flags
 from vidtune.config.schema import Config, ValidationConfig
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import DatasetItem
 from vidtune.data.order import Order
 from vidtune.errors import UserError
+from vidtune.evaluation.conditioning import keys_to_give
+from vidtune.evaluation.prompt_inputs import needed_inputs
 from vidtune.evaluation.requests import SampleRequest, plan_requests
 from vidtune.models.adapter import Adapter
 from vidtune.runs.records import FEW_CLIPS
@@ -47,12 +50,14 @@ class Options(NamedTuple):
         clips: The largest number of training clips to use.
         prompts: Prompts that are unrelated to the data, in place of the built-in ones.
         images: First frames that are unrelated to the data.
+        inputs: Named inputs that are unrelated to the data, with a list of files for each name.
     """
 
     samples: int
     clips: int
     prompts: Sequence[str]
     images: Sequence[str]
+    inputs: Mapping[str, list[InputFiles]] = {}
 
 
 @dataclass
@@ -91,7 +96,8 @@ class Inputs:
         self._add_samples_of_the_data(config, adapter, options.samples)
         self._add_unrelated_samples(config, adapter, options)
         if not self.requests:
-            raise UserError("Pre-encoded shards hold no first frames to sample from. Give some with --image.")
+            lacking = "first frames" if adapter.takes_first_frame else "inputs"
+            raise UserError(f"Pre-encoded shards hold no {lacking} to sample from. Give some with {_flags(adapter)}.")
         self._note_what_is_missing(options.samples)
         return self
 
@@ -103,39 +109,38 @@ class Inputs:
     def identity(self) -> list[Any]:
         """Return JSON values that change whenever the inputs do, but not when the dataset is moved."""
         clips = [[(item.digest, item.bucket, item.fps, item.entry.captions) for item in items] for items in self._sets]
-        videos = [
-            (dataclasses.astuple(dataclasses.replace(request.video, image=None)), int(request.clip.pixels[0].sum()))
-            for request in self.requests
-        ]
-        return [clips, videos]
+        return [clips, [_identity_of(request) for request in self.requests]]
 
     @property
     def _sets(self) -> tuple[list[DatasetItem], list[DatasetItem]]:
         return self.held_out, self.training
 
     def _add_samples_of_the_data(self, config: Config, adapter: Adapter, count: int) -> None:
-        config = _with_validation(config, prompts=[], images=[], trigger=None)
+        config = _with_validation(config, prompts=[], images=[], inputs={}, trigger=None)
         for kind, items in zip(("held-out", "training"), self._sets, strict=True):
             usable = [item for item in items if item.encoded is None or not adapter.condition_parts][:count]
             if usable:
                 self._add(kind, plan_requests(config, adapter, count, lambda _, usable=usable: usable))  # type: ignore[misc]
 
     def _add_unrelated_samples(self, config: Config, adapter: Adapter, options: Options) -> None:
-        if adapter.condition_parts and not (adapter.optional_image or options.images or options.prompts):
-            self.unavailable["forgot"] = "This model starts from a first frame. Give unrelated ones with --image."
+        needs_image = adapter.takes_first_frame and not adapter.optional_image
+        if (needs_image or needed_inputs(adapter)) and not (options.images or options.prompts or options.inputs):
+            needs = "starts from a first frame" if needs_image else "needs inputs beside a prompt"
+            self.unavailable["forgot"] = f"This model {needs}. Give unrelated ones with {_flags(adapter)}."
             return
         prompts = options.prompts
         if adapter.text_parts and not prompts:
-            # The built-in prompts would not describe the user's images.
+            # The built-in prompts would not describe the user's images or inputs.
             built_in = _TOY_PROMPTS if config.model.architecture == "toy" else UNRELATED_PROMPTS
-            prompts = [""] if options.images else built_in
-        count = max(options.samples, len(options.prompts), len(options.images))
-        config = _with_validation(config, prompts=list(prompts), images=list(options.images), trigger=False)
+            prompts = [""] if options.images or options.inputs else built_in
+        count = max(options.samples, *map(len, (options.prompts, options.images, *options.inputs.values())))
+        config = _with_validation(
+            config, prompts=list(prompts), images=list(options.images), inputs=dict(options.inputs), trigger=False
+        )
         try:
             self._add("unrelated", plan_requests(config, adapter, count, lambda _: []))
         except UserError as error:
-            message = str(error).replace("validation.prompts", "--prompt").replace("validation.images", "--image")
-            raise UserError(message) from error
+            raise UserError(_with_flags(str(error))) from error
 
     def _add(self, kind: str, requests: Sequence[SampleRequest]) -> None:
         """Add videos of one kind, with names and seeds that no earlier one has."""
@@ -165,6 +170,27 @@ class Inputs:
             )
         if samples < _FEW_SAMPLES:
             self.notes.append(f"The figures on samples rest on only {samples} of each kind. --samples raises that.")
+
+
+def condition_name(adapter: Adapter) -> str:
+    """Return what the scores call all that a model is given besides the caption."""
+    return "first frame" if adapter.takes_first_frame or not adapter.inputs else "conditioning"
+
+
+def _identity_of(request: SampleRequest) -> tuple[Any, ...]:
+    """Describe a video by its settings and its pixels, since the paths of its files may change."""
+    fields = dataclasses.asdict(dataclasses.replace(request.video, image=None))
+    del fields["inputs"]
+    identity = (tuple(fields.values()), int(request.clip.pixels[0].sum()))
+    return (*identity, request.inputs_digest) if request.clip.inputs else identity
+
+
+def _flags(adapter: Adapter) -> str:
+    return _with_flags(keys_to_give(adapter))
+
+
+def _with_flags(message: str) -> str:
+    return with_input_flags(message).replace("validation.prompts", "--prompt").replace("validation.images", "--image")
 
 
 def _with_validation(config: Config, **changes: Any) -> Config:

@@ -10,11 +10,12 @@ from vidtune.data.items import DatasetItem
 from vidtune.data.store import SampleStore
 from vidtune.distributed.context import DistContext
 from vidtune.evaluation.held_out import HeldOutLoss, encode_held_out_clips, levels_at, noise_levels
+from vidtune.evaluation.scoring.inputs import condition_name
 from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.models.adapter import Adapter
 from vidtune.runs.records import FEW_CLIPS, ClipLoss
 from vidtune.runs.scores import ClipRise
-from vidtune.types import Tensors
+from vidtune.types import LOSS_MASK, Tensors
 from vidtune.utils import console, randomness
 
 # Where in the objective's range the swaps are measured. With less noise the picture itself gives the answer away, and
@@ -85,7 +86,7 @@ class LossProbe:
         if adapter.text_parts and not any(clip.other_captions for clip in self._clips):
             reasons.append("All clips have the same caption, so there is no other to swap in.")
         if adapter.condition_parts and not any(clip.other_images for clip in self._clips):
-            reasons.append("No two videos share a bucket, so there is no other first frame to swap in.")
+            reasons.append(f"No two videos share a bucket, so there is no other {condition_name(adapter)} to swap in.")
         self.unavailable = " ".join(reasons) or None
         if any(clip.other_captions or clip.other_images for clip in self._clips):
             if self._compared > self._held_out:
@@ -133,7 +134,7 @@ def _with_swaps(
     item: DatasetItem, sample: Tensors, clips: Sequence[tuple[DatasetItem, Tensors]], text_keys: Collection[str]
 ) -> _Clip:
     """Choose, at random but the same in every job, the clips whose captions and first frames a clip is given."""
-    image_keys = [key for key in sample if key not in {*text_keys, "mean", "std"}]
+    image_keys = [key for key in sample if key not in {*text_keys, "mean", "std", LOSS_MASK}]
     captions: dict[str, Tensors] = {}
     images = []
     for other, tensors in sorted(clips, key=lambda clip: randomness.uniform("swap", item.digest, clip[0].digest)):
