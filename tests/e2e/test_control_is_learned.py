@@ -33,6 +33,8 @@ class Model(NamedTuple):
 
 MODELS = {
     "wan_vace": Model(lambda frames: {"video": frames, "num_frames": FRAMES}),
+    "cogvideox_control": Model(lambda frames: {"control_video": frames}),
+    "easyanimate_control": Model(lambda frames: {"control_video": miniatures.as_tensor(frames), "num_frames": FRAMES}),
 }
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 import miniatures
 import vidtune
 from harness import FAULTS, exhaustive, forked_command, write_clip
-from miniatures import FAMILIES, V3
+from miniatures import FAMILIES, NEED_CONTROL, V3
 from vidtune.data import video
 
 pytestmark = pytest.mark.slow
@@ -43,6 +43,9 @@ def recovery_error(jobs, miniature, *overrides):
     svd, side = miniature.startswith("svd"), 64 if "ti2v" in miniature else 32
     frames = miniatures.frames(miniature)
     clip = write_clip(jobs.folder / "one" / "clip.mp4", CAPTION, frames, (side, side))
+    control_file = clip.parent / "control" / clip.name
+    if miniature in NEED_CONTROL:
+        write_clip(control_file, None, frames, (side, side), seed=1)
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
     settings += V3_RECIPE if miniature == V3 else ()
     forked_command(
@@ -50,16 +53,18 @@ def recovery_error(jobs, miniature, *overrides):
     )
 
     pipe = miniatures.stock_pipeline(miniature, jobs.folder / "run" / "export")
-    pixels = video.read(clip, [frame / 8 for frame in range(frames)], (side, side))
+    times = [frame / 8 for frame in range(frames)]
+    pixels = video.read(clip, times, (side, side))
+    control = video.read(control_file, times, (side, side)) if miniature in NEED_CONTROL else None
     tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     with torch.no_grad():
         wanted = pipe.vae.encode(tensor if svd else tensor.transpose(0, 1)[None]).latent_dist.mode()
     seeds = V3_SEEDS if miniature == V3 else [0]
-    samples = [sample_latents(pipe, Image.fromarray(pixels[0]), frames, seed) for seed in seeds]
+    samples = [sample_latents(pipe, Image.fromarray(pixels[0]), frames, seed, control) for seed in seeds]
     return max(float((sampled - wanted).norm() / wanted.norm()) for sampled in samples)
 
 
-def sample_latents(pipe, image, frames, seed):
+def sample_latents(pipe, image, frames, seed, control):
     """What the pipeline hands its VAE, after undoing its own normalization."""
     arguments = {"num_frames": frames, "height": image.height, "width": image.width, "num_inference_steps": 20}
     kind = type(pipe).__name__
@@ -71,6 +76,8 @@ def sample_latents(pipe, image, frames, seed):
         arguments["image"] = image
     if "Inpaint" in kind:
         arguments["video"], arguments["mask_video"] = get_image_to_video_latent([image], None, frames, image.size)
+    if control is not None:
+        arguments = miniatures.with_control(pipe, arguments, control)
 
     def decode(latents, **_):
         raise Decoding(latents)
@@ -87,6 +94,7 @@ def sample_latents(pipe, image, frames, seed):
         "wan_t2v",
         *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v"),
         *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint", V3),
+        *exhaustive(*NEED_CONTROL),
     ],
 )
 def test_the_stock_pipeline_samples_the_clip(jobs, miniature):

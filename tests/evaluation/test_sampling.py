@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+import footage
 import miniatures
 from vidtune.data import video
 from vidtune.denoiser.build import MetaDenoiser
@@ -79,6 +80,23 @@ def test_a_sample_is_what_the_stock_pipeline_makes(jobs, miniature):
     pipe = miniatures.stock_pipeline(miniature, config.model.path)
     wanted = stock_video(pipe, jobs.clips / "0.mp4", config.data.frames, config.data.size[0])
     assert wanted.std() > 2
+    assert np.abs(sampled(config) - wanted).max() < 0.6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("miniature", "mask"), [("easyanimate_inpaint", "moving.mp4"), (miniatures.V3, "still.png")])
+def test_a_sample_with_a_mask_is_what_the_stock_pipeline_inpaints(jobs, miniature, mask):
+    frames = miniatures.frames(miniature)
+    footage.write_bar_masks(jobs.folder)
+    config = jobs.config(miniature, *asking(jobs, miniature), f"validation.inputs.mask={jobs.folder / mask}")
+
+    pixels = video.read(jobs.clips / "0.mp4", np.arange(frames) / 8, (32, 32))
+    bar = footage.sliding_bar(frames) if mask == "moving.mp4" else footage.sliding_bar(1).repeat(frames, axis=0)
+    arguments = {"video": miniatures.as_tensor(pixels), "mask_video": torch.from_numpy(bar)[None, None].float()}
+    arguments |= {"image": Image.fromarray(pixels[0])} if miniature == miniatures.V3 else {}
+    arguments |= {"num_frames": frames, "height": 32, "width": 32, "num_inference_steps": 3, "guidance_scale": 2.5}
+    arguments |= {"prompt": PROMPT, "negative_prompt": NEGATIVE, "generator": torch.Generator().manual_seed(7)}
+    wanted = miniatures.stock_pipeline(miniature, config.model.path)(**arguments, output_type="np").frames[0] * 255
     assert np.abs(sampled(config) - wanted).max() < 0.6
 
 

@@ -71,8 +71,9 @@ def test_the_repaired_pipeline_runs_with_its_defaults_and_decodes_as_the_one_for
     # Both start from the same noise, so with a denoiser that predicts no change they decode the same latents.
     pipe.transformer.forward = lambda latents, *args, **kwargs: (torch.zeros_like(latents),)
     arguments = {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 1, "output_type": "pt"}
-    ours = pipe("a kite", **arguments, generator=torch.manual_seed(0)).frames
-    stock = plain("a kite", negative_prompt="", **arguments, generator=torch.manual_seed(0)).frames
+    arguments["latents"] = torch.randn(1, 4, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+    ours = pipe("a kite", **arguments).frames
+    stock = plain("a kite", negative_prompt="", **arguments).frames
     assert stock.std() > 0.01
     torch.testing.assert_close(ours, stock)
 
@@ -96,7 +97,7 @@ def test_a_still_is_given_no_reference_as_in_the_pipeline():
 def test_a_reference_is_cropped_and_not_stretched():
     adapter = adapter_for("easyanimate12b_control", "easyanimate_control")
     clip = sample_clip(vidtune.Bucket(5, 32, 32), inputs=adapter.inputs)
-    wide = torch.randint(256, (32, 64, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+    wide = torch.randint(256, (32, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     clip = vidtune.Clip(clip.pixels, 8, inputs={**clip.inputs, "reference": (wide,)})
     fitted = adapter.pipeline_inputs(clip, "", 0)["ref_image"]
     torch.testing.assert_close(fitted[0, :, 0].permute(1, 2, 0), wide[:, 16:48] / 255)

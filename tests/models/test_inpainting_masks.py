@@ -3,29 +3,19 @@
 import dataclasses
 import json
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import vidtune
+from footage import sliding_bar, write_bar_masks
 from harness import exhaustive, largest_difference, trained_weights, write_clip
 from miniatures import V3
-from vidtune.data import video
 from vidtune.distributed.context import DistContext
 from vidtune.evaluation.adapter_check import sample_clip
 from vidtune.models.factory import open_adapter
 from vidtune.training.dataset import TrainingDataset
 
 INPAINTING = {"easyanimate_inpaint": "easyanimate7b_inp", V3: "easyanimate_v3_512"}
-
-
-def sliding_bar(frames, side=32):
-    """A white bar that moves two pixels in each frame, uint8 [F, H, W]."""
-    mask = np.zeros((frames, side, side), np.uint8)
-    for frame in range(frames):
-        mask[frame, :, 2 * frame : 2 * frame + 10] = 255
-    return mask
 
 
 def masked_clip(adapter):
@@ -41,8 +31,7 @@ def manifest(folder, masks):
     for number, mask in enumerate(masks):
         write_clip(folder / f"{number}.mp4", None, seed=number)
         rows.append(json.dumps({"video": f"{number}.mp4", "caption": "a kite", "mask": mask}))
-    Image.fromarray(sliding_bar(1)[0]).save(folder / "still.png")
-    video.write(folder / "moving.mp4", sliding_bar(9)[..., None].repeat(3, axis=-1), 8)
+    write_bar_masks(folder)
     (folder / "clips.jsonl").write_text("\n".join(rows))
     return "data=manifest", f"data.path={folder / 'clips.jsonl'}"
 

@@ -78,3 +78,17 @@ class Workspace:
 
 def frame_ranges(rows, fps=24):
     return [(round(row["start"] * fps), round(row["end"] * fps)) for row in rows]
+
+
+def sliding_bar(frames, side=32):
+    """A mask with a white bar that moves two pixels in each frame, uint8 [F, H, W]."""
+    mask = np.zeros((frames, side, side), np.uint8)
+    for frame in range(frames):
+        mask[frame, :, 2 * frame : 2 * frame + 10] = 255
+    return mask
+
+
+def write_bar_masks(folder):
+    """Writes nine frames of that mask as moving.mp4, and the first as still.png."""
+    Image.fromarray(sliding_bar(1)[0]).save(folder / "still.png")
+    video.write(folder / "moving.mp4", sliding_bar(9)[..., None].repeat(3, axis=-1), 8)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import torch
 from PIL import Image
 
@@ -50,10 +51,15 @@ def stock_pipeline(name, folder):
     return own.get(name, diffusers.DiffusionPipeline).from_pretrained(folder)
 
 
+def as_tensor(frames):
+    """PIL images or uint8 frames as EasyAnimate's pipelines take a video: [1, 3, F, H, W] in [0, 1]."""
+    return torch.from_numpy(np.stack(frames)).permute(3, 0, 1, 2)[None] / 255
+
+
 def with_control(pipe, arguments, frames):
     """The arguments of a `NEED_CONTROL` pipeline, with a control video made of uint8 `frames` [F, H, W, 3]."""
     if isinstance(pipe, diffusers.EasyAnimateControlPipeline):
-        return arguments | {"control_video": torch.from_numpy(frames).permute(3, 0, 1, 2)[None] / 255}
+        return arguments | {"control_video": as_tensor(frames)}
     arguments = {name: value for name, value in arguments.items() if name != "num_frames"}
     return arguments | {"control_video": [Image.fromarray(frame) for frame in frames]}
 
