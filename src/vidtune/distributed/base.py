@@ -1,5 +1,6 @@
 """`Backend`, the interface through which training uses DDP, FSDP or DeepSpeed without knowing which it has."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.precision import Precision
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob
+from vidtune.memory.offload import ActivationOffload
 from vidtune.optim.factory import effective_lr, has_evaluation_weights
 from vidtune.optim.state import InitialState
 from vidtune.types import Tensors
@@ -89,6 +91,11 @@ class Backend(ABC):
         self.config = config
         self.dist = dist
         self.precision = precision
+
+    @functools.cached_property
+    def activation_offload(self) -> ActivationOffload | None:
+        """The offload of activations, if it is on. The experts that one backend loads share its host buffers."""
+        return ActivationOffload(self.dist.device) if self.config.memory.offload_activations else None
 
     # Describing a strategy
 

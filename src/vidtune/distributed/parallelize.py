@@ -32,7 +32,7 @@ def build_denoiser(meta: MetaDenoiser, backend: Backend, context: ContextParalle
     if config.memory.stream_frozen and not frozen_parameters(meta.blocks):
         raise UserError("memory.stream_frozen=true (block swap) has nothing to swap: the blocks all train. Remove it.")
     policies = checkpointing_policies(config.memory, meta.blocks)
-    parallelize(meta, config, backend.dist.device, kernel, context, policies)
+    parallelize(meta, config, backend.dist.device, kernel, context, policies, backend.activation_offload)
     return backend.load(meta).train()
 
 
@@ -43,6 +43,7 @@ def parallelize(
     kernel: Kernel,
     context: ContextParallel | None,
     policies: Mapping[str, str],
+    offload: ActivationOffload | None = None,
 ) -> ActivationOffload | None:
     """Wrap the calls of `meta.model` in place. The planner traces the same wrappers that training runs.
 
@@ -58,6 +59,7 @@ def parallelize(
         kernel: The attention kernel.
         context: The context parallelism, or None.
         policies: Each block's checkpointing policy, from `checkpointing_policies`.
+        offload: The activation offload to use in place of a new one.
 
     Returns:
         The activation offload, or None if `memory.offload_activations` is off.
@@ -78,7 +80,8 @@ def parallelize(
     fuse_lora(model, direct=weights_readable)
     route_attention(model, kernel_for)
 
-    offload = ActivationOffload(device) if memory.offload_activations else None
+    if memory.offload_activations and offload is None:
+        offload = ActivationOffload(device)
     token_plan = meta.adapter.token_plan()
     for name, block in meta.blocks.items():
         # Only the activations that a checkpointed block keeps are offloaded.

@@ -18,11 +18,13 @@ from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import MetaDenoiser, find_blocks
+from vidtune.denoiser.experts import Experts, empty_denoiser, expert_selection, resolve_run_selection, trained_adapters
 from vidtune.denoiser.lora import Lora
 from vidtune.denoiser.loss import build_loss
 from vidtune.denoiser.precision import Precision, choose_precision
-from vidtune.denoiser.selection import Selection, resolve_selection
+from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import backend_class
+from vidtune.distributed.experts import ExpertsBackend
 from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJob
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.errors import UserError
@@ -55,6 +57,8 @@ NO_RECOMPUTATION = (
 ENCODING_CAPTIONS = "encoding captions"
 ENCODING_CLIPS = "encoding clips"
 
+_IDLE_EXPERT = "the idle expert, offloaded"
+
 _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
 # The planner does not read the dataset, so it gives the cache's size for at most this many clips.
@@ -77,6 +81,7 @@ class Planner:
     Attributes:
         machine: The hardware to plan for.
         adapter: The model's adapter. It has random weights in place of pretrained ones.
+        experts: The number of denoisers that train in turns. They are alike, so only one is traced and measured.
         blocks: The denoiser's blocks by name, on the meta device.
         bucket: The clip size that is planned for, which is the largest that the config allows.
     """
@@ -86,6 +91,7 @@ class Planner:
     ) -> None:
         self.machine = machine
         self.adapter = adapter
+        self.experts = len(trained_adapters(adapter))
         self._empty = empty
         self._selection = selection
         self.blocks = find_blocks(empty, adapter)
@@ -103,8 +109,12 @@ class Planner:
             # Random weights need only the model's config files, and the presets carry theirs.
             model = dataclasses.replace(model, weights="random")
         adapter = open_adapter(model)
-        empty = adapter.parts.empty(adapter.denoiser)
-        selection = resolve_selection(config.select, adapter, empty, resumed_lora)
+        empty = empty_denoiser(adapter)
+        selection = resolve_run_selection(config.select, adapter, empty, resumed_lora)
+        if isinstance(empty, Experts):
+            # The LoRAs in `select.init` may differ in size, and the larger one then stands for both.
+            selection = max((expert_selection(selection, component) for component in empty), key=_total_rank)
+            empty = empty[adapter.denoiser]
         planner = cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
         # Added layers, a branch and a loss pick out blocks by number, after which the blocks are no longer alike.
         loss = build_loss(config.loss, adapter)
@@ -131,6 +141,7 @@ class Planner:
         phase = PhaseBuilder("loading", self.machine, config)
         phase.on_device("weights", layout.device.weights, COUNTED)
         phase.on_host("weights, offloaded", layout.host.weights, COUNTED)
+        phase.on_host(_IDLE_EXPERT, layout.idle_experts, COUNTED)
         phase.on_host("tensors being read and cast", 2 * reader_thread_count() * self.sizes(config).largest, MODELLED)
         return phase.finish()
 
@@ -211,7 +222,7 @@ class Planner:
         traced_peak = self._inference_peak(config)
         denoising.on_device("activations", traced_peak * math.prod(buckets[0]) / math.prod(self.bucket), TRACED)
         denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
-        if len(self.adapter.denoisers()) > 1:
+        if len(self.adapter.denoisers()) > self.experts:
             # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.
             largest_block = max(_fp32_bytes(block) for block in self.blocks.values())
             outside_blocks = _fp32_bytes(self._empty) - sum(map(_fp32_bytes, self.blocks.values()))
@@ -255,17 +266,19 @@ class Planner:
     def disk(self, config: Config) -> list[PlanItem]:
         """Return the disk space for checkpoints, the export, the downloaded base model and the cache."""
         parts, checkpoint = self.adapter.parts, config.checkpoint
-        denoiser_numel = sum(parameter.numel() for parameter in self._empty.parameters())
-        other_parts = sum(self._frozen.weights(name).total for name in parts.names if name != self.adapter.denoiser)
+        trained = {own.denoiser for own in trained_adapters(self.adapter)}
+        denoiser_numel = self.experts * sum(parameter.numel() for parameter in self._empty.parameters())
+        other_parts = sum(self._frozen.weights(name).total for name in parts.names if name not in trained)
+        trainable = self.experts * self.sizes(config).all.trainable
 
         # An old checkpoint is deleted only once the new one is whole, so there is one more than the number kept.
         sizes = {"checkpoints": self._checkpoint_bytes(config) * (checkpoint.keep_last + 1 + checkpoint.keep_best)}
         if checkpoint.keep_lora:
             saves = math.ceil(config.train.steps / (checkpoint.every_steps or config.train.steps))
-            sizes[f"LoRA files, at least {saves:,}"] = saves * self.sizes(config).all.trainable
+            sizes[f"LoRA files, at least {saves:,}"] = saves * trainable
         if config.run.export:
             only_lora = not self._selection.parameters
-            sizes["export"] = self.sizes(config).all.trainable if only_lora else 4 * denoiser_numel + other_parts
+            sizes["export"] = trainable if only_lora else 4 * denoiser_numel + other_parts
         if config.model.weights == "pretrained":
             sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
         if config.data.cache:
@@ -280,6 +293,7 @@ class Planner:
         phase = PhaseBuilder(name, self.machine, config)
         phase.on_device("weights", layout.device.weights, source)
         phase.on_host("weights, offloaded", layout.host.weights, source)
+        phase.on_host(_IDLE_EXPERT, layout.idle_experts, COUNTED)
         phase.on_device("optimizer", layout.device.optimizer, source)
         phase.on_host("optimizer, offloaded", layout.host.optimizer, source)
         phase.on_host("weights, set aside", self._copy_of_weights(config), MODELLED)
@@ -323,7 +337,7 @@ class Planner:
     def _checkpoint_bytes(self, config: Config) -> int:
         sizes = self.sizes(config)
         copies_of_weights = 1 + bool(config.ema.decay) + keeps_two_sets_of_weights(config)
-        return copies_of_weights * sizes.all.trainable + sizes.optimizer
+        return self.experts * (copies_of_weights * sizes.all.trainable + sizes.optimizer)
 
     def _staged_checkpoint_bytes(self, config: Config) -> int:
         """Return the size of the host buffer for saving in the background, which is kept for the whole run.
@@ -361,8 +375,9 @@ class Planner:
             local_world_size=self.machine.local_world_size,
             gpu=self.machine.gpu,
             accumulates=accumulates,
+            experts=self.experts,
         )
-        layout = backend_class(config).memory_layout(job)
+        layout = (ExpertsBackend if self.experts > 1 else backend_class(config)).memory_layout(job)
         if config.optim.name != "adamw" and not (config.strategy.offload or config.memory.step_in_backward):
             # Unlike the fused AdamW, these make temporary tensors: a few for one weight, or one for every weight.
             layout.update_workspace += max(5 * job.sizes.largest_trainable, self._copy_of_weights(config))
@@ -376,10 +391,11 @@ class Planner:
         if config.optim.name in OPTIMIZERS and not keeps_two_sets_of_weights(config):
             return 0
         shards = config.strategy.shards or self.machine.local_world_size
-        return self.sizes(config).all.trainable // (shards if backend_class(config).shards_state else 1)
+        trainable = self.experts * self.sizes(config).all.trainable
+        return trainable // (shards if backend_class(config).shards_state else 1)
 
     def sizes(self, config: Config) -> ModelSizes:
-        """Return the sizes of the denoiser's weights and optimizer state, before any sharding."""
+        """Return the sizes of one denoiser's weights and optimizer state, before any sharding."""
 
         def measure() -> ModelSizes:
             meta, repeats = self._new_denoiser(config)
@@ -489,6 +505,10 @@ def _optimizer_device(config: Config) -> torch.device:
 def _encodes_while_training(config: Config) -> bool:
     """Say whether the encoders stay loaded beside the denoiser, because the cache is not filled beforehand."""
     return not config.data.cache or config.data.source == "webdataset"
+
+
+def _total_rank(selection: Selection) -> int:
+    return sum(map(selection.lora.rank_of, selection.lora.targets)) if selection.lora else 0
 
 
 def _fp32_bytes(module: nn.Module) -> int:

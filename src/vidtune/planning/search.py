@@ -27,6 +27,7 @@ Overrides = tuple[str, ...]
 _OFFLOAD_ACTIVATIONS = "memory.offload_activations=true"
 _CHUNKING = "memory.chunks=8"
 _BLOCK_SWAP = "memory.stream_frozen=true"
+_OFFLOAD_IDLE_EXPERT = "memory.offload_idle_expert=true"
 _PAGED_OPTIMIZER = "memory.optimizer=paged"
 _STREAM_TEXT_ENCODER = "memory.text_encoder=stream"
 _TILE_VAE = "memory.vae=tiled"
@@ -159,6 +160,8 @@ class StrategySearch:
                 ("strategy=ddp", _BLOCK_SWAP, _PAGED_OPTIMIZER),
                 ("strategy=fsdp_offload",),
             ]
+        if self._machine.gpu and self._planner.experts > 1:
+            options += [(*option, _OFFLOAD_IDLE_EXPERT) for option in options if "strategy=ddp" in option]
         return options
 
     def _activation_options(self) -> list[Overrides]:
@@ -297,18 +300,20 @@ class StrategySearch:
         if backend_class(config).shards_parameters(config):
             # The weights are gathered for each of the two passes, and then the gradients are scattered.
             between_gpus = (3 + base_passes) * planner.sizes(config).all.total / _PEER_BYTES_PER_SECOND
-        from_host = (2 + base_passes) * layout.host.weights / _HOST_BYTES_PER_SECOND
+        from_host = (2 + base_passes) * layout.host.weights / planner.experts / _HOST_BYTES_PER_SECOND
         if memory.offload_activations:
             from_host += 0.3 * compute
 
-        # Those transfers overlap the computation, but still cost a little. The next two do not overlap it.
+        # Those transfers overlap the computation, but still cost a little. The next three do not overlap it.
         overlapped = max(compute, between_gpus, from_host) + 0.1 * (between_gpus + from_host)
         gradient_copies = layout.host.gradients / _UNPINNED_BYTES_PER_SECOND  # Only `fsdp_offload` has these.
-        optimizer_copies = 2 * layout.host.optimizer / _HOST_BYTES_PER_SECOND
+        optimizer_copies = 2 * layout.host.optimizer / planner.experts / _HOST_BYTES_PER_SECOND
+        # At worst every turn goes to the other expert, which costs a copy in each direction.
+        exchange = 2 * layout.idle_experts / _HOST_BYTES_PER_SECOND / config.train.switch_expert_every
 
         micro_batches, _ = planner.micro_batches(config)
         context_slowdown = config.strategy.context_parallel**0.1
-        return micro_batches * (overlapped + gradient_copies) * context_slowdown + optimizer_copies
+        return micro_batches * (overlapped + gradient_copies) * context_slowdown + optimizer_copies + exchange
 
     def _compiling_pays(self, config: Config) -> bool:
         """Say whether torch.compile can be expected to save twice the time that compiling takes."""
