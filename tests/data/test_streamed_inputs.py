@@ -11,8 +11,8 @@ import vidtune
 from harness import largest_difference, trained_weights, write_clip
 from layouts import write_tar
 from vidtune.config.schema import DataConfig
+from vidtune.data.inputs import with_loss_mask
 from vidtune.data.order import SampleSpec
-from vidtune.data.sources.input_names import with_loss_mask
 from vidtune.data.streams.members import sort_members
 from vidtune.distributed.context import DistContext
 from vidtune.jobs import cache

@@ -105,7 +105,7 @@ def _resolve_dataset(data: DataConfig) -> None:
         value = getattr(data, key)
         if value is not None and data.source not in sources:
             raise UserError(f"data.{key}={value} has no effect with data={data.source}. Add data={sources[0]}.")
-    if data.source == "demo" and data.inputs:
+    if data.source == "demo" and any(data.inputs.values()):
         raise UserError("data.inputs has no effect with data=demo. Add data=folder.")
     if data.source == "webvid":
         data.path = data.path or os.environ.get("WEBVID_ROOT") or "data/webvid"

@@ -54,6 +54,9 @@ def read_yaml(path: Path) -> Config:
     # A run from before this key existed read its dataset without the conventions, and must keep its data order.
     if isinstance(values.get("data"), dict):
         values["data"].setdefault("conventions", False)
+        # Nor did a run from before named inputs read any masks that lie beside its clips.
+        if values["data"]["conventions"]:
+            values["data"].setdefault("inputs", {"mask": None, "loss_mask": None})
     try:
         return from_values(values)
     except UserError as error:

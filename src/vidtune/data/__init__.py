@@ -19,6 +19,9 @@ A clip goes through these steps, in this order:
 
 `vidtune.training` then adds noise to those tensors, and collates the samples of one bucket into a micro-batch.
 
+A clip may have *named inputs*, such as a control video or a mask. Listing finds their files, probing lines them up with
+the clip in `inputs`, and encoding decodes them with the same window.
+
 `datasets.Datasets` is the place to start reading: it opens all the datasets that a config names. `contact_sheet` draws
 the picture that `vidtune data` saves, `clip_warnings` finds cuts, enlarging and unused footage, and `fingerprint` tells
 whether a dataset has changed.

@@ -1,5 +1,6 @@
 """Warnings about clips that are usable, but that would train worse than their owner expects."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ from vidtune.data.video.cuts import find_cuts
 _LOW_COVERAGE = 0.5
 # Warn of clips that are scaled up by at least this factor.
 _MUCH_ENLARGED = 1.5
+# Warn of clips with a last frame that are longer than their bucket by more than this factor.
+_MUCH_LONGER = 1.1
 # This many windows are enough to tell whether a dataset has cuts.
 _MAX_WINDOWS_CHECKED = 2000
 
@@ -44,6 +47,21 @@ def clip_warnings(results: Sequence[ProbeResult], variants: int, reads_text: boo
             f"{len(empty)} of {len(items)} clips have an empty caption, such as {empty[0].entry.name}. "
             "`vidtune prepare --captioner` writes captions."
         )
+
+    with_last_frame = (item for item in videos if "last_frame" in item.inputs)
+    if longer := [item for item in with_last_frame if item.frames > _MUCH_LONGER * item.bucket.frames]:
+        yield (
+            f"{len(longer)} clips are longer than their bucket, such as {longer[0].entry.name}, so some windows end "
+            "well before their last_frame. data.inputs.last_frame=null gives each window its own last frame."
+        )
+
+
+def count_inputs(results: Sequence[ProbeResult]) -> str | None:
+    """Return a line on how many of the usable clips among `results` have each input, or None if none has any."""
+    items = [result.item for result in results if result.item]
+    counts = Counter(name for item in items for name in item.inputs)
+    listed = ", ".join(f"{name} for {count}" for name, count in counts.items())
+    return f"Inputs: {listed} of the {len(items)} clips read" if counts else None
 
 
 @dataclass

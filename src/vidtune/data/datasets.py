@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from vidtune.config.schema import Config, DataConfig
+from vidtune.config.text_values import shell_override
 from vidtune.config.validate_data import datasets, prior_flags
 from vidtune.data.buckets import Buckets
 from vidtune.data.cache import Memo, stable_hash
-from vidtune.data.clip_warnings import clip_warnings
+from vidtune.data.clip_warnings import clip_warnings, count_inputs
+from vidtune.data.inputs import with_loss_mask
 from vidtune.data.items import DatasetItem, Prober, unfilled_placeholder
 from vidtune.data.map_dataset import MapDataset
 from vidtune.data.order import Choices, Order
 from vidtune.data.ranks import Ranks
 from vidtune.data.sources import Decoder, Listing, TarShards, open_source
-from vidtune.data.sources.input_names import with_loss_mask
+from vidtune.data.sources.input_names import resembles
 from vidtune.data.streams.dataset import StreamingDataset
 from vidtune.data.streams.members import describe_members
 from vidtune.errors import UserError
@@ -60,9 +62,11 @@ class Datasets:
         ranks: Ranks | None,
         metadata_keys: Sequence[str],
         inputs: Mapping[str, Input],
+        hints: Mapping[str, str],
     ) -> None:
         self.buckets = buckets
         self.inputs = with_loss_mask(inputs)
+        self._hints = hints
         self._memo = memo
         self._identity = identity
         self._ranks = ranks
@@ -86,6 +90,7 @@ class Datasets:
         ranks: Ranks | None = None,
         metadata_keys: Sequence[str] = (),
         inputs: Mapping[str, Input] | None = None,
+        hints: Mapping[str, str] | None = None,
     ) -> Self:
         """List the files or tar shards of every dataset, and print any warnings about them. No video is opened.
 
@@ -99,8 +104,9 @@ class Datasets:
                 must all call this, and `held_out` and `examples` too.
             metadata_keys: The columns of a manifest that the model reads, which are thus not reported as unused.
             inputs: The named inputs that the model declares.
+            hints: For an input that it takes only with some option, a sentence that says so.
         """
-        self = cls(buckets, memo, identity, ranks, metadata_keys, inputs or {})
+        self = cls(buckets, memo, identity, ranks, metadata_keys, inputs or {}, hints or {})
         self.is_prior = prior_flags(data)
         for config, weight in datasets(data):
             dataset = self._open_one(config)
@@ -196,9 +202,19 @@ class Datasets:
             "data.trigger": data.trigger,
         }
 
+    def _require_taken(self, data: DataConfig) -> None:
+        """Refuse an input that the model does not take. A built-in one may be turned off, which silences its notice."""
+        for name, place in data.inputs.items():
+            if name not in self.inputs and (place or resembles(name) != name):
+                advice = self._hints.get(name) or f"It takes only {', '.join(self.inputs)}."
+                if name == "mask":
+                    advice += f" To weight the loss, set {shell_override('data.inputs.loss_mask', place)}."
+                raise UserError(f"data.inputs.{name} has no effect: this model has no such input. {advice}")
+
     def _open_one(self, data: DataConfig) -> MapDataset | StreamingDataset:
+        self._require_taken(data)
         decoder = Decoder(data.encoding)
-        source = open_source(data, decoder, self.inputs)
+        source = open_source(data, decoder, self.inputs, self._hints)
         buckets = self.buckets.for_dataset(data)
         self._tables.append(buckets)
         if isinstance(source, Listing):
@@ -279,6 +295,8 @@ def describe_data(config: Config, sources: Datasets, order: Order, choices: Choi
         steps = min(config.train.steps, math.ceil(DRAWS_SURVEYED / choices.batch_size))
         _describe_map_datasets(sources.map_datasets, order, steps, text, sampling)
         probed = [result for dataset in sources.map_datasets for result in dataset.probed_so_far()]
+        if inputs := count_inputs(probed):
+            console.say(inputs)
         for warning in clip_warnings(probed, choices.variants, text):
             console.warn(printable(warning))
     sources.warn()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,6 +11,7 @@ from vidtune.data.cache import stable_hash
 from vidtune.data.ranks import map_over_ranks
 from vidtune.data.sources import DatasetEntry, Listing, TarShards
 from vidtune.data.video import UnusableVideo, frame_files
+from vidtune.types import Input
 
 _NAMES_HASHED = 64
 # So that a job starts quickly, only this many files of a dataset are looked into, and only this far at each end.
@@ -19,9 +20,12 @@ _BYTES_SAMPLED = 8192
 
 
 def fingerprint_names(sources: Sequence[Listing | TarShards]) -> str:
-    """Hash the number of clips and the first file names. Checkpoints store this, so it must never change."""
+    """Hash the number of clips and the first file names. Checkpoints store this, so it must never change.
+
+    A clip's name is followed by the names of its inputs, if it has any.
+    """
     clips = [
-        (len(source.entries), [_name(entry.path) for entry in itertools.islice(source.entries, _NAMES_HASHED)])
+        (len(source.entries), list(map(_label, itertools.islice(source.entries, _NAMES_HASHED))))
         for source in sources
         if isinstance(source, Listing)
     ]
@@ -29,13 +33,17 @@ def fingerprint_names(sources: Sequence[Listing | TarShards]) -> str:
     return stable_hash(clips, tar_shards)
 
 
-def summarize_contents(sources: Sequence[Listing | TarShards]) -> dict[str, Any]:
+def summarize_contents(
+    sources: Sequence[Listing | TarShards], declared: Mapping[str, Input] | None = None
+) -> dict[str, Any]:
     """Return what result.json records as `dataset`.
 
     That is the number of clips or tar shards as `files`, and a hash of their names, captions and bytes as `contents`.
+    If the model has `declared` any inputs, `inputs` has the kind of each, with which their files can be found again.
     """
     counts = [len(source.entries if isinstance(source, Listing) else source.addresses) for source in sources]
-    return {"files": sum(counts), "contents": stable_hash(counts, list(map(_hash_sample, sources, counts)))}
+    summary = {"files": sum(counts), "contents": stable_hash(counts, list(map(_hash_sample, sources, counts)))}
+    return summary | {"inputs": {name: one.kind for name, one in declared.items()}} if declared else summary
 
 
 def _hash_sample(source: Listing | TarShards, count: int) -> str:
@@ -48,6 +56,8 @@ def _hash_sample(source: Listing | TarShards, count: int) -> str:
         # A clip that says nothing more about itself must hash as it always has, since result.json stores the hash.
         if entry != DatasetEntry(entry.path, entry.captions, entry.metadata, entry.problem, entry.absent):
             described += [repr(entry.span), entry.crop, float(entry.repeats), entry.split, entry.group]
+        for name, files in sorted(entry.inputs.items()):
+            described += [name, [_glance_at(Path(str(file))) for file in files]]
         return stable_hash(*described)
 
     evenly_spaced = range(0, count, math.ceil(count / _FILES_SAMPLED))
@@ -66,6 +76,10 @@ def _glance_at(path: Path) -> object:
             return [size, start.hex(), file.read(_BYTES_SAMPLED).hex()]
     except (OSError, UnusableVideo):
         return None
+
+
+def _label(entry: DatasetEntry) -> str:
+    return "/".join([_name(entry.path), *sorted(entry.inputs)])
 
 
 def _name(path: object) -> str:

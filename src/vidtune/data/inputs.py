@@ -4,7 +4,7 @@
 their frames goes with each frame of the clip. `read_input` decodes them as `Clip.inputs` holds them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from vidtune.data import video
 from vidtune.data.cache import stable_hash
 from vidtune.data.spans import Excerpt
 from vidtune.data.video import Crop, Media, UnusableVideo, VideoInfo
-from vidtune.types import Input
+from vidtune.types import LOSS_MASK, Input
 
 # Resizing rounds each side, often to an even number, and codecs pad 1080 rows to 1088.
 _ROUNDING_PIXELS = 2
@@ -50,6 +50,11 @@ class ClipFile(NamedTuple):
     path: Media
     info: VideoInfo
     excerpt: Excerpt | None
+
+
+def with_loss_mask(declared: Mapping[str, Input]) -> dict[str, Input]:
+    """Return all the inputs that a model takes: those that its adapter declares, and the loss mask."""
+    return {**declared, LOSS_MASK: Input("mask", "a mask that weights the loss, in which white trains")}
 
 
 def align(name: str, declared: Input, files: Sequence[Media], clip: ClipFile, measure: Measure) -> AlignedInput:
@@ -107,7 +112,8 @@ def _pair_frames(own: VideoInfo, clip: ClipFile) -> tuple[Literal["frame", "time
     if own.timed and whole.timed and min(own.frames, whole.frames) > 1 and abs(own.fps / whole.fps - 1) > _RATE_ERROR:
         stretches = [(0.0, whole.duration), *([(excerpt.start, excerpt.end)] if excerpt else [])]
         for start, end in stretches:
-            if abs(own.duration - (end - start)) < 1 / min(own.fps, whole.fps):
+            # Resampling changes the length by less than one frame of the lower rate.
+            if abs(own.duration - (end - start)) * min(own.fps, whole.fps) < 1 - _RATE_ERROR:
                 return "time", start
     in_span = f", with {excerpt.frames} in its range" if excerpt else ""
     raise UnusableVideo(f"it has {_length(own)} and the clip has {_length(whole)}{in_span}. Give it the same frames")

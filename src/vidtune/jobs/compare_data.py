@@ -5,9 +5,11 @@ from pathlib import Path
 from vidtune.config.schema import Config
 from vidtune.config.validate_data import datasets
 from vidtune.data.fingerprint import fingerprint_names, summarize_contents
+from vidtune.data.inputs import with_loss_mask
 from vidtune.data.sources import Decoder, open_source
 from vidtune.errors import UserError
 from vidtune.runs.folder import Run
+from vidtune.types import Input
 from vidtune.utils import console
 from vidtune.utils.files import read_json
 
@@ -28,8 +30,10 @@ def run(config: Config) -> None:
 
 
 def _describe_change(finished: Run, config: Config) -> str | None:
-    sources = [open_source(data, Decoder(data.encoding)) for data, _ in datasets(config.data)]
-    if then := finished.result.get("dataset"):
+    then = finished.result.get("dataset") or {}
+    inputs = with_loss_mask({name: Input(kind, name) for name, kind in then.get("inputs", {}).items()})
+    sources = [open_source(data, Decoder(data.encoding), inputs) for data, _ in datasets(config.data)]
+    if then:
         now = summarize_contents(sources)
         if now["files"] != then["files"]:
             return f"it had {then['files']} clips or shards, and has {now['files']}"

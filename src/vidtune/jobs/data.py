@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 from PIL import Image
 
 from vidtune.config.schema import Config, ModelConfig
 from vidtune.data import contact_sheet, video
 from vidtune.data.buckets import crop_loss
 from vidtune.data.cache import Memo
-from vidtune.data.clip_warnings import CutLog, clip_warnings
+from vidtune.data.clip_warnings import CutLog, clip_warnings, count_inputs
 from vidtune.data.datasets import Datasets
 from vidtune.data.items import ProbeResult
 from vidtune.data.order import window_start
@@ -60,6 +61,7 @@ def run(config: Config) -> dict[str, Any]:
         identity=dict,
         metadata_keys=adapter.metadata_keys,
         inputs=adapter.inputs,
+        hints=adapter.input_hints,
     )
     counter = TokenCounter(adapter, CPU) if adapter.text_parts and has_tokenizer else None
 
@@ -91,7 +93,12 @@ def run(config: Config) -> dict[str, Any]:
         console.warn(printable(warning))
     if cuts := sheet.cuts.warning():
         console.warn(printable(cuts))
+    if sheet.black_masks:
+        example = printable(sheet.black_masks[0])
+        console.warn(f"{len(sheet.black_masks)} of the masks on the contact sheet are all black, such as {example}.")
     _print_summary(reports, data.max_skipped)
+    if inputs := count_inputs(usable):
+        console.say(inputs)
     if not complete:
         console.warn(
             f"only the first {data.inspect_limit} clips of a dataset were read. data.inspect_limit=null reads all."
@@ -119,6 +126,7 @@ class _SheetBuilder:
     def __init__(self) -> None:
         self.strips: list[Image.Image] = []
         self.cuts = CutLog()
+        self.black_masks: list[str] = []
         self._buckets: set[Bucket] = set()
 
     def offer(self, result: ProbeResult) -> ProbeResult:
@@ -129,9 +137,12 @@ class _SheetBuilder:
         if len(self.strips) < _CLIPS_ON_SHEET or item.bucket not in self._buckets:
             try:
                 window = contact_sheet.read_window(item)
+                inputs = contact_sheet.read_inputs(item)
             except video.UnusableVideo as error:
                 return dataclasses.replace(result, item=None, reason=str(error))
-            self.strips.append(contact_sheet.draw_strip(item, window))
+            self.strips.append(contact_sheet.draw_strip(item, window, inputs))
+            masks = (name for name, aligned in item.inputs.items() if aligned.kind == "mask")
+            self.black_masks += [str(item.entry.inputs[name][0]) for name in masks if not np.any(inputs[name])]
             self.cuts.check(item, 0, window)
             self._buckets.add(item.bucket)
         return result
@@ -139,7 +150,7 @@ class _SheetBuilder:
 
 def _without_content(result: ProbeResult) -> ProbeResult:
     assert result.item
-    entry = dataclasses.replace(result.entry, path=Path(str(result.entry.path)))
+    entry = dataclasses.replace(result.entry, path=Path(str(result.entry.path)), inputs={})
     return dataclasses.replace(result, entry=entry, item=dataclasses.replace(result.item, entry=entry, encoded=None))
 
 
@@ -165,6 +176,7 @@ def _report(result: ProbeResult, variants: int, counter: TokenCounter | None) ->
         "end": end,
         "crop": entry.crop._asdict() if entry.crop else None,
         "repeats": entry.repeats,
+        "inputs": {name: list(map(str, files)) for name, files in entry.inputs.items()},
         "caption": entry.captions[0] if entry.captions else None,
         "captions": list(entry.captions),
         "width": info.width if info else None,
@@ -199,6 +211,8 @@ def _describe(report: ClipReport) -> str:
         facts.append(f"{report['windows']} windows")
     if report["repeats"] != 1:
         facts.append(f"{report['repeats']:g} repeats")
+    if report["inputs"]:
+        facts.append(f"with {' and '.join(report['inputs'])}")
     if report["held_out"]:
         facts.append("held out")
     return ", ".join(facts)

@@ -180,7 +180,7 @@ class TrainingJob:
         self.base = identify_base(adapter, self.checkpoint)
         self.data_fingerprint = fingerprint_data(self.dataset.sources)
         if dist.rank == 0:
-            self._summary["dataset"] = summarize_contents(self.dataset.sources.listed)
+            self._summary["dataset"] = summarize_contents(self.dataset.sources.listed, adapter.inputs)
         if self.checkpoint and dist.rank == 0:
             require_same_data(self.run, config, self.checkpoint, self.data_fingerprint)
             require_same_added_layers(self.checkpoint, meta_model)

@@ -47,10 +47,14 @@ def keep_data_conventions(run: Run, config: Config) -> None:
     """Turn `data.conventions` off in `config`, in place, if the run has trained without them.
 
     Runs from before that key did so by default, and the command that began one has to resume it in the same order.
+    The inputs that the run has done without stay off too, unless `data.inputs` now says where they are.
     """
     if config.data.conventions and (run.checkpoints or (recovery.stored_result(run) or {}).get("step")):
         previous = recovery.stored_config(run)
         config.data.conventions = previous is None or previous.data.conventions
+        if previous:
+            left_out = {name: None for name, place in previous.data.inputs.items() if place is None}
+            config.data.inputs = left_out | config.data.inputs
 
 
 def keep_epoch_size(run: Run, config: Config) -> None:

@@ -65,7 +65,14 @@ class TrainingDataset:
         memo = Memo(cache.folder / "memo" if cache else None)
         # The encoders' identity is costly, and is asked for only later, if a pre-encoded shard is met.
         sources = Datasets.open(
-            data, buckets_for(data, adapter), memo, lambda: store.identity, dist, adapter.metadata_keys, adapter.inputs
+            data,
+            buckets_for(data, adapter),
+            memo,
+            lambda: store.identity,
+            dist,
+            adapter.metadata_keys,
+            adapter.inputs,
+            adapter.input_hints,
         )
         if not sources.map_datasets or data.shards_out:
             cache = None  # A stream is too large for the cache. Pre-encoded shards take its place.

@@ -40,7 +40,14 @@ def _count_epoch(config: Config, dist: DistContext | None) -> int:
     memo = Memo(Cache(Path(str(data.cache_dir))).folder / "memo" if data.cache else None)
     with console.muted():  # The job prints the warnings about its data when it opens it.
         sources = Datasets.open(
-            data, buckets_for(data, adapter), memo, dict, dist, adapter.metadata_keys, adapter.inputs
+            data,
+            buckets_for(data, adapter),
+            memo,
+            dict,
+            dist,
+            adapter.metadata_keys,
+            adapter.inputs,
+            adapter.input_hints,
         )
     if sources.streams:
         raise UserError(

@@ -30,7 +30,7 @@ _ABOUT_CAPTIONS = re.compile(
 )
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|(?<!\S)[^\W\d_]+")
-# Columns of control and reference inputs, which vidtune does not use.
+# Columns of named inputs, which never hold the clips or the captions.
 _CONDITION_COLUMN = re.compile(r"control|reference|vace|mask|input_image|end_image")
 # Columns of other files that come with a clip. One of them holds the paths only if no other column names a file.
 _COMPANION_COLUMN = re.compile(r"(^|_)(ref|source|src|original|raw|face|background|object|depth|pose|preview)(_|$)")

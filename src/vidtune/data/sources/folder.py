@@ -39,10 +39,17 @@ _ONLY_NUMBERS = re.compile(rb"\s*\d[\d\s.,eE+-]*")
 _UNSUPPORTED_MEDIA = (".heic", ".heif", ".jxl", ".mxf", ".vob", ".rmvb", ".psd", ".exr", ".dng", ".tar", ".zip")
 
 
-def read_folder(root: Path, config: DataConfig, decoder: Decoder, only: Set[str] | None = None) -> Listing:
+def read_folder(
+    root: Path,
+    config: DataConfig,
+    decoder: Decoder,
+    only: Set[str] | None = None,
+    is_input: Callable[[Path], bool] | None = None,
+) -> Listing:
     """List the clips under `root`, sorted by path. A clip's sidecars are read only when its entry is asked for.
 
-    With `only`, which is a set of suffixes, just those files are listed, and no subfolder is entered.
+    With `only`, which is a set of suffixes, just those files are listed, and no subfolder is entered. The files for
+    which `is_input` is true belong to other clips, and are left out.
     """
     own_output: list[Path] = []
     tree = dict(itertools.islice(walk(root, own_output), 1 if only else None))
@@ -52,6 +59,10 @@ def read_folder(root: Path, config: DataConfig, decoder: Decoder, only: Set[str]
         clips += _clips_in(folder, files, config, folder == root, own_output)
         unsupported += [folder / name for name in files if name.lower().endswith(_UNSUPPORTED_MEDIA)]
     clips = sorted(clip for clip in clips if not only or clip.suffix.lower() in only)
+    if is_input and clips:
+        clips, example = list(itertools.filterfalse(is_input, clips)), clips[0]
+        if not clips:
+            raise UserError(f"{root} holds only inputs such as {example}, and no clips.")
     own_media = [path for path in own_output if path.suffix.lower() in MEDIA_SUFFIXES or path.is_dir()]
     if not clips:
         if only:
@@ -170,10 +181,12 @@ def count_media(root: Path) -> int:
 
 
 def unlisted_videos(videos: list[Path], listing: Listing) -> list[Path]:
-    """Return those of `videos` that are not in a manifest's listing."""
+    """Return those of `videos` that are not in a manifest's listing, as clips or as inputs."""
     if not videos:
         return []
-    listed = {os.path.realpath(str(entry.path)) for entry in itertools.chain(listing.entries, listing.absent)}
+    entries = itertools.chain(listing.entries, listing.absent)
+    files = (file for entry in entries for file in itertools.chain([entry.path], *entry.inputs.values()))
+    listed = {os.path.realpath(str(file)) for file in files}
     return [path for path in videos if os.path.realpath(path) not in listed]
 
 

@@ -1,7 +1,7 @@
 """Finds the inputs that a manifest's columns name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from vidtune.config.schema import DataConfig
@@ -17,28 +17,44 @@ _BETWEEN_NAMES = re.compile(r"\s*[,;|]\s*")
 
 
 class InputColumns:
-    """The columns of a listing's manifest that nothing else uses, any of which may hold an input. It is thread-safe.
+    """The columns of a listing's manifest, if it has one, any of which may hold an input. It is thread-safe.
 
-    A column is given by its key in an entry's `metadata`.
+    A column is given by its key in an entry's `metadata`. What it holds is judged by the entries in `sample`.
     """
 
-    def __init__(self, listing: Listing, config: DataConfig) -> None:
-        self.names: Mapping[str, str] = listing.unused_columns
+    def __init__(self, listing: Listing, config: DataConfig, sample: Sequence[DatasetEntry]) -> None:
+        self.manifest = listing.manifest
+        self.unused: Mapping[str, str] = listing.unused_columns
+        # The metadata of a clip that no manifest lists is its .json file.
+        self._rows = [entry.metadata for entry in sample if listing.manifest]
         self._locator = FileLocator(Path(listing.manifest or "."), config)
+
+    def name_of(self, column: str) -> str:
+        """Return a column's name as the manifest has it."""
+        return self.unused.get(column, column)
 
     def called(self, name: str) -> str | None:
         """Return the column of this name, whatever its case and separators, or None if there is none."""
-        keys = list(self.names)
+        keys = [*self.unused, *(key for row in self._rows for key in row)]
         index = find_column(keys, name)
         return None if index is None else keys[index]
 
-    def holds_files(self, column: str, sample: Sequence[DatasetEntry]) -> bool:
+    def holds_files(self, column: str) -> bool:
         """Return whether a column may name files. A `last_frame` may also be a number, and a `reference` a URL."""
-        names = [name for entry in sample for name in _names_in(entry.metadata.get(column))]
+        names = [name for row in self._rows for name in _names_in(row.get(column))]
         local = [name for name in names if not is_url(name)]
         if not names or any(map(is_media_name, names)):
             return True
         return any(not name.isdigit() and self._locator.find(name)[1] is None for name in local[:16])
+
+    def overlap(self, columns: Sequence[str]) -> bool:
+        """Return whether some row fills more than one of these columns."""
+        return any(sum(bool(_names_in(row.get(column))) for column in columns) > 1 for row in self._rows)
+
+    def sampled_files(self, columns: Collection[str]) -> set[Path]:
+        """Return the videos and images that the sampled rows name in these columns."""
+        names = (name for row in self._rows for column in columns for name in _names_in(row.get(column)))
+        return {self._locator.as_written(name) for name in names if is_media_name(name)}
 
     def files(self, name: str, column: str, entry: DatasetEntry) -> list[Path]:
         """Return the files of the input `name` in a clip's row, of which an empty cell has none.

@@ -27,6 +27,10 @@ class FileLocator:
         self._by_name: dict[str, list[Path]] | None = None
         self._lock = threading.Lock()
 
+    def as_written(self, text: str) -> Path:
+        """Return the path that `text` names if it is taken as it is, whether or not there is such a file."""
+        return self._base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (pathlib raises for ~name)
+
     def find(self, text: str) -> tuple[Path, str | None]:
         """Return the path that `text` names, and the reason why it cannot be used or None."""
         if is_url(text):

@@ -20,7 +20,8 @@ from vidtune.config.schema import DataConfig
 from vidtune.config.text_values import quoted
 from vidtune.data.sources.concatenate import concatenate
 from vidtune.data.sources.entry import DatasetEntry, Listing
-from vidtune.data.sources.folder import count_media, read_folder
+from vidtune.data.sources.folder import count_media
+from vidtune.data.sources.inputs import InputSearch
 from vidtune.data.sources.manifest import read_manifest, refuse_keys
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES
 from vidtune.errors import UserError
@@ -36,13 +37,15 @@ _MUSUBI_SOURCES = {
     "video_jsonl_file": None,
     "image_jsonl_file": None,
 }
+# The keys that name a folder of inputs, in these trainers and in ai-toolkit. Their masks weight the loss.
+_INPUT_KEYS = {"control_directory": "control", "control_path": "control", "mask_path": "loss_mask"}
 _MUSUBI_KEYS = (*_MUSUBI_SOURCES, "num_repeats", "caption_extension")
 _DIFFUSION_PIPE_KEYS = ("path", "num_repeats", "caption_prefix", "skip_empty_caption")
 
 _Table = dict[str, Any]
 
 
-def read_trainer_config(path: Path, config: DataConfig, decoder: Decoder) -> Listing | None:
+def read_trainer_config(path: Path, search: InputSearch, decoder: Decoder) -> Listing | None:
     """List the clips that a trainer's dataset config names, or return None if the file may be a manifest instead."""
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".json", *_YAML_SUFFIXES):
@@ -60,15 +63,15 @@ def read_trainer_config(path: Path, config: DataConfig, decoder: Decoder) -> Lis
         advice = "Fix that place, and write a path that has backslashes in single quotes."
         raise UserError(f"{path} cannot be parsed: {' '.join(str(error).split())}. {advice}") from error
     if suffix == ".toml":
-        return _read_toml(document, path, config, decoder)
-    _refuse_with_command(document, path, config)
+        return _read_toml(document, path, search, decoder)
+    _refuse_with_command(document, path, search)
     return None
 
 
 # musubi-tuner and diffusion-pipe.
 
 
-def _read_toml(document: _Table, path: Path, config: DataConfig, decoder: Decoder) -> Listing:
+def _read_toml(document: _Table, path: Path, search: InputSearch, decoder: Decoder) -> Listing:
     is_musubi = "datasets" in document
     trainer, list_key = ("musubi-tuner", "datasets") if is_musubi else ("diffusion-pipe", "directory")
     own_tables = _tables_in(document.pop(list_key, None))
@@ -86,7 +89,7 @@ def _read_toml(document: _Table, path: Path, config: DataConfig, decoder: Decode
     listings = []
     notices = []
     for number, table in enumerate(tables, start=1):
-        dataset = _Dataset(table, f"[[{list_key}]] {number} of {path}", path, config, decoder)
+        dataset = _Dataset(table, f"[[{list_key}]] {number} of {path}", path, search, decoder)
         if repeats := dataset.repeats():
             listing = dataset.list_musubi() if is_musubi else dataset.list_diffusion_pipe()
             entries = [dataclasses.replace(entry, repeats=entry.repeats * repeats) for entry in listing.entries]
@@ -96,10 +99,21 @@ def _read_toml(document: _Table, path: Path, config: DataConfig, decoder: Decode
     if not listings:
         raise UserError(f"Every dataset in {path} has num_repeats = 0. Raise it for one.")
 
-    used = _MUSUBI_KEYS if is_musubi else _DIFFUSION_PIPE_KEYS
+    used = [*(_MUSUBI_KEYS if is_musubi else _DIFFUSION_PIPE_KEYS), *_input_keys(search)]
+    if "mask_path" in used:
+        used.append("default_mask_file")
+    if "control" not in search.takes and any(_INPUT_KEYS.get(key) == "control" for table in tables for key in table):
+        notices.append(f"{path} names controls, and this model takes none. docs/inputs.md lists the models that do.")
     if unused := [*dict.fromkeys(key for table in tables for key in table if key not in used)]:
         notices.append(f"{path}: these keys are not used: {', '.join(unused)}.{_corresponding_overrides(tables)}")
     return concatenate(f"{path} ({trainer}'s dataset config)", listings, notices)
+
+
+def _input_keys(search: InputSearch) -> dict[str, str]:
+    """Return those of `_INPUT_KEYS` whose input the model takes, and on which `data.inputs` is silent."""
+    config = search.config
+    wanted = search.takes.keys() - config.inputs.keys() if config.conventions else set()
+    return {key: name for key, name in _INPUT_KEYS.items() if name in wanted}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +123,13 @@ class _Dataset:
     table: _Table
     where: str
     file: Path
-    config: DataConfig
+    search: InputSearch
     decoder: Decoder
+
+    @property
+    def config(self) -> DataConfig:
+        """The settings of the whole file."""
+        return self.search.config
 
     def repeats(self) -> float:
         """Return how often each of its clips is drawn in an epoch."""
@@ -128,14 +147,14 @@ class _Dataset:
         if suffixes := _MUSUBI_SOURCES[keys[0]]:
             refuse_keys(self.config, ("path_column", "range_unit"), f"{self.where} names a folder")
             config = dataclasses.replace(self.config, caption_suffix=self._text("caption_extension") or None)
-            return read_folder(source, config, self.decoder, only=suffixes)
-        return read_manifest(source, self.config, self.decoder)
+            return self._inputs(config).list_folder(source, self.decoder, only=suffixes)
+        return self._inputs(self.config).attach(read_manifest(source, self.config, self.decoder), source)
 
     def list_diffusion_pipe(self) -> Listing:
         """List a folder by its captions.json or its caption files, and put the prefix before each caption."""
         folder = self._path("path")
         refuse_keys(self.config, ("path_column", "range_unit"), f"{self.where} names a folder")
-        listing = read_folder(folder, self.config, self.decoder, only=MEDIA_SUFFIXES)
+        listing = self._inputs(self.config).list_folder(folder, self.decoder, only=MEDIA_SUFFIXES)
         entries: list[DatasetEntry] = list(listing.entries)
         if (folder / "captions.json").is_file():
             listed = read_manifest(folder / "captions.json", dataclasses.replace(self.config, root=None), self.decoder)
@@ -159,6 +178,16 @@ class _Dataset:
                 for entry in entries
             ]
         return dataclasses.replace(listing, entries=entries, notices=notices)
+
+    def _inputs(self, config: DataConfig) -> InputSearch:
+        """Return the search for the inputs that this table names. No other folder is taken for one."""
+        keys = _input_keys(self.search)
+        folders = {name: str(self._path(key)) for key, name in keys.items() if self.table.get(key)}
+        fallbacks = {}
+        if "mask_path" in keys:  # diffusion-pipe trains a clip that has no mask with this one, or else with none.
+            fallbacks["loss_mask"] = self._path("default_mask_file") if self.table.get("default_mask_file") else None
+        config = dataclasses.replace(config, inputs=config.inputs | folders)
+        return dataclasses.replace(self.search, config=config, guesses_folders=False, fallbacks=fallbacks)
 
     def _text(self, key: str) -> str:
         value = self.table.get(key, "")
@@ -244,10 +273,12 @@ class _Folder(NamedTuple):
     repeats: Any
     keys: dict[str, Any]
     prior: bool = False
+    table: _Table | None = None  # Its table, if that may have some of `_INPUT_KEYS`.
 
 
-def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
+def _refuse_with_command(document: Any, path: Path, search: InputSearch) -> None:
     """Raise `UserError` with the overrides that read the same folders, if this is one of these trainers' configs."""
+    config = search.config
     top = document if isinstance(document, dict) else {}
     if any(
         "instance_data_dir" in one or {"id", "type", "caption_strategy"} <= set(one) for one in _tables_in(document)
@@ -272,20 +303,30 @@ def _refuse_with_command(document: Any, path: Path, config: DataConfig) -> None:
                 entries[-1]["weight"] = str(max(1, count_media(place)) * max([1, *_whole_numbers(folder.repeats)]))
             if folder.prior:
                 entries[-1]["prior"] = "true"
+            for key, name in _input_keys(search).items():
+                if folder.table and (written := folder.table.get(key)) and isinstance(written, str):
+                    entries[-1][f"inputs.{name}"] = str(_locate(written, path, config))
     message = f"{path} is {trainer}'s config, and not a list of clips."
     if not entries:
         raise UserError(f"{message} It names no local folder of clips. Give one with data=folder data.path=FOLDER.")
     if len(entries) == 1:
         overrides = [f"data.{key}={quoted(value)}" for key, value in entries[0].items()]
     else:
-        tables = (",".join(f"{key}:{quoted(value)}" for key, value in entry.items()) for entry in entries)
-        overrides = ["data.mix=[" + ",".join(f"{{{table}}}" for table in tables) + "]"]
+        overrides = [f"data.mix=[{','.join(map(_as_mix_entry, entries))}]"]
     if len(entries) > 1 and any("prior" in entry for entry in entries):
         overrides.append("select=lora")
     message += f" To train on its folders, use:\n    {shlex.join(['data=folder', *overrides])}"
     if trainer == "SimpleTuner":
         message += "\nA .txt file is then one caption, however many lines it has."
     raise UserError(message)
+
+
+def _as_mix_entry(keys: dict[str, str]) -> str:
+    pairs = [f"{key}:{quoted(value)}" for key, value in keys.items()]
+    plain = [pair for pair in pairs if not pair.startswith("inputs.")]
+    if inputs := [pair.removeprefix("inputs.") for pair in pairs if pair not in plain]:
+        plain.append(f"inputs:{{{','.join(inputs)}}}")
+    return f"{{{','.join(plain)}}}"
 
 
 def _simpletuner_folders(tables: list[_Table]) -> Iterator[_Folder]:
@@ -305,4 +346,4 @@ def _ai_toolkit_folders(processes: list[_Table]) -> Iterator[_Folder]:
             suffix = str(table.get("caption_ext", "txt")).lstrip(".")
             trigger = None if table.get("is_reg") else table.get("trigger_word") or process.get("trigger_word")
             keys = {"trigger": trigger, "caption_suffix": None if suffix in ("txt", "json") else suffix}
-            yield _Folder(table.get("folder_path"), table.get("num_repeats"), keys, bool(table.get("is_reg")))
+            yield _Folder(table.get("folder_path"), table.get("num_repeats"), keys, bool(table.get("is_reg")), table)
