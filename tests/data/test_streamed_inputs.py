@@ -99,7 +99,8 @@ def test_a_tar_shard_and_an_encoded_shard_give_the_tensors_of_the_files(jobs, tm
         torch.testing.assert_close(tensors_of(data), wanted, rtol=0, atol=0)
     assert not encoded.encoder.loaded
 
-    assert "loss_mask" not in tensors_of(dataset(jobs, *shards, "data.inputs.loss_mask=null"))[0]
+    # A run from before named inputs resumes with both of these settings.
+    assert "loss_mask" not in tensors_of(dataset(jobs, *shards, "data.inputs={mask:null,loss_mask:null}"))[0]
     with pytest.raises(vidtune.UserError, match="control=null has no effect"):
         dataset(jobs, *shards, "data.inputs.control=null").describe()
     with pytest.raises(vidtune.UserError, match=r"hold no inputs.*validation\.inputs\.reference"):

@@ -68,6 +68,13 @@ def requests_of(jobs, miniature, *overrides):
     return plan_requests(config, adapter, config.validation.sample_count(), examples)
 
 
+def keep_written(monkeypatch):
+    """Return a list that gets the pixels of each video that is written from now on, before they are compressed."""
+    written, write = [], video.write
+    monkeypatch.setattr(video, "write", lambda path, frames, fps: written.append(frames) or write(path, frames, fps))
+    return written
+
+
 def frames_of(path):
     info = video.probe(path)
     return video.read(path, [(n + 0.5) / info.fps for n in range(info.frames)], (info.height, info.width))
@@ -163,25 +170,27 @@ def test_a_prompt_file_for_a_control_model_still_serves_a_model_without_inputs(j
 
 
 @pytest.mark.slow
-def test_samples_are_those_of_the_stock_pipeline_and_are_shown_beside_their_controls(jobs, folder_of, tmp_path):
+def test_samples_are_those_of_the_stock_pipeline_and_are_shown_beside_their_controls(
+    jobs, folder_of, tmp_path, monkeypatch
+):
     data = manifest(tmp_path / "data")
     controls = [tmp_path / "data" / f"c{index}.mp4" for index in (0, 1)]
     # The prompt and the seed are the same, so only the control tells the two apart in the cache.
     own = ",".join(f"{{seed:3,control:{path}}}" for path in controls)
     prompts = ("validation.prompts=['a kite','a kite']", f"validation.prompt_settings=[{own}]")
     cache.run(jobs.config("wan_vace", *data, *prompts, *QUICK))
+    written = keep_written(monkeypatch)
     run = jobs.train("wan_vace", *data, *prompts, *QUICK, "run.rehearse=true")
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder_of("wan_vace"))
-    before, shown = records.sample_records(run.dir)[0], records.input_videos(run.dir)
-    for path, record, inputs in zip(controls, before.videos, shown.videos, strict=True):
+    shown = records.input_videos(run.dir)
+    for path, made, inputs in zip(controls, written[:2], shown.videos, strict=True):
         frames = [Image.fromarray(frame) for frame in frames_of(path)]
         size = {"num_frames": 9, "height": 32, "width": 32, "num_inference_steps": 2}
         wanted = pipe("a kite", "", frames, generator=torch.Generator().manual_seed(3), **size).frames[0]
-        video.write(tmp_path / "wanted.mp4", (255 * wanted).round().astype(np.uint8), 8)
-        assert np.abs(frames_of(before.folder / record.file) / 1 - frames_of(tmp_path / "wanted.mp4")).mean() < 1
+        assert np.abs(made - 255 * wanted).max() < 0.6
         assert np.abs(frames_of(shown.folder / inputs.file) / 1 - frames_of(path)).mean() < 4
-    assert np.abs(frames_of(before.folder / "00.mp4") / 1 - frames_of(before.folder / "01.mp4")).mean() > 2
+    assert np.abs(written[0] / 1 - written[1]).max() > 3
     assert report_html([run.dir]).count('aria-label="The inputs"') == 2
 
     # The flag replaces each prompt's own control.
@@ -250,13 +259,13 @@ def test_the_code_in_the_model_card_makes_the_video_that_vidtune_does(jobs, tmp_
     for name, frame in zip(("image.png", "last_frame.png", "reference.png"), frames[::4], strict=True):
         Image.fromarray(frame).save(name)
 
-    made, write = [], video.write
-    monkeypatch.setattr(video, "write", lambda path, frames, fps: made.append(frames) or write(path, frames, fps))
+    made = keep_written(monkeypatch)
     flags = [f"--input={name}={file}" for name, file in inputs.items()] + ["--image=image.png"] * ("flf" in miniature)
     assert sample_here([run.dir, "--no-base", "--prompt=YOUR PROMPT", *flags], tmp_path / "out").error is None
 
     code = re.search(r"```python\n(.*)```", (run.export_dir / "README.md").read_text(), re.DOTALL)[1]
     code = re.sub(r"path/to/[^']*", run.config.model.path, code)
+    code = re.sub(r"torch\.b?float16", "torch.float32", code)  # This is the precision in which vidtune has sampled.
     seeded = "= pipe(num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type='np',"
     exec(code.replace("= pipe(", seeded), names := {})
     assert made[0].std() > 2 and np.abs(255 * names["frames"] - made[0]).mean() < 0.5

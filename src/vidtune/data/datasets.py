@@ -180,7 +180,7 @@ class Datasets:
                     f"{dataset.layout} has a validation split, which takes the place of data.holdout and "
                     "data.holdout_group for it. data.conventions=false ignores its splits."
                 )
-        self._warn_once([*notices, *(notice for stream in self.streams for notice in stream.notices())])
+        self._warn_once([*notices, *(notice for stream in self.streams for notice in stream.notices(self._hints))])
 
     def _warn_once(self, notices: Iterable[str]) -> None:
         for notice in notices:

@@ -38,7 +38,8 @@ def require_declared(adapter: Adapter, name: str, where: str) -> None:
         raise UserError(f"{where} has no effect: it weights the training loss, and samples have none. Remove it.")
     if name not in adapter.inputs:
         takes = f"only {', '.join(adapter.inputs)}" if adapter.inputs else "no named inputs"
-        raise UserError(f"{where} has no effect: this model takes {takes}. Remove it, or correct its name.")
+        advice = adapter.input_hints.get(name, "Remove it, or correct its name.")
+        raise UserError(f"{where} has no effect: this model takes {takes}. {advice}")
 
 
 class GivenFile(NamedTuple):

@@ -35,7 +35,7 @@ from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
 from vidtune.optim.probe import check_optimizer
 from vidtune.optim.sizes import StateMeter, keeps_two_sets_of_weights
-from vidtune.planning.encoders import FrozenComponents
+from vidtune.planning.encoders import FrozenComponents, input_videos
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
 from vidtune.planning.sizes import measure_sizes
 from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
@@ -169,7 +169,9 @@ class Planner:
         if adapter.condition_parts:
             # Conditioning makes a masked copy of the clip and a noised one, each with three channels in fp32.
             clips.on_device("conditioning", 2 * 12 * pixels, MODELLED)
-        clips.on_host("decoded clips", 3 * pixels * _CLIPS_DECODED_AHEAD, MODELLED)
+        if videos := input_videos(adapter):
+            clips.on_device("named inputs", 12 * pixels * videos, MODELLED)
+        clips.on_host("decoded clips", 3 * pixels * (1 + videos) * _CLIPS_DECODED_AHEAD, MODELLED)
         return items + clips.finish()
 
     def training(self, config: Config) -> list[PlanItem]:
@@ -221,6 +223,11 @@ class Planner:
         # The trace is of the training bucket, and is scaled to the size of the samples.
         traced_peak = self._inference_peak(config)
         denoising.on_device("activations", traced_peak * math.prod(buckets[0]) / math.prod(self.bucket), TRACED)
+        if videos := input_videos(self.adapter):
+            # The pipeline keeps its fp32 copies until it returns. Every sample's own stay decoded for the whole run.
+            pixels, count = videos * math.prod(buckets[0]), validation.sample_count(config.train.steps)
+            denoising.on_device("named inputs", 12 * pixels, MODELLED)
+            denoising.on_host("named inputs", 3 * pixels * count, MODELLED)
         denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         if len(self.adapter.denoisers()) > self.experts:
             # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.

@@ -30,7 +30,6 @@ from vidtune.data.sources.tar_shards import redact_url
 from vidtune.data.streams import encoded
 from vidtune.data.streams.members import sort_members, unused_notice
 from vidtune.data.streams.tar import TarSample, entries_of, read_samples
-from vidtune.types import LOSS_MASK
 from vidtune.utils import randomness
 
 # Validation clips are looked for from the start of a stream, so the search has to end somewhere.
@@ -176,9 +175,9 @@ class StreamingDataset:
             if result.item and (not held_out or self.holds_out(result.item)):
                 yield result.item
 
-    def notices(self) -> list[str]:
-        """Return a warning for each kind of member that has turned out to be unused."""
-        return [f"{self.layout}: {unused_notice(label, self.inputs)}" for label in sorted(self.unused_members)]
+    def notices(self, hints: Mapping[str, str]) -> list[str]:
+        """Return a warning for each kind of member that has turned out to be unused, with the model's `hints`."""
+        return [f"{self.layout}: {unused_notice(label, self.inputs, hints)}" for label in sorted(self.unused_members)]
 
     def _probe_videos(self, sample: TarSample) -> list[ProbeResult]:
         members = sort_members((f".{name}" for name in sample.fields), self.config, self.inputs)
@@ -186,7 +185,7 @@ class StreamingDataset:
         return [self._prober.probe(entry) for entry in entries_of(sample, members, self.config, self._decoder)]
 
     def _probe_encoded(self, sample: TarSample, shared: encoded.Packed) -> list[ProbeResult]:
-        return [encoded.read_clip(sample, shared, masked=self.config.inputs.get(LOSS_MASK, True) is not None)]
+        return [encoded.read_clip(sample, shared, [name for name, label in self.config.inputs.items() if not label])]
 
 
 class Cursor(NamedTuple):

@@ -11,7 +11,7 @@ sample has a JSON description, and a safetensors member for each cache entry, wh
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -141,24 +141,25 @@ def require_settings(shard: str, stored: Mapping[str, Any], wanted: Mapping[str,
 
 
 def require_inputs(shard: str, header: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Raise `UserError` if `data.inputs` asks for other inputs than an encoded shard was made with.
-
-    Only the loss mask can still be left out, since it is stored apart from the rest.
-    """
-    stored = header.get("inputs", {})
+    """Raise `UserError` if `data.inputs` takes an input from another place than an encoded shard was made with."""
     for name, label in wanted.items():
-        if (name not in stored or stored[name] != label) and not (name == LOSS_MASK and label is None):
-            raise UserError(
-                f"data.inputs.{name}={label or 'null'} has no effect on {shard}, which was encoded without it.\n"
-                "Remove it, or encode into a new data.shards_out."
-            )
+        if label and header.get("inputs", {}).get(name) != label:
+            raise _no_effect(name, label, shard)
 
 
-def read_clip(sample: TarSample, shared: Packed, masked: bool = True) -> ProbeResult:
+def _no_effect(name: str, label: str, where: str) -> UserError:
+    return UserError(
+        f"data.inputs.{name}={label} has no effect on {where}, which was encoded without that setting.\n"
+        "Remove it, or encode into a new data.shards_out."
+    )
+
+
+def read_clip(sample: TarSample, shared: Packed, without: Collection[str] = ()) -> ProbeResult:
     """Return the clip in a sample as if it had just been probed, with its own entries and the `shared` ones.
 
-    A damaged description gives a result with a reason. The tensors are not checked until they are fetched. Without
-    `masked`, the clip loses any loss mask that it has.
+    A damaged description gives a result with a reason. The tensors are not checked until they are fetched. `without`
+    names the inputs that are turned off. Only a loss mask is stored apart, so a clip with any other of those raises
+    `UserError`.
     """
     try:
         stored = json.loads(sample.fields[_DESCRIPTION])
@@ -166,6 +167,8 @@ def read_clip(sample: TarSample, shared: Packed, masked: bool = True) -> ProbeRe
         span = Span(**stored["span"]) if "span" in stored else None
         entry = dataclasses.replace(entry, span=span, split=stored.get("split"), group=stored.get("group"))
         inputs = {name: AlignedInput(*fields) for name, fields in dict(stored.get("inputs", {})).items()}
+        if fixed := [name for name in without if name in inputs and name != LOSS_MASK]:
+            raise _no_effect(fixed[0], "null", sample.name)
         item = DatasetItem(
             entry,
             digest=stored["digest"],
@@ -176,7 +179,7 @@ def read_clip(sample: TarSample, shared: Packed, masked: bool = True) -> ProbeRe
             excerpt=Excerpt(*stored["excerpt"]) if "excerpt" in stored else None,
             file_digest=stored.get("file_digest"),
             encoded={**shared, **_packed_entries(sample)},
-            inputs={name: aligned for name, aligned in inputs.items() if masked or name != LOSS_MASK},
+            inputs={name: aligned for name, aligned in inputs.items() if name not in without},
             video_digest=stored.get("video_digest"),
         )
         return ProbeResult(entry, VideoInfo(**stored["source"]), item)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from vidtune.config.schema import DataConfig
 from vidtune.data.items import ProbeResult
-from vidtune.data.sources.input_names import input_called, resembles
+from vidtune.data.sources.input_names import advice_on, input_called, resembles
 from vidtune.data.sources.tables import normalize_column
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, natural_order
 from vidtune.errors import UserError
-from vidtune.types import LOSS_MASK, Input
+from vidtune.types import Input
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -61,9 +61,11 @@ def sort_members(members: Iterable[str], config: DataConfig, takes: Mapping[str,
             inputs |= {names[first]: [member for member in own if names[member] == names[first]] for first in own}
 
     used = {member for inputs in clips.values() for files in inputs.values() for member in files}
-    labels = {parts[member]["label"] for member in (*lookalikes, *names) if member not in used}
+    labels = {parts[member]["label"] for member in (*lookalikes, *names) if clips and member not in used}
     # The user knows of an input that they have turned off, or have taken from elsewhere.
-    return Members(clips, {label for label in labels if clips and input_called(label, takes) not in config.inputs})
+    return Members(
+        clips, {label for label in labels if (input_called(label, takes) or resembles(label)) not in config.inputs}
+    )
 
 
 def describe_members(layout: str, clips: Sequence[ProbeResult], config: DataConfig, takes: Mapping[str, Input]) -> None:
@@ -84,12 +86,10 @@ def describe_members(layout: str, clips: Sequence[ProbeResult], config: DataConf
         console.say(f"Inputs: {found} of the first {len(listed)} clips")
 
 
-def unused_notice(label: str, takes: Mapping[str, Input]) -> str:
+def unused_notice(label: str, takes: Mapping[str, Input], hints: Mapping[str, str]) -> str:
     """Say that the members with this label are not used, and how to use them if the model could."""
-    like = input_called(label, takes) or resembles(label)
-    name = like if like in takes else LOSS_MASK if like == "mask" else None
-    advice = f"data.inputs.{name}={label} uses them as the {name}." if name else f"This model takes no {like or label}."
-    return f"the members KEY.{label}.* are not used. {advice}"
+    name = input_called(label, takes) or resembles(label) or label
+    return f"the members KEY.{label}.* are not used. {advice_on(name, label, takes, hints)}"
 
 
 def _input_of(member: re.Match[str], config: DataConfig, takes: Mapping[str, Input]) -> str | None:

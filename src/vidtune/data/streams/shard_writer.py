@@ -194,7 +194,7 @@ class ShardWriter:
         """Values that say which members of a stream are inputs. There are none if its first clips have no inputs."""
         assert isinstance(self._source, StreamingDataset)
         names = sorted({name for clip in self._source.first_clips() for name in clip.entry.inputs})
-        return [names, sorted(self._data.inputs.items())] if names or self._data.inputs else []
+        return [names, sorted(self._data.inputs.items())] if names or any(self._data.inputs.values()) else []
 
     def _encode(self, clips: Iterable[ProbeResult]) -> Iterator[tuple[ProbeResult, encoded.Packed]]:
         """Yield each clip that decodes, with its encoded tensors and only the metadata that the model reads."""
