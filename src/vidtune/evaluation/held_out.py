@@ -16,6 +16,7 @@ from vidtune.data.order import SampleSpec
 from vidtune.data.store import SampleStore
 from vidtune.denoiser.batch import MicroBatch, noised_sample
 from vidtune.denoiser.experts import trained_adapters
+from vidtune.denoiser.loss_mask import is_masked_out
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation.synced_forward import SyncedForward
@@ -42,7 +43,8 @@ class HeldOutLoss:
     """Measures the loss of each held-out clip at each of a fixed set of noise levels.
 
     It ignores the run's seed, batch size, dropout and `objective.*` settings, so that runs which differ in them can be
-    compared. If several experts train, each level goes to the one that the pipeline uses there.
+    compared. A clip's loss mask applies, but `loss.mask_floor` does not. If several experts train, each level goes
+    to the one that the pipeline uses there.
     """
 
     adapter: Adapter
@@ -173,7 +175,8 @@ def encode_held_out_clips(
 ) -> EncodedClips:
     """Encode this data-parallel rank's share of `items`, each with its first window of frames and its first caption.
 
-    `store` and `memo` are those of the training data. A clip that cannot be decoded is left out, with a warning.
+    `store` and `memo` are those of the training data. A clip is left out, with a warning, if it cannot be decoded or
+    its loss mask is empty.
     """
     own_items = list(enumerate(items))[dist.dp_rank :: dist.dp_size]
     specs = [SampleSpec(item, 0, 0, item.entry.captions[0] if item.entry.captions else "") for _, item in own_items]
@@ -196,6 +199,10 @@ def encode_held_out_clips(
         held_out_store.fill(specs)
     samples = [held_out_store.finish(fetched) for fetched in prefetch(held_out_store.fetch, specs, ahead=2)]
     encoder.release()
+    for index, (spec, sample) in enumerate(zip(specs, samples, strict=True)):
+        if sample and is_masked_out(sample, adapter.given_frames):
+            skip(spec, "its loss mask is black in the frames that would be measured")
+            samples[index] = None
 
     for name, reason in dist.all_gather_dict(own_skips).items():
         console.warn(printable(f"skipping the held-out {name}: {reason}."))

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 
 from vidtune.config.schema import Config
+from vidtune.denoiser.batch import PRIOR_TERM
 from vidtune.errors import UserError
 from vidtune.evaluation.validator import ValidationResult
 from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
@@ -95,8 +96,8 @@ class MetricsLogger:
         result = self._pending.wait()
         self._pending = None
         line: Line = {"step": result.step, **result.metrics}
-        if "epoch" in line:
-            line["epoch"] = int(line["epoch"])
+        for name in line.keys() & {"epoch", "prior_clips"}:
+            line[name] = int(line[name])
         if result.expert:
             line |= {"expert": result.expert, f"loss_{result.expert}": line["loss"]}
         if result.skipped:
@@ -186,7 +187,7 @@ class MetricsLogger:
         if loss is not None:
             self._losses.append(loss)
             self._latest_losses[expert].append(loss)
-        warning = self._divergence[expert].check(line["step"], loss)
+        warning = self._divergence[expert].check(line["step"], _loss_on_data(line, self._config.train.batch_size))
         return f"for the {expert} expert, {warning}" if warning and expert else warning
 
 
@@ -223,6 +224,17 @@ class _PendingMetrics:
         numbers, count = self.numbers.tolist(), len(self.names)
         values = self.values | dict(zip(self.names, numbers[:count], strict=True))
         return StepMetrics(self.output.step, self.output.batches, numbers[count:], values, self.output.expert)
+
+
+def _loss_on_data(line: Line, batch_size: int) -> float | None:
+    """Return the mean loss of a step's ordinary clips, or None if it has none that count.
+
+    A regularization clip's loss begins at 0, and that of an empty mask is 0, so either would pass for a lowest loss.
+    """
+    ordinary_clips = batch_size - line.get("prior_clips", 0)
+    if not (line.get("loss") and ordinary_clips):
+        return None
+    return (line["loss"] - (line.get(PRIOR_TERM) or 0.0)) * (batch_size / ordinary_clips)
 
 
 def _as_float(name: str, value: Any) -> float:
