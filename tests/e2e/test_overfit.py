@@ -33,6 +33,7 @@ V3_RECIPE = (
     *("optim.betas=[0.9,0.95]", "optim.weight_decay=0", "objective.std=1.5"),
 )
 V3_SEEDS = range(16)
+REFERENCE = Image.new("RGB", (16, 24), "teal")
 
 
 class Decoding(Exception):
@@ -47,6 +48,11 @@ def recovery_error(jobs, miniature, *overrides):
     if miniature in NEED_CONTROL:
         write_clip(control_file, None, frames, (side, side), seed=1)
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
+    if miniature == "wan_vace":
+        # With a reference image the model has one more latent frame to learn. test_control_is_learned.py has controls.
+        (clip.parent / "reference").mkdir()
+        REFERENCE.save(clip.parent / "reference" / "clip.png")
+        settings.append("model.options.references=1")
     settings += V3_RECIPE if miniature == V3 else ()
     forked_command(
         "--config-dir", FAULTS, *jobs.overrides(miniature, *settings, *overrides, wide=True), cwd=jobs.folder
@@ -60,12 +66,13 @@ def recovery_error(jobs, miniature, *overrides):
     with torch.no_grad():
         wanted = pipe.vae.encode(tensor if svd else tensor.transpose(0, 1)[None]).latent_dist.mode()
     seeds = V3_SEEDS if miniature == V3 else [0]
-    samples = [sample_latents(pipe, Image.fromarray(pixels[0]), frames, seed, control) for seed in seeds]
+    samples = [sample_latents(pipe, pixels, seed, control) for seed in seeds]
     return max(float((sampled - wanted).norm() / wanted.norm()) for sampled in samples)
 
 
-def sample_latents(pipe, image, frames, seed, control):
+def sample_latents(pipe, pixels, seed, control):
     """What the pipeline hands its VAE, after undoing its own normalization."""
+    image, frames = Image.fromarray(pixels[0]), len(pixels)
     arguments = {"num_frames": frames, "height": image.height, "width": image.width, "num_inference_steps": 20}
     kind = type(pipe).__name__
     if kind == "StableVideoDiffusionPipeline":
@@ -74,6 +81,10 @@ def sample_latents(pipe, image, frames, seed, control):
         arguments |= {"prompt": CAPTION, "guidance_scale": 1.0}
     if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = image
+    if kind == "WanImageToVideoPipeline" and pipe.transformer.config.pos_embed_seq_len:
+        arguments["last_image"] = Image.fromarray(pixels[-1])
+    if kind == "WanVACEPipeline":
+        arguments["reference_images"] = [REFERENCE]
     if "Inpaint" in kind:
         arguments["video"], arguments["mask_video"] = get_image_to_video_latent([image], None, frames, image.size)
     if control is not None:
@@ -94,7 +105,7 @@ def sample_latents(pipe, image, frames, seed, control):
         "wan_t2v",
         *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v"),
         *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint", V3),
-        *exhaustive(*NEED_CONTROL),
+        *exhaustive("wan_vace", "wan_flf", *NEED_CONTROL),
     ],
 )
 def test_the_stock_pipeline_samples_the_clip(jobs, miniature):
