@@ -50,9 +50,11 @@ def main() -> None:
         return
     for name in options.recipes or sorted(set(group_options([])["experiment"]) - {"smoke"}):
         config = vidtune.compose(f"experiment={name}", *options.set)
-        plan = Planner.open(config, machine_for(config)).plan(config)
+        planner = Planner.open(config, machine_for(config))
+        plan, trace = planner.plan(config), planner.trace(config)
+        work = f"{(trace.attention_flops + trace.other_flops) / 1e12:,.0f} TFLOP for each clip"
         peaks = f"{plan.peak('gpu') / GIB:.1f} GiB on each GPU, {plan.peak('host') / GIB:.0f} GiB on the host"
-        console.say(f"{name}: {peaks}; {'fits' if plan.fits else plan.shortfall()}")
+        console.say(f"{name}: {peaks}; {work}; {'fits' if plan.fits else plan.shortfall()}")
 
 
 def measure(name: str, extra: list[str]) -> None:
