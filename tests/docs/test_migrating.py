@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 from harness import ROOT
 from vidtune.config.schema import KEYS
 from vidtune.denoiser.selection import resolve_selection
@@ -19,8 +21,10 @@ def test_every_key_and_option_on_the_page_exists():
     assert len(options) > 15 and all((ROOT / "conf" / group / f"{name}.yaml").is_file() for group, name in options)
 
 
-def test_the_patterns_for_diffsynth_give_its_layers(jobs):
-    [patterns] = [word for word in shlex.split(re.search(r"vidtune model=wan.*", PAGE)[0]) if "select.patterns" in word]
+@pytest.mark.parametrize("trainer", ["musubi-tuner", "diffusion-pipe", "DiffSynth-Studio"])
+def test_the_patterns_for_a_wan_trainer_give_its_layers(jobs, trainer):
+    command = re.search(r"vidtune model=wan.*", PAGE.partition(f"\n## {trainer}\n")[2])[0]
+    [patterns] = [word for word in shlex.split(command) if "select.patterns" in word]
     config, adapter = jobs.config("wan_t2v", "select=lora", patterns), jobs.adapter("wan_t2v")
     layers = resolve_selection(config.select, adapter, adapter.parts.empty("transformer")).lora.targets
     names = {adapter.original_name(f"{layer}.").split(".", 2)[2] for layer in layers}

@@ -35,8 +35,9 @@ EQUIVALENTS = (
     Equivalent("model.loras", "preset_lora_path base_weights merge_adapters"),
     Equivalent(
         "model.options",
-        "min_timestep max_timestep min_timestep_boundary max_timestep_boundary timestep_boundary expert",
-        "For Wan 2.2, set model.options.expert=high_noise or low_noise.",
+        "min_timestep max_timestep min_timestep_boundary max_timestep_boundary timestep_boundary expert min_t max_t "
+        "dit_high_noise",
+        "For Wan 2.2, set model.options.expert=high_noise, low_noise or both.",
     ),
     Equivalent("model.options", "motion_bucket_id", "For SVD, set model.options.motion_bucket_id=127."),
     # What trains
@@ -194,9 +195,11 @@ EQUIVALENTS = (
         "memory.stream_frozen=true turns on block swap for all blocks. For full fine-tuning, use "
         "strategy=fsdp_offload.",
     ),
+    Equivalent("memory.offload_idle_expert", "offload_inactive_dit"),
+    Equivalent("train.switch_expert_every", "switch_boundary_every"),
     Equivalent("memory.step_in_backward", "fused_backward_pass optimizer_in_bwd"),
-    Equivalent("memory.vae", "enable_tiling vae_tiling enable_slicing"),
-    Equivalent("memory.text_encoder", "offload_text_encoder t5_cpu"),
+    Equivalent("memory.vae", "enable_tiling vae_tiling enable_slicing vae_cache_cpu"),
+    Equivalent("memory.text_encoder", "offload_text_encoder t5_cpu fp8_t5"),
     Equivalent("strategy", "low_vram", "strategy=auto picks the fastest settings that fit."),
     Equivalent(
         "speed.attention",
