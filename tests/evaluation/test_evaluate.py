@@ -148,6 +148,18 @@ def test_a_family_that_takes_an_image_has_that_swapped_too(jobs, embedder, minia
 
 
 @pytest.mark.exhaustive
+def test_a_run_of_both_experts_is_scored_with_both(jobs, embedder):
+    settings = ("model.options.expert=both", "select=lora", "optim.lr=3e-2", "train.steps=4", jobs.held_out())
+    run = jobs.train("wan_t2v_two_experts", *QUICK, *settings)
+    scores = score(run, embedder, clips=2)
+    logged = [line["val_loss"] for line in run.metrics if "val_loss" in line]
+    assert [scores.figures(model)["held_out_loss"] for model in scores.models] == pytest.approx(logged)
+    assert logged[0] != pytest.approx(logged[1]) and scores.figures(scores.models[-1])["caption_rise"] not in (None, 0)
+    page = report_html([run.dir])
+    assert "val_loss_high_noise" in page and "val_loss_low_noise" in page
+
+
+@pytest.mark.exhaustive
 def test_pre_encoded_shards_give_the_scores_that_need_no_pixels(jobs, embedder, tmp_path):
     cache.run(jobs.config("wan_t2v", f"data.shards_out={tmp_path / 'shards'}"))
     run = jobs.train("wan_t2v", *QUICK, "data=webdataset", f"data.path={tmp_path / 'shards'}", "data.holdout=0.4")

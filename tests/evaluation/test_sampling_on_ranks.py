@@ -245,3 +245,16 @@ def test_the_ranks_of_torchrun_are_used(jobs):
     done = subprocess.run(launch, cwd=jobs.folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and done.stdout.count("all 2 ranks share each one") == 1, done.stdout + done.stderr
     assert sorted(path.name for path in (jobs.folder / "out").iterdir()) == ["00.mp4", "index.json"]
+
+
+@pytest.mark.exhaustive
+def test_both_trained_experts_are_sharded_or_take_turns(jobs):
+    experts = "wan_t2v_two_experts"
+    settings = ("model.options.expert=both", "select=lora", "train.steps=4", "memory.offload_idle_expert=true")
+    arguments = [jobs.train(experts, *settings, *LEARNS).dir, *inputs(jobs, experts)]
+    results = compare({"shared": arguments, "idle": [*arguments, "strategy.context_parallel=1"]}, jobs.folder, ranks=2)
+    for alone, ranks in results.values():
+        assert_same_videos(alone, ranks)
+    alone, ranks = results["shared"]
+    assert alone.held == {"transformer": 0, "transformer_2": 1}
+    assert all(0 < rank.held[name] < 0.6 for rank in ranks for name in alone.held)

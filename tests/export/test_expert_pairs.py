@@ -1,5 +1,6 @@
 """What a run of both of Wan 2.2's experts samples, measures and exports, and the ways to load that back."""
 
+import contextlib
 import re
 import shutil
 from pathlib import Path
@@ -15,11 +16,12 @@ from safetensors.torch import load_file, save_file
 
 import ranks
 import vidtune
-from harness import Jobs, largest_difference, trained_weights
+from harness import FAULTS, Jobs, largest_difference, trained_weights
 from vidtune.data import video
 from vidtune.evaluation import sampler
+from vidtune.evaluation.synced_forward import SyncedForward
 from vidtune.export import formats
-from vidtune.jobs import check, convert, export, sample
+from vidtune.jobs import check, convert, export, inference, sample
 from vidtune.loading.expert_files import named_expert, pair_in, pair_of
 from vidtune.runs import records
 
@@ -31,16 +33,25 @@ EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
 HIGH, LOW = (f"pytorch_lora_weights_{name}.safetensors" for name in EXPERTS)
 # A scale of 1/4, and enough training that each expert's LoRA shows in a video.
 LORA = ("select=lora", "select.rank=4", "select.alpha=1", "optim.lr=0.2", "optim.warmup_steps=0", "train.steps=4")
+TEMPORAL = ("select=temporal", "optim.lr=0.05", "train.steps=4")
+OFFLOAD = "memory.offload_idle_expert=true"
 SAMPLES = ("validation.prompts=[a kite]", "validation.inference_steps=4", "validation.guidance=2", "validation.seed=7")
 KEEPS = ("checkpoint.every_steps=3", "checkpoint.keep_last=2", "checkpoint.keep_lora=diffusers")
 
 
-def train_and_watch(jobs, miniature, *overrides):
-    """Returns the run, and its last sample as it was before the video codec."""
+@contextlib.contextmanager
+def watching_samples():
+    """Yields the list of the videos that are sampled meanwhile, as they are before the video codec."""
     decoded, decode = [], sampler.decode_latents
-    image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * (miniature == I2V)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampler, "decode_latents", lambda *arguments: decoded.append(decode(*arguments)) or decoded[-1])
+        yield decoded
+
+
+def train_and_watch(jobs, miniature, *overrides):
+    """Returns the run and its last sample."""
+    image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * (miniature == I2V)
+    with watching_samples() as decoded:
         run = jobs.train(miniature, BOTH, *SAMPLES, *image, jobs.held_out(), "validation.levels=2", *overrides)
     return run, decoded[-1]
 
@@ -73,8 +84,8 @@ def error_of(pipe, pixels, clips=None):
     return np.abs(frames * 255 - pixels).max()
 
 
-def last_sample(run):
-    return (records.sample_folder(run.dir, run.config.train.steps) / "00.mp4").read_bytes()
+def sample_at(run, step):
+    return (records.sample_folder(run.dir, step) / "00.mp4").read_bytes()
 
 
 def sampled(config, checkpoint, out, **options):
@@ -142,9 +153,9 @@ def test_each_experts_held_out_loss_is_what_a_run_of_its_own_measures_with_those
 @pytest.mark.parametrize(
     ("miniature", "settings", "kinds"),
     [
-        (T2V, (*LORA, "memory.offload_idle_expert=true"), ["diffusers", "comfyui", "merged", "denoiser"]),
+        (T2V, (*LORA, OFFLOAD), ["diffusers", "comfyui", "merged", "denoiser"]),
         (I2V, (*LORA, "select.dora=true"), ["diffusers", "merged"]),
-        (I2V, ("select=temporal", "optim.lr=0.05", "train.steps=4", "run.rehearse=true"), ["diffusers", "comfyui"]),
+        (I2V, (*TEMPORAL, OFFLOAD, "run.rehearse=true"), ["diffusers", "comfyui"]),
     ],
 )
 @pytest.mark.filterwarnings("error:::peft.*")
@@ -157,7 +168,38 @@ def test_every_format_holds_both_experts(jobs, folder_of, monkeypatch, miniature
         assert error_of(pipe, pixels, jobs.clips) < 0.51, kind
         if kind == "comfyui":
             assert list(pair_in(folder)) == list(EXPERTS.values())
-    assert sampled(run.config, run.dir, jobs.folder / "sampled", base=False)["00"] == last_sample(run)
+    videos = sampled(run.config, run.dir, jobs.folder / "sampled")
+    assert (videos["00"], videos["00-base"]) == (sample_at(run, 4), sample_at(run, 0))
+
+
+@pytest.mark.exhaustive
+def test_experts_that_do_not_fit_together_take_turns_and_stay_quantized(jobs, monkeypatch):
+    run, _ = train_and_watch(jobs, T2V, *LORA, "precision=fp8", "run.export=false")
+    one_expert = jobs.adapter(T2V).parts.size("transformer")
+    monkeypatch.setattr(inference, "room_for_weights", lambda dist: 1.5 * one_expert)
+    resident, call = set(), SyncedForward.call
+
+    def call_and_look(self, use, name):
+        result = call(self, use, name)
+        weights = {key: model.patch_embedding.weight for key, model in self.models.items()}
+        resident.add((name, *(key for key, weight in weights.items() if weight.untyped_storage().nbytes())))
+        return result
+
+    monkeypatch.setattr(SyncedForward, "call", call_and_look)
+    videos = sampled(run.config, run.dir, jobs.folder / "sampled")
+    assert (videos["00"], videos["00-base"]) == (sample_at(run, 4), sample_at(run, 0))
+    assert resident == {(name, name) for name in EXPERTS.values()}
+
+
+@pytest.mark.exhaustive
+def test_each_expert_has_its_own_file_of_added_layers(jobs, monkeypatch):
+    monkeypatch.syspath_prepend(FAULTS)
+    run, _ = train_and_watch(jobs, T2V, *LORA, "model.adapter=own_code.Bottlenecks")
+    high, low = (load_file(run.export_dir / "layers" / f"adapter_{name}.safetensors") for name in EXPERTS)
+    assert largest_difference(high, low) > 0
+    assert sampled(run.config, run.dir, jobs.folder / "sampled", base=False)["00"] == sample_at(run, 4)
+    with pytest.raises(vidtune.UserError, match="cannot be given a strength"):
+        export.run(run.config, str(run.dir), None, str(jobs.folder / "weaker"), strength=0.5)
 
 
 @pytest.mark.exhaustive
@@ -198,8 +240,7 @@ def test_kept_pairs_are_sampled_from_either_file(trained, jobs):
     assert [path.stem.partition("step-0000000")[2] for path in files] == [f"{n}-{e}" for n in "34" for e in EXPERTS]
     assert largest_difference(load_file(files[-1]), load_file(run.export_dir / LOW)) == 0
     videos = sampled(run.config, run.dir, jobs.folder / "grid", compared=[str(files[0]), str(files[3])])
-    assert len(set(videos.values())) == 4 and last_sample(run) in videos.values()
-    assert (records.sample_folder(run.dir, 0) / "00.mp4").read_bytes() in videos.values()
+    assert len(set(videos.values())) == 4 and {sample_at(run, 0), sample_at(run, 4)} < set(videos.values())
     files[2].unlink()
     with pytest.raises(vidtune.UserError, match="other's file of that step"):
         sampled(run.config, run.dir, jobs.folder / "half", compared=[str(files[3])])
@@ -251,9 +292,7 @@ def test_two_runs_of_one_expert_are_told_apart_and_sampled_together(jobs, folder
             run.export_dir, weight_name="pytorch_lora_weights.safetensors", load_into_transformer_2=name == "low_noise"
         )
     config = jobs.config(T2V, *SAMPLES, f"model.loras=[{','.join(str(run.export_dir) for run in runs.values())}]")
-    decoded, decode = [], sampler.decode_latents
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampler, "decode_latents", lambda *arguments: decoded.append(decode(*arguments)) or decoded[-1])
+    with watching_samples() as decoded:
         sampled(config, None, jobs.folder / "together")
     assert error_of(pipe, decoded[0]) < 0.51
 
@@ -333,14 +372,14 @@ def test_validation_on_two_ranks_is_that_of_one_process(jobs):
     settings = (BOTH, *LORA, *SAMPLES, jobs.held_out(), "validation.levels=2", "ema.decay=0.5", "optim.eps=1e-3")
     alone = jobs.train(T2V, *settings)
     cases = [
-        ("strategy=ddp", "memory.offload_idle_expert=true"),
+        ("strategy=ddp", OFFLOAD),
         ("strategy=fsdp", "run.rehearse=true"),
         ("strategy=zero3",),
         ("strategy=fsdp", "strategy.context_parallel=2"),
     ]
 
     def pixels(run, step):
-        return video.read(records.sample_folder(run.dir, step) / "00.mp4", range(9), (32, 32)).astype(float)
+        return video.read(records.sample_folder(run.dir, step) / "00.mp4", [0, 0.5, 1], (32, 32)).astype(float)
 
     trained_by = np.abs(pixels(alone, 4) - pixels(alone, 0)).mean()
     for run in ranks.train_all([jobs.config(T2V, *settings, *case) for case in cases], jobs.folder, 2):

@@ -91,9 +91,7 @@ def base_weights(adapter: Adapter) -> Weights:
     weights = {
         own.denoiser: parts.weights(own.denoiser, parts.empty(own.denoiser)) for own in trained_adapters(adapter)
     }
-    if not adapter.experts():
-        return weights[adapter.denoiser]
-    return join_selections({component: Selection([], initial=own) for component, own in weights.items()}).initial
+    return join_tensors(weights) if adapter.experts() else weights[adapter.denoiser]
 
 
 def join_selections(selections: Mapping[str, Selection]) -> Selection:
