@@ -106,10 +106,19 @@ def test_a_tar_shard_and_an_encoded_shard_give_the_tensors_of_the_files(jobs, tm
     with pytest.raises(vidtune.UserError, match=r"hold no inputs.*validation\.inputs\.reference"):
         jobs.train("wan_vace", *shards, "validation.samples=1")
 
-    # A new mask is the only change, and the shard is still known for this dataset's.
-    assert cache.run(jobs.config("wan_vace", *encode))["encoded"] == 0
+
+@pytest.mark.exhaustive
+def test_a_shard_is_encoded_again_when_only_a_loss_mask_or_the_controls_have_changed(jobs, tmp_path):
+    files, _ = write_dataset(tmp_path / "data", count=1)
+
+    def encode():
+        return cache.run(jobs.config("wan_vace", *files, *USUAL, f"data.shards_out={tmp_path / 'encoded'}"))["encoded"]
+
+    assert [encode(), encode()] == [1, 0]
     write_mask(tmp_path / "data" / "0.loss_mask.png", 24)
-    assert cache.run(jobs.config("wan_vace", *encode))["encoded"] == 2
+    assert encode() == 1
+    write_clip(tmp_path / "data" / "0.control.mp4", None, frames=12, seed=30)
+    assert encode() == 1
 
 
 @pytest.mark.exhaustive

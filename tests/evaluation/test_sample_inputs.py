@@ -3,6 +3,7 @@
 import json
 import re
 
+import av
 import diffusers
 import numpy as np
 import pytest
@@ -180,7 +181,7 @@ def test_samples_are_those_of_the_stock_pipeline_and_are_shown_beside_their_cont
     prompts = ("validation.prompts=['a kite','a kite']", f"validation.prompt_settings=[{own}]")
     cache.run(jobs.config("wan_vace", *data, *prompts, *QUICK))
     written = keep_written(monkeypatch)
-    run = jobs.train("wan_vace", *data, *prompts, *QUICK, "run.rehearse=true")
+    run = jobs.train("wan_vace", *data, *prompts, *QUICK)
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder_of("wan_vace"))
     shown = records.input_videos(run.dir)
@@ -207,7 +208,8 @@ def test_samples_are_those_of_the_stock_pipeline_and_are_shown_beside_their_cont
 
 @pytest.mark.exhaustive
 def test_borrowed_controls_on_resume_on_two_ranks_in_a_grid_and_in_the_scores(jobs, tmp_path):
-    run = jobs.train("cogvideox_control", *manifest(tmp_path / "data"), *QUICK, "validation.samples=2")
+    data = manifest(tmp_path / "data")
+    run = jobs.train("cogvideox_control", *data, *QUICK, "validation.samples=2", "run.rehearse=true")
     config = config_to_resume(run.dir, ["train.steps=2"], [])
     with start_run(config):
         train.run(config)
@@ -244,10 +246,10 @@ def test_borrowed_controls_on_resume_on_two_ranks_in_a_grid_and_in_the_scores(jo
     [
         pytest.param(*case, marks=pytest.mark.exhaustive)
         for case in [
-            ("wan_vace", {"control": "control.mp4"}),
+            ("wan_vace", {"control": "frames"}),
             ("wan_flf", {"last_frame": "last_frame.png"}),
-            ("cogvideox_control", {"control": "control.mp4"}),
-            ("easyanimate_control", {"control": "control.mp4", "reference": "reference.png"}),
+            ("cogvideox_control", {"control": "frames"}),
+            ("easyanimate_control", {"control": "frames", "reference": "reference.png"}),
         ]
     ],
 )
@@ -258,6 +260,12 @@ def test_the_code_in_the_model_card_makes_the_video_that_vidtune_does(jobs, tmp_
     frames = frames_of(write_clip(run.export_dir / "control.mp4", None, seed=30))
     for name, frame in zip(("image.png", "last_frame.png", "reference.png"), frames[::4], strict=True):
         Image.fromarray(frame).save(name)
+
+    # vidtune interpolates colors more finely than PyAV does by default, so it is given the frames that PyAV decodes.
+    (run.export_dir / "frames").mkdir()
+    with av.open("control.mp4") as container:
+        for number, frame in enumerate(container.decode(video=0)):
+            frame.to_image().save(f"frames/{number}.png")
 
     made = keep_written(monkeypatch)
     flags = [f"--input={name}={file}" for name, file in inputs.items()] + ["--image=image.png"] * ("flf" in miniature)
