@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from forking import Fork
 from harness import FAULTS, Witness, ready_job
 from vidtune.config.values import read_yaml, to_yaml
+from vidtune.distributed.experts import ExpertsBackend
 from vidtune.runs.claim import start_run
 from vidtune.runs.folder import Run
 from vidtune.utils.signals import Interrupted
@@ -57,6 +58,11 @@ def _bytes_in_tensors():
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if not tensor.is_meta)
 
 
+def _first_moments(backend):
+    each = backend._backends.values() if isinstance(backend, ExpertsBackend) else [backend]
+    return [state["exp_avg"] for one in each for state in one._optimizer.state.values() if "exp_avg" in state]
+
+
 def _train(config, stop):
     first = os.environ["RANK"] == "0"
     with start_run(config) if first else contextlib.nullcontext():
@@ -70,7 +76,7 @@ def _train(config, stop):
             )
         except Interrupted:
             return job.release()
-        moments = [state["exp_avg"] for state in job.backend._optimizer.state.values() if "exp_avg" in state]
+        moments = _first_moments(job.backend)
         evidence = {
             "parameters": sum(_local(value).numel() for value in model.parameters()),
             "moments": sum(_local(value).numel() for value in moments),

@@ -183,7 +183,8 @@ class ModelConfig:
         [],
         "LoRAs to merge into the base model before training, in order, such as a style or a few-step LoRA to build on. "
         "Each entry has a `path`, and may have a `strength` (1 by default), an `alpha` for a LoRA that records none, "
-        "and the `component` to merge it into, which by default is the denoiser that trains.",
+        "and the `component` to merge it into, which by default is the expert that the file names, or else each "
+        "denoiser that trains.",
         example="[{path:style.safetensors,strength:0.8}]",
         limit=1_000_000,
     )
@@ -253,7 +254,8 @@ class SelectConfig:
     init: str | None = setting(
         None,
         "An existing LoRA or DoRA to continue from, as a file or a folder that vidtune or another trainer wrote. It "
-        "supplies the target modules, and the rank and alpha of each.",
+        "supplies the target modules, and the rank and alpha of each. For both of Wan 2.2's experts, give the "
+        "folder of a pair.",
         example="runs/first/export",
     )
 
@@ -1057,7 +1059,8 @@ class ValidationConfig:
     )
     levels: int = setting(
         5,
-        "The number of evenly spaced noise levels at which the loss of each held-out clip is measured.",
+        "The number of evenly spaced noise levels at which the loss of each held-out clip is measured. A run "
+        "that trains two experts measures this many for each.",
         example="9",
         range=between(1, 100),
     )
