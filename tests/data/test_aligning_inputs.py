@@ -120,6 +120,8 @@ def test_a_folder_of_frames_may_have_a_video_as_its_control(card):
 def test_a_control_at_another_frame_rate_goes_by_time(card):
     assert offsets(probe(fps=12, control=card(range(0, 48, 2), 12))) == {0}
     assert offsets(probe(fps=12, span=Span(0.5, 1.5), control=card(range(12, 36, 2), 12))) == {0}
+    # This control has as many frames as the range, and yet is the whole file.
+    assert offsets(probe(fps=12, span=Span(0.5, 1.5), control=card(range(0, 48, 2), 12))) == {0}
     assert offsets(probe(card(range(0, 48, 2), 12), fps=16, control=PLAIN)) == {0}
 
 
@@ -227,6 +229,7 @@ def keys_of(opened):
     return [{entry.stage: entry.key for entry in opened.store.holders([spec], 1)} for spec in specs]
 
 
+@pytest.mark.slow
 def test_an_input_is_in_the_key_of_the_stage_that_reads_it_and_in_the_fingerprint(jobs):
     root = jobs.folder / "set"
     path = controlled(root)

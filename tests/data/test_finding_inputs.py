@@ -95,6 +95,28 @@ def test_a_clip_that_is_only_named_like_an_input_stays_a_clip(data):
     assert data.list(EVERY) == {"face.mp4": {}, "face_mask.mp4": {}}
 
 
+def test_clips_that_a_manifest_lists_are_no_inputs(data):
+    data.write("hats/1.mp4", "masks/1.mp4", "pose/1.mp4")
+    data.rows(*({"video": f"{subject}/1.mp4"} for subject in ("hats", "masks", "pose")))
+    assert not any(data.list(EVERY).values())
+    assert data.notices == ""
+
+
+def test_a_folder_for_each_sample_as_vace_writes_it(data):
+    data.write("1/video.mp4", "1/src_video.mp4", "1/src_mask.mp4")
+    assert data.list(EVERY) == {"1/video.mp4": {"control": "1/src_video.mp4", "mask": "1/src_mask.mp4"}}
+
+
+def test_first_and_last_frames_are_images_or_a_range(data):
+    data.write("a.mp4", "first.png", "last.png")
+    for first, last in (("first_frame", "last_frame"), ("start_frame", "end_frame")):
+        data.rows({"video": "a.mp4", first: "first.png", last: "last.png"})
+        assert data.list(EVERY) == {"a.mp4": {"last_frame": "last.png"}}
+    data.rows({"video": "a.mp4", "start_frame": 3, "end_frame": 40})
+    assert data.list(EVERY) == {"a.mp4": {}}
+    assert data.listing.entries[0].span
+
+
 def test_two_clips_of_one_name_do_not_share_a_control(data):
     data.write("cats/1.mp4", "dogs/1.mp4", "dogs/2.mp4", "control/1.mp4", "control/2.mp4")
     found = data.list(CONTROL)

@@ -103,18 +103,21 @@ def require_same_shape(own: VideoInfo, clip: VideoInfo) -> None:
 def _pair_frames(own: VideoInfo, clip: ClipFile) -> tuple[Literal["frame", "time"], float]:
     """Return how an input's frames go with those of its clip's whole file or of its span, and where it begins."""
     whole, excerpt = clip.info, clip.excerpt
-    # Tools that work frame by frame often write a rate of their own, so an equal count outweighs the timestamps.
-    if own.frames == whole.frames:
-        return "frame", 0
-    if excerpt and own.frames == excerpt.frames:
-        return "frame", int(video.frame_numbers(clip.path, [excerpt.start])[0])
-    # At one rate, a missing frame could be the first as well as the last, so only another rate excuses another count.
-    if own.timed and whole.timed and min(own.frames, whole.frames) > 1 and abs(own.fps / whole.fps - 1) > _RATE_ERROR:
-        stretches = [(0.0, whole.duration), *([(excerpt.start, excerpt.end)] if excerpt else [])]
-        for start, end in stretches:
-            # Resampling changes the length by less than one frame of the lower rate.
-            if abs(own.duration - (end - start)) * min(own.fps, whole.fps) < 1 - _RATE_ERROR:
-                return "time", start
+    stretches = [Excerpt(0.0, whole.duration, whole.duration, whole.frames), *([excerpt] if excerpt else [])]
+    is_timed = own.timed and whole.timed and min(own.frames, whole.frames) > 1
+
+    def lasts_as_long(stretch: Excerpt) -> bool:
+        # Resampling changes the length by less than one frame of the lower rate.
+        return is_timed and abs(own.duration - stretch.end + stretch.start) * min(own.fps, whole.fps) < 1 - _RATE_ERROR
+
+    # The whole file at half the rate has as many frames as half of the file, so the length in seconds decides first.
+    for stretch in sorted(stretches, key=lasts_as_long, reverse=True):
+        # Tools that work frame by frame often write a rate of their own, so an equal count outweighs the timestamps.
+        if own.frames == stretch.frames:
+            return "frame", int(video.frame_numbers(clip.path, [stretch.start])[0]) if stretch.start else 0
+        # At one rate, a missing frame may be the first or the last, so only another rate excuses another count.
+        if lasts_as_long(stretch) and abs(own.fps / whole.fps - 1) > _RATE_ERROR:
+            return "time", stretch.start
     in_span = f", with {excerpt.frames} in its range" if excerpt else ""
     raise UnusableVideo(f"it has {_length(own)} and the clip has {_length(whole)}{in_span}. Give it the same frames")
 

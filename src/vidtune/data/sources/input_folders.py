@@ -40,12 +40,16 @@ class Tree:
         """Return the folders in which an input's folder may lie, from the clip's own to the one above `top`."""
         return clip.parents[: len(clip.parts) - len(self.top(clip).parts) + 1]
 
-    def labels_near(self, clip: Path) -> set[str]:
-        """Return the names of the folders around a clip, and the endings of the files that are named after it."""
-        labels = {folder.name for ancestor in self.ancestors(clip) for folder in self.subfolders(ancestor)}
+    def folders_around(self, clips: Sequence[Path]) -> set[str]:
+        """Return the names of the folders that could hold the inputs of these clips."""
+        ancestors = {ancestor for clip in clips for ancestor in self.ancestors(clip)}
+        return {folder.name for ancestor in ancestors for folder in self.subfolders(ancestor)}
+
+    def endings_beside(self, clip: Path) -> set[str]:
+        """Return what follows a clip's name in the names of the files beside it, such as "mask" for kite_mask.png."""
         stem = _names_of(clip)[0]
         endings = (other[len(stem) :] for other in self.media(clip.parent) if other.startswith(stem))
-        return labels | {ending[1:] for ending in endings if _SEPARATOR.match(ending)}
+        return {ending[1:] for ending in endings if _SEPARATOR.match(ending)}
 
     def _namesakes(self, folder: Path, below: tuple[str, ...]) -> Counter[str]:
         """Count the clips of each name at the path `below` in all of a folder's subfolders."""
@@ -83,11 +87,11 @@ class InputFolders:
         self._renamed = functools.lru_cache(_FOLDERS_KEPT)(self._index_renamed)
 
     def holds(self, path: Path) -> bool:
-        """Return whether a file or a folder of frames under the dataset's root belongs to this input."""
+        """Return whether a file or a folder of frames of the dataset belongs to this input."""
         root = self._tree.root
         if self._folder:
             return path.is_relative_to(self._folder) and not root.is_relative_to(self._folder)
-        parts = path.relative_to(root).parts
+        parts = path.relative_to(self._tree.top(path)).parts
         if any(map(self._is_label, parts if path.suffix.lower() not in MEDIA_SUFFIXES else parts[:-1])):
             return True
         return self._looks_beside and path in self._beside(path.parent)[1]
@@ -167,14 +171,15 @@ class InputFolders:
         A file that is called only mask.png, say, belongs to every clip there, and is under the name "".
         """
         media = self._tree.media(folder)
-        owners = {name: files[0] for files in media.values() for name in _names_of(files[0])}
+        clips = (files for stem, files in media.items() if not resembles(stem))
+        owners = {name: files[0] for files in clips for name in _names_of(files[0])}
         index: _ByName = defaultdict(list)
         for stem, files in media.items():
             forms = self._without_number(stem)
             names = [rest for form in forms for word, rest in _ends_of(form) if rest in owners and self._is_label(word)]
-            if names and not _has_own_caption(files[0], owners[names[0]]):
+            if names and not has_own_caption(files[0], owners[names[0]]):
                 index[names[0]] += files
-            elif any(map(self._is_label, forms)) and files[0].is_file() and not _has_own_caption(files[0], None):
+            elif any(map(self._is_label, forms)) and files[0].is_file() and not has_own_caption(files[0], None):
                 index[""] += files
         return index, {file for files in index.values() for file in files}
 
@@ -242,11 +247,11 @@ def _has_only_images(media: _ByName) -> bool:
     return bool(media) and all(file.suffix.lower() in IMAGE_SUFFIXES for files in media.values() for file in files)
 
 
-def _has_own_caption(file: Path, owner: Path | None) -> bool:
+def has_own_caption(file: Path, owner: Path | None) -> bool:
     """Return whether a file is a clip after all, as face_mask.mp4 is if its caption is not that of face.mp4."""
 
     def caption(path: Path | None) -> bytes:
         text = path and path.with_suffix(".txt")
-        return text.read_bytes().strip() if text and text.is_file() else b""
+        return text.read_bytes().strip() if text and text.is_file() and os.access(text, os.R_OK) else b""
 
     return caption(file) not in (b"", caption(owner))

@@ -20,7 +20,7 @@ from vidtune.config.text_values import shell_override
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, fold_name
 from vidtune.data.sources.folder import read_folder
 from vidtune.data.sources.input_columns import InputColumns
-from vidtune.data.sources.input_folders import InputFolders, Tree
+from vidtune.data.sources.input_folders import InputFolders, Tree, has_own_caption
 from vidtune.data.sources.input_names import advice_on, input_called, resembles
 from vidtune.data.video import UnusableVideo, frame_files
 from vidtune.errors import UserError
@@ -76,7 +76,8 @@ class _Finder:
         self._in_manifest = in_manifest
         self._is_holdout = self._config.path == self._config.holdout_path
         self._given = {name: label for name, label in self._config.inputs.items() if label and name in self._takes}
-        if self._is_holdout:  # A folder that is given by its path holds the training set's inputs.
+        if self._is_holdout and self._config.source == "folder":
+            # A folder that is given by its path is the training set's, whose clips may have the same names.
             self._given = {name: Path(label).name for name, label in self._given.items()}
         self._columns: dict[str, list[str]] = {}
         self._folders = dict(self._folders_to_search())
@@ -97,8 +98,9 @@ class _Finder:
         in_columns = table.sampled_files(used)
         for name, folders in list(self._folders.items()):
             found = {file for clip in clips for file in folders.files(clip)}
-            # A column of loss masks may name the files in masks/, which are then not the model's masks as well.
-            if name in self._columns or (name not in self._given and found & in_columns):
+            # A manifest may list the files in masks/ as clips or as loss masks. Then they are not also `mask`.
+            is_listed = found & in_columns or any(map(folders.holds, clips))
+            if name in self._columns or (is_listed and name not in self._given):
                 del self._folders[name]
                 continue
             # Beside a dataset that is called cats, a folder of masks may as well belong to another.
@@ -116,10 +118,13 @@ class _Finder:
         def make_entry(index: int) -> DatasetEntry:
             return self._with_inputs(listing.entries[index], table)
 
-        described = ", ".join(f"{name} in {place}" for name, place in places.items())
+        layout = listing.layout
+        if described := ", ".join(f"{name} in {place}" for name, place in places.items()):
+            # The layout of a table ends with a bracket that lists its other columns.
+            layout = f"{layout[:-1]}, {described})" if listing.manifest else f"{layout} ({described})"
         return dataclasses.replace(
             listing,
-            layout=f"{listing.layout} ({described})".replace(") (", ", ") if described else listing.layout,
+            layout=layout,
             entries=LazyEntries(count, make_entry),
             notices=[*listing.notices, *notices],
             unused_columns={key: name for key, name in unused.items() if name not in spare},
@@ -222,11 +227,16 @@ class _Finder:
             return {}
         used = {file for folders in self._folders.values() for clip in clips for file in folders.files(clip)}
         used |= table.sampled_files(table.unused)  # A column that names them is used, or gets a notice of its own.
+        used.update(clips)
+        # A manifest's clips may lie among millions of files, which are not gone through.
+        endings = () if self._in_manifest else itertools.chain(*map(self._tree.endings_beside, clips))
+        labels = dict.fromkeys(endings, "ending") | dict.fromkeys(self._tree.folders_around(clips), "folder")
         spare = {}
-        for label in sorted(filter(resembles, {label for clip in clips for label in self._tree.labels_near(clip)})):
-            files = [file for found in map(self._labeled("images", label).files, clips) for file in found]
-            if files and used.isdisjoint(files):
-                spare[label] = "folder" if label in files[0].parent.parts or label == files[0].name else "ending"
+        for label in sorted(filter(resembles, labels)):
+            folders = self._labeled("images", label)
+            owners = {file: clip for clip in clips for file in folders.files(clip)}
+            if owners and used.isdisjoint(owners) and not any(map(has_own_caption, owners, owners.values())):
+                spare[label] = labels[label]
         return spare
 
     def _require(self, places: Collection[str], spare: Mapping[str, str], listing: Listing) -> Iterator[str]:

@@ -36,6 +36,8 @@ _DEMUXERS = {
 }
 VIDEO_SUFFIXES = frozenset(suffix for suffixes in _DEMUXERS.values() for suffix in suffixes)
 
+_LOSSLESS_CODECS = ("ffv1", "ffvhuff", "gif", "huffyuv", "png", "qtrle", "rawvideo", "utvideo")
+
 # FFmpeg is handed an open file, so it needs no protocol at all.
 _CONTAINER_OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none"}
 # This stops the allocation itself, even for a frame that is larger than the header promised.
@@ -72,6 +74,12 @@ def open_video(path: Media) -> Iterator[OpenVideo]:
         raise UnusableVideo(f"it is damaged ({error.strerror})") from error
     except OSError as error:
         raise UnusableVideo(f"it cannot be read ({error.strerror})") from error
+
+
+def is_lossy(path: Media) -> bool:
+    """Return whether a video's codec may have changed the values of its pixels."""
+    with open_video(path) as source:
+        return source.decoder.name not in _LOSSLESS_CODECS
 
 
 def _open_container(file: BinaryIO) -> InputContainer:

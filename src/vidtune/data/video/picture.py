@@ -84,10 +84,14 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
 class Renderer:
     """Converts the frames of one video to RGB at one (height, width). It must not be shared between threads.
 
-    With `as_mask`, each frame is taken for a mask, and all three channels have its values.
+    With `as_mask`, each frame is taken for a mask, and all three channels have its values. `lossy` says whether the
+    video's codec changes them.
     """
 
-    def __init__(self, geometry: DisplayGeometry, size: tuple[int, int], as_mask: bool = False) -> None:
+    def __init__(
+        self, geometry: DisplayGeometry, size: tuple[int, int], as_mask: bool = False, lossy: bool = True
+    ) -> None:
+        self._lossy = lossy
         self._as_mask = as_mask
         self._geometry = geometry
         self._size = size
@@ -108,8 +112,7 @@ class Renderer:
 
     def _mask_in(self, frame: av.VideoFrame) -> av.VideoFrame:
         rgba = _convert(self._unpacker, frame, "rgba", (frame.height, frame.width))
-        # Lossy codecs store luma and chroma. Gray, RGB and palettes are what the lossless ones are used with.
-        mask = mask_of_pixels(rgba, lossy=frame.format.name.startswith(("yuv", "nv")))
+        mask = mask_of_pixels(rgba, self._lossy)
         return av.VideoFrame.from_ndarray(np.repeat(mask[..., None], 3, axis=2), format="rgb24")
 
     def _over_black(self, frame: av.VideoFrame) -> av.VideoFrame:

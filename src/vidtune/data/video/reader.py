@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 from vidtune.data.video import images
+from vidtune.data.video.container import is_lossy
 from vidtune.data.video.decoding import decode_frames, index_video
 from vidtune.data.video.media import Crop, Media, UnusableVideo
 from vidtune.data.video.picture import Renderer, check_size
@@ -109,7 +110,7 @@ def read(
 
     geometry, timeline = index_video(path)
     numbers = timeline.frames_at(seconds)
-    renderer = Renderer(geometry, whole, as_mask)
+    renderer = Renderer(geometry, whole, as_mask, lossy=as_mask and is_lossy(path))
     clip = np.empty((len(numbers), *size, 3), np.uint8)
     try:
         for number, frame in decode_frames(path, timeline, np.unique(numbers).tolist()):
