@@ -31,10 +31,13 @@ class Model(NamedTuple):
     overrides: tuple[str, ...] = ()
 
 
+SHORTER = ("train.steps=300",)
 MODELS = {
     "wan_vace": Model(lambda frames: {"video": frames, "num_frames": FRAMES}),
-    "cogvideox_control": Model(lambda frames: {"control_video": frames}),
-    "easyanimate_control": Model(lambda frames: {"control_video": miniatures.as_tensor(frames), "num_frames": FRAMES}),
+    "cogvideox_control": Model(lambda frames: {"control_video": frames}, SHORTER),
+    "easyanimate_control": Model(
+        lambda frames: {"control_video": miniatures.as_tensor(frames), "num_frames": FRAMES}, SHORTER
+    ),
 }
 
 
