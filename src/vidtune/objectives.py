@@ -15,8 +15,8 @@ import math
 import numbers
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 from typing import Any, NamedTuple
 
@@ -112,6 +112,18 @@ class Objective(ABC):
             The timestep, as a float, or as an int if the model takes whole timesteps. It must not fall as the level
             rises, because `vidtune check` inverts this method by bisection.
         """
+
+    def size_shift(self, bucket: Bucket) -> float:
+        """Define how the timestep shift depends on a clip's size, for a model that was trained that way.
+
+        Args:
+            bucket: The clip's size, in frames and pixels.
+
+        Returns:
+            The factor by which `objective.shift` is multiplied for this size, which is 1 by default. It does not apply
+            to a `NoiseSampler`, which is told the size itself.
+        """
+        return 1.0
 
 
 class FlowMatching(Objective):
@@ -234,6 +246,7 @@ class TimestepSampler:
         config, objective = self.config, self.objective
         self.distribution = config.distribution or objective.distribution
         self._own: NoiseSampler | None = None
+        self._by_size_shift: dict[float, TimestepSampler] = {}
         if is_class_path(self.distribution):
             base: Any = NoiseSampler
             self._own = construct(
@@ -256,8 +269,9 @@ class TimestepSampler:
     def draw(self, key: Sequence[object], step: int, bucket: Bucket) -> tuple[float, float]:
         """Return the noise level and its loss weight for the sample with this key, which is of `step` and `bucket`."""
         if self._own is None:
-            level = self.at(randomness.uniform(*key, "level"))
-            return level, self.weight(level)
+            sampler = self.for_size(bucket)
+            level = sampler.at(randomness.uniform(*key, "level"))
+            return level, sampler.weight(level)
         seed = randomness.seed_for(*key, "level")
         level = self._own_level(random.Random(seed), step, bucket)
         if level != self._own_level(random.Random(seed), step, bucket):
@@ -268,6 +282,15 @@ class TimestepSampler:
         if self.config.weighting == "none":
             return level, 1.0
         return level, self._raw_weight(level) / self._own_mean_weight(step, bucket)
+
+    def for_size(self, bucket: Bucket) -> "TimestepSampler":
+        """Return the distribution for clips of this size, whose shift includes `Objective.size_shift`."""
+        factor = self.objective.size_shift(bucket)
+        if factor == 1:
+            return self
+        if factor not in self._by_size_shift:
+            self._by_size_shift[factor] = replace(self, config=replace(self.config, shift=self.config.shift * factor))
+        return self._by_size_shift[factor]
 
     def at(self, quantile: float) -> float:
         """Return the level below which this share of the training samples lie. This is the inverse of the CDF."""
@@ -286,13 +309,15 @@ class TimestepSampler:
         """Return a level's loss weight. Weights average 1, so a weighting does not rescale the learning rate."""
         return self._raw_weight(level) / self._mean_weight
 
-    def describe(self) -> str:
-        """Return the distribution, the bounds, the shift and the weighting as one line for the console."""
+    def describe(self, buckets: Iterable[Bucket] = ()) -> str:
+        """Return the distribution, the bounds, the shifts of these sizes and the weighting as one line."""
+        shifts = [self.for_size(bucket).config.shift for bucket in buckets if self._own is None] or [self.config.shift]
+        shift = f"{min(shifts):g}" if len(set(shifts)) == 1 else f"{min(shifts):.3g} to {max(shifts):.3g} by clip size"
         text = self.distribution
         if self.distribution == "logit_normal":
             text += f"({self.normal.mean:g}, {self.normal.stdev:g})"
         low, high = self.objective.bounds
-        return f"{text} levels in [{low:g}, {high:g}], shift {self.config.shift:g}, weighting {self.config.weighting}"
+        return f"{text} levels in [{low:g}, {high:g}], shift {shift}, weighting {self.config.weighting}"
 
     def _own_level(self, rng: random.Random, step: int, bucket: Bucket) -> float:
         assert self._own is not None

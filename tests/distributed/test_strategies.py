@@ -75,6 +75,10 @@ CROSS_PRODUCT = [
     ("svd_i2v", "zero3", "select=temporal"),
     (V3, "ddp", "select=lora", SHARING, "data.frames=1"),
     (V3, "zero2", "select=temporal"),
+    ("ltx_t2v", "zero3", "select=full", "data.size=[64,64]"),
+    ("ltx_i2v", "fsdp", "select=lora", SHARING, "data.size=[64,64]"),
+    ("hunyuan_t2v", "zero3", "select=lora"),
+    ("hunyuan_t2v", "fsdp", "select=full", SHARING),
     (V3, "zero3", "select=full", SHARING, *LEAN),
     (V3, "fsdp_offload", "select=full", "memory.checkpointing=all", *LEAN),
 ]

@@ -19,6 +19,8 @@ FAMILIES = {
     "EasyAnimate": "easyanimate_t2v",
     "EasyAnimate V3": V3,
     "SVD": "svd_i2v",
+    "LTX-Video": "ltx_t2v",
+    "HunyuanVideo": "hunyuan_t2v",
 }
 SELECTIONS = {
     "full": ["select=full"],

@@ -31,6 +31,9 @@ def report(run):
         ("easyanimate7b", "lora"),
         ("easyanimate_v3_512", "temporal"),
         ("svd", "temporal"),
+        ("ltx2b", "full"),
+        ("ltx13b", "lora"),
+        ("hunyuan_video", "lora"),
     ],
 )
 def test_full_size_steps(model, select, tmp_path):
@@ -67,7 +70,7 @@ def test_each_strategy_on_every_gpu_resumes_and_equals_one_device(jobs, setting)
     assert largest_difference(trained_weights(run), trained_weights(plain)) < 1e-4
 
 
-@pytest.mark.parametrize("miniature", [*FAMILIES, V3])
+@pytest.mark.parametrize("miniature", [*FAMILIES, V3, "ltx_i2v", "hunyuan_t2v"])
 def test_optimizations_that_overlap_copies_give_the_same_gradients(jobs, miniature):
     def step(*optimizations):
         large = ("data.size=[256,256]", "select=lora", "precision=fp32")
@@ -92,6 +95,19 @@ def test_the_chosen_kernel_is_the_one_called_and_its_output_is_kept(jobs, miniat
         loss.backward()
     assert forward.count(f"{kernel}_attention") and not backward.count("attention")
     assert relative_difference(chosen.gradients(), step("speed.attention=math", "precision=fp32").gradients()) < 0.05
+
+
+def test_masked_attention_gets_a_kernel_that_takes_a_mask(jobs):
+    assert jobs.train("hunyuan_t2v", "precision=bf16").result["attention"] in ("cudnn", "efficient")
+    with pytest.raises(vidtune.UserError, match="takes no mask"):
+        jobs.train("hunyuan_t2v", "precision=bf16", "speed.attention=flash")
+
+
+@pytest.mark.parametrize("vae", ["device", "host"])
+def test_ltx_samples_from_a_first_frame_with_a_decoder_that_takes_a_timestep(jobs, vae):
+    sampling = (jobs.held_out(), "validation.samples=1", "validation.inference_steps=2")
+    run = jobs.train("ltx_t2v", "model.options.task=i2v", f"memory.vae={vae}", *sampling)
+    assert len(list(run.dir.glob("samples/step-*/*.mp4"))) == 2
 
 
 @pytest.mark.parametrize("miniature", FAMILIES)
@@ -135,7 +151,7 @@ def test_8_bit_state_follows_adamw(jobs, optimizer):
     assert losses(f"memory.optimizer={optimizer}") == pytest.approx(losses(), rel=0.02)
 
 
-@pytest.mark.parametrize("miniature", [*FAMILIES, V3])
+@pytest.mark.parametrize("miniature", [*FAMILIES, V3, "ltx_i2v", "hunyuan_t2v"])
 def test_a_step_never_waits_for_the_device(jobs, miniature):
     job = ready_job(jobs.config(miniature, "select=lora", "precision=bf16"))
     trainer = job.build_trainer(job.load_denoiser())

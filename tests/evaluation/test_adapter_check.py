@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import slow
+from harness import exhaustive, slow
 from miniatures import ALL, FAMILIES, NEED_CONTROL, V3, family
 from vidtune.evaluation.adapter_check import compare_with_pipeline
 from vidtune.jobs import check
@@ -13,6 +13,7 @@ from vidtune.models.factory import open_adapter
 from vidtune.utils.modules import CPU
 
 LATENTS = ("input hidden_states", "input sample")
+LTX_VARIANTS = ["ltx_i2v", "ltx_t2v_13b"]
 # Each fault, the miniatures that can have it, and the findings of which one must fail.
 FAULTS = {
     "LatentScale": (ALL, ("sampler reaches the clip",)),
@@ -30,6 +31,9 @@ FAULTS = {
     "IgnoredInputs": ([name for name in ALL if "inpaint" in name], ("input inpaint_latents",)),
     "WrongUnconditional": (["wan_t2v", "cogvideox_t2v", "svd_i2v"], ("input encoder_hidden_states",)),
     "ImageInEveryStep": ([V3], ("input clip_attention_mask",)),
+    "FixedFrameRate": (["ltx_t2v"], ("input rope_interpolation_scale",)),
+    "NoisyFirstFrameTimestep": (["ltx_i2v"], ("input timestep",)),
+    "UnscaledGuidance": (["hunyuan_t2v"], ("input guidance",)),
     "OtherExpert": (["wan_t2v_two_experts"], ("noise range",)),
 }
 
@@ -41,7 +45,9 @@ def failures(jobs, miniature, *overrides):
     return {finding.subject for finding in findings if not finding.passed}
 
 
-@pytest.mark.parametrize("miniature", [*FAMILIES, *slow(*sorted(set(ALL) - set(FAMILIES)))])
+@pytest.mark.parametrize(
+    "miniature", [*FAMILIES, *slow(*sorted(set(ALL) - {*FAMILIES, *LTX_VARIANTS})), *exhaustive(*LTX_VARIANTS)]
+)
 def test_check_passes(jobs, miniature):
     assert failures(jobs, miniature) == set()
 
@@ -57,7 +63,11 @@ def test_check_passes_with_options(jobs, miniature, option):
 @pytest.mark.parametrize(
     ("fault", "miniature"),
     [
-        pytest.param(fault, name, marks=[pytest.mark.exhaustive] * (place > 0 or name in NEED_CONTROL))
+        pytest.param(
+            fault,
+            name,
+            marks=[pytest.mark.exhaustive] * (place > 0 or name in NEED_CONTROL or "ltx" in name or "hunyuan" in name),
+        )
         for fault in FAULTS
         for place, name in enumerate(FAULTS[fault][0])
     ],

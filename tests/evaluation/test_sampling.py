@@ -29,6 +29,8 @@ USUAL = [*miniatures.FAMILIES, "wan_i2v", "wan_t2v_two_experts", "cogvideox_i2v_
 
 def asking(jobs, miniature):
     text = [f"validation.prompts=['{PROMPT}']", f"validation.negative_prompt={NEGATIVE}"] * ("svd" not in miniature)
+    if "hunyuan" in miniature:
+        text.pop()  # It is guidance-distilled, and takes no negative prompt.
     from_image = any(word in miniature for word in ("_i2v", "inpaint", "_image", "_flf"))
     image = [f"validation.images=[{jobs.clips / '0.mp4'}]"] * from_image
     if miniature in miniatures.NEED_CONTROL:
@@ -46,6 +48,8 @@ def stock_video(pipe, clip, frames, side):
         arguments |= {"image": first, "fps": 8, "max_guidance_scale": 2.5}
     else:
         arguments |= {"prompt": PROMPT, "negative_prompt": NEGATIVE, "guidance_scale": 2.5}
+    if "LTX" in kind:
+        arguments["frame_rate"] = 8
     if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = first
     if kind == "WanImageToVideoPipeline" and pipe.transformer.config.pos_embed_seq_len:

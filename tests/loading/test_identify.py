@@ -72,7 +72,7 @@ ALIKE = [
 ]
 WRITERS = {"wan": names.wan_denoiser, "svd": names.svd_unet, "cogvideox": names.sat_denoiser}
 WRITERS |= {"cogvideox2b": functools.partial(names.sat_denoiser, rotary=False), "easyanimate_v3": dict}
-WRITERS |= {"easyanimate": names.easyanimate_denoiser}
+WRITERS |= {"easyanimate": names.easyanimate_denoiser, "ltx": dict, "hunyuan": dict}
 
 
 @exhaustive
@@ -88,7 +88,7 @@ def encoders():
     distinct = {}
     for preset in PRESETS:
         for name, part in bundled("architecture", preset)["parts"].items():
-            if name in ("vae", "text_encoder", "image_encoder"):
+            if name in ("vae", "text_encoder", "text_encoder_2", "image_encoder"):
                 distinct.setdefault(str(part), (preset, name))
     return list(distinct.values())
 
@@ -123,6 +123,9 @@ def test_every_class_is_recognized_in_each_of_its_layouts(preset, part, write):
         ("face_adapter.fuser_blocks.0.linear2.weight", "Wan Animate"),
         ("text_proj_t5.weight", "EasyAnimate V5"),
         ("text_embedding_padding", "EasyAnimate V4 or HunyuanDiT"),
+        ("byt5_in.fc1.weight", "HunyuanVideo 1.5"),
+        ("clean_x_embedder.proj.weight", "FramePack"),
+        ("model.diffusion_model.audio_patchify_proj.weight", "LTX-2"),
     ],
 )
 def test_another_architecture_is_named_with_the_key_that_shows_it(key, name):

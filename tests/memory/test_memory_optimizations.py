@@ -26,7 +26,10 @@ EXACT = [
 USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
 
 
-@pytest.mark.parametrize(("miniature", "select"), product([*FAMILIES, V3, "wan_vace"], ["lora", "full"], usual=USUAL))
+@pytest.mark.parametrize(
+    ("miniature", "select"),
+    product([*FAMILIES, V3, "wan_vace", "ltx_i2v", "hunyuan_t2v"], ["lora", "full"], usual=USUAL),
+)
 @pytest.mark.slow
 def test_exact_optimizations_give_the_same_gradients(jobs, miniature, select):
     def step(*optimizations):
@@ -95,7 +98,7 @@ def test_exact_optimizers_give_the_same_weights(jobs, optimizations):
     )
 
 
-@pytest.mark.parametrize("miniature", FAMILIES[:3])
+@pytest.mark.parametrize("miniature", [*FAMILIES[:3], pytest.param("hunyuan_t2v", marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_a_streamed_text_encoder_gives_the_same_states(jobs, miniature):
     def encoder(*overrides):
@@ -109,7 +112,15 @@ def test_a_streamed_text_encoder_gives_the_same_states(jobs, miniature):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("miniature", "width"), [("wan_t2v", 512), ("cogvideox_t2v", 512), ("easyanimate_t2v", 1024)])
+@pytest.mark.parametrize(
+    ("miniature", "width"),
+    [
+        ("wan_t2v", 512),
+        ("cogvideox_t2v", 512),
+        ("easyanimate_t2v", 1024),
+        *(pytest.param(name, 1024, marks=pytest.mark.exhaustive) for name in ("ltx_t2v", "hunyuan_t2v")),
+    ],
+)
 def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, width):
     coarse = torch.rand(1, 3, 2, width // 16, generator=torch.Generator().manual_seed(0))
     picture = torch.nn.functional.interpolate(coarse, (32, width)).mul(255).byte().permute(0, 2, 3, 1)

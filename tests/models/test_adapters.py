@@ -47,6 +47,9 @@ PARAMETERS = {
     "easyanimate_v3_512": 1_538_364_704,
     "easyanimate_v3_768": 1_538_364_704,
     "easyanimate_v3_960": 1_538_364_704,
+    "ltx2b": 1_923_385_472,
+    "ltx13b": 13_042_569_344,
+    "hunyuan_video": 12_821_012_544,
     "svd": 1_524_623_082,
     "svd_xt": 1_524_623_082,
 }
@@ -110,7 +113,9 @@ def test_exactly_the_parameters_that_get_no_gradient_are_frozen(jobs, miniature)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v", V3])
+@pytest.mark.parametrize(
+    "miniature", ["wan_i2v", "cogvideox_t2v", "easyanimate_t2v", "svd_i2v", V3, *exhaustive("ltx_i2v", "hunyuan_t2v")]
+)
 def test_every_attention_goes_through_the_hook(jobs, miniature):
     adapter, calls = jobs.adapter(miniature), []
     model = MetaDenoiser.create(adapter, Selection([]), Precision()).materialize(CPU).requires_grad_(True)

@@ -24,6 +24,9 @@ PRESETS = {
     "easyanimate": "easyanimate7b",
     "easyanimate_control": "easyanimate12b_control",
     "svd": "svd",
+    "ltx": "ltx2b",
+    "ltx_t2v_13b": "ltx13b",
+    "hunyuan": "hunyuan_video",
     "easyanimate_v3": "easyanimate_v3_512",
 }
 V3 = "easyanimate_v3_inpaint"
@@ -48,6 +51,7 @@ def frames(name):
 def stock_pipeline(name, folder):
     """The pipeline in a folder, loaded as a user of that family loads it."""
     own = {V3: EasyAnimateV3Pipeline, "easyanimate_control": vidtune.EasyAnimateControlPipeline}
+    own["ltx_t2v_13b"] = diffusers.LTXPipeline  # Its folder names LTXConditionPipeline.
     return own.get(name, diffusers.DiffusionPipeline).from_pretrained(folder)
 
 
@@ -113,3 +117,7 @@ def _tame(vae):
     last.weight[:channels] *= gain.view(-1, *[1] * (last.weight.ndim - 1))
     last.bias[:channels] = (last.bias[:channels] - values.mean(1)) * gain
     last.weight[channels:], last.bias[channels:] = 0, -20
+    if "latents_std" in vae.state_dict():
+        # LTX stores its latents' statistics with the weights. Left at 0 and 1, they could be ignored unnoticed.
+        last.weight[:channels] *= vae.latents_std.uniform_(0.5, 2).view(-1, 1, 1, 1, 1)
+        last.bias[:channels] = last.bias[:channels] * vae.latents_std + vae.latents_mean.uniform_(-1, 1)

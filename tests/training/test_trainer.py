@@ -14,13 +14,12 @@ from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import automatic_precision
 from vidtune.runs.claim import start_run
 
+RARER = [*NEED_CONTROL, "ltx_t2v", "ltx_t2v_13b", "ltx_i2v", "hunyuan_t2v"]
 # A large eps keeps Adam from turning the rounding in a near-zero gradient into a whole step.
 COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1", "run.export=false")
 
 
-@pytest.mark.parametrize(
-    "miniature", [*(name for name in ALL if name not in (*FAMILIES, *NEED_CONTROL)), *exhaustive(*NEED_CONTROL)]
-)
+@pytest.mark.parametrize("miniature", [*(name for name in ALL if name not in (*FAMILIES, *RARER)), *exhaustive(*RARER)])
 @pytest.mark.slow
 def test_every_other_variant_trains_and_exports(jobs, miniature):
     run = jobs.train(miniature, "precision=bf16", "train.micro_batch=2", "train.condition_dropout=0.5")

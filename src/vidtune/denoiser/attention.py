@@ -71,6 +71,7 @@ def choose_kernel(
     device: torch.device,
     all_gather: Callable[[Any], list[Any]] = lambda value: [value],
     previous: str | None = None,
+    masked: bool = False,
 ) -> KernelChoice:
     """Return the kernel for a value of `speed.attention`, after trying it forward and backward on every rank.
 
@@ -82,13 +83,14 @@ def choose_kernel(
         device: This rank's device.
         all_gather: Collects a value from every rank. Kernels round differently, so all ranks must use the same one.
         previous: The kernel that `auto` chose earlier in the run. It is kept if it still runs.
+        masked: Whether self-attention is given a mask. A kernel that takes none would then never be called.
     """
     if setting == "sdpa":
         return KernelChoice(scaled_dot_product_attention, "sdpa", "PyTorch chooses for each call")
 
     def trial(name: str) -> float | str:
         """Return the slowest rank's seconds, or the reason why the kernel cannot run on one of the ranks."""
-        results = all_gather(_time_kernel(name, shape, dtype, device))
+        results = all_gather(_time_kernel(name, shape, dtype, device, masked))
         reasons = [result for result in results if isinstance(result, str)]
         return reasons[0] if reasons else max(results)
 
@@ -107,7 +109,7 @@ def choose_kernel(
 
     candidates = ["flash"]
     if device.type == "cuda":
-        installed = all_gather([name for name in _LIBRARIES if library_is_installed(name)])
+        installed = all_gather([name for name in _LIBRARIES if library_is_installed(name) and not masked])
         candidates += ["cudnn", "efficient", *(name for name in _LIBRARIES if any(name in own for own in installed))]
     return _fastest_kernel({name: trial(name) for name in candidates})
 
@@ -125,10 +127,14 @@ def _fastest_kernel(results: dict[str, float | str]) -> KernelChoice:
     return _make_choice(min(seconds, key=seconds.__getitem__, default="math"), note)
 
 
-def _time_kernel(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float | str:
+def _time_kernel(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, masked: bool
+) -> float | str:
     """Return the seconds that a forward and a backward pass take, or the reason why the kernel cannot run."""
     batch, heads, tokens, head_dim = shape
     on_gpu = device.type == "cuda"
+    if masked and (name in _LIBRARIES or (name == "flash" and on_gpu)):
+        return "it takes no mask, and this model's self-attention always has one."
     if not on_gpu or name == "math":
         # There is nothing to compare this kernel with, so it only has to run.
         batch = 1
@@ -139,6 +145,9 @@ def _time_kernel(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: 
         # Transposed, the queries have the strides that they have in a model.
         query = torch.randn(batch, tokens, heads, head_dim, dtype=dtype, device=device, generator=generator)
         query = query.transpose(1, 2).requires_grad_()
+        if masked:
+            mask = torch.ones(batch, 1, 1, tokens, dtype=torch.bool, device=device)
+            kernel = functools.partial(kernel, attn_mask=mask)
         seconds = []
         with warnings.catch_warnings(action="ignore"):
             for _ in range(3):

@@ -64,9 +64,9 @@ class ExpertSchedule:
         """Return a sample's noise level and loss weight, as a run of the step's expert alone would draw them."""
         return self._samplers[self.expert_at(step)].draw(key, step, bucket)
 
-    def describe(self) -> str:
+    def describe(self, buckets: Sequence[Bucket] = ()) -> str:
         """Return the distribution of all steps' levels together, as one line for the console."""
-        return self._whole.describe()
+        return self._whole.describe(buckets)
 
     def announce(self) -> None:
         """Print each expert's share, and warn if the run is too short to reach one of them."""

@@ -52,6 +52,7 @@ class ContextParallel:
         # before the next micro-batch replaces them.
         self._tokens_by_rank: list[int] = []
         self._video_tokens_by_rank: list[int] = []
+        self._tokens_by_stream: list[int] = []
 
     def wrap_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         """Make the first block split the tokens among the ranks, and the last one gather the video's tokens again.
@@ -79,7 +80,8 @@ class ContextParallel:
     def wrap_attention(self, kernel: Kernel) -> Kernel:
         """Return an attention kernel that attends over the tokens of the whole group.
 
-        Its queries, keys, values and output are all [B, heads, this rank's tokens, head width].
+        Its queries, keys, values and output are all [B, heads, this rank's tokens, head width]. The mask of a
+        joint attention must be [B, 1, 1, all ranks' tokens], with one stream after the other in the plan's order.
         """
 
         def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -95,6 +97,8 @@ class ContextParallel:
             shapes = [(3, batch, local_heads, tokens, width) for tokens in tokens_by_rank]
             qkv_of_all_tokens = torch.cat(self._all_to_all(qkv.split(heads_by_rank, dim=2), shapes), dim=3)
 
+            if len(self.plan.streams) > 1 and options.get("attn_mask") is not None:
+                options["attn_mask"] = self._in_rank_order(options["attn_mask"])
             output = kernel(*qkv_of_all_tokens, **options)
 
             # Exchange them back.
@@ -102,6 +106,11 @@ class ContextParallel:
             return torch.cat(self._all_to_all(output.split(tokens_by_rank, dim=2), output_shapes), dim=1)
 
         return attend
+
+    def _in_rank_order(self, mask: torch.Tensor) -> torch.Tensor:
+        """Reorder a mask's keys as the all-to-all does, with each rank's share of every stream together."""
+        shares = [stream.tensor_split(self._cp_size, -1) for stream in mask.split(self._tokens_by_stream, -1)]
+        return torch.cat([share for of_rank in zip(*shares, strict=True) for share in of_rank], -1)
 
     def _group_norm(self, norm: nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
         """Normalize `x`, [B, channels, this rank's video tokens], by the mean and variance of all ranks' tokens."""
@@ -131,17 +140,18 @@ class ContextParallel:
     ) -> Any:
         """Call a block on this rank's tokens. `streams` names the arguments that it is given whole."""
         # The signature is the unbound method's, so None stands in for `self` and is then dropped.
-        _, *named = signature.bind(None, *args, **kwargs).arguments.items()
-        arguments = dict(named)
+        bound = signature.bind(None, *args, **kwargs)
+        arguments = bound.arguments
 
         # Later blocks get their streams from the block before, already split. Every block gets the tables whole.
         if streams:
             self._count_tokens(arguments)
         axes = {**dict.fromkeys(streams, _TOKEN_AXIS), **self.plan.tables}
         for name, axis in axes.items():
-            arguments[name] = self._local_slice(arguments.get(name), axis)
+            if name in arguments:  # Another kind of block may call the same table by another name.
+                arguments[name] = self._local_slice(arguments[name], axis)
 
-        output = forward(**arguments)
+        output = forward(*bound.args[1:], **bound.kwargs)
         if not is_last:
             return output
         if isinstance(output, tuple):
@@ -151,7 +161,8 @@ class ContextParallel:
     def _count_tokens(self, arguments: dict[str, Any]) -> None:
         """Note how many tokens each rank gets, given the first block's arguments."""
         # Attention does not care in which order its tokens come, so text and video are each split on their own.
-        by_stream = [_split_sizes(arguments[name].shape[_TOKEN_AXIS], self._cp_size) for name in self.plan.streams]
+        self._tokens_by_stream = [arguments[name].shape[_TOKEN_AXIS] for name in self.plan.streams]
+        by_stream = [_split_sizes(tokens, self._cp_size) for tokens in self._tokens_by_stream]
         self._video_tokens_by_rank = by_stream[0]
         self._tokens_by_rank = [sum(counts) for counts in zip(*by_stream, strict=True)]
         if 0 in self._video_tokens_by_rank:

@@ -263,7 +263,10 @@ def _compare_calls(oracle: _Oracle, conditional: Tensors, unconditional: Tensors
         latents_name = next(iter(call.arguments))
         for name, error in errors.items():
             yield _Comparison(f"input {name}", error, _SAMPLED_TOLERANCE if name == latents_name else _EXACT_TOLERANCE)
-    yield _Comparison("both branches of guidance", float(seen != set(branches)), 0)
+    if oracle.adapter.guidance_distilled:
+        yield _Comparison("the prompt's branch", float("conditional" not in seen), 0)
+    else:
+        yield _Comparison("both branches of guidance", float(seen != set(branches)), 0)
 
 
 def _match_branches(
@@ -307,6 +310,9 @@ def _difference(ours: Any, stock: Any) -> float:
     """Return the relative error between two tensors, numbers or sequences of them. Other values must be equal."""
     if isinstance(ours, torch.Tensor) and isinstance(stock, torch.Tensor):
         return relative_error(ours, stock) if ours.shape == stock.shape else math.inf
+    if isinstance(ours, torch.Tensor) and isinstance(stock, int | float):
+        # Training may give each sample its own value, where the pipeline has one for the whole batch.
+        return relative_error(ours, torch.full(ours.shape, stock))
     if isinstance(ours, tuple | list) and isinstance(stock, tuple | list) and len(ours) == len(stock):
         return max(map(_difference, ours, stock))
     if isinstance(ours, int | float) and isinstance(stock, int | float):

@@ -14,6 +14,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
@@ -68,6 +69,7 @@ class StockPipeline:
         """Build the stubs of the denoisers and of the VAE, which all later calls share."""
         for name in (*self._adapter.denoisers(), "vae"):
             self._stubs[name] = stub_model(self._adapter.parts, name, self._device)
+        _load_stored_buffers(self._adapter.parts, "vae", self._stubs["vae"])
 
     def record(self, request: SampleRequest, embeddings: Tensors, stage: str, encoders: Encoders) -> None:
         """Run one stage's encoders, and add their outputs to `embeddings`. The "text" stage must be recorded first."""
@@ -123,7 +125,7 @@ class StockPipeline:
         ]
         for name in self._adapter.denoisers():
             patches.append((self._stubs[name], "forward", forward_to(denoise, name, self._stubs[name])))
-        with _patched(patches), contextlib.suppress(StopPipeline):
+        with _patched(patches), _noise_from_any_generator(), contextlib.suppress(StopPipeline):
             pipeline(**self._arguments(request, steps))
         return result
 
@@ -222,6 +224,15 @@ def stub_model(parts: Parts, name: str, device: torch.device = CPU) -> Any:
     return model
 
 
+def _load_stored_buffers(parts: Parts, name: str, stub: nn.Module) -> None:
+    """Give a stub the buffers that are stored with its weights. Some pipelines normalize their latents with those."""
+    stored = stub.state_dict().keys() & dict(stub.named_buffers())
+    if stored:
+        weights = parts.weights(name, parts.empty(name))
+        for key in stored:
+            assign(stub, key, weights[key].to(stub.get_buffer(key).dtype))
+
+
 def forward_to(denoise: Denoise, name: str, stub: nn.Module) -> Callable[..., tuple[torch.Tensor]]:
     """Return a `forward` for the stub of the denoiser `name`, which hands each call to `denoise`.
 
@@ -242,6 +253,24 @@ def _move_inputs_to_module(module: Any, args: tuple[Any, ...], kwargs: dict[str,
         return value.to(module.device) if isinstance(value, torch.Tensor) else value
 
     return tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()}
+
+
+@contextlib.contextmanager
+def _noise_from_any_generator() -> Iterator[None]:
+    """Let `torch.randn` fill a GPU's tensor from a generator on the CPU, as diffusers' `randn_tensor` does.
+
+    Some pipelines call it directly, and would refuse the generator that makes a sample the same on every device.
+    """
+    randn = torch.randn
+
+    def draw(*args: Any, **options: Any) -> torch.Tensor:
+        generator, device = options.get("generator"), options.get("device")
+        if generator is None or device is None:
+            return randn(*args, **options)
+        return randn(*args, **options | {"device": generator.device}).to(device)
+
+    with mock.patch.object(torch, "randn", draw):
+        yield
 
 
 @contextlib.contextmanager

@@ -190,6 +190,9 @@ def _applicable_settings(validation: ValidationConfig, adapter: Adapter) -> list
     for name in validation.inputs:
         if tables and all(name in own.get("inputs", ()) for own in tables):
             console.warn(f"validation.inputs.{name} has no effect, since every prompt sets its own.")
+    if adapter.guidance_distilled and any(table.get("negative_prompt") for table in tables):
+        console.warn("this model is guidance-distilled, so the prompts' negative prompts are not used.")
+        tables = [{name: value for name, value in table.items() if name != "negative_prompt"} for table in tables]
     defaults = ValidationConfig()
     for key in dict.fromkeys(key for key in REPLACED_KEYS.values() if key != "inputs"):
         needed = {name for name, replaced in REPLACED_KEYS.items() if replaced == key}
@@ -204,6 +207,8 @@ def _require_supported_inputs(config: Config, adapter: Adapter) -> None:
     for key in ("prompts", "negative_prompt"):
         if getattr(validation, key) and not adapter.text_parts:
             raise UserError(f"validation.{key} has no effect: this model reads no text. Use validation.images.")
+    if validation.negative_prompt and adapter.guidance_distilled:
+        raise UserError("validation.negative_prompt has no effect: this model is guidance-distilled. Remove it.")
     uses_captions = adapter.text_parts and not validation.given_count
     if validation.trigger is False and uses_captions and trigger_words(config.data):
         raise UserError("The dataset's captions have the trigger. To sample without it, give validation.prompts.")

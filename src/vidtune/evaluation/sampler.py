@@ -276,7 +276,9 @@ def decode_latents(vae: Any, latents: Latents, size: tuple[int, int]) -> np.ndar
     """Decode one video to uint8 [F, H, W, 3]. `size` is the height and width of its frames."""
     tensor = latents.tensor.to(vae.device, vae.dtype)
     if tensor.ndim == 5:
-        videos = vae.decode(tensor, *latents.args, **latents.kwargs)[0]  # [1, 3, F, H, W]
+        # A decoder may take a timestep too, which the pipeline made on the denoiser's device.
+        args = (value.to(vae.device) if isinstance(value, torch.Tensor) else value for value in latents.args)
+        videos = vae.decode(tensor, *args, **latents.kwargs)[0]  # [1, 3, F, H, W]
         return _pixels(videos[0].transpose(0, 1))
     chunks = tensor.split(frames_at_once(size))
     return np.concatenate([_pixels(vae.decode(chunk, num_frames=len(chunk))[0]) for chunk in chunks])

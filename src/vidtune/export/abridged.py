@@ -1,6 +1,7 @@
 """Cuts a denoiser down to its first blocks, so that a trial export before training runs all of the code cheaply."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from vidtune.loading.parts import LazyWeights, Parts, Weights
 from vidtune.loading.view import PartsView
 from vidtune.models.adapter import Adapter
 
-# The config key in which diffusers' transformers keep their number of blocks.
+# The config key in which diffusers' transformers keep the length of their first list of blocks.
 _DEPTH_KEY = "num_layers"
 
 
 def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> tuple[Adapter, Lora | None, list[str]]:
-    """Cut the denoiser off after the first block that trains. One that is not a plain stack of blocks stays whole.
+    """Cut the denoiser off after the first block that trains. One whose config gives no depth stays whole.
 
     So does one to which the adapter adds layers, since those may be hooked into any block. Experts that train
     together are cut to the same depth.
@@ -38,12 +39,13 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
     parts = adapter.parts
     lora = selection.lora
     blocks = find_blocks(parts.empty(adapter.denoiser), adapter)
-    prefixes = [f"{name}." for name in blocks if name.rpartition(".")[0] != adapter.branch]
-    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(prefixes) or adds_layers(adapter):
+    by_list = itertools.groupby(blocks, lambda name: name.rpartition(".")[0])
+    lists = [[f"{name}." for name in names] for parent, names in by_list if parent != adapter.branch]
+    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(lists[0]) or adds_layers(adapter):
         return adapter, lora, []
 
     selections = selections_by_denoiser(adapter, selection)
-    depth = max(_first_trained_block(prefixes, own) for own in selections.values()) + 1
+    depth = max(_first_trained_block(prefixes, own) for prefixes in lists for own in selections.values()) + 1
     abridged = type(adapter)(AbridgedParts(parts, list(selections), adapter.abridged_config(depth)), **options)
     # Layers outside the blocks can go with them, such as those of the skip connections between blocks.
     whole, kept = empty_denoiser(adapter), dict(empty_denoiser(abridged).named_modules())

@@ -123,10 +123,13 @@ class ExportFormat(ABC):
         """Return the line that loads a pipeline from `source`. A base model from the hub is pinned to its commit."""
         parts = self.adapter.parts
         arguments = [repr(source)]
-        if parts.commit and source == parts.origin:
+        if pinned := bool(parts.commit and source == parts.origin):
             arguments.append(f"revision={parts.commit!r}")
         dtypes = {name: torch.float32 for name in self.adapter.fp32_parts if name in parts.names}
         by_component = {"default": dtype, **dtypes} if dtypes and dtype != torch.float32 else dtype
+        for name in self._reclassed:
+            location = ", ".join([*arguments[: 1 + pinned], f"subfolder={name!r}"])
+            arguments.append(f"{name}=transformers.{parts.index[name][1]}.from_pretrained({location})")
         arguments += [*overrides, f"dtype={by_component}"]
         return f"pipe = {public_name(self.adapter.pipeline_class())}.from_pretrained({', '.join(arguments)})"
 
@@ -136,7 +139,15 @@ class ExportFormat(ABC):
         adapter = self.adapter
         classes = (adapter.pipeline_class(), adapter.parts.part_class(adapter.denoiser))
         packages = {"vidtune" if _is_own(model_class) else "diffusers" for model_class in classes}
+        if self._reclassed:
+            packages.add("transformers")
         return f"import {', '.join(sorted({'torch', *packages}))}"
+
+    @property
+    def _reclassed(self) -> tuple[str, ...]:
+        """The components that `from_pretrained` would load with the wrong class. No folder of vidtune's has any."""
+        parts = self.adapter.parts
+        return parts.reclassed if parts.is_stock and not self.self_contained else ()
 
 
 def _is_own(model_class: type) -> bool:

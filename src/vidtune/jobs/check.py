@@ -45,7 +45,7 @@ def _encoders_are_here(model: ModelConfig) -> bool:
     repository = str(model.path)
     if "vae" not in model.components:
         return is_downloaded(repository, "vae")
-    encoders = {"text_encoder", "image_encoder"} & bundled("architecture", model.architecture)["parts"].keys()
+    encoders = [name for name in bundled("architecture", model.architecture)["parts"] if "encoder" in name]
     return all(name in model.components or is_downloaded(repository, name) for name in encoders)
 
 

@@ -59,4 +59,12 @@ def _choose_attention(
         # An outside model may do what fake tensors cannot, and still sample.
         with suppress(Exception):
             shape = trace_attention_shape(MetaDenoiser.create(adapter, Selection([]), precision), config, bucket)
-    return choose_kernel(config.speed.attention, shape, precision.compute, dist.device, dist.all_gather, previous)
+    return choose_kernel(
+        config.speed.attention,
+        shape,
+        precision.compute,
+        dist.device,
+        dist.all_gather,
+        previous,
+        adapter.masked_attention,
+    )

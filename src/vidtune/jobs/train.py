@@ -165,7 +165,8 @@ class TrainingJob:
         self.lora_keeper = LoraKeeper(config, adapter, self.run) if config.checkpoint.keep_lora else None
         if self.lora_keeper:
             self.lora_keeper.require_possible(self.selection)
-        self.attention = self.monitor.choose_attention(self.precision.compute, self.run if self.checkpoint else None)
+        resumed = self.run if self.checkpoint else None
+        self.attention = self.monitor.choose_attention(self.precision.compute, resumed, adapter.masked_attention)
         self.dataset = TrainingDataset.open(config, adapter, dist)
         if self.checkpoint:
             self.dataset.resume(self.checkpoint.state["position"])
@@ -345,7 +346,8 @@ class TrainingJob:
         groups = f" in context-parallel groups of {dist.cp_size}" if dist.cp_size > 1 else ""
         console.say(f"Device: {dist.world_size} × {dist.device.type}{groups}; {self.precision}")
         console.say(f"Attention: {self.attention}")
-        console.say(f"Objective: {type(self.timesteps.objective).__name__}, {self.timesteps.describe()}")
+        levels = self.timesteps.describe(self.dataset.sources.all_buckets)
+        console.say(f"Objective: {type(self.timesteps.objective).__name__}, {levels}")
         if self.experts:
             self.experts.announce()
         console.say(f"Steps: {train.steps} of {train.batch_size} clips, up to {train.micro_batch} a device at a time")

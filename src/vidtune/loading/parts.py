@@ -58,12 +58,15 @@ class Parts(ABC):
         is_random: Whether any weights are random, and so are stored nowhere.
         is_stock: Whether diffusers' `from_pretrained(origin)` loads these very weights. It does not if they come from
             files in other formats, or have LoRAs merged in.
+        reclassed: The components that `index` gives another class than the stored model_index.json does, because that
+            one would misread their files.
         notes: Sentences for the user about where the weights come from, such as that a file is quantized.
     """
 
     commit: str | None = None
     is_random = False
     is_stock = True
+    reclassed: tuple[str, ...] = ()
 
     def __init__(self, origin: str, index: Mapping[str, Any]) -> None:
         self.origin = origin

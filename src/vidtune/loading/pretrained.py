@@ -44,7 +44,12 @@ class FolderParts(Parts):
     @classmethod
     def open(cls, folder: Path, origin: str | None = None) -> Self:
         """Read the folder's model_index.json. `origin` names the model, and is the folder's path by default."""
-        return cls(origin or str(folder), read_json(folder / "model_index.json"), folder)
+        index = read_json(folder / "model_index.json")
+        misread = tuple(name for name, entry in index.items() if _is_llama_3_tokenizer(entry, folder / name))
+        generic = {name: ["transformers", "PreTrainedTokenizerFast"] for name in misread}
+        parts = cls(origin or str(folder), index | generic, folder)
+        parts.reclassed = misread
+        return parts
 
     def stored_config(self, name: str) -> dict[str, Any]:
         """Read the config file in the component's folder."""
@@ -184,6 +189,18 @@ class HubParts(FolderParts):
     def _download_files(self, name: str, files: list[str]) -> None:
         """Download these files of a component's folder. One that the repository lacks is passed over."""
         _download(self.origin, self.commit, [f"{name}/{file}" for file in files], ignored=[])
+
+
+def _is_llama_3_tokenizer(entry: object, folder: Path) -> bool:
+    """Return whether an entry of model_index.json names Llama's tokenizer class for a byte-level vocabulary.
+
+    Since transformers 5, that class splits every text as Llama 2 did, whatever tokenizer.json says. With Llama 3's
+    vocabulary it then drops all spaces, and raises no error. The generic class follows the file.
+    """
+    file = folder / "tokenizer.json"
+    if not (isinstance(entry, list) and {"LlamaTokenizer", "LlamaTokenizerFast"} & set(map(str, entry))):
+        return False
+    return file.is_file() and "ByteLevel" in str(read_json(file).get("pre_tokenizer"))
 
 
 def download_configs(repo: str, revision: str | None) -> Path:

@@ -13,6 +13,8 @@ from typing import Any
 
 import diffusers
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
@@ -107,5 +109,18 @@ def _vocabulary_arguments(tokenizer_class: str) -> dict[str, Any]:
         return {"vocab": special + [(character, -1.0) for character in characters]}
     if tokenizer_class == "Qwen2Tokenizer":
         tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-        return {"vocab": {token: number for number, token in enumerate(tokens)}}
+        return {"vocab": _numbered(tokens)}
+    if tokenizer_class == "CLIPTokenizer":
+        # CLIP pools at the token with the highest number, which must be the last of the text.
+        characters = [byte + ending for ending in ("", "</w>") for byte in sorted(ByteLevel.alphabet())]
+        return {"vocab": _numbered([*characters, "<|startoftext|>", "<|endoftext|>"])}
+    if tokenizer_class == "PreTrainedTokenizerFast":
+        # A description can list the phrases of a long prompt template as special tokens, to leave room for a caption.
+        tokenizer = Tokenizer(BPE(_numbered(sorted(ByteLevel.alphabet())), []))
+        tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+        return {"tokenizer_object": tokenizer}
     return {}
+
+
+def _numbered(tokens: list[str]) -> dict[str, int]:
+    return {token: number for number, token in enumerate(tokens)}

@@ -21,7 +21,8 @@ _TOKENIZER_FOLDERS = ("google/umt5-xxl", "tokenizer", "t5-v1_1-xxl")
 
 def open_all_weights(path: Path) -> list[WeightFile]:
     """Open a file or a trainer's checkpoint, or else the weights in a folder and in each of its subfolders."""
-    if not path.is_dir() or is_trainer_checkpoint(path):
+    # A release may store its denoiser as DeepSpeed saved it, and is then told from a checkpoint by its VAE.
+    if not path.is_dir() or (is_trainer_checkpoint(path) and not (path / "vae").is_dir()):
         return [open_weights(path)]
     subfolders = [folder for folder in sorted(path.glob("[!.]*")) if folder.is_dir()]
     sources = [folder for folder in subfolders if is_trainer_checkpoint(folder) or weight_sources(folder)]

@@ -23,25 +23,33 @@ def holds_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARIES)
 
 
-def has_users_tokenizer(parts: Parts) -> bool:
-    """Return whether the tokenizer of `parts` comes from one of the user's files."""
-    return isinstance(parts, ReplacedTokenizer) or (isinstance(parts, PartsView) and has_users_tokenizer(parts.base))
+def is_tokenizer(name: str) -> bool:
+    """Return whether a component is a tokenizer. A pipeline with several calls them `tokenizer_2` and so on."""
+    return name.startswith(TOKENIZER)
+
+
+def has_users_tokenizer(parts: Parts, name: str = TOKENIZER) -> bool:
+    """Return whether the tokenizer `name` of `parts` comes from one of the user's files."""
+    if isinstance(parts, ReplacedTokenizer) and parts.replaced == name:
+        return True
+    return isinstance(parts, PartsView) and has_users_tokenizer(parts.base, name)
 
 
 class ReplacedTokenizer(PartsView):
-    """The components of `base`, with the tokenizer read from a folder or from a text encoder's file."""
+    """The components of `base`, with the tokenizer `replaced` read from a folder or a text encoder's file."""
 
-    def __init__(self, base: Parts, source: Path | WeightFile) -> None:
+    def __init__(self, base: Parts, source: Path | WeightFile, replaced: str = TOKENIZER) -> None:
         super().__init__(base)
         if isinstance(source, Path) and not holds_tokenizer(source):
             raise UserError(f"{source} is not a tokenizer. Give a folder with one of {', '.join(_VOCABULARIES)}.")
         self._source = source
+        self.replaced = replaced
         self.is_stock = False
-        self.notes.append(f"The tokenizer is read from {source if isinstance(source, Path) else source.path}.")
+        self.notes.append(f"The {replaced} is read from {source if isinstance(source, Path) else source.path}.")
 
     def identity(self, name: str, digest: Callable[[Path], str]) -> object:
         """Identify the tokenizer by the contents of its files."""
-        if name != TOKENIZER:
+        if name != self.replaced:
             return super().identity(name, digest)
         if isinstance(self._source, WeightFile):
             return [digest(path) for path in self._source.files]
@@ -49,13 +57,13 @@ class ReplacedTokenizer(PartsView):
 
     def place(self, name: str, folder: Path) -> None:
         """Save the tokenizer as transformers does."""
-        if name == TOKENIZER:
+        if name == self.replaced:
             self.load(name).save_pretrained(folder)
         else:
             super().place(name, folder)
 
     def _load_processor(self, name: str) -> Any:
-        if name != TOKENIZER:
+        if name != self.replaced:
             return super()._load_processor(name)
         if isinstance(self._source, Path):
             return self.part_class(name).from_pretrained(self._source)

@@ -20,6 +20,7 @@ class PartsView(Parts):
         self.commit = base.commit
         self.is_random = base.is_random
         self.is_stock = base.is_stock
+        self.reclassed = base.reclassed
         self.notes = list(base.notes)
 
     def part_class(self, name: str) -> Any:

@@ -109,6 +109,7 @@ class Adapter(ABC):
             sharding, compilation, block swap and quantization.
         branch: The name of a second list of `blocks`, such as a control branch, that runs first and whose outputs are
             added to those of the main blocks. None means that all blocks run one after the other.
+        masked_attention: Whether self-attention is always given a mask, which rules out some attention kernels.
         groups: The sets of parameters that `select.group` can name. `select=temporal` trains the one named `temporal`.
         lora_targets: A regular expression for the names of the linear layers that get a LoRA by default.
         text_parts: The components that `encode_text` uses. If there are none, it is never called. The cache key of
@@ -117,6 +118,9 @@ class Adapter(ABC):
         condition_parts: The components that `encode_condition` uses. If there are none, it is never called.
         condition_dropout: The share of samples that train the unconditional branch of classifier-free guidance,
             unless `train.condition_dropout` is set.
+        guidance_distilled: Whether the denoiser takes the guidance scale as an input, so that its pipeline has no
+            unconditional branch. `vidtune check` then expects none, and a negative prompt is refused. Let
+            `pipeline_inputs` pass training's scale as `guidance_scale`, and set `condition_dropout` to 0.
         noisy_condition: Whether `encode_condition` uses its `noise` argument.
         random_condition: Whether `encode_condition` draws anything else from `clip.generator`, such as a mask. Each
             variant of a clip then gets its own cache entry.
@@ -148,6 +152,7 @@ class Adapter(ABC):
     pipelines: tuple[str, ...]
     denoiser = "transformer"
     blocks: tuple[str, ...]
+    masked_attention = False
     branch: str | None = None
     groups: Mapping[str, Group] = {"temporal": SELF_ATTENTION}
     lora_targets = ATTENTION_PROJECTIONS
@@ -157,6 +162,7 @@ class Adapter(ABC):
     condition_parts: tuple[str, ...] = ()
 
     condition_dropout = 0.1
+    guidance_distilled = False
     noisy_condition = False
     random_condition = False
     optional_image = False
@@ -487,6 +493,17 @@ class Adapter(ABC):
         """
         vae.enable_tiling()
 
+    def decoder_inputs(self, latents: torch.Tensor) -> dict[str, Any]:
+        """Build what the VAE's `decode` needs beside the latents, so that `vidtune plan` can trace it.
+
+        Args:
+            latents: A fake tensor [B, C, T, H, W].
+
+        Returns:
+            Keyword arguments like those that the stock pipeline passes, such as a timestep. By default there are none.
+        """
+        return {}
+
     # The stock pipeline, which makes sample videos and which `vidtune check` compares the adapter with.
 
     def pipeline_class(self) -> Any:
@@ -547,8 +564,8 @@ class Adapter(ABC):
             noise: The standard deviation of the noise on the conditioning pixels, for pipelines that take one.
 
         Returns:
-            Keyword arguments for the pipeline's `__call__`. They must leave classifier-free guidance on, and leave out
-            `num_inference_steps` and `generator`, which the caller adds.
+            Keyword arguments for the pipeline's `__call__`. They must leave any classifier-free guidance on, and leave
+            out `num_inference_steps` and `generator`, which the caller adds.
         """
         frames, height, width = clip.bucket
         return {"prompt": caption, "negative_prompt": "", "num_frames": frames, "height": height, "width": width}
@@ -560,6 +577,7 @@ class Adapter(ABC):
 
         - `negative_prompt` is replaced, if it is there.
         - `guidance` is passed as `max_guidance_scale` if the pipeline takes that, and otherwise as `guidance_scale`.
+        - A distilled model's `guidance_scale` is removed otherwise, since it is training's.
         - `noise_aug_strength` is removed, so that the pipeline uses its own default, as it will for users of an export.
         - `mask_video` is overwritten to keep only the first frame, unless the clip has its own input named `mask`.
 
@@ -582,6 +600,8 @@ class Adapter(ABC):
             accepted = inspect.signature(self.pipeline_class().__call__).parameters
             name = "max_guidance_scale" if "max_guidance_scale" in accepted else "guidance_scale"
             inputs[name] = guidance
+        elif self.guidance_distilled:
+            inputs.pop("guidance_scale", None)
         inputs.pop("noise_aug_strength", None)
         if "mask_video" in inputs and "mask" not in clip.inputs:
             mask = inputs["mask_video"]  # [1, 1, F, H, W], with 255 where the model generates.
@@ -671,6 +691,9 @@ class Adapter(ABC):
         Returns:
             The contents of the file, or None to refuse `--format comfyui` for any LoRA, even an empty one. By default
             each key is its `original_name` after `diffusion_model.`, and a family without such names is refused.
+
+        Raises:
+            UserError: The format cannot hold this particular LoRA.
         """
         if self.original_name("") is None:
             return None

@@ -8,12 +8,14 @@ from vidtune.models.adapter import Encoders
 from vidtune.types import Clip, Tensors
 
 
-def tokenize(encoders: Encoders, text: str, length: int) -> Any:
+def tokenize(encoders: Encoders, text: str, length: int, preamble: int = 0) -> Any:
     """Tokenize one text, padded on the right or truncated to `length` tokens.
 
     The result has `input_ids` and `attention_mask`, each [1, length], on the text encoder's device. Truncation is
-    reported to `encoders` if it keeps track of that, so that the user can be told.
+    reported to `encoders` if it keeps track of that, so that the user can be told. If the text starts with a
+    `preamble` of tokens that the caller will drop, the result is longer by that many, and the user is not told of them.
     """
+    length += preamble
     tokenizer = encoders["tokenizer"]
     tokens = tokenizer(
         [text], padding="max_length", padding_side="right", max_length=length, truncation=True, return_tensors="pt"
@@ -22,7 +24,7 @@ def tokenize(encoders: Encoders, text: str, length: int) -> Any:
     if hasattr(encoders, "note_truncation") and tokens.attention_mask.all():
         full_length = len(tokenizer(text, verbose=False).input_ids)
         if full_length > length:
-            encoders.note_truncation(full_length, length)
+            encoders.note_truncation(full_length - preamble, length - preamble)
     return tokens.to(encoders["text_encoder"].device)
 
 

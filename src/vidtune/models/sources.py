@@ -23,7 +23,13 @@ from vidtune.loading.releases import (
     nothing_fits,
     open_all_weights,
 )
-from vidtune.loading.tokenizer_files import EMBEDDED_VOCABULARY, TOKENIZER, ReplacedTokenizer, has_users_tokenizer
+from vidtune.loading.tokenizer_files import (
+    EMBEDDED_VOCABULARY,
+    TOKENIZER,
+    ReplacedTokenizer,
+    has_users_tokenizer,
+    is_tokenizer,
+)
 from vidtune.loading.weight_files import WeightFile, open_weights
 from vidtune.models.easyanimate_v3 import release
 
@@ -103,7 +109,7 @@ def _require_files(config: ModelConfig) -> None:
 def _open_component(name: str, path: Path) -> WeightFile | Path:
     if (path / name).is_dir():  # It is a whole pipeline, or an export of a denoiser.
         path = path / name
-    return path if name == TOKENIZER else open_weights(path)
+    return path if is_tokenizer(name) else open_weights(path)
 
 
 def _open_release(
@@ -148,8 +154,7 @@ def _complete_from_preset(config: ModelConfig, described: RandomParts, replaceme
     # This refuses a wrong file before any weights are downloaded.
     offline = _lay_over(described, replacements)
     lacking = [*offline.incomplete]
-    if TOKENIZER in described.names and not has_users_tokenizer(offline):
-        lacking.append(TOKENIZER)
+    lacking += [name for name in described.names if is_tokenizer(name) and not has_users_tokenizer(offline, name)]
     if isinstance(described, DescribedParts) and (not lacking or described.origin == _miniature_name(config)):
         if config.revision is not None:
             # This is no error, because a resumed run pins the commit that it took parts from before they were given.
@@ -178,13 +183,15 @@ def _replace(base: Parts, replacements: Replacements) -> Parts:
 
 def _lay_over(base: Parts, replacements: Replacements) -> ComponentFiles:
     for name in replacements:
-        require_choice("model.components", name, [n for n in base.names if n == TOKENIZER or base.has_weights(n)])
+        require_choice("model.components", name, [n for n in base.names if is_tokenizer(n) or base.has_weights(n)])
     files = {name: file for name, file in replacements.items() if isinstance(file, WeightFile)}
-    tokenizer = replacements.get(TOKENIZER)
+    tokenizers = {name: source for name, source in replacements.items() if is_tokenizer(name)}
     # A bundled description has only a stand-in for the tokenizer.
-    if tokenizer is None and isinstance(base, DescribedParts) and EMBEDDED_VOCABULARY in files.get("text_encoder", ()):
-        tokenizer = files["text_encoder"]
-    return ComponentFiles(base if tokenizer is None else ReplacedTokenizer(base, tokenizer), files)
+    if isinstance(base, DescribedParts) and EMBEDDED_VOCABULARY in files.get("text_encoder", ()):
+        tokenizers.setdefault(TOKENIZER, files["text_encoder"])
+    for name, source in tokenizers.items():
+        base = ReplacedTokenizer(base, source, name)
+    return ComponentFiles(base, files)
 
 
 def _open_pretrained(path: str, revision: str | None) -> FolderParts:

@@ -70,12 +70,15 @@ class FrozenComponents:
 
         Most VAEs work through a clip a few frames at a time, which makes a long clip slow to trace. So two short clips
         are traced, and the peak is extrapolated linearly from them. With `tiled`, or if the VAE's own config turns
-        tiling on, they are the size of one tile.
+        tiling on, they are the size of one tile. A VAE that always cuts a long clip into tiles in time is traced on one
+        of those.
         """
         vae = self._adapter.parts.empty("vae")
         geometry = self._adapter.geometry()
         height, width = bucket.height, bucket.width
         full_size_clips = 0
+        framewise = "use_framewise_decoding" if decoding else "use_framewise_encoding"
+        tile_frames = vae.tile_sample_min_num_frames + 1 if getattr(vae, framewise, False) else math.inf
         if tiled or getattr(vae, "use_tiling", False):
             self._adapter.tile_vae(vae)
             tile_height = getattr(vae, "tile_sample_min_height", math.inf)
@@ -89,11 +92,15 @@ class FrozenComponents:
         stride = geometry.frame_step * math.ceil(4 / geometry.frame_step)
         short = min(bucket.frames, geometry.frames_within(1 + 2 * stride))
         longer = min(bucket.frames, geometry.frames_within(1 + 3 * stride))
+        if bucket.frames > tile_frames:
+            short = longer = int(tile_frames)
+            setattr(vae, framewise, False)
+            full_size_clips = 4 if decoding else 1
         trace = self._trace_decoding if decoding else self._trace_encoding
         with fake_tensor_mode(), torch.no_grad():
             fill_with_fakes(vae)
             peak = trace(vae, Bucket(longer, height, width))
-            if bucket.frames > longer:
+            if bucket.frames > longer > short:
                 growth = max(0, peak - trace(vae, Bucket(short, height, width)))
                 peak += growth * (bucket.frames - longer) // (longer - short)
         return peak + full_size_clips * _BYTES_PER_PIXEL * math.prod(bucket)
@@ -112,5 +119,6 @@ class FrozenComponents:
                 count = min(frames, frames_at_once((bucket.height, bucket.width)))
                 vae.decode(torch.empty(count, channels, *size), num_frames=count)
             else:
-                vae.decode(torch.empty(1, channels, frames, *size))
+                latents = torch.empty(1, channels, frames, *size)
+                vae.decode(latents, **self._adapter.decoder_inputs(latents))
         return tracer.peak

@@ -57,11 +57,12 @@ class MemoryMonitor:
         if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()
 
-    def choose_attention(self, dtype: torch.dtype, resumed: Run | None = None) -> KernelChoice:
+    def choose_attention(self, dtype: torch.dtype, resumed: Run | None = None, masked: bool = False) -> KernelChoice:
         """Choose the attention kernel for computing in `dtype`. Every rank must call this, and all get the same one.
 
         On a GPU the choice is made for the shape of the model's most expensive self-attention, if it can be traced.
         If the job resumes a run in which `speed.attention=auto` has already chosen for `dtype`, that choice is kept.
+        `masked` is `Adapter.masked_attention`.
         """
         config, dist = self._config, self._dist
         shape = SMALL_SHAPE
@@ -74,7 +75,7 @@ class MemoryMonitor:
             same_dtype = str(resumed.result.get("precision")).endswith(f"compute {DTYPE_NAMES[dtype]}")
             previous = resumed.result.get("attention") if same_dtype else None
         previous = dist.from_first_rank(previous)
-        return choose_kernel(config.speed.attention, shape, dtype, dist.device, dist.all_gather, previous)
+        return choose_kernel(config.speed.attention, shape, dtype, dist.device, dist.all_gather, previous, masked)
 
     def sample_cost(self, adapter: Adapter) -> SampleCost | None:
         """Return the cost of a sample, or None if this rank has no plan or the device's peak rate is not known.

@@ -14,6 +14,8 @@ from vidtune.models.common import tokenize
 from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.easyanimate_control import EasyAnimateControl
 from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
+from vidtune.models.hunyuan_video import HunyuanVideo
+from vidtune.models.ltx import LTXVideo
 from vidtune.models.svd import SVD
 from vidtune.models.wan import Wan
 from vidtune.models.wan_vace import WanVACE
@@ -162,6 +164,22 @@ class ImageInEveryStep:
         return [sample]
 
 
+class FixedFrameRate:
+    def encode_video(self, encoders, clip):
+        return super().encode_video(encoders, dataclasses.replace(clip, fps=25))
+
+
+class NoisyFirstFrameTimestep:
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        return super().denoiser_inputs(noisy, timestep, sample, dtype) | {"timestep": timestep}
+
+
+class UnscaledGuidance:
+    def denoiser_inputs(self, noisy, timestep, sample, dtype):
+        inputs = super().denoiser_inputs(noisy, timestep, sample, dtype)
+        return inputs | {"guidance": inputs["guidance"] / 1000}
+
+
 class OtherExpert:
     def objective(self):
         objective = super().objective()
@@ -231,6 +249,9 @@ _FAMILIES = {
     "easyanimate_control": EasyAnimateControl,
     "easyanimate_v3": EasyAnimateV3,
     "svd": SVD,
+    "ltx": LTXVideo,
+    "ltx_t2v_13b": LTXVideo,
+    "hunyuan": HunyuanVideo,
 }
 
 

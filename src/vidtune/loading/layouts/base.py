@@ -15,10 +15,12 @@ class Source(NamedTuple):
         key: The stored tensor's name, without the file's prefix.
         extract: Makes the model's tensor from the stored one, for example by taking a third of a fused projection. It
             also works on meta tensors, which is how shapes are checked. None takes the tensor as it is.
+        takes_rows: Whether `extract` only picks or reorders rows, and so applies to a LoRA's B matrix as well.
     """
 
     key: str
     extract: Callable[[torch.Tensor], torch.Tensor] | None = None
+    takes_rows: bool = False
 
 
 @dataclass(frozen=True)

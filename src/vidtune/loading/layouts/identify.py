@@ -23,14 +23,20 @@ _DENOISERS = ("transformer", "transformer_2", "unet")
 # Building every preset's models would take too long. A class is tried only if the file names one of these modules.
 _TELLTALES = {
     "AutoencoderKLCogVideoX": {"conv_y"},
+    "AutoencoderKLHunyuanVideo": {"group_norm"},
+    "AutoencoderKLLTXVideo": {"latents_mean", "per_channel_statistics"},
     "AutoencoderKLMagvit": {"convs"},
     "AutoencoderKLTemporalDecoder": {"time_conv_out", "time_mix_conv"},
     "AutoencoderKLWan": {"gamma"},
+    "CLIPTextModel": {"token_embedding"},
     "CLIPVisionModelWithProjection": {"class_embedding", "cls_embedding"},
     "CogVideoXTransformer3DModel": {"transformer_blocks", "mixins"},
     "EasyAnimateTransformer3DModel": {"transformer_blocks"},
     "EasyAnimateV3Transformer": {"attn_temporal"},
     "EasyAnimateV3VAE": {"convs"},
+    "HunyuanVideoTransformer3DModel": {"single_blocks", "single_transformer_blocks"},
+    "LlamaModel": {"gate_proj"},
+    "LTXVideoTransformer3DModel": {"caption_projection"},
     "Qwen2VLForConditionalGeneration": {"gate_proj"},
     "T5EncoderModel": {"SelfAttention", "attn_rel_b"},
     "UMT5EncoderModel": {"SelfAttention", "attn_rel_b", "token_embedding"},
@@ -48,6 +54,9 @@ _RELATIVES = {
     "Wan Fun with a reference image": "ref_conv",
     "EasyAnimate V5": "text_proj_t5",
     "EasyAnimate V4 or HunyuanDiT": "text_embedding_padding",
+    "HunyuanVideo 1.5": "byt5_in|context_embedder_2",
+    "FramePack": "clean_x_embedder",
+    "LTX-2": "audio_patchify_proj|audio_proj_in",
 }
 # A file resembles a model if it has this share of the model's tensors in the right shapes.
 _RESEMBLANCE = 0.9

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from vidtune.loading.layouts import clip, cogvideox, easyanimate, svd, text_encoders, wan
+from vidtune.loading.layouts import clip, cogvideox, easyanimate, hunyuan_video, ltx, svd, text_encoders, wan
 from vidtune.loading.layouts.base import Layout, Source
 from vidtune.loading.parts import LazyWeights, Weights
 from vidtune.loading.weight_files.base import Shape, WeightFile
@@ -20,12 +20,15 @@ NATIVE = Layout("diffusers' layout", lambda model, name: Source(name))
 # By class name. If two layouts fit a file equally well, the earlier one is used.
 _OTHER_LAYOUTS = {
     "AutoencoderKLCogVideoX": [cogvideox.VAE],
+    "AutoencoderKLLTXVideo": [ltx.VAE],
     "AutoencoderKLTemporalDecoder": [svd.SINGLE_FILE_VAE, svd.FIRST_STAGE_VAE],
     "AutoencoderKLWan": [wan.VAE],
     "CLIPVisionModel": [clip.WAN, clip.OPEN_CLIP],
     "CLIPVisionModelWithProjection": [clip.WAN, clip.OPEN_CLIP],
     "CogVideoXTransformer3DModel": [cogvideox.DENOISER],
     "EasyAnimateTransformer3DModel": [easyanimate.DENOISER],
+    "HunyuanVideoTransformer3DModel": [hunyuan_video.DENOISER, hunyuan_video.COMFYUI_DENOISER],
+    "LTXVideoTransformer3DModel": [ltx.DENOISER],
     "Qwen2VLForConditionalGeneration": [text_encoders.RELEASED_QWEN],
     "T5EncoderModel": [text_encoders.LLAMA_CPP_T5],
     "UMT5EncoderModel": [text_encoders.WAN_UMT5, text_encoders.LLAMA_CPP_T5],
@@ -156,7 +159,7 @@ def match(file: WeightFile, model: nn.Module, prefix: str | None = None) -> Matc
     unexpected = {others[name] for name in _unexpected(others, model, best, tables[best.layout])} - copied
 
     def read(name: str) -> torch.Tensor:
-        key, extract = best.sources[name]
+        key, extract, _ = best.sources[name]
         # A view would keep the whole stored tensor in memory, and safetensors cannot save one that is transposed.
         return extract(file[key]).clone(memory_format=torch.contiguous_format) if extract else file[key]
 

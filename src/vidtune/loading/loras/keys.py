@@ -5,11 +5,13 @@ A key is a layer's name followed by the tensor's role, as in `diffusion_model.bl
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import nn
 
+from vidtune.loading.layouts.base import Source
 from vidtune.loading.layouts.matching import layouts_of
 from vidtune.loading.weight_files import WeightFile
 
@@ -38,6 +40,10 @@ _WRAPPERS = re.compile(r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped
 _KOHYA_DENOISER = re.compile(r"^(?:lora_unet|lora_transformer|lycoris)_+")
 _TEXT_ENCODER = re.compile(r"^lora_te1?_+|^(?:[a-z_]+\.)*text_encoders?\.")
 _EXPERT = re.compile(r"(?:^|(?<=\.))transformer_([12])[._]")
+
+
+# For each stored tensor of a layout, by its flattened name, the model's parameters that come from it.
+_Table = dict[str, dict[str, Source]]
 
 
 class Key(NamedTuple):
@@ -89,12 +95,16 @@ class LayerNames:
         names = [name for name, _ in model.named_parameters()]
         tables = []
         for layout in layouts_of(model):
-            sources = {name: layout.source(model, name) for name in names}
-            # A LoRA of a tensor that the layout fuses or rearranges would not line up with the model's.
-            tables.append({_flatten(source.key): name for name, source in sources.items() if source.extract is None})
+            table: _Table = defaultdict(dict)
+            for name in names:
+                source = layout.source(model, name)
+                # A LoRA of a tensor that the layout rearranges in any other way would not line up with the model's.
+                if source.extract is None or source.takes_rows:
+                    table[_flatten(source.key)][name] = source
+            tables.append(table)
         prefixes = sorted({prefix for layer in layers for prefix in _prefixes(layer)}, key=lambda one: (len(one), one))
 
-        def count_explained(choice: tuple[str, dict[str, str]]) -> int:
+        def count_explained(choice: tuple[str, _Table]) -> int:
             return sum(bool(_find(*choice, layer, ("weight", "", "modulation"))) for layer in layers)
 
         self._prefix, self._table = max(itertools.product(prefixes, tables), key=count_explained)
@@ -104,17 +114,23 @@ class LayerNames:
 
         The leaf "" is for a name that is a parameter's own.
         """
-        return _find(self._prefix, self._table, layer, leaves)
+        sources = _find(self._prefix, self._table, layer, leaves)
+        return next((name for name, source in reversed(sources.items()) if source.extract is None), None)
+
+    def fused(self, layer: str) -> dict[str, Source]:
+        """Return the model's weights that the layer holds as rows, as a fused projection does. Most have none."""
+        sources = _find(self._prefix, self._table, layer, ("weight",))
+        return {name: source for name, source in sources.items() if source.takes_rows}
 
     def without_prefix(self, layer: str) -> str:
         """Return the layer's name inside the model that it was trained on."""
         return layer.removeprefix(self._prefix)
 
 
-def _find(prefix: str, table: dict[str, str], layer: str, leaves: Collection[str]) -> str | None:
+def _find(prefix: str, table: _Table, layer: str, leaves: Collection[str]) -> dict[str, Source]:
     name = _flatten(layer.removeprefix(prefix))
     candidates = (f"{name}_{leaf}" if leaf else name for leaf in leaves)
-    return next((table[candidate] for candidate in candidates if candidate in table), None)
+    return next((table[candidate] for candidate in candidates if candidate in table), {})
 
 
 def _flatten(name: str) -> str:

@@ -1,14 +1,17 @@
 """Opens a LoRA's file or folder, and matches its tensors to a model. Every key is used, named in a note, or refused."""
 
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from vidtune.errors import UserError
 from vidtune.loading.expert_files import recorded_expert
+from vidtune.loading.layouts.base import Source
 from vidtune.loading.loras.keys import EXPERTS, TEXT_ENCODER, LayerNames, is_lora, parse_key
 from vidtune.loading.loras.peft_config import PeftConfig
 from vidtune.loading.loras.updates import DIFFERENCE, MAGNITUDES, METHODS, Update
@@ -117,20 +120,31 @@ class LoraFile:
             if rank is not None:
                 recorded.append(alpha)
             for leaves, keys, is_scaled in self._split(roles):
-                parameter = names.parameter(layer, *leaves)
-                if parameter is None:
+                whole = names.parameter(layer, *leaves)
+                files = {whole: self._file} if whole else self._unfused(keys, names.fused(layer))
+                if not files:
                     raise self._misfit(keys, f"its {component} has no such layer")
-                update = Update(parameter, self._file, keys)
-                if is_scaled and rank is not None:
-                    neutral = math.sqrt(rank) if config.rslora else rank
-                    update = Update(parameter, self._file, keys, rank, alpha or self._alpha or neutral, config.rslora)
-                if not update.fits(shapes[parameter]):
-                    raise self._misfit(keys, f"{parameter} has the shape {list(shapes[parameter])}")
-                updates.append(update)
+                for parameter, file in files.items():
+                    update = Update(parameter, file, keys)
+                    if is_scaled and rank is not None:
+                        neutral = math.sqrt(rank) if config.rslora else rank
+                        update = Update(parameter, file, keys, rank, alpha or self._alpha or neutral, config.rslora)
+                    if not update.fits(shapes[parameter]):
+                        raise self._misfit(keys, f"{parameter} has the shape {list(shapes[parameter])}")
+                    updates.append(update)
         self._require_one_name_each(updates)
         self._explain_alpha(component, recorded)
         order = {name: position for position, name in enumerate(shapes)}
         return sorted(updates, key=lambda update: order[update.parameter])
+
+    def _unfused(self, keys: Roles, parts: Mapping[str, Source]) -> dict[str, WeightFile]:
+        """Return a view of the file for each weight in a fused layer. They share its A, and each has its rows of B."""
+        if parts and keys.keys() != {"down", "up"}:
+            raise UserError(
+                f"{self.path} has {min(keys.values())} for a layer that diffusers splits in several, and only a plain "
+                "LoRA can be split.\nMerge the file into its base model with the program that trained it."
+            )
+        return {name: _with_rows(self._file, keys["up"], source) for name, source in parts.items()}
 
     def _split(self, roles: Roles) -> Iterator[tuple[tuple[str, ...], Roles, bool]]:
         """Yield each update of a layer: the parameters that it may be for, its keys, and whether alpha applies."""
@@ -218,6 +232,18 @@ class LoraFile:
         return UserError(
             f"{self.path} does not fit this model at {tensors}: {reason}.\nUse the model that it was trained on."
         )
+
+
+def _with_rows(file: WeightFile, key: str, source: Source) -> WeightFile:
+    """Return a view of the file in which the tensor `key` has only the rows that `source` takes."""
+    extract = source.extract
+    assert extract is not None
+    shape = tuple(extract(torch.empty(file.shapes[key], device="meta")).shape)
+
+    def read(name: str) -> Tensor:
+        return extract(file[name]).clone() if name == key else file[name]
+
+    return dataclasses.replace(file, shapes={**file.shapes, key: shape}, read=read)
 
 
 def _converted(file: WeightFile, convert: Callable[[Tensors], Tensors]) -> WeightFile:

@@ -42,6 +42,13 @@ def open_weights(path: Path) -> WeightFile:
 
 def _open_shards(path: Path, files: list[Path]) -> WeightFile:
     """Open the files as one, since a weight and its scale may be in different shards."""
+    for file in files:
+        # Read alone, its values would pass for plain fp8 and be wrong by a factor for each layer.
+        if file.stem.endswith("_fp8") and (scales := file.with_name(f"{file.stem}_map.pt")).is_file():
+            raise UserError(
+                f"{file} keeps the scales of its fp8 weights in {scales.name}, which vidtune does not read.\n"
+                "Give the unquantized file in model.components instead. precision=fp8 saves the same memory."
+            )
     shards = [_OPENERS[recognize(file)](file) for file in files]
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
