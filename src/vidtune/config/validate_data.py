@@ -73,10 +73,12 @@ def datasets(data: DataConfig) -> list[tuple[DataConfig, float]]:
     weighted = []
     for entry in data.mix:
         keys = {key: value for key, value in entry.items() if key not in ("weight", "prior")}
+        inherited = data.inputs
         if entry.get("prior"):
-            # These clips stand for what the model is to keep, so they do not show the subject and need no validation.
+            # These clips do not show the subject, so they have neither its word nor its masks, and are not validated.
             keys = {"trigger": None, "holdout": 0.0, "holdout_group": None} | keys
-        keys["inputs"] = data.inputs | keys.get("inputs", {})
+            inherited = {name: where for name, where in inherited.items() if name != "loss_mask" or where is None}
+        keys["inputs"] = inherited | keys.get("inputs", {})
         if "size" in keys:
             keys["buckets"] = None  # The table would take the place of the size.
         weighted.append((dataclasses.replace(data, mix=None, **keys), float(entry.get("weight", 1))))

@@ -5,6 +5,7 @@ import itertools
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.denoiser.expert_schedule import schedule_experts
+from vidtune.denoiser.prior import require_base_model
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
 from vidtune.planning.planner import Planner
@@ -28,7 +29,9 @@ def run(config: Config, for_training: bool = False) -> dict[str, object]:
     resolve_epochs(config)
     machine = this_machine(config) if for_training else machine_for(config)
     planner = Planner.open(config, machine)
-    schedule_experts(config, planner.adapter)  # This refuses the settings for experts that training would.
+    # These two refuse the settings that training would.
+    schedule_experts(config, planner.adapter)
+    require_base_model(config, planner.adapter)
 
     automatic = config.strategy.backend == "auto"
     found = None
