@@ -80,6 +80,8 @@ def sample_latents(pipe, pixels, seed, control):
         arguments |= {"image": image, "fps": 8, "max_guidance_scale": 1.0}
     else:
         arguments |= {"prompt": CAPTION, "guidance_scale": 1.0}
+    if "LTX" in kind:
+        arguments["frame_rate"] = 8
     if "ImageToVideo" in kind or "V3" in kind:
         arguments["image"] = image
     if kind == "WanImageToVideoPipeline" and pipe.transformer.config.pos_embed_seq_len:
@@ -91,7 +93,7 @@ def sample_latents(pipe, pixels, seed, control):
     if control is not None:
         arguments = miniatures.with_control(pipe, arguments, control)
 
-    def decode(latents, **_):
+    def decode(latents, *_, **__):
         raise Decoding(latents)
 
     pipe.vae.decode = decode
@@ -104,7 +106,7 @@ def sample_latents(pipe, pixels, seed, control):
     "miniature",
     [
         "wan_t2v",
-        *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v"),
+        *exhaustive("cogvideox_t2v", "easyanimate_t2v", "svd_i2v", "ltx_t2v", "ltx_i2v", "hunyuan_t2v"),
         *exhaustive("wan_i2v", "wan_ti2v_image", "cogvideox_i2v", "cogvideox_i2v_1_5", "easyanimate_inpaint", V3),
         *exhaustive("wan_vace", "wan_flf", *NEED_CONTROL),
     ],

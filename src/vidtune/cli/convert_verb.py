@@ -79,7 +79,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         choices=["diffusers", "comfyui"],
         default="diffusers",
         help="comfyui writes the denoiser or the LoRA as one file with the model's original key names, for Wan and "
-        "for EasyAnimate V3's LoRAs (default: diffusers)",
+        "LTX-Video, and for LoRAs of HunyuanVideo and EasyAnimate V3 (default: diffusers)",
     )
     parser.add_argument(
         "--dtype",

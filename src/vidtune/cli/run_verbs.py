@@ -228,7 +228,8 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
         choices=["diffusers", "merged", "denoiser", "comfyui", "base"],
         help="diffusers writes a LoRA file, or a pipeline if the run has no LoRA; merged always writes a pipeline, "
         "which needs no other files; denoiser writes that pipeline's denoiser alone; "
-        "comfyui writes one file with the model's original key names, for Wan and for EasyAnimate V3's LoRAs; "
+        "comfyui writes one file with the model's original key names, for Wan and LTX-Video, and for LoRAs of "
+        "HunyuanVideo and EasyAnimate V3; "
         "base writes the pipeline that the run began from, with its model.components and model.loras and nothing "
         "trained (default: what training writes)",
     )

@@ -112,7 +112,7 @@ class NativeConfig:
     shift: float = setting(
         1.0,
         "The model's own timestep shift, which is the default of `objective.shift`. The presets use the shift of the "
-        "original samplers for Wan, and 1 for the other families.",
+        "original samplers for Wan and HunyuanVideo, and 1 for the other families.",
         example="3",
         range=ABOVE_ZERO,
         limit=1_000_000,
@@ -565,8 +565,8 @@ class ObjectiveConfig:
     distribution: str | None = setting(
         None,
         "The distribution from which timesteps (noise levels) are sampled. Null means the family's own, which is "
-        "`logit_normal` for SVD and EasyAnimate V3, and `uniform` for the others. A class path names a subclass of "
-        "`vidtune.NoiseSampler`.",
+        "`logit_normal` for SVD, EasyAnimate V3 and LTX-Video, and `uniform` for the others. A class path names a "
+        "subclass of `vidtune.NoiseSampler`.",
         example="logit_normal",
         choices=("uniform", "logit_normal"),
         or_class=True,
@@ -595,7 +595,7 @@ class ObjectiveConfig:
     shift: float = setting(
         "${model.native.shift}",
         "The timestep shift (flow shift) s, which maps a noise level u to s·u / (1 + (s−1)·u). A shift above 1 favours "
-        "high noise.",
+        "high noise. LTX-Video multiplies it by a factor that grows with the clip's size.",
         example="5",
         range=ABOVE_ZERO,
         limit=1_000_000,
@@ -705,7 +705,8 @@ class TrainConfig:
     condition_dropout: float | None = setting(
         None,
         "Caption dropout: the share of samples that train the unconditional branch of classifier-free guidance. For "
-        "SVD it drops the image. Null means the family's own share, which is 0.1 for the built-in ones.",
+        "SVD it drops the image. Null means the family's own share, which is 0 for HunyuanVideo and 0.1 for the "
+        "other built-in ones.",
         example="0.05",
         range=SHARE,
     )
@@ -1133,7 +1134,7 @@ class ValidationConfig:
     guidance: float | None = setting(
         None,
         "The classifier-free guidance scale of the sample videos. Null means the stock pipeline's default, and 1 turns "
-        "guidance off. For SVD it is the scale of the last frame.",
+        "guidance off. For SVD it is the scale of the last frame, and for HunyuanVideo the distilled scale.",
         example="5",
         range=Range("at least 1 (no guidance) and below 1000", lambda value: 1 <= value < 1000),
     )
