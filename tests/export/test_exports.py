@@ -22,6 +22,7 @@ def follow_the_card(folder, monkeypatch, base=None):
     """Runs the lines that the model card gives, in fp32, with the base's folder in place of its placeholder."""
     code = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
     code = code.replace(f"path/to/{base.name}", str(base)) if base else code
+    code = code.partition("\n\n")[0]  # What follows calls the pipeline on the user's own files.
     monkeypatch.chdir(folder)
     exec(re.sub(r"torch\.b?float16", "torch.float32", code), names := {})
     return names["pipe"]

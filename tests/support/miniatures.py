@@ -84,6 +84,9 @@ def save(name, folder, wide=False):
         else:
             parts[part] = kind(kind.config_class(**config)).eval()
     _tame(parts["vae"])
+    if wide and name == "wan_vace":
+        # The output layer stays frozen and follows a norm, so at its initial scale it could not reach the targets.
+        parts["transformer"].proj_out.weight.data *= 4
     if wide and name == V3:
         _silence_ungated_branches(parts["transformer"])
     pipeline = EasyAnimateV3Pipeline if name == V3 else getattr(diffusers, description["pipeline"])
