@@ -153,8 +153,8 @@ def test_diffusers_loads_the_lora_in_its_own_format_and_in_comfyuis(jobs, folder
 
 @pytest.mark.exhaustive
 def test_comfyui_gets_a_whole_model_but_no_lora_that_cannot_be_checked(jobs):
-    run = jobs.train("ltx_t2v", *LORA, "select.patterns=[proj_in]", "run.export=false")
-    with pytest.raises(vidtune.UserError, match=r"cannot hold proj_in.*--format merged"):
-        jobs.export(run, "comfyui")
+    config = jobs.config("ltx_t2v", *LORA, "select.patterns=[proj_in]", "checkpoint.keep_lora=comfyui")
+    with pytest.raises(vidtune.UserError, match=r"cannot hold proj_in.*--format merged"), start_run(config):
+        ready_job(config)
     names = load_file(jobs.export(jobs.train("ltx_t2v"), "comfyui") / "comfyui_model.safetensors").keys()
     assert {"patchify_proj.weight", "adaln_single.linear.bias", "transformer_blocks.0.attn1.q_norm.weight"} < names

@@ -179,8 +179,13 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
     if name == "comfyui" and trained.lora and trained.lora.dora:
         raise UserError("--format comfyui cannot hold DoRA's magnitudes. Use --format diffusers or --format merged.")
 
+    if name == "comfyui" and lora_only:
+        comfyui = ComfyLoraFormat(adapter, trained)
+        for share in comfyui.per_denoiser():
+            _try_original_names(share.adapter, share.trained)
+        return comfyui
     if name == "comfyui":
-        return ComfyLoraFormat(adapter, trained) if lora_only else ComfyModelFormat(adapter, trained)
+        return ComfyModelFormat(adapter, trained)
     if name == "denoiser":
         return DenoiserFormat(adapter, trained)
     if not lora_only or name == "merged":
@@ -194,6 +199,16 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
                 "Use --format merged."
             )
     return export
+
+
+def _try_original_names(adapter: Adapter, trained: Selection) -> None:
+    """Translate a blank LoRA of the trained layers, so that a family that refuses one of them does so at once."""
+    assert trained.lora
+    model, blank = adapter.parts.empty(adapter.denoiser), {}
+    for target in trained.lora.targets:
+        outputs, inputs = model.get_parameter(f"{target}.weight").shape
+        blank |= {f"{target}.lora_A.weight": torch.zeros(1, inputs), f"{target}.lora_B.weight": torch.zeros(outputs, 1)}
+    adapter.original_lora(blank)
 
 
 class PipelineFormat(ExportFormat):
