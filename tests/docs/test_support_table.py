@@ -25,7 +25,7 @@ FAMILIES = {
 SELECTIONS = {
     "full": ["select=full"],
     "temporal": ["select=temporal"],
-    "regex": ["select=regex", r"select.patterns=['attn1\.to_v','\.net\.2']"],
+    "regex": ["select=regex", r"select.patterns=['attn1?\.to_v','\.net\.2']"],
     "lora": ["select=lora", "select.rank=4"],
     "lora with DoRA": ["select=lora", "select.rank=4", "select.dora=true"],
 }

@@ -131,7 +131,7 @@ def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, w
         for manner in ("device", "tiled")
     )
     expected, found = (encoder.encode_clip("video", Clip(picture, 8))["mean"] for encoder in (whole, tiled))
-    errors = [(found.roll(shift, -1) - expected)[..., width // 16 :].norm() for shift in (0, -8, 8)]
+    errors = [(found.roll(shift, -1) - expected)[..., expected.shape[-1] // 2 :].norm() for shift in (0, -8, 8)]
     assert 0 < errors[0] < 0.5 * min(errors[1:])
     assert whole.identity("video", str) != tiled.identity("video", str)
 
