@@ -122,5 +122,7 @@ def test_the_cards_code_makes_a_video_from_every_format(jobs, folder_of, monkeyp
         monkeypatch.chdir(folder)
         exec(code, names := {})
         assert np.stack(names["frames"]).shape == (9, 32, 32, 3)
+        loading = code.partition("\n\n")[0]
+        exec(loading.replace("torch.bfloat16", "torch.float32"), names := {})
         assert relative_error(predict_fixed_input(names["pipe"].transformer, job.adapter, CPU), live) < 1e-5, kind
     assert json.loads((folder / "model_index.json").read_text())["_class_name"] == true_name
