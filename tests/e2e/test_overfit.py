@@ -47,7 +47,7 @@ def recovery_error(jobs, miniature, *overrides):
     control_file = clip.parent / "control" / clip.name
     if miniature in NEED_CONTROL:
         write_clip(control_file, None, frames, (side, side), seed=1)
-        overrides = ("train.steps=300", *overrides)
+        overrides = ("train.steps=400", *overrides)
     settings = [f"data.path={clip.parent}", f"run.dir={jobs.folder / 'run'}", *RECIPE, *(UNET_RECIPE if svd else ())]
     if miniature == "wan_vace":
         # With a reference image the model has one more latent frame to learn. test_control_is_learned.py has controls.
