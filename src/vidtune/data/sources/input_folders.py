@@ -45,11 +45,11 @@ class Tree:
         ancestors = {ancestor for clip in clips for ancestor in self.ancestors(clip)}
         return {folder.name for ancestor in ancestors for folder in self.subfolders(ancestor)}
 
-    def endings_beside(self, clip: Path) -> set[str]:
-        """Return what follows a clip's name in the names of the files beside it, such as "mask" for kite_mask.png."""
-        stem = _names_of(clip)[0]
-        endings = (other[len(stem) :] for other in self.media(clip.parent) if other.startswith(stem))
-        return {ending[1:] for ending in endings if _SEPARATOR.match(ending)}
+    def endings_beside(self, clips: Sequence[Path]) -> set[str]:
+        """Return what follows these clips' names in the names of the files beside them, as "mask" in kite_mask.png."""
+        stems = set(map(_stem, clips))
+        others = (other for folder in {clip.parent for clip in clips} for other in self.media(folder))
+        return {word for other in others for word, rest in _ends_of(other) if rest in stems}
 
     def _namesakes(self, folder: Path, below: tuple[str, ...]) -> Counter[str]:
         """Count the clips of each name at the path `below` in all of a folder's subfolders."""
@@ -78,21 +78,20 @@ class InputFolders:
         self._tree = tree
         self._kind = kind
         self._folder = place if isinstance(place, Path) else None
-        self._is_label = (lambda _: False) if isinstance(place, Path) else functools.lru_cache(4096)(place)
+        self._is_label: Callable[[str], bool] = lambda _: False
+        if not isinstance(place, Path):
+            self._is_label = functools.lru_cache(4096)(place)
         self._looks_beside = beside and self._folder is None
         self._taken = taken
         self.looks_above = True
         self._labeled_in = functools.cache(self._find_labeled)
+        self._is_within = functools.lru_cache(_FOLDERS_KEPT)(self._is_within_own_folder)
         self._beside = functools.lru_cache(_FOLDERS_KEPT)(self._index_beside)
         self._renamed = functools.lru_cache(_FOLDERS_KEPT)(self._index_renamed)
 
     def holds(self, path: Path) -> bool:
         """Return whether a file or a folder of frames of the dataset belongs to this input."""
-        root = self._tree.root
-        if self._folder:
-            return path.is_relative_to(self._folder) and not root.is_relative_to(self._folder)
-        parts = path.relative_to(self._tree.top(path)).parts
-        if any(map(self._is_label, parts if path.suffix.lower() not in MEDIA_SUFFIXES else parts[:-1])):
+        if self._is_within(path.parent) or (path.suffix.lower() not in MEDIA_SUFFIXES and self._is_within(path)):
             return True
         return self._looks_beside and path in self._beside(path.parent)[1]
 
@@ -122,6 +121,12 @@ class InputFolders:
             if not below and self._is_the_only_clip(clip) and _has_only_images(self._tree.media(folder)):
                 return [folder]  # kite/masks/0001.png, beside kite/video.mp4.
         return []
+
+    def _is_within_own_folder(self, folder: Path) -> bool:
+        root = self._tree.root
+        if self._folder:
+            return folder.is_relative_to(self._folder) and not root.is_relative_to(self._folder)
+        return folder.is_relative_to(root) and any(map(self._is_label, folder.relative_to(root).parts))
 
     def _folders_for(self, clip: Path) -> Iterator[tuple[Path, Path]]:
         """Yield each folder that may have a clip's input, after the folder whose tree of clips it mirrors."""
@@ -171,11 +176,12 @@ class InputFolders:
         A file that is called only mask.png, say, belongs to every clip there, and is under the name "".
         """
         media = self._tree.media(folder)
-        clips = (files for stem, files in media.items() if not resembles(stem))
+        marked = {stem: forms for stem in media if self._is_marked(forms := self._without_number(stem))}
+        clips = (files for stem, files in media.items() if not resembles(stem)) if marked else ()
         owners = {name: files[0] for files in clips for name in _names_of(files[0])}
         index: _ByName = defaultdict(list)
-        for stem, files in media.items():
-            forms = self._without_number(stem)
+        for stem, forms in marked.items():
+            files = media[stem]
             names = [rest for form in forms for word, rest in _ends_of(form) if rest in owners and self._is_label(word)]
             if names and not has_own_caption(files[0], owners[names[0]]):
                 index[names[0]] += files
@@ -186,6 +192,9 @@ class InputFolders:
     def _without_number(self, stem: str) -> list[str]:
         """Return a file's stem, and what is left of it without the number that tells several images apart."""
         return [*dict.fromkeys((stem, _NUMBER_AT_END.sub("", stem)))] if self._kind == "images" else [stem]
+
+    def _is_marked(self, stems: list[str]) -> bool:
+        return any(self._is_label(word) for stem in stems for word, _ in [(stem, ""), *_ends_of(stem)])
 
     def _is_marker(self, word: str) -> bool:
         return word in _CLIP_WORDS or self._is_label(word) or resembles(word) is not None
@@ -206,7 +215,7 @@ def _media(folder: Path) -> _ByName:
     """Return a folder's videos, images and subfolders by their stems."""
     media: _ByName = defaultdict(list)
     for entry in _scan(folder):
-        if (path := Path(entry)).suffix.lower() in MEDIA_SUFFIXES or entry.is_dir():
+        if (path := folder / entry.name).suffix.lower() in MEDIA_SUFFIXES or entry.is_dir():
             media[_stem(path)].append(path)
     return {stem: sorted(files) for stem, files in media.items()}
 

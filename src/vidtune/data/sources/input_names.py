@@ -8,7 +8,7 @@ from vidtune.config.text_values import shell_override
 from vidtune.data.sources.tables import normalize_column
 
 # What other trainers call the built-in inputs, without the words in `_PADDING`.
-_OTHER_NAMES = {
+_OTHER_NAMES: dict[str, tuple[str, ...]] = {
     "control": ("ctrl", "cond", "condition", "conditioning", "vace", "src_video"),
     "mask": ("vace_mask", "src_mask", "inpaint_mask", "inpainting_mask"),
     "reference": ("ref", "vace_reference", "vace_ref", "src_ref"),
@@ -30,6 +30,8 @@ def is_called(label: str, name: str) -> bool:
 
 def input_called(label: str, takes: Collection[str]) -> str | None:
     """Return the one of `takes` that a column or a folder of this name supplies. An input's own name comes first."""
+    if not _first_words(tuple(takes)).search(label):
+        return None
     for matches in (lambda name: _words(label) == _words(name), lambda name: is_called(label, name)):
         if name := next(filter(matches, takes), None):
             return name
@@ -39,6 +41,8 @@ def input_called(label: str, takes: Collection[str]) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def resembles(label: str) -> str | None:
     """Return the built-in input that a column or a folder of this name could be used as, whichever model trains."""
+    if not _first_words((*_OTHER_NAMES, *_KINDS_OF_CONTROL, *_KINDS_OF_MASK)).search(label):
+        return None
     for name, kinds in (("control", _KINDS_OF_CONTROL), ("mask", _KINDS_OF_MASK)):
         if any(_is_padded(re.sub(r"(?i)[-_ ]maps?$", "", label), kind) for kind in kinds):
             return name
@@ -57,6 +61,13 @@ def advice_on(name: str, label: str, takes: Collection[str], hints: Mapping[str,
     elif name not in takes and name not in hints:
         advice += " docs/inputs.md lists the models that do."
     return advice
+
+
+@functools.cache
+def _first_words(names: tuple[str, ...]) -> re.Pattern[str]:
+    """Return a pattern that any name of these inputs has. It quickly rules out nearly every file of a large dataset."""
+    words = {word for name in names for other in (name, *_OTHER_NAMES.get(name, ())) for word in _words(other)[:1]}
+    return re.compile("|".join(map(re.escape, sorted(words))), re.IGNORECASE)
 
 
 def _is_padded(label: str, name: str) -> bool:

@@ -139,8 +139,9 @@ class _Finder:
         """Return whether a column or a folder holds an input by its name. Once `data.inputs` names it, it does not."""
         if self._takes[name].kind == "images":
             label = re.sub(r"[-_ ]?\d+$", "", label)
-        is_given = any(_is_same(given, label) for given in self._given.values())
-        return not is_given and input_called(label, self._takes) == name
+        if input_called(label, self._takes) != name:
+            return False
+        return not any(_is_same(given, label) for given in self._given.values())
 
     def _folders_to_search(self) -> Iterator[tuple[str, InputFolders]]:
         paths = {name: self._as_path(label) for name, label in self._given.items() if re.search(r"[/\\]", label)}
@@ -229,7 +230,7 @@ class _Finder:
         used |= table.sampled_files(table.unused)  # A column that names them is used, or gets a notice of its own.
         used.update(clips)
         # A manifest's clips may lie among millions of files, which are not gone through.
-        endings = () if self._in_manifest else itertools.chain(*map(self._tree.endings_beside, clips))
+        endings = () if self._in_manifest else self._tree.endings_beside(clips)
         labels = dict.fromkeys(endings, "ending") | dict.fromkeys(self._tree.folders_around(clips), "folder")
         spare = {}
         for label in sorted(filter(resembles, labels)):
