@@ -145,6 +145,6 @@ def test_a_misaligned_or_missing_member_skips_its_clip_and_an_unused_one_is_name
     text_to_video.describe()
     assert len(list(text_to_video.sources.all[0].probe_all())) == 3
     said = " ".join(capsys.readouterr().out.split())
-    assert "KEY.control.* are not used" in said and "loss_mask in 3 of the first 3" in said
+    assert "KEY.control.* are not used" in said and "loss_mask for 3 of the 3 clips" in said
     with pytest.raises(vidtune.UserError, match=r"Expected 0001\.pose\.mp4 beside"):
         dataset(jobs, *pack(folder), "data.inputs.control=pose", miniature="cogvideox_control").describe()

@@ -5,11 +5,11 @@ part of that before the file type, without the number that several images have, 
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vidtune.config.schema import DataConfig
+from vidtune.data.clip_warnings import count_inputs
 from vidtune.data.items import ProbeResult
 from vidtune.data.sources.input_names import advice_on, input_called, resembles
 from vidtune.data.sources.tables import normalize_column
@@ -71,19 +71,19 @@ def sort_members(members: Iterable[str], config: DataConfig, takes: Mapping[str,
 def describe_members(layout: str, clips: Sequence[ProbeResult], config: DataConfig, takes: Mapping[str, Input]) -> None:
     """Print which inputs the first `clips` of a stream have, and refuse the stream if none has one that it needs."""
     listed = [clip for clip in clips if not clip.entry.problem]
-    counts = Counter(name for clip in listed for name in (clip.item.inputs if clip.item else clip.entry.inputs))
+    # A clip that is skipped has no item, and a clip of an encoded shard has no files.
+    found = {name for clip in listed for name in (clip.item.inputs if clip.item else clip.entry.inputs)}
     for name, declared in takes.items():
         label = config.inputs.get(name)
-        if counts[name] or not listed or not (declared.required or label):
+        if name in found or not listed or not (declared.required or label):
             continue
         member = f"0001.{label or name}.{'mp4' if declared.kind == 'video' else 'png'}"
         lack = f"of the first clips in {printable(layout)} has a {name}. Expected {member} beside 0001.mp4."
         if declared.required:
             raise UserError(f"None {lack}\nThis model needs it. Name another member with data.inputs.{name}=NAME.")
         console.warn(f"none {lack}")
-    if counts:
-        found = ", ".join(f"{name} in {count}" for name, count in counts.items())
-        console.say(f"Inputs: {found} of the first {len(listed)} clips")
+    if line := count_inputs(clips):
+        console.say(line)
 
 
 def unused_notice(label: str, takes: Mapping[str, Input], hints: Mapping[str, str]) -> str:
