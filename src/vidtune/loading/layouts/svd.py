@@ -80,7 +80,7 @@ def _single_file_vae_source(vae: Any, name: str) -> Source:
     Only `first_stage_model` has the temporal decoder, and only the conditioner's has a `quant_conv`. The encoder must
     come from the same autoencoder as the `quant_conv` that follows it.
     """
-    key, extract = _autoencoder_source(vae, name)
+    key, extract, _ = _autoencoder_source(vae, name)
     return Source(("first_stage_model." if name.startswith("decoder.") else _CONDITIONER) + key, extract)
 
 
