@@ -14,13 +14,15 @@ import miniatures
 import vidtune
 from harness import exhaustive, write_clip
 from miniatures import NEED_CONTROL
+from vidtune.distributed.context import DistContext
 from vidtune.evaluation.adapter_check import sample_clip
 from vidtune.evaluation.pipeline import StopPipeline
 from vidtune.export.exporter import predict_fixed_input
 from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.encoders import LazyParts
-from vidtune.models.factory import adapter_around
+from vidtune.models.factory import adapter_around, open_adapter
+from vidtune.training.dataset import TrainingDataset
 from vidtune.utils.modules import CPU, relative_error
 
 
@@ -63,6 +65,13 @@ def test_a_control_model_is_known_whatever_its_index_names(miniature, named, wro
 def test_a_relative_that_does_not_fit_is_refused(preset, miniature, changes, message):
     with pytest.raises(vidtune.UserError, match=message):
         adapter_for(preset, miniature, **changes)
+
+
+@pytest.mark.parametrize("family", ["cogvideox", "easyanimate"])
+def test_a_dataset_with_controls_is_told_which_preset_takes_them(jobs, capsys, family):
+    config = jobs.config(f"{family}_t2v", f"data.path={jobs.controlled()}")
+    TrainingDataset.open(config, open_adapter(config.model), DistContext.initialize()).describe()
+    assert f"model={miniatures.preset(f'{family}_control')}." in "".join(capsys.readouterr())
 
 
 def test_the_repaired_pipeline_runs_with_its_defaults_and_decodes_as_the_one_for_text_does(folder_of):

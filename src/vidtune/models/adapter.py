@@ -127,7 +127,7 @@ class Adapter(ABC):
         optional_image: Whether the pipeline can do without the `image` that `sampling_inputs` gives it. A video is then
             sampled from its prompt alone if the user gives no first frame.
         metadata_keys: The keys of `clip.metadata` that `encode_condition` reads. It is given no others.
-        input_hints: For an input that the model takes only with some option, a sentence that tells the user so.
+        input_hints: For an input that only some option or a related preset takes, a sentence that tells the user so.
         inputs: What the model is given beside the clip, such as `control`, `mask`, `reference` or `last_frame`. Users
             supply each under its name, and `encode_condition` and `pipeline_inputs` find it in `clip.inputs`.
         replaced_options: The `model.options` that have no effect on a clip with a certain input, each with that input's

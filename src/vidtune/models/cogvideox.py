@@ -1,5 +1,6 @@
 """The adapter for CogVideoX 1.0 and 1.5: text-to-video and image-to-video."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class CogVideoX(Adapter):
     blocks = ("CogVideoXBlock",)
     random_condition = True  # The first frame's latent is a sample of the VAE's posterior.
     denoiser_options = ("image_scale",)
+    input_hints: Mapping[str, str] = {"control": "To follow a control video, use model=cogvideox5b_fun_control."}
 
     def __init__(self, parts: Parts, image_scale: float | None = None) -> None:
         super().__init__(parts)

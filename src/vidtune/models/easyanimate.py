@@ -1,7 +1,7 @@
 """The adapter for EasyAnimate V5.1: text-to-video and inpainting."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class EasyAnimate(Adapter):
     pipelines = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
     blocks = ("EasyAnimateTransformerBlock",)
     random_condition = True  # The mask is random.
+    input_hints: Mapping[str, str] = {"control": "To follow a control video, use model=easyanimate12b_control."}
 
     def __init__(self, parts: Parts, masks: dict[str, float] | None = None) -> None:
         super().__init__(parts)
