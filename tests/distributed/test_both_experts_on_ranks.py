@@ -16,8 +16,9 @@ RELEASING = tuple(
     f"strategy.deepspeed.zero_optimization.stage3_{key}=0"
     for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
 )
-USUAL = [("strategy=ddp", "memory.offload_idle_expert=true"), ("strategy=fsdp",)]
+USUAL = [("strategy=ddp", "memory.offload_idle_expert=true")]
 FURTHER = [
+    ("strategy=fsdp",),
     ("strategy=zero2",),
     ("strategy=zero3", *RELEASING),
     ("strategy=fsdp_offload",),
@@ -42,7 +43,7 @@ def test_two_ranks_train_the_weights_that_one_does(jobs, cases):
 def test_sharded_runs_resume_exactly_in_the_middle_of_a_turn(jobs):
     configs, stops = [], []
     for case in (("strategy=fsdp", "select=full"), ("strategy=zero3", "precision=fp16", *RELEASING)):
-        settings = (*COMMON, *case, "train.steps=5", "train.switch_expert_every=2", "run.rehearse=true")
+        settings = (*COMMON, *case, "train.batch_size=2", "train.switch_expert_every=2")
         reference, interrupted = jobs.config(*settings), jobs.config(*settings)
         configs += [reference, interrupted, interrupted]
         stops += [None, 3, None]

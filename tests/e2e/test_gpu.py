@@ -162,3 +162,11 @@ def test_a_step_never_waits_for_the_device(jobs, miniature):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert step.metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("setting", ["precision=bf16", "precision=fp8", "precision=nf4", "memory.stream_frozen=true"])
+def test_offloading_the_idle_expert_gives_the_same_weights(jobs, setting):
+    common = ("wan_t2v_two_experts", "model.options.expert=both", "select=lora", "objective.shift=7", "train.steps=6")
+    common += ("speed.attention=math", "run.rehearse=true", setting, jobs.held_out())
+    resident, offloaded = (jobs.train(*common, f"memory.offload_idle_expert={on}") for on in ("false", "true"))
+    torch.testing.assert_close(trained_weights(offloaded), trained_weights(resident))

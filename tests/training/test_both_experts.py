@@ -69,9 +69,10 @@ def test_an_expert_that_would_not_train_is_refused_or_warned_of(jobs, capsys):
         (("train.switch_expert_every=5",), "only with Wan 2.2 and model.options.expert=both"),
         ((*BOTH, OFFLOAD, "strategy=fsdp"), "needs strategy=ddp"),
         ((*BOTH, OFFLOAD, "select=full"), "moves only frozen weights"),
+        ((*BOTH, "strategy=zero3_offload", "strategy.nvme_path=swap"), "would write to the same files"),
     ],
 )
-def test_settings_that_would_have_no_effect_are_refused(jobs, overrides, message):
+def test_settings_that_cannot_work_are_refused(jobs, overrides, message):
     with pytest.raises(UserError, match=message):
         jobs.train(WAN22, *overrides)
 
@@ -177,7 +178,7 @@ def test_offloading_frees_the_idle_expert_and_changes_no_result(jobs, setting):
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param((OFFLOAD, "run.rehearse=true"), marks=pytest.mark.slow),
+        pytest.param((OFFLOAD,), marks=pytest.mark.slow),
         *exhaustive(
             ("optim.name=prodigy", "optim.lr=1"),
             ("optim.name=schedule_free",),

@@ -302,13 +302,16 @@ def _nearest(pattern: str, names: Iterable[str]) -> str:
 def describe_selection(config: Config, model: nn.Module, selection: Selection) -> dict[str, int]:
     """Print a table of what trains, and return the counts `trainable_parameters` and `denoiser_parameters`.
 
-    `model` is the denoiser before any LoRA is added, and may be on the meta device.
+    `model` is the denoiser before any LoRA is added, and may be on the meta device. If it is a `ModuleDict` of experts,
+    each row counts them together.
     """
     parameters = dict(model.named_parameters())
-    sizes = _count_trainable(parameters, selection, config.optim.lr)
+    of_experts = isinstance(model, nn.ModuleDict)
+    sizes = _count_trainable(parameters, selection, config.optim.lr, of_experts)
     trainable = sizes.total()
     total = sum(parameter.numel() for parameter in parameters.values())
-    console.say(f"Training: {trainable:,} parameters, {trainable / total:.1%} of the denoiser's {total:,}")
+    owner = "experts'" if of_experts else "denoiser's"
+    console.say(f"Training: {trainable:,} parameters, {trainable / total:.1%} of the {owner} {total:,}")
 
     ranked = sizes.most_common()
     rows = [(modules, method, f"{size:,}", f"{lr:g}") for (modules, method, lr), size in ranked[:_TABLE_ROWS]]
@@ -322,12 +325,16 @@ def describe_selection(config: Config, model: nn.Module, selection: Selection) -
 
 
 def _count_trainable(
-    parameters: Mapping[str, nn.Parameter], selection: Selection, default_lr: float
+    parameters: Mapping[str, nn.Parameter], selection: Selection, default_lr: float, of_experts: bool
 ) -> Counter[tuple[str, str, float]]:
     """Count the trainable parameters in each row of the table, which is keyed by (modules, method, learning rate)."""
+
+    def label(name: str) -> str:
+        return _row_label(name.partition(".")[2] if of_experts else name)
+
     sizes: Counter[tuple[str, str, float]] = Counter()
     for name in selection.parameters:
-        sizes[_row_label(name), "full", selection.learning_rate(name) or default_lr] += parameters[name].numel()
+        sizes[label(name), "full", selection.learning_rate(name) or default_lr] += parameters[name].numel()
     lora = selection.lora
     if lora is not None:
         for name in lora.targets:
@@ -337,7 +344,7 @@ def _count_trainable(
             size = rank * (out_features + in_features)
             if lora.dora:
                 size += out_features
-            sizes[_row_label(name), method, selection.learning_rate(name) or default_lr] += size
+            sizes[label(name), method, selection.learning_rate(name) or default_lr] += size
     return sizes
 
 

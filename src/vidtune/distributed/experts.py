@@ -21,6 +21,7 @@ from vidtune.distributed.backends import backend_class, create_backend
 from vidtune.distributed.base import Backend, LossScale, Metrics, Result
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.memory_layout import MemoryLayout, PlannedJob
+from vidtune.errors import UserError
 from vidtune.memory.idle_experts import IdleExperts
 from vidtune.models.adapter import Adapter
 from vidtune.types import Tensors
@@ -30,8 +31,17 @@ def create_training_backend(config: Config, dist: DistContext, precision: Precis
     """Like `create_backend`, but return an `ExpertsBackend` if the adapter trains several experts."""
     if not adapter.experts():
         return create_backend(config, dist, precision)
+    _require_supported(config)
     backends = {own.denoiser: create_backend(config, dist, precision) for own in trained_adapters(adapter)}
     return ExpertsBackend(config, dist, precision, backends)
+
+
+def _require_supported(config: Config) -> None:
+    if config.strategy.nvme_path:
+        raise UserError(
+            "strategy.nvme_path cannot hold several experts, whose DeepSpeed engines would write to the same files. "
+            "Remove it, or train each expert in a run of its own."
+        )
 
 
 class ExpertsBackend(Backend):
@@ -49,7 +59,9 @@ class ExpertsBackend(Backend):
         active: The component that the next step trains.
     """
 
-    def __init__(self, config: Config, dist: DistContext, precision: Precision, backends: Mapping[str, Backend]):
+    def __init__(
+        self, config: Config, dist: DistContext, precision: Precision, backends: Mapping[str, Backend]
+    ) -> None:
         super().__init__(config, dist, precision)
         self._backends = backends
         self._models: dict[str, nn.Module] = {}
@@ -61,6 +73,7 @@ class ExpertsBackend(Backend):
     @classmethod
     def memory_layout(cls, job: PlannedJob) -> MemoryLayout:
         """Add the idle experts' state to the layout of the one that trains. `job.sizes` are those of one expert."""
+        _require_supported(job.config)
         layout = backend_class(job.config).memory_layout(job)
         idle = job.experts - 1
         frozen_on_device = 0

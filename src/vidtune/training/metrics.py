@@ -174,7 +174,7 @@ class MetricsLogger:
 
     def _status(self, line: Line) -> str:
         """Return what the progress bar shows after a step."""
-        parts = [f"{expert or 'loss'} {fmean(losses):.4f}" for expert, losses in self._latest_losses.items()]
+        parts = sorted(f"{expert or 'loss'} {fmean(losses):.4f}" for expert, losses in self._latest_losses.items())
         if "epoch" in line:
             total = self._config.train.epochs
             parts.append(f"epoch {line['epoch']}/{math.ceil(total)}" if total else f"epoch {line['epoch']}")
