@@ -44,6 +44,7 @@ class ContextParallel:
             raise UserError(f"{setting} is more than the model's {plan.heads} attention heads. Lower it.")
         self.plan = plan
         self._branch = adapter.branch
+        self._branch_streams = adapter.branch_streams
         self._world_size = dist.world_size
         self._cp_size = dist.cp_size
         self._cp_rank = dist.rank % dist.cp_size
@@ -68,7 +69,7 @@ class ContextParallel:
         main = [name for name in blocks if name not in branch]
         to_split = {main[0]: self.plan.streams}
         if branch:
-            to_split[branch[0]] = (*self.plan.streams, *self.plan.branch_streams)
+            to_split[branch[0]] = (*self.plan.streams, *self._branch_streams)
         for block_name, block in blocks.items():
             signature = inspect.signature(type(block).forward)
             streams, is_last = to_split.get(block_name, ()), block_name == main[-1]

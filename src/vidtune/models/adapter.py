@@ -65,14 +65,12 @@ class TokenPlan(NamedTuple):
         attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
             to each other. Their input may fold a further axis, such as frames, out of the batch and into the tokens. It
             may also match a GroupNorm of [B, channels, tokens], which then takes its statistics from all ranks' tokens.
-        branch_streams: The names of the further arguments that hold video tokens in the blocks of `Adapter.branch`.
     """
 
     heads: int
     streams: tuple[str, ...]
     tables: Mapping[str, int]
     attention: str = r"\.attn1$"
-    branch_streams: tuple[str, ...] = ()
 
 
 ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
@@ -109,6 +107,7 @@ class Adapter(ABC):
             sharding, compilation, block swap and quantization.
         branch: The name of a second list of `blocks`, such as a control branch, that runs first and whose outputs are
             added to those of the main blocks. None means that all blocks run one after the other.
+        branch_streams: The arguments of the branch's blocks that hold video tokens, besides the `TokenPlan`'s streams.
         masked_attention: Whether self-attention is always given a mask, which rules out some attention kernels.
         groups: The sets of parameters that `select.group` can name. `select=temporal` trains the one named `temporal`.
         lora_targets: A regular expression for the names of the linear layers that get a LoRA by default.
@@ -154,6 +153,7 @@ class Adapter(ABC):
     blocks: tuple[str, ...]
     masked_attention = False
     branch: str | None = None
+    branch_streams: tuple[str, ...] = ()
     groups: Mapping[str, Group] = {"temporal": SELF_ATTENTION}
     lora_targets = ATTENTION_PROJECTIONS
 

@@ -43,6 +43,7 @@ class WanVACE(Wan):
     pipelines = ("WanVACEPipeline",)
     blocks = ("WanTransformerBlock", "WanVACETransformerBlock")
     branch = "vace_blocks"
+    branch_streams = ("control_hidden_states",)
     lora_targets = r"\.(to_q|to_k|to_v|to_out\.0|ffn\.net\.0\.proj|ffn\.net\.2)$"
     condition_parts = ("vae",)
     groups = _GROUPS
@@ -139,12 +140,7 @@ class WanVACE(Wan):
         """Split the branch's tokens like the video's, so that each rank adds its own part of every hint."""
         if self.config.num_layers - 1 in self.config.vace_layers:
             return None  # The last block gathers the tokens, before its hint is added. No released model has one there.
-        return TokenPlan(
-            self.config.num_attention_heads,
-            streams=("hidden_states",),
-            tables={"rotary_emb": 1},
-            branch_streams=("control_hidden_states",),
-        )
+        return super().token_plan()
 
     def pipeline_class(self) -> Any:
         """Use VACE's own pipeline."""
