@@ -154,7 +154,7 @@ def test_each_experts_held_out_loss_is_what_a_run_of_its_own_measures_with_those
     ("miniature", "settings", "kinds"),
     [
         (T2V, (*LORA, OFFLOAD), ["diffusers", "comfyui", "merged", "denoiser"]),
-        (I2V, (*LORA, "select.dora=true"), ["diffusers", "merged"]),
+        (I2V, (*LORA, "select.dora=true", "memory.stream_frozen=true", OFFLOAD), ["diffusers", "merged"]),
         (I2V, (*TEMPORAL, OFFLOAD, "run.rehearse=true"), ["diffusers", "comfyui"]),
     ],
 )
@@ -212,6 +212,17 @@ def test_a_fault_in_the_second_file_is_caught(trained, jobs, monkeypatch):
     monkeypatch.setattr(formats, "write_lora", forgetting_alpha)
     with pytest.raises(vidtune.UserError, match="differs from the trained model"):
         jobs.export(trained[0], "diffusers")
+
+
+@pytest.mark.exhaustive
+def test_an_override_cannot_change_how_many_experts_a_run_trained(trained, jobs):
+    with pytest.raises(vidtune.UserError, match="from a run of both experts"):
+        export.run(
+            jobs.config(T2V, "model.options.expert=low_noise"), str(trained[0].dir), None, str(jobs.folder / "a")
+        )
+    one = jobs.train(T2V, "select=lora", "train.steps=1", "run.export=false")
+    with pytest.raises(vidtune.UserError, match="from a run of one expert"):
+        export.run(jobs.config(T2V, BOTH), str(one.dir), None, str(jobs.folder / "b"))
 
 
 @pytest.mark.exhaustive

@@ -12,11 +12,11 @@ from vidtune.data.datasets import Datasets
 from vidtune.data.fingerprint import fingerprint_names
 from vidtune.denoiser.added_layers import is_added
 from vidtune.denoiser.build import trainable_parameters
-from vidtune.denoiser.experts import join_tensors, trained_adapters
+from vidtune.denoiser.experts import base_weights, split_name
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.loading.loras.merged import MergedLoraParts
-from vidtune.loading.parts import Parts, Weights
+from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter
 from vidtune.models.factory import open_adapter
 from vidtune.runs.claim import reopen_run
@@ -49,6 +49,8 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
 
     It compares a few weights, since a path proves nothing: folders get moved and overwritten.
     """
+    if checkpoint:
+        _require_same_experts(adapter, checkpoint)
     parts = adapter.parts
     loras = parts.fingerprints if isinstance(parts, MergedLoraParts) else {}
     if checkpoint and loras != checkpoint.base.loras:
@@ -56,7 +58,7 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
             f"model.loras does not give the LoRAs that {checkpoint.folder} was trained over.\n"
             "Give the same files, in the same order and at the same strengths, or use a new run.dir."
         )
-    weights = _base_weights(adapter)
+    weights = base_weights(adapter)
     every = sorted(weights)
     names = checkpoint.base.probe if checkpoint else every[:: math.ceil(len(every) / _TENSORS_PROBED)]
     probe = {name: weights[name].flatten()[:4].float().tolist() for name in names if name in every}
@@ -71,12 +73,15 @@ def identify_base(adapter: Adapter, checkpoint: Checkpoint | None) -> BaseModel:
     return BaseModel(parts.origin, parts.commit, probe, loras)
 
 
-def _base_weights(adapter: Adapter) -> Weights:
-    """Return the pretrained weights of all that trains, under the names that checkpoints use."""
-    parts = adapter.parts
-    components = [own.denoiser for own in trained_adapters(adapter)]
-    weights = {component: parts.weights(component, parts.empty(component)) for component in components}
-    return join_tensors(weights) if adapter.experts() else weights[adapter.denoiser]
+def _require_same_experts(adapter: Adapter, checkpoint: Checkpoint) -> None:
+    """Refuse an override that asks a run of one expert for both, or a run of both for one."""
+    had_both = all(split_name(name)[0] in adapter.denoisers() for name in checkpoint.base.probe)
+    if len(adapter.denoisers()) > 1 and had_both != bool(adapter.experts()):
+        raise UserError(
+            f"{checkpoint.folder} is from a run of {'both experts' if had_both else 'one expert'}, which "
+            "model.options.expert cannot change. Remove it.\nTo sample any choice of LoRAs, give their files in "
+            "model.loras, with a base model in place of the run."
+        )
 
 
 def _how_to_find_base(parts: Parts, base: BaseModel) -> str:

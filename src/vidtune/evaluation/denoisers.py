@@ -138,7 +138,7 @@ class DenoiserLoader:
             return [], False
         swapped = frozen_experts.frozen_denoisers(self._adapter)
         if memory.stream_frozen:
-            return swapped, False
+            return swapped, len(trained) > 1 and memory.offload_idle_expert and not self._has_no_work
         if not self._fits:
             return swapped + trained, False
         if len(trained) == 1 or (self._experts_fit and not memory.offload_idle_expert):
