@@ -42,7 +42,7 @@ def test_a_documented_command_composes(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("clips", "photos", "raw", "encoded", "data/webvid"):
         (tmp_path / folder).mkdir(parents=True)
-    for file in ("clips/metadata.csv", "metadata.csv", "dataset.toml"):
+    for file in ("clips/metadata.csv", "metadata.csv", "dataset.toml", "pose.mp4"):
         (tmp_path / file).touch()
     for file in re.findall(r"models/[\w./]+\.\w+", line):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)

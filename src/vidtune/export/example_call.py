@@ -56,6 +56,7 @@ def example_call(config: Config, adapter: Adapter) -> list[str]:
         if definition:
             lines += [*(line.format(fps=fps) for line in definition), ""]
     lines.append('pipe.to("cuda" if torch.cuda.is_available() else "cpu")')
+    lines.append("# Put your own prompt and files in place of these.")
     call = [f"    {name}={text}," for name, text in (arguments | expressions).items()]
     return [*lines, "frames = pipe(", *call, ").frames[0]"]
 
