@@ -34,6 +34,8 @@ PIECES = {
     "3": ["easyanimate7b_inp_full_1x80"],
     "4": ["easyanimate_v3_960_1x80"],
     "5": ["easyanimate_v3_960_1x24"],
+    "6": ["wan1_3b_character_1x16", "wan14b_character_1x16", "wan14b_character_1x24"],
+    "7": ["wan22_a14b_character_1x16", "wan22_a14b_character_1x24"],
 }
 
 

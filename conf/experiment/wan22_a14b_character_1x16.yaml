@@ -1,7 +1,8 @@
 # @package _global_
-# The job of wan22_a14b_character_1x24 on one 16 GiB GPU. The frozen weights are in 4 bits.
+# The job of wan22_a14b_character_1x24 on one 16 GiB GPU. The frozen weights are in 4 bits, and the clips
+# are shorter, because cards of this size are slower.
 defaults:
   - wan22_a14b_character_1x24
   - override /precision: nf4
+data: {frames: 9}
 hardware: {gpu_gib: 16}
-memory: {chunks: 4, optimizer: paged}

@@ -10,4 +10,4 @@ model:
 # model's own.
 objective: {shift: 5}
 train: {steps: 2000, switch_expert_every: 10}
-memory: {offload_idle_expert: true}
+memory: {offload_idle_expert: true, optimizer: paged}

@@ -239,7 +239,7 @@ def test_latex_prints_text_as_it_is():
 
 @pytest.mark.exhaustive
 def test_the_files_keep_text_as_text_and_are_the_same_each_time(tmp_path, capsys):
-    names = ['=HYPERLINK("a,b")', r"+loss=$\nonsense{$ 猫", "_@\r-1"]
+    names = ['=HYPERLINK("a,b")', r"@loss=$\nonsense{$ 猫", "_@\r-1"]
     for number, name in enumerate(names):
         run = write_run(tmp_path / "runs" / str(number), [loss + number for loss in CLIPS], lr=number + 1)
         SweepJob([name], "launch").write(add_samples(run, drifting(1), prompt=names[1]))

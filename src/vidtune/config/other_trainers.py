@@ -20,7 +20,9 @@ class Equivalent(NamedTuple):
 
 EQUIVALENTS = (
     # The model
-    Equivalent("model", "model_name model_type model_family model_version config_path", "For example: model=wan1_3b"),
+    Equivalent(
+        "model", "model_name model_type model_family model_version config_path task", "For example: model=wan1_3b"
+    ),
     Equivalent(
         "model.path",
         "pretrained_model_name_or_path model_name_or_path pretrained_model model_id model_paths base_model ckpt_path "
@@ -32,6 +34,7 @@ EQUIVALENTS = (
         "text_encoder_path text_encoder_id",
         "Name the component, as in model.components.transformer=FILE, or vae, text_encoder, image_encoder or unet.",
     ),
+    Equivalent("model.components", "vae", "Give its weights as model.components.vae=FILE. To tile it, set memory.vae."),
     Equivalent("model.loras", "preset_lora_path base_weights merge_adapters"),
     Equivalent(
         "model.options",
