@@ -101,6 +101,14 @@ def test_a_fresh_lora_has_nothing_to_learn_from_a_regularization_set(jobs, case)
     assert steps_of(run, "loss", "loss/prior", "grad_norm", "prior_clips") == [(0, 0, 0, 2)] * 4
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("setting", ["memory.stream_frozen=false", "memory.stream_frozen=true"])
+def test_the_targets_reach_the_host_before_they_are_sent_back(jobs, setting):
+    settings = (*mix(jobs, "prior:true,weight:1e9"), *BRIEF, "data.size=[256,256]", "precision=fp32", setting)
+    assert all(loss < 1e-6 for (loss,) in steps_of(jobs.train("wan_t2v", *settings), "loss"))
+
+
 @pytest.mark.exhaustive
 def test_the_logged_term_is_weighted_and_a_continued_lora_is_switched_off_too(jobs):
     first = jobs.train("wan_t2v", "select=lora", "validation.enabled=false", "optim.lr=3e-2")
@@ -201,8 +209,8 @@ def test_the_plan_counts_the_base_models_pass(jobs):
 
 @pytest.mark.exhaustive
 def test_the_toy_drifts_less_on_other_prompts(tmp_path):
-    outcomes = toy_drift.compare(seed=4, folder=tmp_path, learned=0.7)
-    assert all(0.6 < outcome.loss_ratio <= 0.7 for outcome in outcomes.values())
+    outcomes = toy_drift.compare(seed=4, folder=tmp_path, learned=0.5)
+    assert all(0.45 < outcome.loss_ratio <= 0.5 for outcome in outcomes.values())
     alone, mixed, preserved = (outcome.drift for outcome in outcomes.values())
     assert preserved < 0.5 * alone and preserved < mixed, outcomes
 
