@@ -147,20 +147,16 @@ def test_a_regularization_set_is_not_held_out_triggered_sampled_or_scored(jobs):
     [
         ("select=full", "second copy"),
         ("select=lora select.modules=[proj_out]", "Remove select.modules"),
+        ("select=lora model.adapter=own_code.Bottlenecks", "cannot be switched off"),
         ("select=lora data.mix=[{path:.,prior:true},{path:.}]", "begins with a regularization set"),
         ("select=lora data.mix=[{path:.},{path:.,prior:maybe}]", "true or false"),
         ("data.mix=[{path:.},{path:.,prior:false}] loss.prior_weight=2", "no effect"),
     ],
 )
-def test_what_cannot_work_is_refused(jobs, overrides, message):
-    with pytest.raises(vidtune.UserError, match=message):
-        jobs.config("wan_t2v", *mix(jobs), *overrides.split())
-
-
-def test_an_adapter_that_adds_layers_is_refused(jobs, monkeypatch):
+def test_what_cannot_work_is_refused(jobs, overrides, message, monkeypatch):
     monkeypatch.syspath_prepend(FAULTS)
-    with pytest.raises(vidtune.UserError, match="cannot be switched off"):
-        ready_job(jobs.config("wan_t2v", *mix(jobs), *BRIEF, "model.adapter=own_code.Bottlenecks"))
+    with pytest.raises(vidtune.UserError, match=message):
+        ready_job(jobs.config("wan_t2v", *mix(jobs), *overrides.split()))
 
 
 def test_a_resumed_run_can_reweight_a_regularization_set_but_not_make_it_data(jobs):

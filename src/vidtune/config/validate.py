@@ -71,7 +71,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
         _resolve_select(config.select, config.model.native.group)
     if "data" not in skip:
         resolve_data(config.data)
-    _check_prior_preservation(config)
+    _check_prior_weight(config)
     resolve_resources(config)
     resolve_optim(config)
     if config.run.dir is not None:
@@ -176,20 +176,10 @@ def _resolve_select(select: SelectConfig, native_group: str | None) -> None:
         select.alpha = select.alpha or float(select.rank)
 
 
-def _check_prior_preservation(config: Config) -> None:
-    select, weight = config.select, config.loss.prior_weight
-    if not any(prior_flags(config.data)):
-        if weight != LossConfig.prior_weight:
-            raise UserError(f"loss.prior_weight={weight:g} has no effect without an entry of data.mix with prior:true.")
-    elif select.mode != "lora" or select.modules:
-        setting, way_out = f"select={select.mode}", "Use select=lora"
-        if select.modules:
-            setting, way_out = "select.modules", "Remove select.modules"
-        raise UserError(
-            f"data.mix has prior:true, whose target is the model's prediction with the LoRA off. {setting} changes the "
-            f"base weights themselves, so that would need a second copy of them.\n{way_out}, or remove prior:true to "
-            "train on those clips as ordinary data."
-        )
+def _check_prior_weight(config: Config) -> None:
+    weight = config.loss.prior_weight
+    if weight != LossConfig.prior_weight and not any(prior_flags(config.data)):
+        raise UserError(f"loss.prior_weight={weight:g} has no effect without an entry of data.mix with prior:true.")
 
 
 def resolve_validation(validation: ValidationConfig, encoding: str | None = None) -> None:

@@ -22,12 +22,23 @@ from vidtune.types import IS_PRIOR
 
 
 def require_base_model(config: Config, adapter: Adapter) -> None:
-    """Refuse prior preservation for an adapter that adds layers, since only it knows how its hooks call them."""
-    if prior_share(config.data) and adds_layers(adapter):
-        raise UserError(
-            f"data.mix has prior:true, whose target is the base model's prediction, but {type(adapter).__name__} adds "
-            "trainable layers that cannot be switched off.\nRemove prior:true to train on those clips as ordinary data."
-        )
+    """Refuse prior preservation if switching the LoRA off would not bring back the base model."""
+    select = config.select
+    if not prior_share(config.data):
+        return
+    if select.mode != "lora":
+        cause, way_out = f"select={select.mode} changes the base weights", "Use select=lora"
+    elif select.modules:
+        cause, way_out = "select.modules changes base weights", "Remove select.modules"
+    elif adds_layers(adapter):
+        cause, way_out = f"{type(adapter).__name__} adds layers that cannot be switched off", "Use another adapter"
+    else:
+        return
+    raise UserError(
+        f"data.mix has prior:true, whose target is the model's prediction with the LoRA off. But {cause}, so that "
+        f"would need a second copy of the model.\n{way_out}, or remove prior:true to train on those clips as ordinary "
+        "data."
+    )
 
 
 def set_prior_targets(
