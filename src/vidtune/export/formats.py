@@ -191,9 +191,9 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
     if not lora_only or name == "merged":
         return PipelineFormat(adapter, trained)
     export = LoraFormat(adapter, trained)
-    for share in export.per_denoiser():
-        lora = share.trained.lora
-        if lora and lora.dora and (added := share.adapter.lora_loader_additions(lora.targets)):
+    for own in export.per_denoiser():
+        lora = own.trained.lora
+        if lora and lora.dora and (added := own.adapter.lora_loader_additions(lora.targets)):
             raise UserError(
                 f"diffusers cannot load this DoRA: it adds {min(added)} to it, and gives that layer no magnitudes. "
                 "Use --format merged."
@@ -204,7 +204,8 @@ def choose_format(name: str | None, adapter: Adapter, trained: Selection) -> Exp
 def _try_original_names(adapter: Adapter, trained: Selection) -> None:
     """Translate a blank LoRA of the trained layers, so that a family that refuses one of them does so at once."""
     assert trained.lora
-    model, blank = adapter.parts.empty(adapter.denoiser), {}
+    model = adapter.parts.empty(adapter.denoiser)
+    blank: dict[str, torch.Tensor] = {}
     for target in trained.lora.targets:
         outputs, inputs = model.get_parameter(f"{target}.weight").shape
         blank |= {f"{target}.lora_A.weight": torch.zeros(1, inputs), f"{target}.lora_B.weight": torch.zeros(outputs, 1)}

@@ -29,7 +29,7 @@ class CogVideoX(Adapter):
         image_scale: The factor that multiplies the first frame's latent. The default is the stock pipeline's.
     """
 
-    pipelines = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
+    pipelines: tuple[str, ...] = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
     blocks = ("CogVideoXBlock",)
     random_condition = True  # The first frame's latent is a sample of the VAE's posterior.
     denoiser_options = ("image_scale",)

@@ -31,7 +31,7 @@ class EasyAnimate(Adapter):
             trains image-to-video alone. The default is a mixture of all kinds. A clip with its own `mask` uses that.
     """
 
-    pipelines = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
+    pipelines: tuple[str, ...] = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
     blocks = ("EasyAnimateTransformerBlock",)
     random_condition = True  # The mask is random.
     input_hints: Mapping[str, str] = {"control": "To follow a control video, use model=easyanimate12b_control."}

@@ -40,8 +40,8 @@ class Wan(Adapter):
             without one. By default only the first-and-last-frame model, which needs it, gets one.
     """
 
-    pipelines = ("WanPipeline", "WanImageToVideoPipeline")
-    blocks = ("WanTransformerBlock",)
+    pipelines: tuple[str, ...] = ("WanPipeline", "WanImageToVideoPipeline")
+    blocks: tuple[str, ...] = ("WanTransformerBlock",)
     denoiser_options = ("expert", "task")
     fp32_parts = ("vae", "image_encoder")
 

@@ -109,9 +109,11 @@ class TrainingDataset:
 
     def _has_any_loss_mask(self) -> bool:
         """Look further than `has_loss_masks`, and into tar shards too."""
-        listed = [itertools.islice(dataset.listing.entries, DRAWS_SURVEYED) for dataset in self.sources.map_datasets]
-        streamed = [itertools.islice(stream.examples(False), DRAWS_SURVEYED) for stream in self.sources.streams]
-        return self.has_loss_masks() or any(LOSS_MASK in clip.inputs for clip in itertools.chain(*listed, *streamed))
+        listed = [(entry.inputs for entry in dataset.listing.entries) for dataset in self.sources.map_datasets]
+        streamed = [(clip.inputs for clip in stream.examples(False)) for stream in self.sources.streams]
+        return self.has_loss_masks() or any(
+            LOSS_MASK in inputs for clips in (*listed, *streamed) for inputs in itertools.islice(clips, DRAWS_SURVEYED)
+        )
 
     def largest_drawn_bucket(self) -> Bucket:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""
