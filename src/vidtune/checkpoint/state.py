@@ -108,8 +108,9 @@ class TrainingState:
             stored = {key: optimizer[f"{name}/{key}"] for key in optimizer_keys[name]}
             weight = stored.pop(_TRAINING_WEIGHTS) if _TRAINING_WEIGHTS in stored else weights[name]
             backend.load_full_tensor(name, shard, weight)
-            if ema and averages:
-                backend.load_full_tensor(name, ema.shards[name], averages[name])
+            if ema:
+                # An average that begins now must not hold the untrained weights until its expert next has a turn.
+                backend.load_full_tensor(name, ema.shards[name], (averages or weights)[name])
             if not is_adamw and (stored or name in values):
                 self._rebuild_entry(name, stored, values.get(name, {}), devices[name])
             live = backend.optimizer_state(name)
