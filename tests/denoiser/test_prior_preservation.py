@@ -204,6 +204,14 @@ def test_the_plan_counts_the_base_models_pass(jobs):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("loss", ["default", "own_code.HeavierPrior"])
+def test_the_plan_traces_the_loss_with_is_prior(jobs, monkeypatch, loss):
+    monkeypatch.syspath_prepend(FAULTS)
+    config = jobs.config("wan_t2v", *mix(jobs), "select=lora", f"loss.name={loss}")
+    assert Planner.open(config, machine_for(config)).trace(config).segments
+
+
+@pytest.mark.exhaustive
 def test_the_toy_drifts_less_on_other_prompts(tmp_path):
     outcomes = toy_drift.compare(seed=4, folder=tmp_path, learned=0.5)
     assert all(0.45 < outcome.loss_ratio <= 0.5 for outcome in outcomes.values())

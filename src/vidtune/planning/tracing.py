@@ -24,6 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import flop_registry
 
 from vidtune.config.schema import Config, LossConfig
+from vidtune.config.validate_data import prior_flags
 from vidtune.denoiser.attention import SMALL_SHAPE, math_attention
 from vidtune.denoiser.batch import MicroBatch, padding_sample
 from vidtune.denoiser.build import MetaDenoiser
@@ -36,7 +37,7 @@ from vidtune.distributed.parallelize import parallelize
 from vidtune.memory.gradient_checkpointing import is_attention
 from vidtune.memory.offload import ActivationOffload
 from vidtune.models.adapter import Adapter
-from vidtune.types import Bucket
+from vidtune.types import IS_PRIOR, Bucket
 from vidtune.utils.modules import CPU, assign
 from vidtune.utils.torch_compat import (
     Operator,
@@ -108,7 +109,7 @@ def trace_step(
     """
     offload = _wrap_for_tracing(meta, config, policies)
     tracer = _SegmentTracer(gpu, offload, repeats)
-    with _fake_loss(meta, bucket, samples) as compute_loss:
+    with _fake_loss(meta, bucket, samples, with_prior=any(prior_flags(config.data))) as compute_loss:
         tracer.attach(meta)
         with tracer:
             compute_loss().backward()
@@ -153,9 +154,13 @@ def _wrap_for_tracing(meta: MetaDenoiser, config: Config, policies: Mapping[str,
 
 
 @contextmanager
-def _fake_loss(meta: MetaDenoiser, bucket: Bucket, samples: int) -> Iterator[Callable[[], torch.Tensor]]:
+def _fake_loss(
+    meta: MetaDenoiser, bucket: Bucket, samples: int, with_prior: bool = False
+) -> Iterator[Callable[[], torch.Tensor]]:
     """Enter fake tensor mode, and yield a function that makes a micro-batch and returns its loss."""
     example = padding_sample(meta.adapter, meta.adapter.objective(), bucket)
+    if with_prior:
+        example[IS_PRIOR] = torch.tensor([True])  # The user's loss may read it, as it can in every step of such a run.
 
     def compute_loss() -> torch.Tensor:
         tensors = {name: torch.empty(samples, *like.shape[1:], dtype=like.dtype) for name, like in example.items()}

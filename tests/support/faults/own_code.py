@@ -35,6 +35,11 @@ class DefaultLoss(vidtune.Loss):
         return batch.default_loss()
 
 
+class HeavierPrior(vidtune.Loss):
+    def forward(self, prediction, target, batch):
+        return batch.default_loss() * (1 + batch.tensors["is_prior"])
+
+
 class FaultyLoss(vidtune.Loss):
     def __init__(self, adapter, fault: str):
         super().__init__(adapter)
