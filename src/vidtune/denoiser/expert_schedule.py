@@ -89,11 +89,15 @@ def schedule_experts(config: Config, adapter: Adapter) -> ExpertSchedule | None:
     """Return the schedule of a run with several experts. For any other, refuse the keys that would have no effect."""
     if adapter.experts():
         return ExpertSchedule(config, adapter)
-    settings = {
-        f"train.switch_expert_every={config.train.switch_expert_every}": config.train.switch_expert_every > 1,
-        "memory.offload_idle_expert=true": config.memory.offload_idle_expert,
-    }
-    for setting, is_set in settings.items():
-        if is_set:
-            raise UserError(f"{setting} has an effect only with Wan 2.2 and model.options.expert=both. Remove it.")
+    # A recipe may have set them, so the way out is an override, and all of them are named at once.
+    resets = {}
+    if (every := config.train.switch_expert_every) > 1:
+        resets[f"train.switch_expert_every={every}"] = "train.switch_expert_every=1"
+    if config.memory.offload_idle_expert:
+        resets["memory.offload_idle_expert=true"] = "memory.offload_idle_expert=false"
+    if resets:
+        raise UserError(
+            f"{' and '.join(resets)} can have an effect only with Wan 2.2 and model.options.expert=both.\n"
+            f"To train one denoiser, use {' '.join(resets.values())}"
+        )
     return None
