@@ -67,6 +67,7 @@ def test_an_expert_that_would_not_train_is_refused_or_warned_of(jobs, capsys):
     [
         ((OFFLOAD, *QUIET), "only with Wan 2.2 and model.options.expert=both"),
         (("train.switch_expert_every=5",), "only with Wan 2.2 and model.options.expert=both"),
+        ((OFFLOAD, *QUIET, "train.switch_expert_every=5"), "switch_expert_every=1 memory.offload_idle_expert=false"),
         ((*BOTH, OFFLOAD, "strategy=fsdp"), "needs strategy=ddp"),
         ((*BOTH, OFFLOAD, "select=full"), "moves only frozen weights"),
         ((*BOTH, "strategy=zero3_offload", "strategy.nvme_path=swap"), "would write to the same files"),
@@ -85,11 +86,13 @@ def test_settings_that_cannot_work_are_refused(jobs, overrides, message):
     [(WAN22, 0), *exhaustive((WAN22, 1), ("wan_i2v_two_experts", 2))],
     ids=str,
 )
-def test_a_turn_trains_its_expert_as_a_run_of_its_own_would_from_the_same_cache(jobs, case):
+def test_a_turn_trains_its_expert_as_a_run_of_its_own_would_from_the_same_cache(jobs, case, capsys):
     miniature, seed = case
     common = (f"train.seed={seed}", "ema.decay=0.5", f"data.cache_dir={jobs.folder}/cache")
+    common += ("guards.update_every_steps=1",)
     both = jobs.train(miniature, *BOTH, *common, "train.switch_expert_every=2")
     ((expert,),) = set(steps_of(both, "expert"))
+    assert f"Training loss of the {expert} expert: " in capsys.readouterr().out
     cached = sorted((jobs.folder / "cache").rglob("*"))
     alone = jobs.train(miniature, *QUIET, *common, f"model.options.expert={expert}")
     assert sorted((jobs.folder / "cache").rglob("*")) == cached
@@ -97,6 +100,7 @@ def test_a_turn_trains_its_expert_as_a_run_of_its_own_would_from_the_same_cache(
         own = expert_tensors(trained_weights(both, stem), COMPONENTS[expert])
         assert largest_difference(own, trained_weights(alone, stem)) == 0
     assert steps_of(both, f"loss_{expert}") == steps_of(alone, "loss")
+    assert steps_of(both, "update_ratio") == steps_of(alone, "update_ratio") != [(None,), (None,)]
 
 
 class Snapshots(Callback):
@@ -202,6 +206,15 @@ def test_a_run_resumes_exactly_in_the_middle_of_a_turn(jobs, monkeypatch, overri
 
 
 @pytest.mark.exhaustive
+def test_an_ema_that_begins_on_resuming_keeps_what_the_idle_expert_has_learned(jobs):
+    settings = jobs.overrides(WAN22, *BOTH, "train.batch_size=1")
+    jobs.witnessed(vidtune.compose(*settings), stop=1)
+    run = jobs.witnessed(vidtune.compose(*settings, "ema.decay=0.5"))
+    assert len(set(steps_of(run, "expert"))) == 2
+    assert largest_difference(trained_weights(run, "ema"), trained_weights(run)) == 0
+
+
+@pytest.mark.exhaustive
 def test_a_group_can_give_one_expert_its_own_learning_rate(jobs):
     slower = "optim.groups={low:{pattern:transformer_2,lr_scale:0.5}}"
     usual, scaled = (trained_weights(jobs.train(WAN22, *BOTH, *extra)) for extra in ((), (slower,)))
@@ -231,5 +244,7 @@ def test_each_experts_loss_is_compared_only_with_its_own(jobs, capsys):
     with start_run(config):
         job = ready_job(config)
         job.train(job.load_denoiser(), Losses())
-    warnings = [line for line in "".join(capsys.readouterr()).splitlines() if "diverging" in line]
+    said = "".join(capsys.readouterr())
+    assert "Training loss of the high_noise expert: 100.0000 on average" in said
+    warnings = [line for line in said.splitlines() if "diverging" in line]
     assert len(warnings) == 1 and "low_noise" in warnings[0]

@@ -14,8 +14,8 @@ from harness import (
 )
 from vidtune.checkpoint.format import Checkpoint
 from vidtune.runs.claim import start_run
-from vidtune.training.callbacks import Callback
-from vidtune.training.guards import DivergenceGuard
+from vidtune.training.callbacks import Callback, StepMetrics
+from vidtune.training.guards import DivergenceGuard, Guards
 
 SAVING = ("train.steps=4", "checkpoint.every_steps=1", "run.export=false")
 POISON = "model.adapter=planted.PoisonedClip_wan"
@@ -82,6 +82,18 @@ def test_a_ruinous_rate_is_warned_of(jobs, capsys, rate, warnings):
     jobs.train("wan_t2v", *short, f"optim.lr={rate}")
     said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
     assert len(said) == len(warnings) and all(text in line for text, line in zip(warnings, said, strict=True)), said
+
+
+@pytest.mark.parametrize(("prior_clips", "warnings"), [(0, 1), (1, 0)])
+def test_a_step_without_a_loss_is_not_a_stall(capsys, prior_clips, warnings):
+    """Black masks give such steps, and so do regularization clips before the LoRA has moved."""
+    config = vidtune.compose()
+    guards = Guards(config, backend=None)
+    for step, size in enumerate([0.0, 1.0, 0.0], 1):
+        metrics = {"loss": size, "grad_norm": size, "update_ratio": size, "lr": config.optim.lr}
+        guards.check(StepMetrics(step, [], [], metrics | {"prior_clips": prior_clips}))
+    said = capsys.readouterr().out
+    assert "stopped changing" not in said and said.count("taught nothing") == warnings
 
 
 def test_a_noisy_loss_is_not_divergence_and_a_rising_one_is():

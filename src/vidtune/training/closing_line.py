@@ -1,7 +1,7 @@
 """The line that ends a run, which says whether the loss went down."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 from vidtune.runs.records import FEW_CLIPS, HeldOutRecord
@@ -15,6 +15,11 @@ def closing_line(held_out: Sequence[HeldOutRecord], losses: Sequence[float]) -> 
     if held_out:
         return _describe_held_out(held_out)
     return _describe_training(losses) if losses else None
+
+
+def closing_lines_of_experts(losses: Mapping[str, Sequence[float]]) -> str:
+    """Describe each expert's training losses alone. They differ in size, so a mixture would show false trends."""
+    return "\n".join(_describe_training(own, f" of the {name} expert") for name, own in sorted(losses.items()))
 
 
 def _describe_held_out(held_out: Sequence[HeldOutRecord]) -> str:
@@ -35,14 +40,14 @@ def _loss_at_step(record: HeldOutRecord) -> str:
     return f"{loss} at step {record.step}"
 
 
-def _describe_training(losses: Sequence[float]) -> str:
+def _describe_training(losses: Sequence[float], whose: str = "") -> str:
     window = max(_MIN_STEPS_AVERAGED, len(losses) // 10)
     if len(losses) < 2 * window:
         return (
-            f"Training loss: {fmean(losses):.4f} on average. Without a held-out loss, it takes at least "
+            f"Training loss{whose}: {fmean(losses):.4f} on average. Without a held-out loss, it takes at least "
             f"{2 * window} steps to tell a trend from noise."
         )
     start, end = (
         f"{fmean(part):.4f} ± {stdev(part) / math.sqrt(window):.4f}" for part in (losses[:window], losses[-window:])
     )
-    return f"Training loss: {start} over the first {window} steps, {end} over the last (mean ± standard error)."
+    return f"Training loss{whose}: {start} over the first {window} steps, {end} over the last (mean ± standard error)."

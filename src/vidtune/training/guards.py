@@ -1,15 +1,18 @@
 """Checks that notice a run going wrong without crashing: skipped steps, stalled weights and a diverging loss."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from statistics import median
 
 import torch
 
 from vidtune.config.schema import Config
+from vidtune.denoiser.experts import split_name
 from vidtune.distributed.base import Backend
+from vidtune.distributed.experts import ExpertsBackend
 from vidtune.errors import UserError
 from vidtune.training.callbacks import Callback, StepMetrics, StepOutput
+from vidtune.types import LOSS_MASK
 from vidtune.utils import console
 from vidtune.utils.console import printable
 
@@ -28,6 +31,7 @@ class Guards(Callback):
 
     The backend itself skips a step whose gradients are not finite. To notice stalled weights, this logs `update_ratio`
     every `guards.update_every_steps` steps: how far that step moved a sample of the weights, relative to their norm.
+    With several experts, those are the weights of the step's expert.
 
     Attributes:
         skipped_in_a_row: How many of the latest steps were skipped. Checkpoints store it.
@@ -40,9 +44,10 @@ class Guards(Callback):
         self._backend = backend
         self.skipped_in_a_row = 0
         self.skipped_by_expert: dict[str, int] = {}
-        # A sample of the weights, held only across a step that is to be measured.
-        self._weights_before: torch.Tensor | None = None
+        # A sample of the weights, held only across a step that is to be measured. Experts have one each, by component.
+        self._weights_before: dict[str | None, torch.Tensor] = {}
         self._stalled: dict[str | None, bool] = {}  # By expert.
+        self._zero_loss_reported = False
 
     def on_train_start(self, step: int) -> None:
         """Sample the weights if the first step is to be measured."""
@@ -50,9 +55,10 @@ class Guards(Callback):
 
     def on_step_end(self, output: StepOutput) -> None:
         """Add `update_ratio` to a measured step's metrics, and sample the weights if the next step is measured."""
-        before = self._weights_before
-        if before is not None:
-            sums = torch.stack([(self._sample_weights() - before).square().sum(), before.square().sum()])
+        if self._weights_before:
+            active = self._backend.active if isinstance(self._backend, ExpertsBackend) else None
+            before, after = self._weights_before[active], self._sample_weights()[active]
+            sums = torch.stack([(after - before).square().sum(), before.square().sum()])
             moved, size = self._backend.dist.all_reduce_sum(sums)
             output.metrics["update_ratio"] = (moved / size.clamp_min(1e-30)).sqrt()
         self._prepare_to_measure(output.step + 1)
@@ -120,6 +126,15 @@ class Guards(Callback):
         # At the start of warmup and the end of a decay, the weights are meant to move little.
         if "update_ratio" not in values or values["lr"] < self._config.optim.lr / 20:
             return
+        if values["loss"] == 0:
+            # A loss of 0 has no gradient, however healthy the run. A regularization clip's begins at 0.
+            if not (values.get("prior_clips") or self._zero_loss_reported):
+                console.warn(
+                    f"step {result.step} taught nothing: its loss is 0, as it is for clips whose {LOSS_MASK} is all "
+                    "black. White is the part that trains."
+                )
+                self._zero_loss_reported = True
+            return
         stalled = values["update_ratio"] < _STALLED or values["grad_norm"] == 0
         if stalled and not self._stalled.get(result.expert):
             console.warn(
@@ -131,15 +146,16 @@ class Guards(Callback):
 
     def _prepare_to_measure(self, next_step: int) -> None:
         every = self._config.guards.update_every_steps
-        self._weights_before = self._sample_weights() if every and next_step % every == 0 else None
+        self._weights_before = self._sample_weights() if every and next_step % every == 0 else {}
 
-    def _sample_weights(self) -> torch.Tensor:
-        device = self._backend.dist.device
-        samples = []
+    def _sample_weights(self) -> dict[str | None, torch.Tensor]:
+        device, has_experts = self._backend.dist.device, isinstance(self._backend, ExpertsBackend)
+        samples = defaultdict[str | None, list[torch.Tensor]](list)
         for group in self._backend.local_shards():
-            for shard in group.values():
-                samples.append(shard.flatten()[:_ELEMENTS_PROBED].to(device, torch.float32, copy=True))
-        return torch.cat(samples)
+            for name, shard in group.items():
+                sample = shard.flatten()[:_ELEMENTS_PROBED].to(device, torch.float32, copy=True)
+                samples[split_name(name)[0] if has_experts else None].append(sample)
+        return {component: torch.cat(own) for component, own in samples.items()}
 
 
 class DivergenceGuard:

@@ -21,7 +21,7 @@ from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
 from vidtune.runs.records import HeldOutRecord, held_out_records
 from vidtune.runs.recovery import stored_metrics
 from vidtune.training.callbacks import StepMetrics, StepOutput
-from vidtune.training.closing_line import closing_line
+from vidtune.training.closing_line import closing_line, closing_lines_of_experts
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
 from vidtune.utils import console
@@ -46,9 +46,9 @@ class MetricsLogger:
         # The experts' losses are of different sizes, so each has its own guard. A run without experts has the key None.
         self._divergence = defaultdict[str | None, DivergenceGuard](lambda: DivergenceGuard(config.guards.divergence))
         self._latest_losses = defaultdict[str | None, deque[float]](lambda: deque(maxlen=20))
-        # Every line of metrics.jsonl, and the finite training losses among them.
+        # Every line of metrics.jsonl, and the finite training losses among them, by expert.
         self._history: list[Line] = []
-        self._losses: list[float] = []
+        self._losses = defaultdict[str | None, list[float]](list)
         self._file: BinaryIO | None = None
         self._progress: console.Progress | None = None
         self._pending: _PendingMetrics | None = None
@@ -136,8 +136,11 @@ class MetricsLogger:
         """Print how the loss changed over the run, and add the final and the best held-out loss to result.json."""
         if not self._is_first_rank:
             return
-        if line := closing_line(self._held_out_up_to_the_end(), self._losses):
-            console.say(line)
+        of_experts = {expert: losses for expert, losses in self._losses.items() if expert}
+        summary = closing_line(self._held_out_up_to_the_end(), self._losses[None])
+        summary = summary or closing_lines_of_experts(of_experts)
+        if summary:
+            console.say(summary)
         skipped = sum("skipped" in line for line in self._history)
         if skipped:
             console.say(f"Skipped steps: {skipped}")
@@ -185,7 +188,7 @@ class MetricsLogger:
         self._history.append(line)
         expert, loss = line.get("expert"), line.get("loss")
         if loss is not None:
-            self._losses.append(loss)
+            self._losses[expert].append(loss)
             self._latest_losses[expert].append(loss)
         warning = self._divergence[expert].check(line["step"], _loss_on_data(line, self._config.train.batch_size))
         return f"for the {expert} expert, {warning}" if warning and expert else warning
