@@ -264,6 +264,15 @@ def test_the_pair_loads_back_as_a_folder_or_as_files(trained, jobs, folder_of):
     vidtune.load_lora(pipe, run.export_dir)
     assert error_of(pipe, pixels) < 0.51
 
+    # Other trainers' files have the expert only in their names.
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder_of(T2V))
+    for file in (LOW, HIGH):
+        with safe_open(run.export_dir / file, "pt") as stored:
+            metadata = {key: value for key, value in stored.metadata().items() if key != "expert"}
+        save_file(load_file(run.export_dir / file), jobs.folder / file, metadata)
+        vidtune.load_lora(pipe, jobs.folder / file)
+    assert error_of(pipe, pixels) < 0.51
+
     # The header says which expert a file is for, whatever it is called and whichever expert trains.
     renamed = [
         shutil.copy(run.export_dir / file, jobs.folder / f"{n}.safetensors") for n, file in enumerate((LOW, HIGH))

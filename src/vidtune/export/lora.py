@@ -13,6 +13,7 @@ from vidtune.denoiser import lora
 from vidtune.denoiser.existing_lora import as_peft, why_not_peft, without_zero_differences
 from vidtune.errors import UserError
 from vidtune.export.local_paths import public_name_of
+from vidtune.loading.expert_files import has_experts, named_expert
 from vidtune.loading.loras import LoraFile, open_loras
 from vidtune.loading.loras.keys import TEXT_ENCODER
 from vidtune.loading.loras.peft_config import METADATA_KEY
@@ -56,7 +57,7 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
 
     Use this for pipelines that have no `load_lora_weights`, such as SVD's and EasyAnimate's. The LoRA's tensors are
     frozen and in fp32, and each goes to the device of the layer that it adapts. With Wan 2.2, a file goes to
-    the expert that it records, and the folder of a run that trained both loads both.
+    the expert that it records or is named after, and the folder of a run that trained both loads both.
 
     Args:
         pipeline: The pipeline of the model that the LoRA was trained on.
@@ -67,7 +68,8 @@ def load_lora(pipeline: Any, path: str | Path) -> None:
     """
     # A pipeline lists the second expert even if it has none.
     present = [name for name, part in pipeline.components.items() if part is not None]
-    files = open_loras(Path(path), present, [stock_denoiser_name(pipeline.components)])
+    named = named_expert(Path(path)) if has_experts(present) else None
+    files = open_loras(Path(path), present, [named or stock_denoiser_name(pipeline.components)])
     if TEXT_ENCODER in files:
         raise UserError(f"{path} is also for {TEXT_ENCODER}, and this loads only a LoRA of the denoiser.")
     # Every file is read before any is loaded, so that a refusal leaves the pipeline as it was.
