@@ -90,9 +90,20 @@ def test_a_controls_folder_is_never_listed_even_with_captions_and_strays(data):
     assert data.list(EVERY) == {"videos/a.mp4": {"control": "control/a.mp4"}}
 
 
-def test_a_clip_that_is_only_named_like_an_input_stays_a_clip(data):
-    data.write("face.mp4", "face_mask.mp4", **{"face.txt": "a face", "face_mask.txt": "a face in a mask"})
-    assert data.list(EVERY) == {"face.mp4": {}, "face_mask.mp4": {}}
+@pytest.mark.parametrize("sidecar", ["txt", "mp4.txt", "caption", "json"])
+def test_a_clip_that_is_only_named_like_an_input_stays_a_clip(data, sidecar):
+    for name in ("face", "face_mask", "mask"):
+        data.write(f"{name}.mp4", **{f"{name}.{sidecar}": json.dumps({"caption": f"a {name}"})})
+    assert data.list(EVERY) == {"face.mp4": {}, "face_mask.mp4": {}, "mask.mp4": {}}
+
+
+def test_a_folder_of_clips_that_show_masks_is_no_input(data):
+    data.write("hats/1.mp4", "masks/1.mp4", **{"hats/1.txt": "a hat", "masks/1.txt": "a carnival mask"})
+    assert data.list(EVERY) == {"hats/1.mp4": {}, "masks/1.mp4": {}}
+    assert data.list(EVERY, "hats") == {"hats/1.mp4": {}}
+    assert data.list(EVERY, inputs={"mask": "masks"}) == {"hats/1.mp4": {"mask": "masks/1.mp4"}}
+    data.write(**{"masks/1.txt": "a hat"})  # A tool that makes masks may copy the captions along.
+    assert data.list(EVERY) == {"hats/1.mp4": {"mask": "masks/1.mp4"}}
 
 
 def test_clips_that_a_manifest_lists_are_no_inputs(data):
@@ -236,6 +247,9 @@ def test_each_split_and_the_validation_set_have_their_own_inputs(data):
     assert data.list(CONTROL, inputs={"control": "depth"}) == expected
     keys = {"holdout_path": str(data.root / "val"), "inputs": {"control": str(data.root / "train" / "depth")}}
     assert data.list(CONTROL, "val", **keys) == {"val/a.mp4": expected["val/a.mp4"]}
+    data.write("train/poses/a.mp4")
+    with pytest.raises(UserError, match=r"Put theirs in .*val/poses"):
+        data.list(CONTROL, "val", **keys | {"inputs": {"control": str(data.root / "train" / "poses")}})
 
 
 def test_musubi_tuners_control_directory(data):

@@ -175,6 +175,17 @@ class _Sidecars:
         return mirrors
 
 
+def captions_beside(file: Path, config: DataConfig) -> tuple[str, ...]:
+    """Return the captions in a file's sidecars, without listing its folder. They are good only for comparing."""
+
+    def read_sidecar(suffix: str) -> bytes | None:
+        sidecars = (file.with_name(stem + suffix) for stem in (file.name, file.stem))
+        return next(map(_read_small_file, filter(os.path.isfile, sidecars)), None)
+
+    # Any bytes are Latin-1, so a file that is no clip's caption cannot stop the job with its encoding.
+    return tuple(filter(None, with_sidecars(file, read_sidecar, config, Decoder("latin-1")).captions))
+
+
 def count_media(root: Path) -> int:
     """Return the number of videos and images under `root`."""
     return sum(Path(name).suffix.lower() in MEDIA_SUFFIXES for _, names in walk(root) for name in names)

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from vidtune.data.sources.entry import fold_name
+from vidtune.config.schema import DataConfig
+from vidtune.data.sources.entry import fold_name, walk
+from vidtune.data.sources.folder import captions_beside
 from vidtune.data.sources.folder_names import MEDIA_WORDS
 from vidtune.data.sources.input_names import resembles
 from vidtune.data.video import IMAGE_SUFFIXES, MEDIA_SUFFIXES, natural_order
@@ -26,8 +28,9 @@ _ByName = dict[str, list[Path]]
 class Tree:
     """The folders of one dataset, which are read when they are first asked about. It is thread-safe."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, config: DataConfig) -> None:
         self.root = root
+        self._config = config
         self.subfolders = functools.cache(_subfolders)
         self.media = functools.lru_cache(_FOLDERS_KEPT)(_media)
         self.namesakes = functools.lru_cache(_FOLDERS_KEPT)(self._namesakes)
@@ -51,6 +54,21 @@ class Tree:
         others = (other for folder in {clip.parent for clip in clips} for other in self.media(folder))
         return {word for other in others for word, rest in _ends_of(other) if rest in stems}
 
+    def has_own_caption(self, file: Path, *owners: Path) -> bool:
+        """Return whether a file is a clip after all, as face_mask.mp4 is if its caption is not that of face.mp4."""
+        captions = captions_beside(file, self._config)
+        return bool(captions) and all(captions != captions_beside(owner, self._config) for owner in owners)
+
+    def is_a_subject(self, folder: Path) -> bool:
+        """Return whether a folder has clips with captions of their own, as masks/ may beside hats/ and shoes/."""
+        files = (parent / name for parent, names in walk(folder) for name in names)
+        first = next((file for file in files if file.suffix.lower() in MEDIA_SUFFIXES), None)
+        if first is None or not self.has_own_caption(first):
+            return False
+        others = (other for other in (folder.parent, *self.subfolders(folder.parent)) if other != folder)
+        mirrors = (self.media(other / first.parent.relative_to(folder)) for other in others)
+        return self.has_own_caption(first, *(file for media in mirrors for file in media.get(_stem(first), ())))
+
     def _namesakes(self, folder: Path, below: tuple[str, ...]) -> Counter[str]:
         """Count the clips of each name at the path `below` in all of a folder's subfolders."""
         of_clips = (child for child in self.subfolders(folder) if not resembles(child.name))
@@ -67,13 +85,20 @@ class InputFolders:
             name means it.
         beside: Whether to look beside the clips too.
         taken: Folders that hold other inputs, whatever they are called.
+        may_be_subject: Whether a folder of its name is passed over if its files have captions of their own.
 
     Attributes:
         looks_above: Whether a folder beside the dataset's own counts even if that is not called something like videos/.
     """
 
     def __init__(
-        self, tree: Tree, kind: str, place: Path | Callable[[str], bool], beside: bool, taken: Sequence[Path] = ()
+        self,
+        tree: Tree,
+        kind: str,
+        place: Path | Callable[[str], bool],
+        beside: bool,
+        taken: Sequence[Path] = (),
+        may_be_subject: bool = False,
     ) -> None:
         self._tree = tree
         self._kind = kind
@@ -83,6 +108,7 @@ class InputFolders:
             self._is_label = functools.lru_cache(4096)(place)
         self._looks_beside = beside and self._folder is None
         self._taken = taken
+        self._is_a_subject = functools.lru_cache(_FOLDERS_KEPT)(lambda one: may_be_subject and tree.is_a_subject(one))
         self.looks_above = True
         self._labeled_in = functools.cache(self._find_labeled)
         self._is_within = functools.lru_cache(_FOLDERS_KEPT)(self._is_within_own_folder)
@@ -126,7 +152,11 @@ class InputFolders:
         root = self._tree.root
         if self._folder:
             return folder.is_relative_to(self._folder) and not root.is_relative_to(self._folder)
-        return folder.is_relative_to(root) and any(map(self._is_label, folder.relative_to(root).parts))
+        depth = len(folder.parts) - len(root.parts)
+        return folder.is_relative_to(root) and any(map(self._is_labeled, (folder, *folder.parents)[:depth]))
+
+    def _is_labeled(self, folder: Path) -> bool:
+        return self._is_label(folder.name) and not self._is_a_subject(folder)
 
     def _folders_for(self, clip: Path) -> Iterator[tuple[Path, Path]]:
         """Yield each folder that may have a clip's input, after the folder whose tree of clips it mirrors."""
@@ -139,7 +169,7 @@ class InputFolders:
                 yield from ((ancestor, one) for one in self._labeled_in(ancestor) if not clip.is_relative_to(one))
 
     def _find_labeled(self, folder: Path) -> list[Path]:
-        return [one for one in self._tree.subfolders(folder) if self._is_label(one.name) and one not in self._taken]
+        return [one for one in self._tree.subfolders(folder) if self._is_labeled(one) and one not in self._taken]
 
     def _has_namesake(self, clip: Path, ancestor: Path, folder: Path, below: tuple[str, ...]) -> bool:
         stem = _names_of(clip)[0]
@@ -183,9 +213,9 @@ class InputFolders:
         for stem, forms in marked.items():
             files = media[stem]
             names = [rest for form in forms for word, rest in _ends_of(form) if rest in owners and self._is_label(word)]
-            if names and not has_own_caption(files[0], owners[names[0]]):
+            if names and not self._tree.has_own_caption(files[0], owners[names[0]]):
                 index[names[0]] += files
-            elif any(map(self._is_label, forms)) and files[0].is_file() and not has_own_caption(files[0], None):
+            elif any(map(self._is_label, forms)) and files[0].is_file() and not self._tree.has_own_caption(files[0]):
                 index[""] += files
         return index, {file for files in index.values() for file in files}
 
@@ -254,13 +284,3 @@ def _holds_clips(name: str) -> bool:
 
 def _has_only_images(media: _ByName) -> bool:
     return bool(media) and all(file.suffix.lower() in IMAGE_SUFFIXES for files in media.values() for file in files)
-
-
-def has_own_caption(file: Path, owner: Path | None) -> bool:
-    """Return whether a file is a clip after all, as face_mask.mp4 is if its caption is not that of face.mp4."""
-
-    def caption(path: Path | None) -> bytes:
-        text = path and path.with_suffix(".txt")
-        return text.read_bytes().strip() if text and text.is_file() and os.access(text, os.R_OK) else b""
-
-    return caption(file) not in (b"", caption(owner))

@@ -20,7 +20,7 @@ from vidtune.config.text_values import shell_override
 from vidtune.data.sources.entry import DatasetEntry, LazyEntries, Listing, fold_name
 from vidtune.data.sources.folder import read_folder
 from vidtune.data.sources.input_columns import InputColumns
-from vidtune.data.sources.input_folders import InputFolders, Tree, has_own_caption
+from vidtune.data.sources.input_folders import InputFolders, Tree
 from vidtune.data.sources.input_names import advice_on, input_called, resembles
 from vidtune.data.video import UnusableVideo, frame_files
 from vidtune.errors import UserError
@@ -72,7 +72,7 @@ class _Finder:
 
     def __init__(self, search: InputSearch, root: Path, in_manifest: bool) -> None:
         self._search, self._config, self._takes = search, search.config, search.takes
-        self._tree = Tree(root)
+        self._tree = Tree(root, self._config)
         self._in_manifest = in_manifest
         self._is_holdout = self._config.path == self._config.holdout_path
         self._given = {name: label for name, label in self._config.inputs.items() if label and name in self._takes}
@@ -153,7 +153,8 @@ class _Finder:
             elif self._is_guessed(name) and self._search.guesses_folders:
                 # A manifest may list face_mask.mp4 as a clip, with no caption file to tell it from an input.
                 means, beside = functools.partial(self._means, name), not self._in_manifest
-                yield name, InputFolders(self._tree, declared.kind, means, beside, [*paths.values()])
+                # Controls and references are sometimes captioned. Masks are not, unless they are what was filmed.
+                yield name, InputFolders(self._tree, declared.kind, means, beside, [*paths.values()], name == "mask")
 
     def _labeled(self, kind: str, label: str) -> InputFolders:
         return InputFolders(self._tree, kind, functools.partial(_is_same, label), beside=True)
@@ -236,7 +237,7 @@ class _Finder:
         for label in sorted(filter(resembles, labels)):
             folders = self._labeled("images", label)
             owners = {file: clip for clip in clips for file in folders.files(clip)}
-            if owners and used.isdisjoint(owners) and not any(map(has_own_caption, owners, owners.values())):
+            if owners and used.isdisjoint(owners) and not any(map(self._tree.has_own_caption, owners, owners.values())):
                 spare[label] = labels[label]
         return spare
 
@@ -251,6 +252,11 @@ class _Finder:
                 if self._is_holdout and not declared.required:
                     yield f"{message} Its clips are validated on without."
                     continue
+                if self._given[name] != self._config.inputs[name]:
+                    raise UserError(
+                        f"The clips in data.holdout_path need a {name} too, and {self._config.inputs[name]} is taken "
+                        f"for that of the training clips.\nPut theirs in {self._tree.root / self._given[name]}."
+                    )
                 raise UserError(
                     f"{message}\nGive a folder that lies elsewhere by its path, such as ./{self._given[name]}. In an "
                     f"entry of data.mix, inputs:{{{name}:null}} does without it."
