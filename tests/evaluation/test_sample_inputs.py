@@ -14,6 +14,7 @@ from sampling_ranks import sample_here, sample_on_ranks
 
 import vidtune
 from harness import write_clip
+from vidtune.config.prompt_files import read_prompt_file
 from vidtune.data import video
 from vidtune.data.sources.own_output import own_names
 from vidtune.distributed.context import DistContext
@@ -28,6 +29,7 @@ from vidtune.runs.claim import start_run
 from vidtune.runs.scores import Scores
 from vidtune.training.dataset import TrainingDataset
 from vidtune.utils.modules import relative_error
+from vidtune.utils.text import Decoder
 
 QUICK = ("validation.inference_steps=2", "validation.levels=1", "select=lora", "train.steps=1", "run.export=false")
 PROMPT = "validation.prompts=['a kite']"
@@ -168,6 +170,18 @@ def test_a_prompt_file_for_a_control_model_still_serves_a_model_without_inputs(j
     (request,) = requests_of(jobs, "wan_t2v", f"validation.prompts_file={tmp_path / 'prompts.txt'}")
     assert request.video.prompt == "a kite --mask of gold" and not request.clip.inputs
     assert "without the prompts' control, last_frame" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_field_of_a_prompt_file_is_an_input_only_if_it_names_a_file(tmp_path):
+    def read(value):
+        (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a kite", "reference": value}))
+        return read_prompt_file(tmp_path / "prompts.jsonl", Decoder(None))
+
+    for text in ("A kite rises. " * 30, "Smith et al. 2020", "https://example.org/a", "~unknown", ["a kite", "a toy"]):
+        assert read(text) == (["a kite"], [{}], ["reference"])
+    (tmp_path / "my stills").mkdir()
+    for path in ("gone.png", "my kite.JPEG", "stills/gone", "my stills"):
+        assert read(path).settings[0]["inputs"]["reference"].endswith(path)
 
 
 @pytest.mark.slow

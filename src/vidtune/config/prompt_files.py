@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -18,7 +19,6 @@ import yaml
 from vidtune.config.prompt_inputs import InputFiles, is_input_files
 from vidtune.config.prompt_settings import checked_setting
 from vidtune.errors import UserError
-from vidtune.utils.files import absolute_path
 from vidtune.utils.text import Decoder
 
 MAX_PROMPT_FILE_BYTES = 2**25
@@ -42,6 +42,8 @@ _INPUT_NAMES = {
     "reference": ("ci", "reference", "reference_image", "reference_images", "control_image_path"),
     "last_frame": ("ei", "last_frame", "last_image", "end_image", "end_image_path"),
 }
+# A file's name has an extension, and the path of a folder of frames has a slash and no spaces. A link is neither.
+_LIKE_A_PATH = re.compile(r"""^(?!\w+://)(?:.*\w\.[A-Za-z]\w{2,3}["']?|\S*[/\\]\S*)$""")
 # A line may have these flags several times.
 _REPEATABLE = ("input", *_INPUT_NAMES["reference"])
 _FLAG = re.compile(r"(?:^|\s)--([A-Za-z][\w-]*)(?:\s+|=|$)")
@@ -141,7 +143,7 @@ def _take_inputs(fields: dict[str, Any], prompt_file: Path, where: str) -> dict[
     """Remove the fields or flags that give named inputs from `fields`, and return their files by the inputs' names."""
     written: dict[str, Any] = {}
     for input_name, names in _INPUT_NAMES.items():
-        if (name := _find(fields, names)) and is_input_files(fields[name]):
+        if (name := _find(fields, names)) and _names_files(fields[name], prompt_file):
             written[input_name] = fields.pop(name)
     if (name := _find(fields, ("inputs",))) and isinstance(fields[name], dict):
         written |= {key: files for key, files in fields.pop(name).items() if not _is_empty(files)}
@@ -161,6 +163,14 @@ def _take_inputs(fields: dict[str, Any], prompt_file: Path, where: str) -> dict[
     return inputs
 
 
+def _names_files(value: Any, prompt_file: Path) -> bool:
+    """Return whether a field holds paths. One that is called `reference` may as well hold a caption or a link."""
+    if not is_input_files(value):
+        return False
+    texts = [value] if isinstance(value, str) else value
+    return any(_LIKE_A_PATH.search(text.strip()) or os.path.exists(_locate(text, prompt_file)) for text in texts)  # noqa: PTH110
+
+
 def _find(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     """Return the field that has the earliest of `names`, whatever its case and its separators."""
     by_letters = {re.sub(r"[\W_]", "", str(field)).lower(): field for field in fields}
@@ -170,8 +180,9 @@ def _find(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
 def _locate(written: str, prompt_file: Path) -> str:
     """Return a file's path. Other trainers start from the working folder, so the prompt file's is tried second."""
     name = written.strip().strip("\"'").replace("\\", "/")
-    candidates = (absolute_path(name), prompt_file.parent / name)
-    return str(next((path for path in candidates if path.exists()), candidates[0]))
+    # pathlib raises for an unknown ~name and for an overlong name, and os.path does not.
+    candidates = (Path(os.path.expanduser(name)).absolute(), prompt_file.parent / name)  # noqa: PTH111
+    return str(next(filter(os.path.exists, candidates), candidates[0]))
 
 
 # The formats.
