@@ -1,6 +1,7 @@
 """One contract for every miniature variant, and for every preset at full size."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from vidtune.models.easyanimate_v3.adapter import EasyAnimateV3
 from vidtune.models.encoders import ModelEncoder
 from vidtune.models.factory import open_adapter
 from vidtune.models.masks import KINDS, MaskMix
+from vidtune.planning.plan import machine_for
+from vidtune.planning.planner import Planner
 from vidtune.utils.modules import CPU
 
 PARAMETERS = {
@@ -80,6 +83,18 @@ def test_a_preset_builds_at_full_size_without_allocating(preset):
     assert open_adapter(vidtune.compose(f"model={preset}", "model.weights=miniature").model).parts.pipeline == (
         adapter.parts.pipeline
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("preset", [name for name in PARAMETERS if re.search("vace|flf|control|ltx|hunyuan", name)])
+def test_a_preset_plans_at_full_size_and_fits_one_h100_below_720p(preset):
+    config = vidtune.compose(f"model={preset}", "select=lora", "hardware.gpu=h100")
+    planner = Planner.open(config, machine_for(config))
+    training = {item.name: item.size for item in planner.training(config) if item.where == "gpu"}
+    # The frozen weights are in bf16, and a LoRA adds little to them.
+    assert training["weights"] == pytest.approx(2 * PARAMETERS[preset], rel=0.05)
+    assert training["activations"] > 0
+    assert planner.plan(config).fits == (config.model.native.size[0] < 720)
 
 
 def backward_once(adapter, model):
