@@ -140,7 +140,8 @@ def test_the_single_file_trains_as_the_folder_does(jobs, folder_of):
 
 @pytest.mark.exhaustive
 def test_diffusers_loads_the_lora_in_its_own_format_and_in_comfyuis(jobs, folder_of):
-    job, model, _ = jobs.live("ltx_t2v", *LORA, "run.rehearse=true")
+    job, model, _ = jobs.live("ltx_t2v", *LORA, "run.rehearse=true", "data.fps=7.5")
+    assert "7.5 frames a second" in (job.run.export_dir / "README.md").read_text()
     live = predict_fixed_input(model, job.adapter, CPU)
     comfyui = jobs.export(job.run, "comfyui") / "comfyui_lora.safetensors"
     assert "diffusion_model.transformer_blocks.1.attn2.to_out.0.lora_B.weight" in load_file(comfyui)

@@ -112,7 +112,7 @@ class NativeConfig:
     shift: float = setting(
         1.0,
         "The model's own timestep shift, which is the default of `objective.shift`. The presets use the shift of the "
-        "original samplers for Wan and HunyuanVideo, and 1 for the other families.",
+        "original samplers for Wan and HunyuanVideo, except that Wan VACE has 5. The other families have 1.",
         example="3",
         range=ABOVE_ZERO,
         limit=1_000_000,

@@ -162,7 +162,9 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
 def _describe_size(data: DataConfig) -> str:
     height, width = data.size
     length = "one frame" if data.frames == 1 else f"up to {data.frames} frames"
-    return f"{length} at about {height}×{width}"
+    # LTX-Video and SVD are told the frame rate, and the videos of every model play too fast or too slowly at another.
+    rate = f" and {data.fps:g} frames a second" if data.fps and data.frames > 1 else ""
+    return f"{length} at about {height}×{width}{rate}"
 
 
 def _code_span(text: str) -> str:
