@@ -37,8 +37,8 @@ def draws(data, steps):
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.slow
 def test_each_layout_trains(jobs, tmp_path, name, monkeypatch):
-    trained, loss = [], MicroBatch.loss
-    monkeypatch.setattr(MicroBatch, "loss", lambda batch, *rest: trained.extend(batch.specs) or loss(batch, *rest))
+    trained, terms = [], MicroBatch.terms
+    monkeypatch.setattr(MicroBatch, "terms", lambda batch, *rest: trained.extend(batch.specs) or terms(batch, *rest))
     overrides = LAYOUTS[name](jobs.clips, tmp_path / "set")
     run = jobs.train("wan_t2v", *overrides, "train.condition_dropout=0", "run.export=false")
     assert run.result["skipped"] == {} and all(line["loss"] > 0 for line in run.metrics)

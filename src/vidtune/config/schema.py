@@ -640,6 +640,7 @@ class LossConfig:
         "`prior:true`.",
         example="2",
         range=ABOVE_ZERO,
+        limit=1_000_000,
     )
 
 

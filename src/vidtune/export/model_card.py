@@ -150,7 +150,7 @@ def _facts(config: Config, export: ExportFormat, trained: TrainedWeights) -> lis
     sizes = dict.fromkeys(_describe_size(data) for data, _ in datasets(config.data))
     facts.append(
         f"Trained with select={config.select.mode} for {trained.source.step} steps of {config.train.batch_size} clips, "
-        f"of {' and of '.join(sizes)}."
+        f"of {', and of '.join(sizes)}."
     )
     facts += [f"These weights are from {trained.describe()}.", *trained.notes]
     facts += describe_layers(export)
