@@ -142,7 +142,8 @@ def test_a_bad_size_in_a_mix_is_refused(jobs, keys):
 def test_a_mix_of_sizes_trains(jobs, tmp_path):
     run = jobs.train("wan_t2v", *stills_beside_videos(jobs, tmp_path / "stills"), "train.steps=4", "run.export=true")
     assert (run.result["status"], run.result["skipped"]) == ("completed", {})
-    assert "at about 32×32 and 8 frames a second, and of one frame at about 64×64." in (run.export_dir / "README.md").read_text()
+    card = (run.export_dir / "README.md").read_text()
+    assert "at about 32×32 and 8 frames a second, and of one frame at about 64×64." in card
 
 
 @pytest.mark.slow
