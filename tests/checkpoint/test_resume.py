@@ -86,6 +86,7 @@ def test_a_lora_checkpoint_holds_no_frozen_weight_and_no_pickle(stopped):
     assert all(".lora_" in name for path in folder.glob("*.safetensors") for name in load_file(path))
 
 
+@pytest.mark.slow
 def test_a_run_folder_runs_no_code(jobs, stopped, tmp_path, capsys):
     for path in stopped.dir.rglob("config.yaml"):
         with path.open("a") as file:
@@ -259,6 +260,7 @@ def test_the_best_checkpoint_is_kept_and_validation_is_logged_once(jobs):
     assert [run.result[key] for key in ("val_loss", "best_val_loss", "best_step")] == [losses[-1][0], lowest, best]
 
 
+@pytest.mark.slow
 def test_checkpoints_follow_the_clock(jobs):
     run = jobs.train("wan_t2v", *SHORT, "checkpoint.every_steps=0", "checkpoint.every_minutes=1e-9", "run.export=false")
     assert [step_of(path) for path in run.checkpoints] == [1, 2, 3, 4]

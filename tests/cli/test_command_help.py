@@ -103,6 +103,7 @@ def test_a_wrong_key_among_a_recipe_s_sweep_parameters_is_explained(command, tmp
     assert status == 1 and "Did you mean optim.lr?" in text
 
 
+@pytest.mark.slow
 def test_a_swept_value_that_only_hydra_refuses_is_explained(command):
     status, text = command("-m", "+optim.lr=1,2")
     assert status == 1 and text.strip().endswith("Leave out the +, and write optim.lr=1.")

@@ -59,6 +59,7 @@ def test_a_wrong_type_for_any_key_is_explained():
             assert message.startswith(f"{key}={value} must be ") and f"{key}={KEYS[key].example}" in message
 
 
+@pytest.mark.slow
 def test_a_wrong_type_in_plain_values_is_explained():
     generator = random.Random(1)
     for key in generator.sample([key for key in KEYS if key != "data.buckets"], 25):

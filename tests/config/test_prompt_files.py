@@ -108,6 +108,7 @@ def test_a_file_that_cannot_be_read_names_the_place(tmp_path, name, content, mes
         read(tmp_path, name, content)
 
 
+@pytest.mark.slow
 def test_the_config_keeps_each_prompts_settings_without_the_file(tmp_path, capsys):
     (tmp_path / "flags.txt").write_text(FLAGS)
     config = vidtune.compose("validation.prompts=['a kite --w 1']", f"validation.prompts_file={tmp_path / 'flags.txt'}")

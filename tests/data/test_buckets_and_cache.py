@@ -90,6 +90,7 @@ def test_a_step_holds_clips_of_like_length(jobs, tmp_path):
         assert steps(batch_size, 3) == steps(batch_size, 9)[:3]
 
 
+@pytest.mark.slow
 def test_a_step_splits_into_equal_numbers_of_same_shape_calls(jobs):
     steps = [next(dataset(jobs, f"train.batch_size={size}").order.steps(1)) for size in (1, 5, 8)]
     for draws, micro_batch, ranks in itertools.product(steps, [1, 2, 8], [1, 2, 3]):
@@ -112,6 +113,7 @@ def test_windows_are_resampled_by_time(jobs, tmp_path):
     assert shown == {tuple(range(0, 25, 3)), tuple(range(21, 46, 3))}
 
 
+@pytest.mark.slow
 def test_only_what_the_run_draws_is_cached(jobs, own, tmp_path):
     jobs.train("wan_t2v", *own, "train.steps=1", "train.condition_dropout=0")
     assert entries(tmp_path) == {"text": 2, "video": 2}
@@ -145,6 +147,7 @@ def test_a_change_encodes_only_what_changed(jobs, own, tmp_path, folder_of):
     assert encode(f"model.path={other}") == {"video": 7}
 
 
+@pytest.mark.slow
 def test_a_warm_cache_loads_no_encoder(jobs, own):
     dataset(jobs, *own, miniature="wan_i2v").precompute()
     warm, loaded = dataset(jobs, *own, miniature="wan_i2v"), []
@@ -166,6 +169,7 @@ def test_damaged_entries_are_encoded_again(jobs, own, tmp_path):
     assert flipped.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_unusable_videos_are_skipped_named_and_counted(jobs, own, tmp_path, capsys):
     clips = tmp_path / "clips"
     (clips / "page.mp4").write_text("<html>")
@@ -192,6 +196,7 @@ def test_a_folder_with_nothing_to_train_on_is_explained(jobs, tmp_path):
     assert jobs.train("svd_i2v", f"data.path={folder}").result["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_path, monkeypatch):
     write_clip(tmp_path / "long" / "0.mp4", "a clip", frames=24)
     settings = (f"data.path={tmp_path / 'long'}", "train.steps=12", f"data.cache_dir={tmp_path / 'cache'}")
@@ -206,6 +211,7 @@ def test_overlapping_windows_are_decoded_once_and_cached_as_if_alone(jobs, tmp_p
         assert torch.equal(data.store.fetch(draw).tensors["mean"], alone.store.finish(alone.store.fetch(draw))["mean"])
 
 
+@pytest.mark.slow
 def test_a_rehearsal_is_told_the_largest_bucket_and_whether_encoders_will_run(jobs, tmp_path):
     settings = ("data.frames=17", f"data.cache_dir={tmp_path / 'cache'}")
     brief, long = (dataset(jobs, *settings, f"train.steps={steps}") for steps in (3, 99_999_999))

@@ -44,6 +44,7 @@ def test_a_bad_place_is_refused_before_the_clips_are_read(jobs, tmp_path, capsys
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_sheet_that_does_not_fit_names_its_key_and_keeps_the_earlier_one(jobs, tmp_path):
     sheet = tmp_path / "sheet.png"
     inspect(jobs, sheet, "data.inspect_limit=1")

@@ -39,6 +39,7 @@ def test_the_limit_counts_exactly_what_a_pattern_expands_to(pattern, monkeypatch
         tar_shards.find_shards(address)
 
 
+@pytest.mark.slow
 def test_a_caption_of_20_mb_in_a_csv_costs_only_its_row(jobs, tmp_path):
     rows = ["video,caption", f"{jobs.clips}/0.mp4,{'a' * 20_000_000}", f"{jobs.clips}/1.mp4,a kite"]
     (tmp_path / "list.csv").write_text("\n".join(rows))
@@ -47,6 +48,7 @@ def test_a_caption_of_20_mb_in_a_csv_costs_only_its_row(jobs, tmp_path):
     assert list(listed.skips.reasons.values()) == ["its caption has 20000000 characters, over the limit of 20000"]
 
 
+@pytest.mark.slow
 def test_a_caption_of_20_mb_in_webvids_csv_is_named_as_too_long(jobs, tmp_path):
     (tmp_path / "results.csv").write_text(f"videoid,name\n0,a kite\n1,{'a' * 20_000_000}\n2,a kite\n")
     with pytest.raises(vidtune.UserError, match="has a row that is over the limit of 1 MiB"):

@@ -130,6 +130,7 @@ def test_a_column_of_numbers_is_no_caption_and_a_spreadsheets_id_is_an_id(jobs, 
     ]
 
 
+@pytest.mark.slow
 def test_what_a_folders_manifest_leaves_out_is_said(jobs, tmp_path, capsys):
     folder = shutil.copytree(jobs.clips, tmp_path / "set")
     (folder / "metadata.json").write_text('{"licence": "mine"}')
@@ -155,6 +156,7 @@ def test_rows_find_their_files_or_say_why_not(jobs, tmp_path):
         assert reason in clip["skipped"] if reason else clip["bucket"]
 
 
+@pytest.mark.slow
 def test_webvid_is_found_by_its_root_and_expects_missing_videos(jobs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("WEBVID_ROOT", raising=False)
@@ -179,6 +181,7 @@ def test_datasets_mix_by_weight_with_their_own_triggers_and_captions(jobs, tmp_p
     assert all(len(set(others[start : start + 5])) == 5 for start in range(0, 100, 5))
 
 
+@pytest.mark.slow
 def test_too_many_broken_clips_stop_the_run(jobs, tmp_path):
     write_clip(tmp_path / "set" / "good.mp4", "a")
     for name in "ab":

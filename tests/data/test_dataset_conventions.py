@@ -92,6 +92,7 @@ def test_the_trigger_word_goes_into_a_prompt_once(text, expected):
     assert with_trigger(text, r"z\1") == expected
 
 
+@pytest.mark.slow
 def test_a_placeholder_is_filled_or_refused(jobs, tmp_path):
     files = listed(jobs, tmp_path, {"caption": "like [trigger]"}, {"caption": "plain"})
 
@@ -175,6 +176,7 @@ def raw_footage(folder):
 
 
 @pytest.mark.parametrize("verb", ["data", pytest.param("train", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_raw_footage_gets_four_warnings_and_clean_clips_none(jobs, tmp_path, capsys, verb):
     def warnings(*overrides):
         if verb == "data":

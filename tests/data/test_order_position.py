@@ -65,6 +65,7 @@ def test_a_late_resume_replays_no_more_than_eight_steps(jobs, settings, monkeypa
     assert len(picks) <= 8 * 3 and resumed.state_dict() == first.state_dict()
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_probe_the_clips_that_are_behind_it(jobs, tmp_path, monkeypatch):
     (tmp_path / "many").mkdir()
     for number in range(400):
@@ -88,6 +89,7 @@ def test_a_long_run_is_cached_without_going_through_its_steps(jobs, settings, af
 
 
 @pytest.mark.parametrize("miniature", ["wan_t2v", pytest.param("easyanimate_inpaint", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_long_run_caches_exactly_what_its_steps_draw(jobs, tmp_path, miniature):
     rows = [{"video": str(jobs.clips / f"{number}.mp4"), "caption": list("abcd"[:number])} for number in range(5)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows[1:])))

@@ -99,6 +99,7 @@ def test_the_demos_clips_in_a_cache_are_left_out(mine):
     assert names(mine) == NAMES and len(names(demo)) == 48
 
 
+@pytest.mark.slow
 def test_contact_sheets_of_any_name_are_left_out(jobs, mine):
     for name in ("look.png", "sheets/1.jpg", "sheets/2.jpg"):
         data_job.run(jobs.config("wan_t2v", f"data.sheet={mine / name}"))

@@ -92,6 +92,7 @@ def test_another_datasets_shard_is_kept_and_an_edited_or_moved_ones_is_updated(e
     assert encode(make_dataset(cats.rename(tmp_path / "moved"), [5, 6, 7, 8], as_tar)) == 4
 
 
+@pytest.mark.slow
 def test_another_machines_share_of_another_dataset_is_noticed(encode, out, tmp_path, monkeypatch):
     monkeypatch.setattr(shard_writer, "_CLIPS_PER_SHARD", 1)
     encode(make_dataset(tmp_path / "cats", [0, 1]), "data.machines=2", "data.machine=0")
@@ -128,6 +129,7 @@ def test_a_killed_jobs_draft_is_removed_and_never_read_as_a_shard(encode, out, t
     assert list(contents_of(out)) == [SHARD]
 
 
+@pytest.mark.slow
 def test_a_shard_outlives_a_source_that_has_become_unreadable(encode, out, tmp_path):
     raw = make_dataset(tmp_path / "raw", [0], as_tar=True)
     encode(raw)

@@ -107,6 +107,7 @@ def test_no_window_leaves_its_span(jobs, tmp_path, source_fps, fps):
     assert len({item.digest for item in items}) == 3
 
 
+@pytest.mark.slow
 def test_a_span_of_a_folder_of_frames_counts_at_the_source_rate(jobs, tmp_path):
     (tmp_path / "reel").mkdir()
     for number in range(48):

@@ -133,6 +133,7 @@ def test_training_on_encoded_shards_equals_training_on_their_tar_and_a_tar_lends
     assert (streamed.dir / "samples" / "inputs" / "00-inputs.mp4").is_file()
 
 
+@pytest.mark.slow
 def test_a_misaligned_or_missing_member_skips_its_clip_and_an_unused_one_is_named(jobs, tmp_path, capsys):
     folder = tmp_path / "data"
     write_dataset(folder)

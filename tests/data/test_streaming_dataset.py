@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import CARDS, dataloader, exhaustive, forked_command, largest_difference, trained_weights
+from harness import CARDS, dataloader, forked_command, largest_difference, trained_weights
 from layouts import dataset, write_tar
 from vidtune.data.streams.dataset import StreamOrder
 from vidtune.data.streams.tar import MAX_SAMPLE_BYTES, read_samples
@@ -130,6 +130,7 @@ def test_each_clip_is_in_each_epoch_once_for_any_shards_and_batch(jobs, tmp_path
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(sum(counts)))
 
 
+@pytest.mark.slow
 def test_every_way_to_name_shards_gives_the_order_of_the_seed(jobs, shards, server, tmp_path):
     expected = captions(dataset(jobs, *shards), 6)
     for path in (f"data.path='{tmp_path}/shards/{{00..02}}.tar'", f"data.path='{tmp_path}/sh*/*.tar'", server.path):
@@ -146,6 +147,7 @@ def test_a_failing_network_changes_nothing(jobs, shards, server, ranges):
     assert server.faults == [] and data.report_skipped() == {}
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_or_lacks_the_shard_stops_the_run(jobs, shards, server, tmp_path):
     server.faults = ["busy"] * 2
     with pytest.raises(vidtune.UserError, match=r"00\.tar failed 2 times in a row \(HTTP 503\)"):
@@ -155,6 +157,7 @@ def test_a_server_that_stays_down_or_lacks_the_shard_stops_the_run(jobs, shards,
         dataset(jobs, *shards, server.path).describe()
 
 
+@pytest.mark.slow
 def test_training_from_a_url_opens_only_the_shards_it_needs(jobs, server, tmp_path):
     shards = write_shards(jobs, tmp_path / "shards", [2] * 30)
     run = jobs.train("wan_t2v", *shards, server.path.replace("02", "29"), "run.export=false", "data.holdout=0")
@@ -250,6 +253,7 @@ def test_pre_encoded_shards_train_to_the_same_weights_with_no_encoder(jobs, shar
         dataset(jobs, *usual, f"data.path={out}", miniature="cogvideox_t2v").describe()
 
 
+@pytest.mark.slow
 def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_path):
     usual, out = ("data.variants=1", "train.condition_dropout=0"), tmp_path / "encoded"
     assert cache.run(jobs.config("wan_t2v", *usual, f"data.shards_out={out}"))["encoded"] == 5
@@ -263,7 +267,8 @@ def test_a_folder_is_packed_into_shards_and_a_damaged_sample_skipped(jobs, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [*exhaustive("ddp"), "zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+@pytest.mark.exhaustive
 def test_two_processes_on_one_damaged_shard_equal_one(jobs, strategy, tmp_path):
     members = {f"{n}{path.suffix}": path.read_bytes() for n in range(5) for path in sorted(jobs.clips.glob(f"{n}.*"))}
     path = write_tar(tmp_path / "a.tar", members | {"x.mp4": "<html>"})

@@ -126,6 +126,7 @@ def test_the_divergence_guard_sees_only_the_ordinary_clips():
     assert _loss_on_data({"loss": 0.0}, 1) is None
 
 
+@pytest.mark.slow
 def test_a_regularization_set_is_not_held_out_triggered_sampled_or_scored(jobs):
     settings = (*mix(jobs, "prior:true,weight:3", count=6), "select=lora", "data.trigger=ohwx", "train.steps=8")
     for share in (0, 0.5):
@@ -159,6 +160,7 @@ def test_what_cannot_work_is_refused(jobs, overrides, message, monkeypatch):
         ready_job(jobs.config("wan_t2v", *mix(jobs), *overrides.split()))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_can_reweight_a_regularization_set_but_not_make_it_data(jobs):
     def objections(keys):
         old, new = (jobs.config("wan_t2v", *mix(jobs, one), "select=lora") for one in ("prior:true", keys))

@@ -25,6 +25,7 @@ def test_svds_temporal_groups_are_its_temporal_layers(group, released):
     assert sum(parameters[name].numel() for name in (*selection.parameters, *inert)) == released
 
 
+@pytest.mark.slow
 def test_temporal_is_self_attention_elsewhere_and_says_so(jobs, capsys):
     run = jobs.train("wan_t2v", "select=temporal")
     assert {name.split(".")[2] for name in trained_weights(run)} == {"attn1"}
@@ -66,6 +67,7 @@ def test_lora_stays_off_layers_without_a_gradient(jobs):
     assert selection.lora.targets == ["transformer_blocks.0.attn1.to_add_out"]
 
 
+@pytest.mark.slow
 def test_lora_combines_with_fully_trained_modules(jobs):
     job, model, before = jobs.live("wan_t2v", "select=lora", "select.patterns=[ffn]", "select.modules=[proj_out]")
     changed = moved(model, before)

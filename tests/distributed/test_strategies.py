@@ -38,31 +38,23 @@ ENGINES = {
     "fsdp": "FSDP2, 2 shards",
     "fsdp_offload": "FSDP2, 2 shards, on the host",
 }
-# Every strategy, and each family under one kind of sharding.
+# Every strategy, and CogVideoX and EasyAnimate under one kind of sharding each.
 USUAL = [
     *(("wan_t2v", name, "select=full") for name in ENGINES if name not in SHARDED),
     ("wan_t2v", "zero3", "select=full"),
     ("wan_t2v", "fsdp", "select=lora"),
     ("cogvideox_t2v", "zero3", "select=lora"),
     ("easyanimate_t2v", "fsdp", "select=lora"),
-    ("svd_i2v", "zero3", "select=lora"),
     ("wan_t2v", "zero3", "select=full", SHARING),
     ("easyanimate_t2v", "fsdp", "select=lora", SHARING),
     ("wan_i2v", "ddp", SHARING),
-    # Three by three tokens in each of four frames, with two heads in space and four in the motion modules.
-    (V3, "fsdp", "select=full", SHARING, "data.frames=16"),
-    ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
     ("wan_t2v", "zero3", "select=lora", *LEAN),
     ("wan_t2v", "ddp", "select=lora", "memory.stream_frozen=true", "memory.optimizer=paged", *LEAN),
     ("wan_t2v", "fsdp", "select=full", *SELECTIVE),
-    ("easyanimate_inpaint_12b", "ddp", "select=full"),
-    ("cogvideox_i2v", "fsdp", "select=temporal", "data.size=[32,32]"),
     ("wan_t2v", "zero3", "select=lora", "select.dora=true"),
-    ("wan_t2v", "fsdp", "select=lora", "select.dora=true"),
     ("wan_t2v", "zero3", "select=lora", "train.batch_size=1", "train.micro_batch=1"),
     ("wan_t2v", "zero2", "select=regex", "select.patterns=[{pattern:attn1,lr:3e-3},ffn]", "optim.max_grad_norm=0"),
     ("wan_t2v", "ddp", "select=lora", "precision=fp8"),
-    ("wan_t2v", "ddp", "select=lora", "precision=nf4"),
 ]
 CROSS_PRODUCT = [
     *itertools.product(FAMILIES, SHARDED, SELECTIONS),
@@ -71,6 +63,13 @@ CROSS_PRODUCT = [
     *(("cogvideox_t2v", name, "select=full", *LEAN) for name in SHARDED),
     *(("wan_t2v", name, "select=full", *SELECTIVE) for name in SHARDED),
     ("cogvideox_t2v_sincos", "ddp", SHARING),
+    # Three by three tokens in each of four frames, with two heads in space and four in the motion modules.
+    (V3, "fsdp", "select=full", SHARING, "data.frames=16"),
+    ("easyanimate_inpaint_12b", "ddp", "select=full"),
+    ("wan_t2v", "fsdp", "select=lora", "select.dora=true"),
+    ("wan_t2v", "ddp", "select=lora", "precision=nf4"),
+    ("wan_ti2v_image", "zero2", SHARING, "data.size=[96,96]"),
+    ("cogvideox_i2v", "fsdp", "select=temporal", "data.size=[32,32]"),
     ("easyanimate_inpaint_12b", "zero3", "select=temporal"),
     ("svd_i2v", "zero3", "select=temporal"),
     (V3, "ddp", "select=lora", SHARING, "data.frames=1"),

@@ -32,7 +32,7 @@ SELECTIONS = {
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "bf16_pure", "fp8", "nf4"]
 QUANTIZED = {"fp8": "Float8Tensor", "nf4": "Params4bit"}
 # Between them these train at every precision, on a frozen base and without one.
-USUAL_ROWS = [("Wan", "lora"), ("Wan", "full"), ("CogVideoX", "temporal")]
+USUAL_ROWS = [("Wan", "lora"), ("CogVideoX", "temporal")]
 
 
 def outcome(jobs, miniature, selection, precision):

@@ -123,6 +123,7 @@ def test_a_hang_and_a_crash_each_fail_one_check_and_the_rest_still_run(places):
 
 
 @without_a_gpu
+@pytest.mark.exhaustive
 def test_a_crash_of_one_rank_fails_its_check_and_the_next_one_runs(places):
     names = only("strategy=fsdp", "strategy=fsdp_offload")
     checks = by_name(doctor_with("fsdp_crashes_on_rank_1", places, "--json", *names))

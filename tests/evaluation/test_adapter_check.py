@@ -55,6 +55,7 @@ def test_check_passes(jobs, miniature):
 @pytest.mark.parametrize(
     ("miniature", "option"), [("wan_i2v_two_experts", "expert=low_noise"), ("wan_ti2v_text", "task=i2v")]
 )
+@pytest.mark.slow
 def test_check_passes_with_options(jobs, miniature, option):
     assert failures(jobs, miniature, f"model.options.{option}") == set()
 
@@ -86,6 +87,7 @@ def test_check_passes_with_a_text_encoder_in_bf16_as_real_ones_are(jobs, miniatu
     assert {finding.passed for finding in compare_with_pipeline(encoder)} == {True}
 
 
+@pytest.mark.slow
 def test_the_check_verb_names_what_failed(jobs):
     with pytest.raises(vidtune.UserError, match="Failed: input added_time_ids"):
         check.run(jobs.config("svd_i2v", "model.adapter=planted.SwappedTimeIds_svd"))

@@ -112,6 +112,7 @@ def test_a_mask_applies_to_the_whole_video_frame_for_frame_whatever_its_own_rate
     assert request.clip.inputs["mask"].flatten(1).amax(1).tolist() == [0] * 4 + [255] * 5
 
 
+@pytest.mark.slow
 def test_the_last_frame_is_the_prompts_own_or_that_of_the_samples_window(jobs, tmp_path):
     (tmp_path / "clips").mkdir()
     clip = counting(tmp_path / "clips" / "a.mp4", frames=20)

@@ -154,6 +154,7 @@ def test_a_setting_that_cannot_be_honored_is_refused_before_any_job(started, arg
     assert started == []
 
 
+@pytest.mark.slow
 def test_how_a_run_trained_does_not_limit_how_it_is_sampled(started, tmp_path):
     training = ("strategy=zero3", "strategy.processes=8", "strategy.context_parallel=2", "hardware.gpus=8")
     # A sweep names its jobs' folders after their overrides.

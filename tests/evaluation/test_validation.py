@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vidtune
-from harness import forked_command, largest_difference, trained_weights, write_clip
+from harness import exhaustive, forked_command, largest_difference, trained_weights, write_clip
 from layouts import dataset, write_tar
 from ranks import train_all
 from vidtune.data import video
@@ -61,7 +61,7 @@ def losses(run):
     return {one.step: {clip.id: clip.losses for clip in one.clips} for one in records.held_out_records(run.dir)}
 
 
-@pytest.mark.slow
+@slow
 def test_a_video_keeps_its_side_as_the_dataset_grows_is_copied_or_is_packed(jobs, many, tmp_path):
     held, trained = sides(jobs, f"data.path={many}")
     assert held and not held & trained and len(held | trained) == 16
@@ -76,6 +76,7 @@ def test_a_video_keeps_its_side_as_the_dataset_grows_is_copied_or_is_packed(jobs
     assert held <= grown and trained <= rest and not grown & rest
 
 
+@slow
 def test_clips_cut_from_one_video_stay_together(jobs, many):
     def takes(*overrides):
         return [
@@ -87,6 +88,7 @@ def test_clips_cut_from_one_video_stay_together(jobs, many):
     assert set.intersection(*takes())
 
 
+@slow
 def test_a_separate_dataset_can_be_held_out_and_a_small_one_spares_nothing(jobs, many):
     held, trained = sides(jobs, f"data.path={many}", f"data.holdout_path={jobs.clips}", "data.holdout=0")
     assert len(held) == 5 and len(trained) == 16 and not held & trained
@@ -184,11 +186,18 @@ def test_runs_that_differ_are_given_the_same_test(jobs, many, tmp_path):
 
 
 @slow
-def test_two_ranks_validate_as_one_does_under_every_strategy(jobs, many, tmp_path):
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ("strategy=zero3", "strategy.context_parallel=2"),
+        *exhaustive(("strategy=ddp", "strategy=zero2", "strategy=fsdp")),
+    ],
+    ids=" ".join,
+)
+def test_two_ranks_validate_as_one_does_under_every_strategy(jobs, many, tmp_path, cases):
     # Three clips and three videos, so that one rank has to keep the other company.
     settings = (f"data.path={many}", SHARE, *BRIEF, "validation.samples=3", "validation.every_steps=1")
     alone = jobs.train("wan_t2v", *settings)
-    cases = ["strategy=ddp", "strategy=zero2", "strategy=zero3", "strategy=fsdp", "strategy.context_parallel=2"]
     configs = [jobs.config("wan_t2v", *settings, case, "run.rehearse=true") for case in cases]
     for case, run in zip(cases, train_all(configs, tmp_path, ranks=2), strict=True):
         assert run.result["processes"] == 2 and losses(run).keys() == {0, 1, 2}, case

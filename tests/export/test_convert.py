@@ -57,6 +57,7 @@ def test_the_command_writes_a_pipeline_around_a_base(file, tuned, wan, folder_of
     assert_equal(owned.states_of(tmp_path / "out"), wan | {"transformer": tuned})
 
 
+@pytest.mark.slow
 def test_without_a_base_only_the_sources_model_is_written(file, tuned, wan, tmp_path):
     assert convert(file, tmp_path / "a")["components"] == ["transformer"]
     assert_equal(transformer_in(tmp_path / "a"), tuned)
@@ -98,6 +99,7 @@ def test_an_fp8_file_is_scaled_and_called_lossy(tuned, tmp_path, capsys):
     assert "scaled fp8, which is lossy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_expert_and_the_prefix_choose_what_is_converted(folder_of, tmp_path):
     states = owned.states_of(folder_of("wan_t2v_two_experts"))
     content = {"critic": states["transformer"], "generator": states["transformer_2"]}
@@ -126,6 +128,7 @@ def test_a_trainers_transformer_is_the_expert_that_is_named(folder_of, tmp_path)
         convert(base / "transformer_2", tmp_path / "c", "--format", "comfyui", model="wan22_a14b")
 
 
+@pytest.mark.slow
 def test_models_without_a_denoiser_get_a_subfolder_each(wan, tmp_path, capsys):
     owned.pickle(names.wan_vae(wan["vae"]), tmp_path / "files" / "vae.pth")
     owned.pickle(names.wan_umt5(wan["text_encoder"]), tmp_path / "files" / "umt5.pth")
@@ -157,6 +160,7 @@ def test_the_overrides_apply_to_what_is_converted(file, tuned, wan, folder_of, t
             convert(source, tmp_path / "c", *arguments)
 
 
+@pytest.mark.slow
 def test_a_lora_is_converted_or_merged(file, tuned, folder_of, tmp_path):
     width = len(tuned["blocks.0.attn1.to_q.weight"])
     down, up = torch.randn(2, width), torch.randn(width, 2)
@@ -218,6 +222,7 @@ def test_a_mistake_is_refused_and_writes_nothing(file, tmp_path, out, arguments,
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_another_familys_weights_are_refused(file, folder_of, tmp_path):
     with pytest.raises(vidtune.UserError, match="holds no component of"):
         convert(file, tmp_path / "out", "--base", folder_of("svd_i2v"), model="svd")

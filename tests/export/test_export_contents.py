@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import vidtune
-from harness import Jobs
+from harness import Jobs, exhaustive
 from vidtune.export.contents import find_damage, read_source
 from vidtune.export.exporter import export_last
 from vidtune.export.formats import other_components_bytes
@@ -66,7 +66,7 @@ def test_a_write_into_an_export_leaves_the_base_as_it_was(jobs, folder_of, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["diffusers", "merged", "denoiser", "comfyui"])
+@pytest.mark.parametrize("kind", ["diffusers", "merged", *exhaustive("denoiser", "comfyui")])
 def test_an_export_says_whether_it_needs_its_base(jobs, folder_of, tmp_path, capsys, kind):
     base = shutil.copytree(folder_of("wan_t2v"), tmp_path / "base")
     run = jobs.train("wan_t2v", f"model.path={base}", "select=lora", "train.steps=1", "run.export=false")
@@ -167,6 +167,7 @@ def test_a_disk_that_fills_is_named_by_the_folder_that_was_asked_for(run, tmp_pa
     assert list(tmp_path.iterdir()) == [run.dir]
 
 
+@pytest.mark.slow
 def test_the_copies_count_towards_the_space_that_an_export_needs(run, jobs, tmp_path, monkeypatch):
     copied = [path for path in run.export_dir.glob("*/*.safetensors") if path.parent.name != "transformer"]
     size = sum(path.stat().st_size for path in copied)

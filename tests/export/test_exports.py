@@ -46,7 +46,7 @@ def output_of(pipe, adapter):
         ),
         ("cogvideox_i2v", ["select.dropout=0.1"], ["diffusers", "merged"]),
         ("easyanimate_t2v", ["select.dora=true"], ["diffusers", "merged"]),
-        ("svd_i2v", [], ["diffusers", "merged", "denoiser"]),
+        pytest.param("svd_i2v", [], ["diffusers", "merged", "denoiser"], marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.slow
@@ -75,6 +75,7 @@ def test_a_pipeline_export_gives_the_live_output_and_copies_the_rest(jobs, folde
         assert (path.read_bytes() == original.read_bytes()) == (path.parent.name != job.adapter.denoiser)
 
 
+@pytest.mark.slow
 def test_half_precision_training_exports_frozen_weights_unrounded(jobs, folder_of):
     run, file = jobs.train("wan_t2v", "select=temporal", "precision=bf16"), "diffusion_pytorch_model.safetensors"
     base, exported = (load_file(folder / "transformer" / file) for folder in (folder_of("wan_t2v"), run.export_dir))
@@ -124,6 +125,7 @@ def test_what_a_format_cannot_express_is_refused(jobs, miniature, extra, kind, m
         jobs.export(run, kind)
 
 
+@pytest.mark.slow
 def test_a_wrong_export_is_caught_and_not_kept(jobs, monkeypatch):
     run = jobs.train("wan_t2v", *LORA, "run.export=false")
     write = formats.write_lora
@@ -137,12 +139,14 @@ def test_a_wrong_export_is_caught_and_not_kept(jobs, monkeypatch):
     assert [path.name for path in jobs.folder.iterdir()] == ["run0"]
 
 
+@pytest.mark.slow
 def test_an_export_overwrites_nothing(jobs):
     run = jobs.train("wan_t2v")
     with pytest.raises(vidtune.UserError, match="already exists"):
         export.run(run.config, str(run.checkpoints[-1]), "merged", str(run.export_dir))
 
 
+@pytest.mark.slow
 def test_an_export_outlives_its_base_folder(jobs, folder_of, tmp_path):
     base = shutil.copytree(folder_of("wan_t2v"), tmp_path / "base")
     run = jobs.train("wan_t2v", f"model.path={base}")

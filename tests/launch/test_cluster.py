@@ -78,8 +78,9 @@ def test_the_headline_command(folder_of, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("each", "engine"),
-    [(1, "FSDP2, 1 shards × 2 copies"), pytest.param(2, "FSDP2, 2 shards × 2 copies", marks=pytest.mark.exhaustive)],
+    [(1, "FSDP2, 1 shards × 2 copies"), (2, "FSDP2, 2 shards × 2 copies")],
 )
+@pytest.mark.exhaustive
 def test_two_nodes_equal_one_process(jobs, tmp_path, each, engine):
     overrides = [text for text in jobs.overrides("wan_t2v", *COMPARABLE) if not text.startswith("run.dir")]
     place = ("--nnodes=2", f"--nproc-per-node={each}", "--master-addr=127.0.0.1", f"--master-port={free_port()}")

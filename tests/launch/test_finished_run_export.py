@@ -12,7 +12,8 @@ from harness import FAULTS, forked_command, largest_difference
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["deleted", pytest.param("cut", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("damage", ["deleted", "cut"])
+@pytest.mark.exhaustive
 def test_the_named_command_restores_the_export(jobs, tmp_path, capsys, damage):
     # An adapter from outside is imported only with --config-dir, so the command has to repeat that.
     run = jobs.train("wan_t2v", "select=lora", "train.steps=1", "model.adapter=planted.Greedy_wan")

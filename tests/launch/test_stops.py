@@ -28,8 +28,8 @@ from vidtune.cli import main
 target = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_NOCTTY)
 os.dup2(target, 1)
 os.dup2(target, 2)
-if os.environ.get("NOHUP"):
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+# Both cases are set, since the tests may themselves be running under nohup.
+signal.signal(signal.SIGHUP, signal.SIG_IGN if os.environ.get("NOHUP") else signal.SIG_DFL)
 main()
 """
 
@@ -138,6 +138,7 @@ def test_submitits_warning_waits_for_a_slow_save(jobs, tmp_path):
     assert "Caught signal SIGUSR2" in "".join(log.read_text() for log in tmp_path.glob("sweep/.submitit/*/*.err"))
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_validation_does_not_wait_for_another_step(jobs, monkeypatch):
     validate = Validator.validate
 

@@ -94,6 +94,7 @@ def test_a_sweep_survives_failures_and_the_same_command_finishes_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_optuna_study_minimizes_held_out_loss_past_a_failed_trial(tmp_path):
     study = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1", "hydra.sweep.dir=study")
     done, answer = sweep(*study, *SHORT, "optim.lr=-1,1e-5,1e-3", cwd=tmp_path, check=False)

@@ -130,6 +130,7 @@ def test_the_tokenizer_inside_a_comfyui_text_encoder_is_used(wan, tmp_path):
     assert parts.part_class("tokenizer").from_pretrained(tmp_path / "placed")(text).input_ids == expected
 
 
+@pytest.mark.slow
 def test_the_cache_key_follows_a_files_content_and_not_its_path(jobs, wan, tmp_path):
     def identities(state, file):
         parts = jobs.adapter("wan_t2v", f"model.components.vae={owned.save(state, tmp_path / file)}").parts

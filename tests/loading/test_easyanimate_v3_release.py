@@ -112,11 +112,13 @@ def follow_the_card(folder, monkeypatch, base=None):
     return names["pipe"]
 
 
+@pytest.mark.slow
 def test_the_release_opens_as_it_is(release, folder_of):
     assert_released_layout(folder_of(V3))
     assert_same_pipeline(vidtune.EasyAnimateV3Pipeline.from_pretrained(release), folder_of(V3))
 
 
+@pytest.mark.slow
 def test_the_hub_gives_the_shards_that_the_index_names_and_the_pickles(snapshot, folder_of):
     parts = open_adapter(vidtune.compose("model=easyanimate_v3_512").model).parts
     assert (parts.origin, parts.commit) == (REPO, snapshot.name)

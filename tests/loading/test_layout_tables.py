@@ -79,6 +79,7 @@ def test_a_miniature_comes_back_unchanged(pipeline, part, write, left_out):
     assert all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in found.weights.values())
 
 
+@pytest.mark.slow
 def test_svds_single_file_gives_all_three_models(tmp_path):
     states = {part: random_state(miniature("svd_i2v", part)) for part in ("unet", "vae", "image_encoder")}
     save_file(names.svd_single_file(**states), tmp_path / "model.safetensors")

@@ -58,6 +58,7 @@ def test_weights_that_do_not_fit_are_refused(jobs, wan, file, change, message):
         jobs.train("wan_t2v", f"model.path={wan}")
 
 
+@pytest.mark.slow
 def test_tensors_that_diffusers_ignores_are_ignored(jobs, wan):
     rewrite(wan / WEIGHTS, lambda tensors: tensors.update({"blocks.0.attn2.norm_added_q.weight": torch.ones(24)}))
     assert jobs.train("wan_t2v", f"model.path={wan}").result["status"] == "completed"
@@ -69,6 +70,7 @@ def test_a_cut_off_file_is_named(jobs, wan):
         jobs.train("wan_t2v", f"model.path={wan}")
 
 
+@pytest.mark.slow
 def test_pickled_weights_are_opened_only_as_a_component(jobs, wan):
     torch.save(load_file(wan / WEIGHTS), (wan / WEIGHTS).with_suffix(".bin"))
     (wan / WEIGHTS).unlink()
@@ -145,6 +147,7 @@ def test_an_unreachable_hub_is_explained(jobs):
         jobs.adapter("wan_t2v", "model.path=nobody/nothing")
 
 
+@pytest.mark.slow
 def test_random_weights_need_only_a_folders_configs(jobs, wan):
     for path in wan.rglob("*.safetensors"):
         path.unlink()

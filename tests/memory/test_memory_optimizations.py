@@ -23,7 +23,7 @@ EXACT = [
 
 
 # A LoRA meets every optimization, since only a frozen base can be swapped.
-USUAL = [*((miniature, "lora") for miniature in FAMILIES), ("wan_i2v", "full")]
+USUAL = [*((miniature, "lora") for miniature in FAMILIES[:3]), ("wan_i2v", "full")]
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,7 @@ def test_a_kept_result_that_is_changed_in_place_is_recomputed():
     assert torch.equal(kept, torch.autograd.grad(block(x).sum(), x)[0])
 
 
+@pytest.mark.slow
 def test_streaming_holds_two_blocks_at_a_time(jobs):
     step = Step(jobs.config("svd_i2v", "select=lora", STREAM))
     owners, held = frozen_parameters(step.meta.blocks), []

@@ -1,5 +1,6 @@
 """EasyAnimate's denoiser attends to the padding of a caption too, so the padding's positions are part of the model."""
 
+import pytest
 import torch
 
 from vidtune.models.easyanimate import TEXT_LENGTH
@@ -7,6 +8,7 @@ from vidtune.models.encoders import ModelEncoder
 from vidtune.utils.modules import CPU
 
 
+@pytest.mark.slow
 def test_padding_counts_its_positions_on_from_the_caption(jobs):
     """Versions of transformers have differed here. If this fails, cached captions no longer match new ones."""
     encoder = ModelEncoder.create(jobs.adapter("easyanimate_t2v"), jobs.config("easyanimate_t2v"), CPU)

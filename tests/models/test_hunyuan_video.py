@@ -56,6 +56,7 @@ def test_the_stand_in_tokenizer_ends_the_instruction_where_llamas_does():
     assert TokenCounter(adapter, CPU).measure("x" * 300) == (301, 256)
 
 
+@pytest.mark.slow
 def test_both_text_encoders_read_the_caption():
     kite, ball = encode("a kite", *MINIATURE), encode("a ball", *MINIATURE)
     assert kite["text_mask"].sum() == 7

@@ -40,6 +40,7 @@ def median_logit(sampler, bucket):
     return math.log(level / (1 - level))
 
 
+@pytest.mark.slow
 def test_the_shift_follows_the_number_of_tokens():
     sampler = timesteps()
     assert [median_logit(sampler, bucket) for bucket in (SMALL, LARGE, LARGER)] == pytest.approx([0.95, 2.05, 3.15])

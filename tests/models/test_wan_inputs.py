@@ -43,6 +43,7 @@ def test_check_passes_with_the_inputs_that_an_option_adds(jobs, miniature, optio
     assert failures(encoder) == set()
 
 
+@pytest.mark.slow
 def test_vace_matches_its_pipeline_with_one_input_a_soft_mask_and_a_still(jobs, monkeypatch):
     encoder = encoder_of(jobs, "wan_vace", "model.options.references=1")
     masked = clip_with(encoder, "mask", "reference")
@@ -72,6 +73,7 @@ def test_check_finds_a_fault_in_an_input(jobs, fault, miniature, options, subjec
     assert subject in failures(encoder_of(jobs, miniature, adapter, *options))
 
 
+@pytest.mark.slow
 def test_inpainting_shows_the_branch_nothing_of_what_is_under_the_mask(jobs):
     encoder = encoder_of(jobs, "wan_vace")
     clip = clip_with(encoder, "mask", bucket=Bucket(5, 32, 32))
@@ -111,6 +113,7 @@ def test_each_clip_of_a_batch_keeps_its_own_first_and_last_frame(jobs):
     torch.testing.assert_close(predict([0, 1]), torch.cat([predict([0]), predict([1])]))
 
 
+@pytest.mark.slow
 def test_the_last_frame_is_the_clips_own_unless_another_is_given(jobs):
     encoder = encoder_of(jobs, "wan_flf")
     clip = sample_clip(Bucket(5, 32, 32))
@@ -121,6 +124,7 @@ def test_the_last_frame_is_the_clips_own_unless_another_is_given(jobs):
     assert all(torch.equal(own[name], same[name]) and not torch.equal(own[name], other[name]) for name in own)
 
 
+@pytest.mark.slow
 def test_a_cache_without_last_frames_is_not_used_for_a_run_with_them(jobs):
     without, with_them = (encoder_of(jobs, "wan_i2v_two_experts", *option) for option in ([], [LAST_FRAME]))
     assert without.identity("condition", str) != with_them.identity("condition", str)

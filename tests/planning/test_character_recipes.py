@@ -1,5 +1,6 @@
 """The recipes for a character or style LoRA adapt the layers that they say."""
 
+import pytest
 import torch
 
 import vidtune
@@ -9,6 +10,7 @@ from vidtune.denoiser.selection import resolve_selection
 RECIPES = [name for name in group_options([])["experiment"] if "_character_" in name]
 
 
+@pytest.mark.slow
 def test_every_linear_layer_of_the_blocks_gets_a_lora(jobs):
     adapter = jobs.adapter("wan_t2v")
     model = adapter.parts.empty("transformer")

@@ -118,6 +118,7 @@ def zero_host_bytes(config):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_zero_offload_holds_on_the_host_what_is_planned(jobs):
     def config_for(stage, batch_size):
         sections = ["offload_optimizer", "offload_param"] if stage == 3 else ["offload_optimizer"]

@@ -33,7 +33,7 @@ def peak(trace):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("miniature", [*FAMILIES, *exhaustive(V3, "ltx_i2v", "hunyuan_t2v")])
+@pytest.mark.parametrize("miniature", [*FAMILIES[:3], *exhaustive(*FAMILIES[3:], V3, "ltx_i2v", "hunyuan_t2v")])
 def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
     config = jobs.config(miniature, "select=lora", "data.size=[64,64]", "memory.checkpointing=attention")
     step = Step(config)

@@ -161,6 +161,7 @@ def test_a_run_resumes_exactly_and_keeps_its_best_checkpoint_without_any_small_f
     assert f"checkpoint.keep_last=1 deletes these at the next save: {going}." in said
 
 
+@pytest.mark.slow
 def test_the_loss_of_a_finished_runs_last_step_is_restored_if_it_will_not_be_measured_again(jobs, finished):
     losses = held_out_losses(finished.metrics)
     finished.metrics_file.unlink()
@@ -168,6 +169,7 @@ def test_the_loss_of_a_finished_runs_last_step_is_restored_if_it_will_not_be_mea
     assert losses.items() < held_out_losses(finished.metrics).items() and 6 in losses
 
 
+@pytest.mark.slow
 def test_with_no_copy_of_the_config_the_training_command_is_the_way_out(jobs, stopped, finished, folder_of):
     config = config_to_resume(stopped.dir, [], [])
     for path in stopped.dir.rglob("config.yaml"):
@@ -220,6 +222,7 @@ def test_resume_changes_only_what_it_is_told_to(stopped, finished, tmp_path):
     assert steps_of(stopped, "step", "lr")[-1] == (7, 0.3)
 
 
+@pytest.mark.slow
 def test_choosing_a_strategy_undoes_the_last_one_and_keeps_the_rest():
     prompt = r"validation.prompts=['costs \${5}']"
     config = vidtune.compose("strategy=zero3_offload", "strategy.context_parallel=2", "optim.lr=0.5", prompt)

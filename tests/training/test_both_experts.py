@@ -48,6 +48,7 @@ def test_the_levels_of_all_steps_together_follow_the_configured_distribution(job
     assert statistics.quantiles(levels, n=10) == pytest.approx([whole.at(n / 10) for n in range(1, 10)], abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_users_sampler_draws_within_the_range_of_the_steps_expert(jobs):
     schedule, _ = schedule_of(jobs, "objective.distribution=own_code.Beta")
     for step in range(1, 20):
@@ -55,6 +56,7 @@ def test_a_users_sampler_draws_within_the_range_of_the_steps_expert(jobs):
         assert (level >= 0.875) == (schedule.expert_at(step) == "high_noise")
 
 
+@pytest.mark.slow
 def test_an_expert_that_would_not_train_is_refused_or_warned_of(jobs, capsys):
     with pytest.raises(UserError, match="high_noise expert would not train"):
         schedule_of(jobs, "objective.distribution=logit_normal", "objective.mean=-5")
@@ -86,6 +88,7 @@ def test_settings_that_cannot_work_are_refused(jobs, overrides, message):
     [(WAN22, 0), *exhaustive((WAN22, 1), ("wan_i2v_two_experts", 2))],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_turn_trains_its_expert_as_a_run_of_its_own_would_from_the_same_cache(jobs, case, capsys):
     miniature, seed = case
     common = (f"train.seed={seed}", "ema.decay=0.5", f"data.cache_dir={jobs.folder}/cache")
@@ -172,6 +175,7 @@ def test_nothing_of_the_idle_expert_moves(jobs, overrides):
 @pytest.mark.parametrize(
     "setting", ["precision=fp32", *exhaustive("precision=fp8", "precision=nf4", "memory.stream_frozen=true")]
 )
+@pytest.mark.slow
 def test_offloading_frees_the_idle_expert_and_changes_no_result(jobs, setting):
     run, snapshots = watched(jobs, setting, OFFLOAD)
     for (expert,), resident in zip(steps_of(run, "expert"), snapshots.resident, strict=True):

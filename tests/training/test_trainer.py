@@ -14,7 +14,7 @@ from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.precision import automatic_precision
 from vidtune.runs.claim import start_run
 
-RARER = [*NEED_CONTROL, "ltx_t2v", "ltx_t2v_13b", "ltx_i2v", "hunyuan_t2v"]
+RARER = [*NEED_CONTROL, "ltx_t2v_13b", "ltx_i2v", "easyanimate_inpaint_12b", "wan_flf"]
 # A large eps keeps Adam from turning the rounding in a near-zero gradient into a whole step.
 COMPARABLE = ("train.steps=3", "train.batch_size=5", "optim.eps=1e-4", "optim.max_grad_norm=0.1", "run.export=false")
 
@@ -27,7 +27,7 @@ def test_every_other_variant_trains_and_exports(jobs, miniature):
     assert all(line["loss"] > 0 and line["grad_norm"] > 0 for line in run.metrics)
 
 
-@pytest.mark.parametrize("miniature", [FAMILIES[0], *slow(*FAMILIES[1:])])
+@pytest.mark.parametrize("miniature", [FAMILIES[0], *slow(*FAMILIES[1:3]), *exhaustive(*FAMILIES[3:])])
 def test_accumulation_equals_the_larger_batch(jobs, miniature):
     one, five = (jobs.train(miniature, *COMPARABLE, f"train.micro_batch={size}") for size in (1, 5))
     assert all(line["grad_norm"] > 0.1 for line in one.metrics)
@@ -53,6 +53,7 @@ def test_encoding_on_the_fly_equals_the_cache(jobs, miniature, tmp_path):
     assert not (tmp_path / "unused").exists()
 
 
+@pytest.mark.slow
 def test_no_encoder_stays_in_memory(jobs, tmp_path):
     def encoders():
         kinds = (transformers.PreTrainedModel, diffusers.AutoencoderKLWan)
@@ -89,6 +90,7 @@ def test_checkpointing_recomputes_every_block_and_changes_nothing(jobs, miniatur
     assert largest_difference(plain, recomputed) < 1e-6
 
 
+@pytest.mark.slow
 def test_clipping_clips(jobs):
     # With an eps far above the gradients, Adam is plain gradient descent, so the update's length is known.
     _, model, before = jobs.live(
@@ -99,6 +101,7 @@ def test_clipping_clips(jobs):
 
 
 @pytest.mark.parametrize("miniature", ["wan_t2v", "svd_i2v"])
+@pytest.mark.slow
 def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
     config = jobs.config(miniature, "train.condition_dropout=0.25", "train.steps=100")
     with start_run(config):
@@ -115,6 +118,7 @@ def test_dropout_feeds_the_unconditional_branch_at_its_rate(jobs, miniature):
     assert sum(blank) / 200 == pytest.approx(0.25, abs=0.08)
 
 
+@pytest.mark.slow
 def test_the_given_frame_of_ti2v_is_left_out_of_the_loss(jobs):
     job, model, _ = jobs.live("wan_ti2v_image", "train.steps=1")
     batch = next(iter(dataloader(job.dataset)))[0]
@@ -136,6 +140,7 @@ def test_fp16_really_scales_the_loss(jobs, capsys):
     assert "trained in bf16" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_modules_that_need_fp32_keep_it_in_weights_and_compute(jobs):
     config = jobs.config("wan_t2v", "precision=bf16", "select=lora")
     with start_run(config):
@@ -169,6 +174,7 @@ def test_auto_follows_the_model_and_the_device(settings, native, device, has_bf1
     assert automatic_precision(PrecisionConfig(**settings), native, device, has_bf16) == compute
 
 
+@pytest.mark.slow
 def test_a_diverging_run_stops_and_saves_no_bad_weights(jobs):
     with pytest.raises(vidtune.UserError, match=r"optim\.lr"):
         jobs.train("wan_t2v", "optim.lr=1e30", "train.steps=6", "checkpoint.every_steps=1")
@@ -188,6 +194,7 @@ def test_the_run_folder_holds_its_record(jobs):
     assert run.config.train.steps == 5
 
 
+@pytest.mark.slow
 def test_too_little_disk_for_the_checkpoints_is_refused_before_training(jobs):
     endless = ("train.steps=99999999", "checkpoint.every_steps=1", "checkpoint.keep_last=10000000000")
     with pytest.raises(vidtune.UserError, match=r"Saving needs .* GiB"):
