@@ -36,7 +36,8 @@ def asking(jobs, miniature):
     if miniature in miniatures.NEED_CONTROL:
         image = [f"validation.inputs.control={jobs.clips / '0.mp4'}"]
     if miniature == "wan_flf":
-        image.append(f"validation.inputs.last_frame={jobs.clips / '1.mp4'}")
+        Image.fromarray(video.read(jobs.clips / "1.mp4", [0], (32, 32))[0]).save(jobs.folder / "last.png")
+        image.append(f"validation.inputs.last_frame={jobs.folder / 'last.png'}")
     return *text, *image, "validation.inference_steps=3", "validation.guidance=2.5", "validation.seed=7"
 
 
