@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vidtune.config.prompt_inputs import InputFiles, is_input_files
+from vidtune.config.prompt_inputs import InputFiles, is_input_files, paths_in
 from vidtune.config.prompt_settings import checked_setting
 from vidtune.errors import UserError
 from vidtune.utils.text import Decoder
@@ -158,7 +158,7 @@ def _take_inputs(fields: dict[str, Any], prompt_file: Path, where: str) -> dict[
     for input_name, files in (written | assigned).items():
         if not is_input_files(files):
             raise UserError(f"{where}: the input {input_name} must be the path of a file, and is {files!r}.")
-        paths = [_locate(file, prompt_file) for file in ([files] if isinstance(files, str) else files)]
+        paths = [_locate(file, prompt_file) for file in paths_in(files)]
         inputs[str(input_name)] = paths if len(paths) > 1 else paths[0]
     return inputs
 
@@ -167,7 +167,7 @@ def _names_files(value: Any, prompt_file: Path) -> bool:
     """Return whether a field holds paths. One that is called `reference` may as well hold a caption or a link."""
     if not is_input_files(value):
         return False
-    texts = [value] if isinstance(value, str) else value
+    texts = paths_in(value)
     return any(_LIKE_A_PATH.search(text.strip()) or os.path.exists(_locate(text, prompt_file)) for text in texts)  # noqa: PTH110
 
 

@@ -10,16 +10,15 @@ from vidtune.runs.records import FEW_CLIPS, HeldOutRecord
 _MIN_STEPS_AVERAGED = 50
 
 
-def closing_line(held_out: Sequence[HeldOutRecord], losses: Sequence[float]) -> str | None:
-    """Describe the held-out loss over the run, or the training `losses` if `held_out` is empty."""
+def closing_line(held_out: Sequence[HeldOutRecord], losses: Mapping[str | None, Sequence[float]]) -> str | None:
+    """Describe the held-out loss over the run, or the training `losses` if `held_out` is empty.
+
+    `losses` are by expert, and a run without experts has the key None. Each expert gets a line of its own, because
+    their losses differ in size, and a mixture would show false trends.
+    """
     if held_out:
         return _describe_held_out(held_out)
-    return _describe_training(losses) if losses else None
-
-
-def closing_lines_of_experts(losses: Mapping[str, Sequence[float]]) -> str:
-    """Describe each expert's training losses alone. They differ in size, so a mixture would show false trends."""
-    return "\n".join(_describe_training(own, f" of the {name} expert") for name, own in sorted(losses.items()))
+    return "\n".join(_describe_training(losses[expert], expert) for expert in sorted(losses, key=str)) or None
 
 
 def _describe_held_out(held_out: Sequence[HeldOutRecord]) -> str:
@@ -40,7 +39,8 @@ def _loss_at_step(record: HeldOutRecord) -> str:
     return f"{loss} at step {record.step}"
 
 
-def _describe_training(losses: Sequence[float], whose: str = "") -> str:
+def _describe_training(losses: Sequence[float], expert: str | None) -> str:
+    whose = f" of the {expert} expert" if expert else ""
     window = max(_MIN_STEPS_AVERAGED, len(losses) // 10)
     if len(losses) < 2 * window:
         return (

@@ -21,7 +21,7 @@ from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
 from vidtune.runs.records import HeldOutRecord, held_out_records
 from vidtune.runs.recovery import stored_metrics
 from vidtune.training.callbacks import StepMetrics, StepOutput
-from vidtune.training.closing_line import closing_line, closing_lines_of_experts
+from vidtune.training.closing_line import closing_line
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
 from vidtune.utils import console
@@ -136,11 +136,8 @@ class MetricsLogger:
         """Print how the loss changed over the run, and add the final and the best held-out loss to result.json."""
         if not self._is_first_rank:
             return
-        of_experts = {expert: losses for expert, losses in self._losses.items() if expert}
-        summary = closing_line(self._held_out_up_to_the_end(), self._losses[None])
-        summary = summary or closing_lines_of_experts(of_experts)
-        if summary:
-            console.say(summary)
+        if line := closing_line(self._held_out_up_to_the_end(), self._losses):
+            console.say(line)
         skipped = sum("skipped" in line for line in self._history)
         if skipped:
             console.say(f"Skipped steps: {skipped}")

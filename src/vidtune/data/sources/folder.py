@@ -176,7 +176,10 @@ class _Sidecars:
 
 
 def captions_beside(file: Path, config: DataConfig) -> tuple[str, ...]:
-    """Return the captions in a file's sidecars, without listing its folder. They are good only for comparing."""
+    """Return the text of the caption files beside a file, without listing its folder.
+
+    The text is read as Latin-1, so use it only to compare two files' captions, and never to train on.
+    """
 
     def read_sidecar(suffix: str) -> bytes | None:
         sidecars = (file.with_name(stem + suffix) for stem in (file.name, file.stem))

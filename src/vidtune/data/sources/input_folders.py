@@ -59,7 +59,7 @@ class Tree:
         captions = captions_beside(file, self._config)
         return bool(captions) and all(captions != captions_beside(owner, self._config) for owner in owners)
 
-    def is_a_subject(self, folder: Path) -> bool:
+    def has_captioned_clips(self, folder: Path) -> bool:
         """Return whether a folder has clips with captions of their own, as masks/ may beside hats/ and shoes/."""
         files = (parent / name for parent, names in walk(folder) for name in names)
         first = next((file for file in files if file.suffix.lower() in MEDIA_SUFFIXES), None)
@@ -85,7 +85,7 @@ class InputFolders:
             name means it.
         beside: Whether to look beside the clips too.
         taken: Folders that hold other inputs, whatever they are called.
-        may_be_subject: Whether a folder of its name is passed over if its files have captions of their own.
+        may_hold_clips: Whether a folder with this input's name counts as clips if its files have their own captions.
 
     Attributes:
         looks_above: Whether a folder beside the dataset's own counts even if that is not called something like videos/.
@@ -98,7 +98,7 @@ class InputFolders:
         place: Path | Callable[[str], bool],
         beside: bool,
         taken: Sequence[Path] = (),
-        may_be_subject: bool = False,
+        may_hold_clips: bool = False,
     ) -> None:
         self._tree = tree
         self._kind = kind
@@ -108,7 +108,8 @@ class InputFolders:
             self._is_label = functools.lru_cache(4096)(place)
         self._looks_beside = beside and self._folder is None
         self._taken = taken
-        self._is_a_subject = functools.lru_cache(_FOLDERS_KEPT)(lambda one: may_be_subject and tree.is_a_subject(one))
+        self._may_hold_clips = may_hold_clips
+        self._has_captioned_clips = functools.lru_cache(_FOLDERS_KEPT)(tree.has_captioned_clips)
         self.looks_above = True
         self._labeled_in = functools.cache(self._find_labeled)
         self._is_within = functools.lru_cache(_FOLDERS_KEPT)(self._is_within_own_folder)
@@ -156,7 +157,7 @@ class InputFolders:
         return folder.is_relative_to(root) and any(map(self._is_labeled, (folder, *folder.parents)[:depth]))
 
     def _is_labeled(self, folder: Path) -> bool:
-        return self._is_label(folder.name) and not self._is_a_subject(folder)
+        return self._is_label(folder.name) and not (self._may_hold_clips and self._has_captioned_clips(folder))
 
     def _folders_for(self, clip: Path) -> Iterator[tuple[Path, Path]]:
         """Yield each folder that may have a clip's input, after the folder whose tree of clips it mirrors."""
