@@ -6,6 +6,7 @@ text's padding, where so small a model would spend most of its time, is one toke
 
 import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,18 @@ def join(tiles: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     return tiles.unflatten(0, (-1, rows, columns)).permute(0, 3, 4, 1, 5, 2, 6).flatten(5, 6).flatten(3, 4)
 
 
+@contextlib.contextmanager
+def one_padding_token(model: nn.Module, text: torch.Tensor) -> Iterator[None]:
+    """Make the last of the `TOKENS` tokens of `text` count as all the padding in cross-attention."""
+    bias = text.new_zeros(1, 1, 1, TOKENS)
+    bias[..., -1] = math.log(TEXT_LENGTH - TOKENS + 1)
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".attn2"):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (*given[:2], bias, None)))
+        yield
+
+
 class Mosaic(Wan):
     def geometry(self) -> Geometry:
         return Geometry(self.vae.scale_factor_temporal, SIDE)
@@ -48,12 +61,7 @@ class Mosaic(Wan):
         return super().denoiser_inputs(tiles, timestep, {"text": text}, dtype)
 
     def predict(self, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> torch.Tensor:
-        bias = inputs["encoder_hidden_states"].new_zeros(1, 1, 1, TOKENS)
-        bias[..., -1] = math.log(TEXT_LENGTH - TOKENS + 1)
-        with contextlib.ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if name.endswith(".attn2"):
-                    hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (*given[:2], bias, None)))
+        with one_padding_token(model, inputs["encoder_hidden_states"]):
             return super().predict(model, inputs, shape)
 
     def unpack(self, latents: torch.Tensor, shape: torch.Size) -> torch.Tensor:

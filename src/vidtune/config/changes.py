@@ -30,7 +30,9 @@ _FIXED = {
 _INCIDENTAL = (
     "strategy.*",
     "memory.*",
-    "speed.*",
+    "speed.attention",
+    "speed.compile",
+    "speed.profile_step",
     "hardware.*",
     "train.micro_batch",
     "logger.*",

@@ -890,7 +890,7 @@ class MemoryConfig:
 
 @dataclass
 class SpeedConfig:
-    """The attention kernel, compilation and profiling."""
+    """The attention kernel, compilation, shortcuts that train on fewer tokens, and profiling."""
 
     attention: str = setting(
         "auto",
@@ -905,6 +905,46 @@ class SpeedConfig:
         "Whether to apply `torch.compile` to each block, which needs a C++ compiler. Null means no, unless "
         "`strategy=auto` turns it on.",
         example="true",
+    )
+    shortcuts: str = setting(
+        "manual",
+        "How the shortcuts that train on fewer tokens are chosen. They change what is learned. `manual` takes the keys "
+        "below, which are off by default. `auto` compares each shortcut's gradient with the exact one on a few of your "
+        "clips, and uses it at the noise levels where it saves more time than its error costs.",
+        example="auto",
+        choices=("manual", "auto"),
+    )
+    token_routing: float = setting(
+        0.0,
+        "Token routing: the share of the video's tokens that skips the blocks in a step, and is left out of its loss. "
+        "With `speed.shortcuts=auto`, it is the one share that is tried.",
+        example="0.5",
+        range=SHARE,
+    )
+    token_routing_above: float = setting(
+        0.0,
+        "The noise level, from 0 (clean) to 1 (pure noise), below which no step routes tokens.",
+        example="0.6",
+        range=SHARE,
+    )
+    half_size_above: float | None = setting(
+        None,
+        "The noise level from which a step trains at half the height and width. Null means none.",
+        example="0.9",
+        range=SHARE,
+    )
+    half_size_until: float = setting(
+        0.0,
+        "The share of the run's steps, from its start, that train at half the height and width at every noise level.",
+        example="0.5",
+        range=SHARE,
+    )
+    shortcuts_until: float = setting(
+        0.9,
+        "The share of the run's steps after which no shortcut is taken, so that the model ends on the input that it "
+        "gets when it samples.",
+        example="0.8",
+        range=Range("above 0 and at most 1", lambda value: 0 < value <= 1),
     )
     profile_step: int | None = setting(
         None,

@@ -34,6 +34,7 @@ from vidtune.config.schema import (
 from vidtune.config.search import BUILT_IN, bundled_pipelines
 from vidtune.config.validate_data import prior_flags, resolve_data
 from vidtune.config.validate_resources import resolve_resources
+from vidtune.config.validate_shortcuts import check_shortcuts
 from vidtune.config.values import read_yaml
 from vidtune.errors import UserError
 from vidtune.utils import console
@@ -73,6 +74,7 @@ def resolve_config(config: Config, skip: Collection[str] = ()) -> Config:
         resolve_data(config.data)
     _check_prior_weight(config)
     resolve_resources(config)
+    check_shortcuts(config)
     resolve_optim(config)
     if config.run.dir is not None:
         config.run.dir = str(absolute_path(config.run.dir))

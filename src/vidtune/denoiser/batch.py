@@ -47,6 +47,7 @@ class MicroBatch:
             - The adapter's conditioning, such as text embeddings: each [B, ...], under the adapter's own keys.
         levels: Each sample's noise level, from 0 (clean) to 1 (pure noise).
         needs_base_model: Whether this micro-batch, or its counterpart on any other rank, has a regularization clip.
+        kept_tokens: With token routing, the indices of the video tokens that pass through the blocks, as int64.
 
     The weights of a global batch, over all micro-batches and ranks, sum to 1 on average. So gradient accumulation and
     the reduction over ranks add losses and gradients, and never divide them.
@@ -56,6 +57,7 @@ class MicroBatch:
     tensors: Tensors
     levels: list[float] = field(default_factory=list)
     needs_base_model: bool = False
+    kept_tokens: torch.Tensor | None = None
 
     def loss(self, model: nn.Module, adapter: Adapter, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         """Run the denoiser and return the weighted sum of the samples' losses, as an fp32 scalar.
@@ -100,7 +102,13 @@ def group_by_bucket(specs: Sequence[SampleSpec], size: int) -> list[list[SampleS
 
 
 def noised_sample(
-    adapter: Adapter, objective: Objective, sample: Tensors, level: float, weight: float, generator: torch.Generator
+    adapter: Adapter,
+    objective: Objective,
+    sample: Tensors,
+    level: float,
+    weight: float,
+    generator: torch.Generator,
+    full_size: Sequence[int] | None = None,
 ) -> Tensors:
     """Noise one encoded sample, and return it as one row of `MicroBatch.tensors`, with B = 1.
 
@@ -118,9 +126,11 @@ def noised_sample(
         weight: The sample's share of the step's loss.
         generator: A CPU generator. The posterior is sampled from it first, ε second and the form of the conditioning
             last. Seeded runs depend on that order.
+        full_size: For a sample at half size, the H and W of its latent at full size. The noise is drawn at that size
+            and averaged down, so that the gradients at both sizes can be compared on the same noise.
     """
     clean = adapter.clean_latents(sample, generator)
-    noise = torch.randn(clean.shape, generator=generator)
+    noise = _noise_like(clean, full_size, generator)
     mask = {LOSS_MASK: extended_to(sample[LOSS_MASK], clean.shape[2])} if LOSS_MASK in sample else {}
     choices = adapter.condition_choices(sample)
     sample = choices[int(torch.randint(len(choices), (), generator=generator))]
@@ -132,6 +142,17 @@ def noised_sample(
         "timestep": torch.tensor([objective.timestep(level)]),
         "weight": torch.tensor([weight]),
     }
+
+
+def _noise_like(clean: torch.Tensor, full_size: Sequence[int] | None, generator: torch.Generator) -> torch.Tensor:
+    if full_size is None:
+        return torch.randn(clean.shape, generator=generator)
+    noise = torch.randn(*clean.shape[:3], *full_size, generator=generator)
+    # A side that was rounded up to a size that the model takes needs a few more rows or columns.
+    doubled = torch.randn(*clean.shape[:3], *(2 * side for side in clean.shape[3:]), generator=generator)
+    height, width = map(min, full_size, doubled.shape[3:])
+    doubled[..., :height, :width] = noise[..., :height, :width]
+    return 2 * nn.functional.avg_pool3d(doubled, (1, 2, 2))  # The mean of four has half their standard deviation.
 
 
 def padding_sample(adapter: Adapter, objective: Objective, bucket: Bucket | None = None) -> Tensors:

@@ -16,6 +16,7 @@ from vidtune.config.schema import Config
 from vidtune.config.validate_data import prior_share
 from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.batch import MicroBatch, padding_sample
+from vidtune.denoiser.token_routing import routing
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.types import IS_PRIOR
@@ -61,7 +62,9 @@ def set_prior_targets(
                 # Only another rank has such a clip, but a sharded model needs all ranks for each call.
                 tensors = MicroBatch([], padding_sample(adapter, adapter.objective())).on(device)
             inputs = adapter.denoiser_inputs(tensors["noisy"], tensors["timestep"], tensors, dtype)
-            predictions = adapter.predict(model, inputs, tensors["noisy"].shape)
+            # Without the same routing, the LoRA would be pushed to make up for the tokens that it does not see.
+            with routing(model, adapter, batch.kept_tokens if rows else None, device):
+                predictions = adapter.predict(model, inputs, tensors["noisy"].shape)
             target = batch.tensors["target"]
             for row, prediction in zip(rows, predictions, strict=False):
                 # The targets wait on the host, like the rest of the step. The copy back is queued behind this one, so

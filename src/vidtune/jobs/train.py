@@ -50,6 +50,7 @@ from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held
 from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
 from vidtune.export.kept_loras import LoraKeeper
+from vidtune.jobs.shortcuts import choose_shortcuts, possible_shortcuts
 from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.optim.factory import describe_optimizer
@@ -69,6 +70,7 @@ from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
+from vidtune.training.shortcuts import Shortcut
 from vidtune.training.trainer import SavedAndStopped, Trainer
 from vidtune.training.user_code import StateCheck, UserCode
 from vidtune.types import Bucket
@@ -117,6 +119,7 @@ class TrainingJob:
     selection: Selection  # The parameters that train, or the layers that get a LoRA.
     attention: KernelChoice
     dataset: TrainingDataset
+    shortcuts_to_try: list[Shortcut]  # It is empty unless `speed.shortcuts=auto`.
     meta_denoisers: list[MetaDenoiser]  # There is one, unless several experts train.
     base: BaseModel
     data_fingerprint: str
@@ -171,6 +174,7 @@ class TrainingJob:
         if self.checkpoint:
             self.dataset.resume(self.checkpoint.state["position"])
         self._summary = self._describe(meta_model)
+        self.shortcuts_to_try = possible_shortcuts(config, self.dataset)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
         self.meta_denoisers = self._create_meta_denoisers(meta_model)
@@ -236,6 +240,9 @@ class TrainingJob:
             trainer.load_checkpoint(self.checkpoint)
         else:
             self.backend.reset_optimizer()
+        if self.shortcuts_to_try:
+            chosen = choose_shortcuts(trainer, denoiser, self.dataset, self.shortcuts_to_try, self.checkpoint)
+            self._summary["shortcuts"] = chosen.overrides
         self._record_start()
         try:
             trainer.train()

@@ -54,7 +54,7 @@ class Group(NamedTuple):
 
 
 class TokenPlan(NamedTuple):
-    """How context parallelism splits the arguments of the denoiser's blocks along the token sequence.
+    """How context parallelism and token routing split the arguments of the denoiser's blocks along the token sequence.
 
     Attributes:
         heads: The number of attention heads.
@@ -65,12 +65,15 @@ class TokenPlan(NamedTuple):
         attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
             to each other. Their input may fold a further axis, such as frames, out of the batch and into the tokens. It
             may also match a GroupNorm of [B, channels, tokens], which then takes its statistics from all ranks' tokens.
+        routable: Whether token routing may give the blocks any subset of the video's tokens. That needs one token for
+            each patch of `Adapter.patch_size`, in the order of frames, rows and columns.
     """
 
     heads: int
     streams: tuple[str, ...]
     tables: Mapping[str, int]
     attention: str = r"\.attn1$"
+    routable: bool = False
 
 
 ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
@@ -475,12 +478,18 @@ class Adapter(ABC):
             latent: The latent's (T, H, W).
 
         Returns:
-            The count. By default it follows from `patch_size` and `patch_size_t` in the denoiser's config.
+            The count. By default it follows from `patch_size`.
+        """
+        return math.prod(latent) // math.prod(self.patch_size())
+
+    def patch_size(self) -> tuple[int, ...]:
+        """Return the latent frames, rows and columns that one token stands for.
+
+        Returns:
+            Three numbers. By default they follow from `patch_size` and `patch_size_t` in the denoiser's config.
         """
         patch = self.config.get("patch_size") or 1
-        if isinstance(patch, int):
-            patch = (self.config.get("patch_size_t") or 1, patch, patch)
-        return math.prod(latent) // math.prod(patch)
+        return (self.config.get("patch_size_t") or 1, patch, patch) if isinstance(patch, int) else tuple(patch)
 
     def tile_vae(self, vae: Any) -> None:
         """Turn on VAE tiling, for `memory.vae=tiled` and for sample videos that are too large to decode whole.

@@ -179,7 +179,7 @@ class CogVideoX(Adapter):
     def token_plan(self) -> TokenPlan:
         """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
-        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
 
     def tile_vae(self, vae: Any) -> None:
         """Use tiles of about half the default area, which fit GPUs with 8 GiB."""

@@ -134,7 +134,7 @@ class EasyAnimate(Adapter):
     def token_plan(self) -> TokenPlan:
         """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
-        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
 
     def adjust(self, model: Any) -> None:
         """Compute the rotary embedding on the GPU. diffusers makes it on the CPU, and each block waits to copy it."""

@@ -163,7 +163,7 @@ class LTXVideo(Adapter):
         tables = {"image_rotary_emb": 1}
         if self.given_frames:
             tables["temb"] = 1  # Each token has its own timestep.
-        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
+        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables, routable=True)
 
     def decoder_inputs(self, latents: torch.Tensor) -> dict[str, Any]:
         """Give the decoder the timestep that it takes from version 0.9.1 on."""

@@ -213,7 +213,7 @@ class Wan(Adapter):
         tables = {"rotary_emb": 1}
         if self.given_frames:
             tables["temb"] = 1  # Each token has its own timestep.
-        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
+        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables, routable=True)
 
     def pipeline_class(self) -> Any:
         """Choose the pipeline by the task, since one TI2V folder serves both."""

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ from torch import nn
 from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
+from vidtune.data.order import SampleSpec
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.expert_schedule import ExpertSchedule
 from vidtune.denoiser.loss_forward import loss_and_terms
 from vidtune.denoiser.prior import set_prior_targets
+from vidtune.denoiser.token_routing import routing
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.experts import ExpertsBackend
@@ -99,6 +102,8 @@ class Trainer:
                     output = self.train_step(micro_batches, self.schedule(self.step), expert)
                     if self.dataloader.epoch:
                         output.metrics["epoch"] = self.dataloader.epoch
+                    if self.dataloader.shortcuts.is_on:
+                        output.metrics["token_share"] = self.dataloader.shortcuts.at(self.step).token_share
                     output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
 
                     for callback in self.callbacks:
@@ -127,10 +132,7 @@ class Trainer:
         Returns:
             The step's losses and metrics, as tensors that the GPU may still be computing.
         """
-        seed, device = self.config.train.seed, self.dist.device
-        if expert:
-            assert self.experts and isinstance(self.backend, ExpertsBackend)
-            self.backend.activate(self.experts.components[expert])
+        self.activate_expert(expert)
         self.backend.set_lr(lr_scale)
         rates = {"lr": self.config.optim.lr * lr_scale, **self.backend.lr_metrics()}
 
@@ -142,8 +144,7 @@ class Trainer:
         for batch in micro_batches:
             if batch.specs:
                 activity.note(f"training on {len(batch.specs)} × bucket {batch.specs[0].item.bucket} (F×H×W)")
-            # Dropout layers use the global generator. Seeding it from the clips lets a resumed run repeat them.
-            _seed_global_generator(device, seed, self.step, [spec.key for spec in batch.specs])
+            self.seed_dropout(batch.specs)
             # Gradients add up over the micro-batches, and are summed over the ranks after the last one.
             with self.backend.accumulate(sync=batch is micro_batches[-1]) as model:
                 losses = self.compute_loss(model, batch)
@@ -155,7 +156,7 @@ class Trainer:
         means = self._global_means(terms)
 
         # Stochastic rounding in the optimizer uses the global generator too, and must be the same on every rank.
-        _seed_global_generator(device, seed, self.step)
+        _seed_global_generator(self.dist.device, self.config.train.seed, self.step)
         # This undoes any fp16 loss scale, clips the gradients to `optim.max_grad_norm`, steps the optimizer and clears
         # the gradients. It returns their norm as `grad_norm`, and if that is not finite, every rank skips the update.
         optimizer_metrics = self.backend.optimizer_step()
@@ -163,16 +164,27 @@ class Trainer:
         metrics = {**means, **rates, **optimizer_metrics}
         return StepOutput(self.step, micro_batches, [losses["loss"] for losses in terms], metrics, expert=expert)
 
+    def activate_expert(self, expert: str | None) -> None:
+        """Make the following passes run the expert of this name, if the run has several."""
+        if expert:
+            assert self.experts and isinstance(self.backend, ExpertsBackend)
+            self.backend.activate(self.experts.components[expert])
+
+    def seed_dropout(self, specs: Sequence[SampleSpec]) -> None:
+        """Seed the global generator, which dropout layers use, from the clips, so that a resumed run repeats them."""
+        _seed_global_generator(self.dist.device, self.config.train.seed, self.step, [spec.key for spec in specs])
+
     def compute_loss(self, model: nn.Module, batch: MicroBatch) -> Tensors:
         """Run the denoiser on one micro-batch, and return its weighted `loss` and any named terms, as scalars.
 
         Autocast, gradient checkpointing and torch.compile are already part of `model`: see
         `distributed/parallelize.py`.
         """
-        if self.config.loss.name != "default":
-            terms = loss_and_terms(model, batch, self.step)
-        else:
-            terms = batch.terms(model, self.adapter, self.dist.device, self.backend.precision.compute)
+        with routing(model, self.adapter, batch.kept_tokens, self.dist.device):
+            if self.config.loss.name != "default":
+                terms = loss_and_terms(model, batch, self.step)
+            else:
+                terms = batch.terms(model, self.adapter, self.dist.device, self.backend.precision.compute)
         if IS_PRIOR in batch.tensors:
             terms["prior_clips"] = terms["loss"].new_full((), int(batch.tensors[IS_PRIOR].sum()))
         return terms
@@ -254,6 +266,9 @@ class Trainer:
         progress = {"position": self.dataloader.state_dict(), "skipped_in_a_row": self.guards.skipped_in_a_row}
         if self.experts:
             progress["skipped_by_expert"] = dict(self.guards.skipped_by_expert)
+        if self.config.speed.shortcuts == "auto":
+            chosen = dataclasses.asdict(self.dataloader.shortcuts.settings)
+            progress["shortcuts"] = {"asked": self.config.speed.token_routing, "chosen": chosen}
         user_state, user_tensors = self.user_code.state_dict()
         if user_state:
             progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}

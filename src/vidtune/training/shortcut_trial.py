@@ -1,0 +1,195 @@
+"""`speed.shortcuts=auto`: tries each shortcut on the run's own model and clips, and keeps those that pay.
+
+A shortcut's *error* is the mean squared distance between a clip's gradient with it and without it, divided by the
+variance of the ordinary gradient between clips. A run with the shortcut has gradients that are 1 + error times as
+noisy, so it needs about that many times the steps. It pays if its steps are cheaper by more than that.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from vidtune.data.order import SampleSpec
+from vidtune.denoiser.batch import MicroBatch
+from vidtune.denoiser.build import trainable_parameters
+from vidtune.training.shortcuts import Shortcut, ShortcutSettings
+from vidtune.training.trainer import Trainer
+from vidtune.utils import console
+from vidtune.utils.console import activity
+
+CLIPS = 4
+# The run's noise levels are cut into this many equally likely ranges, and each is tried at its median.
+_RANGES = 4
+_LEVELS_DRAWN = 512
+# So few clips measure an error only roughly, and FLOPs overstate what a smaller step saves.
+_MAX_TIME = 0.9
+# Gradients are compared in about this many evenly spaced elements, so that those of a full model fit in memory.
+_ELEMENTS_COMPARED = 2**21
+# fp16 begins with a loss scale that is meant to overflow, and there is no step here that would lower it.
+_LOSS_SCALE = 1024.0
+
+
+class NoiseRange(NamedTuple):
+    """A range of noise levels: its lower end, the level at which it is tried, and a step that could draw that level."""
+
+    lowest: float
+    level: float
+    step: int
+
+
+class Measurement(NamedTuple):
+    """How one shortcut did at one noise level.
+
+    Attributes:
+        cost: The FLOPs of a step with it, as a share of those without.
+        error: Its gradient's error, in units of the variance between clips. It is NaN if a gradient is not finite.
+    """
+
+    cost: float
+    error: float
+
+    @property
+    def time(self) -> float:
+        """The estimated time to learn as much with the shortcut, as a share of the time without."""
+        return self.cost * (1 + self.error)
+
+    @property
+    def pays(self) -> bool:
+        """Whether the shortcut is worth using at this level."""
+        return self.time <= _MAX_TIME
+
+
+# For each shortcut, its measurements from the noisiest range downwards. They end with the first at which it fails.
+Measurements = dict[Shortcut, list[Measurement]]
+
+
+@dataclass
+class ShortcutTrial:
+    """Measures shortcuts. It changes no weight and no optimizer state. All ranks run the same clips, together.
+
+    Attributes:
+        trainer: The trainer, before its first step.
+        denoiser: The model that it trains, or all the experts.
+        clips: The samples on which gradients are compared. There must be at least two.
+        attention_share: The share of a step's FLOPs that self-attention takes.
+    """
+
+    trainer: Trainer
+    denoiser: nn.Module
+    clips: Sequence[SampleSpec]
+    attention_share: float
+
+    def choose(self, candidates: Sequence[Shortcut]) -> ShortcutSettings:
+        """Try the shortcuts, print how they did, and return the settings with the lowest estimated time."""
+        ranges = self._noise_ranges()
+        measured: Measurements = {shortcut: [] for shortcut in candidates}
+        for noise in ranges:
+            # A shortcut applies above some level, so it is of no use below a range in which it has failed.
+            left = [shortcut for shortcut, earlier in measured.items() if all(one.pays for one in earlier)]
+            if not left:
+                break
+            activity.note(f"comparing the shortcuts' gradients at noise level {noise.level:.2f}")
+            exact = self._gradients(noise, Shortcut())
+            variance = exact.var(dim=0).sum()
+            for shortcut in left:
+                error = (self._gradients(noise, shortcut) - exact).square().sum(dim=1).mean() / variance
+                measured[shortcut].append(Measurement(self._cost(shortcut), float(error)))
+        _print_table(ranges, measured, len(self.clips))
+        return self.trainer.dist.from_first_rank(best_settings([noise.lowest for noise in ranges], measured))
+
+    def _noise_ranges(self) -> list[NoiseRange]:
+        """Return the ranges of the levels that the run draws, from the noisiest downwards."""
+        schedule, steps = self.trainer.dataloader.shortcuts, self.trainer.config.train.steps
+        spread = (1 + index * steps // _LEVELS_DRAWN for index in range(_LEVELS_DRAWN))
+        draws = sorted(
+            (schedule.timesteps.draw(("shortcuts", index), step, schedule.bucket)[0], step)
+            for index, step in enumerate(spread)
+        )
+        size = _LEVELS_DRAWN // _RANGES
+        return [
+            NoiseRange(round(draws[start][0], 2) if start else 0.0, *draws[start + size // 2])
+            for start in reversed(range(0, _LEVELS_DRAWN, size))
+        ]
+
+    def _cost(self, shortcut: Shortcut) -> float:
+        tokens = shortcut.token_share
+        return self.attention_share * tokens**2 + (1 - self.attention_share) * tokens
+
+    def _gradients(self, noise: NoiseRange, shortcut: Shortcut) -> torch.Tensor:
+        """Return each clip's gradient as [clips, elements]. A clip gets the same noise under every shortcut."""
+        trainer = self.trainer
+        trainer.activate_expert(trainer.experts.expert_at(noise.step) if trainer.experts else None)
+        rows = []
+        for number, clip in enumerate(self.clips):
+            # With a step of its own, each clip also loses other tokens to routing.
+            clip = dataclasses.replace(clip, key=(trainer.config.train.seed, -number, 0))
+            rows.append(self._gradient(trainer.dataloader.batch_at(clip, noise.level, shortcut), clip))
+        return torch.stack(rows)
+
+    def _gradient(self, batch: MicroBatch, clip: SampleSpec) -> torch.Tensor:
+        trainer, backend = self.trainer, self.trainer.backend
+        scale = backend.loss_scale()
+        trainer.seed_dropout([clip])
+        with backend.accumulate(sync=True) as model:
+            loss = trainer.compute_loss(model, batch)["loss"]
+            backend.backward(loss * _LOSS_SCALE / scale.scale if scale else loss)
+
+        stride = math.ceil(sum(map(backend.numel, backend.parameter_names)) / _ELEMENTS_COMPARED) | 1
+        parts = []
+        for name, parameter in trainable_parameters(self.denoiser).items():
+            if (gradient := parameter.grad) is None:
+                parts.append(torch.zeros(math.ceil(backend.numel(name) / stride)))
+                continue
+            shard = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+            parts.append(backend.full_tensor(name, shard).flatten()[::stride].to("cpu", torch.float32, copy=True))
+            # On several ranks, DDP's gradients are views of its buckets, and new ones would take memory beside those.
+            parameter.grad = gradient.zero_() if trainer.dist.world_size > 1 else None
+        return torch.cat(parts)
+
+
+def best_settings(lowest_levels: Sequence[float], measured: Measurements) -> ShortcutSettings:
+    """Return the settings with the lowest estimated time, of those that use a shortcut only where it pays.
+
+    Half size takes some of the noisiest ranges, and one routing ratio takes some of those that follow.
+
+    Args:
+        lowest_levels: The lower end of each range of noise levels, from the noisiest downwards.
+        measured: What the trial found.
+    """
+    times = {
+        shortcut: [one.time for one in itertools.takewhile(lambda one: one.pays, measurements)]
+        for shortcut, measurements in measured.items()
+    }
+    half_times = times.pop(Shortcut(half_size=True), [])
+    options = []
+    for halved in range(len(half_times) + 1):
+        settings = ShortcutSettings(half_size_above=lowest_levels[halved - 1] if halved else None)
+        saved = sum(1 - time for time in half_times[:halved])
+        options.append((saved, settings))
+        for shortcut, own in times.items():
+            if len(own) > halved:
+                routed = dataclasses.replace(
+                    settings, token_routing=shortcut.routing, token_routing_above=lowest_levels[len(own) - 1]
+                )
+                options.append((saved + sum(1 - time for time in own[halved:]), routed))
+    return max(options, key=lambda option: option[0])[1]
+
+
+def _print_table(ranges: Sequence[NoiseRange], measured: Measurements, clips: int) -> None:
+    console.say(
+        f"Shortcuts were tried on {clips} clips. Each cell has the gradient's error, in units of the variance between "
+        f"clips, and the estimated time to learn as much, which is cost × (1 + error). A shortcut pays if that is "
+        f"at most {_MAX_TIME}."
+    )
+    rows = []
+    for shortcut, measurements in measured.items():
+        cells = [f"{one.error:.2f} → {one.time:.2f} {'pays' if one.pays else 'fails'}" for one in measurements]
+        rows.append((str(shortcut), f"{measurements[0].cost:.2f}", *cells, *["not tried"] * (len(ranges) - len(cells))))
+    console.table(("shortcut", "cost", *(f"level {noise.level:.2f}" for noise in ranges)), rows)
