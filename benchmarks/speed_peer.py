@@ -14,7 +14,7 @@ from speed_stock import timed
 
 
 def main(folder: Path) -> None:
-    _stand_in_for_what_training_does_not_use()
+    stand_in_for_what_training_does_not_use()
     from diffsynth.diffusion import DiffusionTrainingModule, FlowMatchSFTLoss
     from diffsynth.models.wan_video_dit import WanModel
     from diffsynth.pipelines.wan_video import WanVideoPipeline
@@ -40,7 +40,7 @@ def main(folder: Path) -> None:
     print(json.dumps(timed(accelerator, model, loss_of, job["steps"])))
 
 
-def _stand_in_for_what_training_does_not_use() -> None:
+def stand_in_for_what_training_does_not_use() -> None:
     """Its downloader and its image tools, which do not all install beside every build of torch."""
     import peft  # noqa: F401
     from transformers import AutoTokenizer, Wav2Vec2Processor  # noqa: F401

@@ -24,14 +24,19 @@ from vidtune.objectives import FlowMatching, TimestepSampler
 from vidtune.training.shortcuts import Shortcut, ShortcutSchedule, ShortcutSettings
 from vidtune.types import Bucket
 
-BOTH = ("speed.token_routing=0.5", "speed.half_size_above=0.85", "data.size=[64,64]")
+BOTH = (
+    "speed.token_routing=0.5",
+    "speed.half_size_until=0.4",
+    "speed.token_routing_levels=[0.3,1]",
+    "data.size=[64,64]",
+)
 BUCKET = Bucket(9, 64, 64)
 
 
 def schedule_of(*overrides):
     config = vidtune.compose("train.steps=1000", *overrides)
     timesteps = TimestepSampler(FlowMatching(1000, (0.0, 1.0)), config.objective)
-    return ShortcutSchedule(config, ShortcutSettings.of(config.speed), timesteps, BUCKET)
+    return ShortcutSchedule(config, ShortcutSettings.of(vars(config.speed)), timesteps, BUCKET)
 
 
 def levels_of(schedule, step):
@@ -41,10 +46,15 @@ def levels_of(schedule, step):
 
 
 def test_a_steps_levels_suit_its_shortcut_and_keep_their_distribution():
-    schedule = schedule_of("speed.half_size_above=0.9", "speed.token_routing=0.5", "speed.token_routing_above=0.5")
+    schedule = schedule_of(
+        "speed.half_size_until=0.89",
+        "speed.half_size_levels=[0.9,1]",
+        "speed.token_routing=0.5",
+        "speed.token_routing_levels=[0.5,1]",
+    )
     ranges = {Shortcut(half_size=True): (0.9, 1), Shortcut(routing=0.5): (0.5, 0.9), Shortcut(): (0, 0.5)}
     drawn = []
-    for step in range(1, 901):
+    for step in range(1, 891):
         low, high = ranges[schedule.at(step)]
         drawn += (levels := levels_of(schedule, step))
         assert all(low <= level < high for level in levels)
@@ -63,11 +73,12 @@ def test_early_steps_are_at_half_size_and_the_last_take_no_shortcut():
     ("overrides", "message"),
     [
         (["speed.token_routing=1"], "at least 0 and below 1"),
-        (["speed.token_routing_above=0.5"], "no effect without speed.token_routing"),
-        (["speed.token_routing=0.5", "speed.half_size_above=0"], "at half size instead"),
-        (["speed.shortcuts_until=0.5"], "no effect without a shortcut"),
-        (["speed.half_size_until=0.95"], "is after speed.shortcuts_until"),
-        (["speed.shortcuts=auto", "speed.half_size_above=0.9"], "chooses speed.half_size_above itself"),
+        (["speed.token_routing_levels=[0.5,1]"], "no effect without speed.token_routing"),
+        (["speed.half_size_levels=[0.5,1]"], "no effect without speed.half_size_until"),
+        (["speed.token_routing=0.5", "speed.token_routing_levels=[1,0.5]"], "two rising numbers"),
+        (["speed.token_routing_until=0.5"], "no effect without speed.token_routing"),
+        (["speed.token_routing=0.5", "speed.half_size_until=0.95"], "leaves no steps for token routing"),
+        (["speed.shortcuts=auto", "speed.half_size_levels=[0.9,1]"], "chooses speed.half_size_levels itself"),
         (["speed.shortcuts=auto", "strategy=zero2"], "which ZeRO does not allow"),
     ],
 )

@@ -72,6 +72,10 @@ def _is_betas(pair: list[Any]) -> bool:
     return len(pair) == 2 and all(isinstance(beta, float) and SHARE.contains(beta) for beta in pair)
 
 
+def _is_level_range(pair: list[Any]) -> bool:
+    return len(pair) == 2 and all(isinstance(level, float) for level in pair) and 0 <= pair[0] < pair[1] <= 1
+
+
 ABOVE_ZERO = Range("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
 FINITE = Range("finite", math.isfinite)
@@ -79,4 +83,5 @@ SHARE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 SIZE = Range("[height,width], both above 0", lambda value: _is_shape(value, lengths=(2,)))
 BUCKETS = Range("a list or table of [height,width] or [frames,height,width]", _is_bucket_table)
 BETAS = Range("two numbers, each at least 0 and below 1", _is_betas)
+LEVELS = Range("[lowest,highest], two rising numbers from 0 to 1", _is_level_range)
 IMAGE_FILE = Range("a .png or .jpg file", lambda value: Path(value).suffix.lower() in (".png", ".jpg", ".jpeg"))

@@ -21,6 +21,7 @@ from vidtune.config.ranges import (
     FINITE,
     FP32_RANGE,
     IMAGE_FILE,
+    LEVELS,
     MAX_CONTEXT_PARALLEL,
     MAX_FPS,
     MAX_FRAMES,
@@ -921,30 +922,30 @@ class SpeedConfig:
         example="0.5",
         range=SHARE,
     )
-    token_routing_above: float = setting(
-        0.0,
-        "The noise level, from 0 (clean) to 1 (pure noise), below which no step routes tokens.",
-        example="0.6",
-        range=SHARE,
+    token_routing_levels: list[float] = setting(
+        [0.0, 1.0],
+        "The range of noise levels, from 0 (clean) to 1 (pure noise), in which steps route tokens.",
+        example="[0.5,1]",
+        range=LEVELS,
     )
-    half_size_above: float | None = setting(
-        None,
-        "The noise level from which a step trains at half the height and width. Null means none.",
-        example="0.9",
-        range=SHARE,
+    token_routing_until: float = setting(
+        0.9,
+        "The share of the run's steps after which no tokens are routed, so that training ends on whole clips.",
+        example="0.8",
+        range=Range("above 0 and at most 1", lambda value: 0 < value <= 1),
     )
     half_size_until: float = setting(
         0.0,
-        "The share of the run's steps, from its start, that train at half the height and width at every noise level.",
-        example="0.5",
+        "The share of the run's steps, from its start, that train at half the height and width. These steps route no "
+        "tokens. With `speed.shortcuts=auto`, it is the share that is used if half size pays, and 0 stands for 0.4.",
+        example="0.4",
         range=SHARE,
     )
-    shortcuts_until: float = setting(
-        0.9,
-        "The share of the run's steps after which no shortcut is taken, so that the model ends on the input that it "
-        "gets when it samples.",
-        example="0.8",
-        range=Range("above 0 and at most 1", lambda value: 0 < value <= 1),
+    half_size_levels: list[float] = setting(
+        [0.0, 1.0],
+        "The range of noise levels in which those first steps are at half size.",
+        example="[0,0.9]",
+        range=LEVELS,
     )
     profile_step: int | None = setting(
         None,

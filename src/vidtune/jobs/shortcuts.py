@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import time
 from typing import Any
 
 from torch import nn
@@ -20,11 +21,11 @@ from vidtune.planning.plan import this_machine
 from vidtune.planning.planner import NO_RECOMPUTATION, Planner, Untraceable
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.shortcut_trial import CLIPS, ShortcutTrial
-from vidtune.training.shortcuts import Shortcut, ShortcutSettings
+from vidtune.training.shortcuts import Shortcut, ShortcutSettings, may_halve
 from vidtune.training.trainer import Trainer
 from vidtune.utils import console
 
-_ROUTING_RATIOS = (0.5, 0.75)
+_ROUTING_RATIOS = (0.25, 0.5)
 # The clips for the trial come from this many steps at most.
 _STEPS_SEARCHED = 64
 
@@ -32,13 +33,10 @@ _STEPS_SEARCHED = 64
 def possible_shortcuts(config: Config, dataset: TrainingDataset) -> list[Shortcut]:
     """Return the shortcuts for `speed.shortcuts=auto` to try, and refuse any that the user asks for in vain."""
     speed, is_automatic = config.speed, config.speed.shortcuts == "auto"
-    asks_for_half = speed.half_size_above is not None or speed.half_size_until > 0
-    if not (is_automatic or asks_for_half or speed.token_routing):
-        return []
-    against_half, against_routing = dataset.why_not_half_size, require_routing(config, dataset.encoder.adapter)
-    if asks_for_half and against_half:
-        key = "half_size_until" if speed.half_size_until else "half_size_above"
-        raise UserError(f"speed.{key} cannot work, since {against_half}. Remove it.")
+    against_routing = require_routing(config, dataset.encoder.adapter) if is_automatic or speed.token_routing else None
+    against_half = dataset.why_not_half_size if may_halve(speed) else None
+    if speed.half_size_until and against_half:
+        raise UserError(f"speed.half_size_until cannot work, since {against_half}. Remove it.")
     if not is_automatic:
         return []
     if against_half and against_routing:
@@ -65,21 +63,27 @@ def choose_shortcuts(
     dataset: TrainingDataset,
     candidates: list[Shortcut],
     checkpoint: Checkpoint | None,
-) -> ShortcutSettings:
-    """Give the trainer the shortcuts that pay, or those that the run has chosen before. All ranks must call this."""
-    config = trainer.config
+) -> dict[str, Any]:
+    """Give the trainer the shortcuts that pay, or those that the run has chosen before. All ranks must call this.
+
+    Returns:
+        What result.json records of the choice.
+    """
+    config, started = trainer.config, time.perf_counter()
+    record: dict[str, Any] = {}
     stored: dict[str, Any] | None = checkpoint.state.get("shortcuts") if checkpoint else None
-    if stored and stored["asked"] == config.speed.token_routing:
-        settings, lead = ShortcutSettings(**stored["chosen"]), "chose earlier in this run"
+    if stored and stored["asked"] == trainer.dataloader.shortcuts.state_dict()["asked"]:
+        settings, lead = ShortcutSettings.of(stored["chosen"]), "chose earlier in this run"
         if settings.token_routing:
             require_routing(with_overrides(config, [f"speed.token_routing={settings.token_routing}"]), trainer.adapter)
     else:
         clips = _first_clips(dataset, trainer.step)
         trial = ShortcutTrial(trainer, denoiser, clips, _attention_share(config, trainer.dist))
         settings, lead = trial.choose(candidates), "chose"
+        record["shortcut_trial_seconds"] = round(time.perf_counter() - started, 1)
     console.say(f"speed.shortcuts=auto {lead}: {' '.join(settings.overrides) or 'none, since none pays'}")
     trainer.dataloader.shortcuts = dataclasses.replace(trainer.dataloader.shortcuts, settings=settings)
-    return settings
+    return record | {"shortcuts": settings.overrides}
 
 
 def _first_clips(dataset: TrainingDataset, after_step: int) -> list[SampleSpec]:

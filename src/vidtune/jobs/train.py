@@ -241,8 +241,7 @@ class TrainingJob:
         else:
             self.backend.reset_optimizer()
         if self.shortcuts_to_try:
-            chosen = choose_shortcuts(trainer, denoiser, self.dataset, self.shortcuts_to_try, self.checkpoint)
-            self._summary["shortcuts"] = chosen.overrides
+            self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.shortcuts_to_try, self.checkpoint)
         self._record_start()
         try:
             trainer.train()

@@ -76,7 +76,7 @@ class DataLoader:
         self._dist = dist
         self._is_prior = dataset.sources.is_prior
         largest = max(dataset.sources.all_buckets, key=math.prod)
-        self.shortcuts = ShortcutSchedule(config, ShortcutSettings.of(config.speed), timesteps, largest)
+        self.shortcuts = ShortcutSchedule(config, ShortcutSettings.of(vars(config.speed)), timesteps, largest)
         self.wait_seconds = 0.0
         self.epoch: int | None = None
         # The latest step that was handed out, and how far the files or this rank's substreams had been read by then.

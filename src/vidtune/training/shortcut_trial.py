@@ -2,7 +2,8 @@
 
 A shortcut's *error* is the mean squared distance between a clip's gradient with it and without it, divided by the
 variance of the ordinary gradient between clips. A run with the shortcut has gradients that are 1 + error times as
-noisy, so it needs about that many times the steps. It pays if its steps are cheaper by more than that.
+noisy, so it needs about that many times the steps. It pays if its steps are cheaper by more than that. A part of
+the error is systematic, and no number of steps averages that out, so an error above 1 never pays.
 """
 
 import dataclasses
@@ -30,6 +31,9 @@ _RANGES = 4
 _LEVELS_DRAWN = 512
 # So few clips measure an error only roughly, and FLOPs overstate what a smaller step saves.
 _MAX_TIME = 0.9
+_MAX_ERROR = 1.0
+# Detail is learned only at full size, so most of the run is left for that.
+_HALF_SIZE_UNTIL = 0.4
 # Gradients are compared in about this many evenly spaced elements, so that those of a full model fit in memory.
 _ELEMENTS_COMPARED = 2**21
 # fp16 begins with a loss scale that is meant to overflow, and there is no step here that would lower it.
@@ -37,9 +41,10 @@ _LOSS_SCALE = 1024.0
 
 
 class NoiseRange(NamedTuple):
-    """A range of noise levels: its lower end, the level at which it is tried, and a step that could draw that level."""
+    """A range of noise levels: its two ends, the level at which it is tried, and a step that could draw that level."""
 
     lowest: float
+    highest: float
     level: float
     step: int
 
@@ -63,10 +68,10 @@ class Measurement(NamedTuple):
     @property
     def pays(self) -> bool:
         """Whether the shortcut is worth using at this level."""
-        return self.time <= _MAX_TIME
+        return self.time <= _MAX_TIME and self.error <= _MAX_ERROR
 
 
-# For each shortcut, its measurements from the noisiest range downwards. They end with the first at which it fails.
+# For each shortcut, its measurements in each range of noise levels.
 Measurements = dict[Shortcut, list[Measurement]]
 
 
@@ -91,21 +96,18 @@ class ShortcutTrial:
         ranges = self._noise_ranges()
         measured: Measurements = {shortcut: [] for shortcut in candidates}
         for noise in ranges:
-            # A shortcut applies above some level, so it is of no use below a range in which it has failed.
-            left = [shortcut for shortcut, earlier in measured.items() if all(one.pays for one in earlier)]
-            if not left:
-                break
             activity.note(f"comparing the shortcuts' gradients at noise level {noise.level:.2f}")
             exact = self._gradients(noise, Shortcut())
             variance = exact.var(dim=0).sum()
-            for shortcut in left:
+            for shortcut in candidates:
                 error = (self._gradients(noise, shortcut) - exact).square().sum(dim=1).mean() / variance
                 measured[shortcut].append(Measurement(self._cost(shortcut), float(error)))
         _print_table(ranges, measured, len(self.clips))
-        return self.trainer.dist.from_first_rank(best_settings([noise.lowest for noise in ranges], measured))
+        half_size_until = self.trainer.config.speed.half_size_until or _HALF_SIZE_UNTIL
+        return self.trainer.dist.from_first_rank(best_settings(ranges, measured, half_size_until))
 
     def _noise_ranges(self) -> list[NoiseRange]:
-        """Return the ranges of the levels that the run draws, from the noisiest downwards."""
+        """Return the ranges of the levels that the run draws, in rising order."""
         schedule, steps = self.trainer.dataloader.shortcuts, self.trainer.config.train.steps
         spread = (1 + index * steps // _LEVELS_DRAWN for index in range(_LEVELS_DRAWN))
         draws = sorted(
@@ -113,10 +115,8 @@ class ShortcutTrial:
             for index, step in enumerate(spread)
         )
         size = _LEVELS_DRAWN // _RANGES
-        return [
-            NoiseRange(round(draws[start][0], 2) if start else 0.0, *draws[start + size // 2])
-            for start in reversed(range(0, _LEVELS_DRAWN, size))
-        ]
+        ends = [0.0, *(round(draws[index * size][0], 3) for index in range(1, _RANGES)), 1.0]
+        return [NoiseRange(ends[index], ends[index + 1], *draws[index * size + size // 2]) for index in range(_RANGES)]
 
     def _cost(self, shortcut: Shortcut) -> float:
         tokens = shortcut.token_share
@@ -154,42 +154,37 @@ class ShortcutTrial:
         return torch.cat(parts)
 
 
-def best_settings(lowest_levels: Sequence[float], measured: Measurements) -> ShortcutSettings:
-    """Return the settings with the lowest estimated time, of those that use a shortcut only where it pays.
-
-    Half size takes some of the noisiest ranges, and one routing ratio takes some of those that follow.
+def best_settings(ranges: Sequence[NoiseRange], measured: Measurements, half_size_until: float) -> ShortcutSettings:
+    """Give half size, and the best routing ratio, the adjacent ranges of levels in which each saves the most time.
 
     Args:
-        lowest_levels: The lower end of each range of noise levels, from the noisiest downwards.
-        measured: What the trial found.
+        ranges: The ranges of noise levels, in rising order.
+        measured: What the trial found in each.
+        half_size_until: The share of the run that is at half size, if that pays anywhere.
     """
-    times = {
-        shortcut: [one.time for one in itertools.takewhile(lambda one: one.pays, measurements)]
-        for shortcut, measurements in measured.items()
-    }
-    half_times = times.pop(Shortcut(half_size=True), [])
     options = []
-    for halved in range(len(half_times) + 1):
-        settings = ShortcutSettings(half_size_above=lowest_levels[halved - 1] if halved else None)
-        saved = sum(1 - time for time in half_times[:halved])
-        options.append((saved, settings))
-        for shortcut, own in times.items():
-            if len(own) > halved:
-                routed = dataclasses.replace(
-                    settings, token_routing=shortcut.routing, token_routing_above=lowest_levels[len(own) - 1]
-                )
-                options.append((saved + sum(1 - time for time in own[halved:]), routed))
-    return max(options, key=lambda option: option[0])[1]
+    for shortcut, measurements in measured.items():
+        for pays, adjacent in itertools.groupby(zip(ranges, measurements, strict=True), key=lambda pair: pair[1].pays):
+            noises, own = zip(*adjacent, strict=True)
+            if pays and noises[0].lowest < noises[-1].highest:
+                options.append((sum(1 - one.time for one in own), shortcut, (noises[0].lowest, noises[-1].highest)))
+    settings = ShortcutSettings()
+    for _, shortcut, levels in sorted(options):  # The best of each kind comes last, and so stays.
+        if shortcut.half_size:
+            settings = dataclasses.replace(settings, half_size_until=half_size_until, half_size_levels=levels)
+        else:
+            settings = dataclasses.replace(settings, token_routing=shortcut.routing, token_routing_levels=levels)
+    return settings
 
 
 def _print_table(ranges: Sequence[NoiseRange], measured: Measurements, clips: int) -> None:
     console.say(
         f"Shortcuts were tried on {clips} clips. Each cell has the gradient's error, in units of the variance between "
-        f"clips, and the estimated time to learn as much, which is cost × (1 + error). A shortcut pays if that is "
-        f"at most {_MAX_TIME}."
+        f"clips, and the estimated time to learn as much, which is cost × (1 + error). A shortcut pays if they are "
+        f"at most {_MAX_ERROR:g} and {_MAX_TIME:g}."
     )
     rows = []
     for shortcut, measurements in measured.items():
         cells = [f"{one.error:.2f} → {one.time:.2f} {'pays' if one.pays else 'fails'}" for one in measurements]
-        rows.append((str(shortcut), f"{measurements[0].cost:.2f}", *cells, *["not tried"] * (len(ranges) - len(cells))))
+        rows.append((str(shortcut), f"{measurements[0].cost:.2f}", *cells))
     console.table(("shortcut", "cost", *(f"level {noise.level:.2f}" for noise in ranges)), rows)

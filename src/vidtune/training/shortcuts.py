@@ -6,8 +6,10 @@ clips are larger.
 
 import dataclasses
 import itertools
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from vidtune.config.schema import Config, SpeedConfig
 from vidtune.data.order import SampleSpec
@@ -36,8 +38,7 @@ class Shortcut(NamedTuple):
         return (0.25 if self.half_size else 1.0) * (1 - self.routing)
 
     def __str__(self) -> str:
-        parts = ["half size"] * self.half_size + [f"routing {self.routing:.0%}"] * bool(self.routing)
-        return " and ".join(parts) or "none"
+        return "half size" if self.half_size else f"routing {self.routing:.0%}"
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,22 @@ class ShortcutSettings:
     """The keys under `speed` that `speed.shortcuts=auto` chooses, under the same names. Checkpoints store them."""
 
     token_routing: float = 0.0
-    token_routing_above: float = 0.0
-    half_size_above: float | None = None
+    token_routing_levels: tuple[float, ...] = (0.0, 1.0)
+    half_size_until: float = 0.0
+    half_size_levels: tuple[float, ...] = (0.0, 1.0)
 
     @classmethod
-    def of(cls, speed: SpeedConfig) -> Self:
-        """Return the settings that the user gave."""
-        return cls(speed.token_routing, speed.token_routing_above, speed.half_size_above)
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Pick the settings out of the keys under `speed`, or out of what a checkpoint has stored."""
+        own = {field.name: values[field.name] for field in dataclasses.fields(cls)}
+        settings: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in own.items()}
+        return cls(**settings)
 
     @property
     def overrides(self) -> list[str]:
         """The overrides that ask for these settings."""
         fields = (field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
-        return [f"speed.{field.name}={getattr(self, field.name):g}" for field in fields]
+        return [f"speed.{one.name}={json.dumps(getattr(self, one.name), separators=(',', ':'))}" for one in fields]
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class ShortcutSchedule:
 
     Attributes:
         config: The job's config.
-        settings: The shortcuts that depend on the noise level.
+        settings: The shortcuts that the user gave, or that `speed.shortcuts=auto` chose.
         timesteps: Draws the levels.
         bucket: The size for which the deciding level is drawn, since some families shift their levels by size.
     """
@@ -82,7 +86,7 @@ class ShortcutSchedule:
     @property
     def is_on(self) -> bool:
         """Whether any step may take a shortcut."""
-        return self.settings != ShortcutSettings() or self.config.speed.half_size_until > 0
+        return self.settings != ShortcutSettings()
 
     def at(self, step: int) -> Shortcut:
         """Return the shortcut of a step. Steps count from 1."""
@@ -100,20 +104,27 @@ class ShortcutSchedule:
                 break
         return level, weight
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `speed.shortcuts=auto` chose, and the user's own settings from which it chose that."""
+        asked = ShortcutSettings.of(vars(self.config.speed))
+        return {"asked": asked.overrides, "chosen": dataclasses.asdict(self.settings)}
+
     def _shortcut(self, step: int, level: float) -> Shortcut:
-        speed, settings = self.config.speed, self.settings
-        progress = (step - 1) / self.config.train.steps
-        if progress >= speed.shortcuts_until:
-            return Shortcut()
-        is_noisy = settings.half_size_above is not None and level >= settings.half_size_above
-        if is_noisy or progress < speed.half_size_until:
+        settings, progress = self.settings, (step - 1) / self.config.train.steps
+        if progress < settings.half_size_until and _is_within(level, settings.half_size_levels):
             return Shortcut(half_size=True)
-        return Shortcut(routing=settings.token_routing if level >= settings.token_routing_above else 0.0)
+        if progress < self.config.speed.token_routing_until and _is_within(level, settings.token_routing_levels):
+            return Shortcut(routing=settings.token_routing)
+        return Shortcut()
+
+
+def _is_within(level: float, levels: tuple[float, ...]) -> bool:
+    return levels[0] <= level <= levels[1]
 
 
 def may_halve(speed: SpeedConfig) -> bool:
     """Return whether any step may be at half size, so that the cache needs both sizes."""
-    return speed.shortcuts == "auto" or speed.half_size_above is not None or speed.half_size_until > 0
+    return speed.shortcuts == "auto" or speed.half_size_until > 0
 
 
 def at_half_size(spec: SampleSpec, geometry: Geometry) -> SampleSpec:

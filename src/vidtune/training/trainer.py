@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -267,8 +266,7 @@ class Trainer:
         if self.experts:
             progress["skipped_by_expert"] = dict(self.guards.skipped_by_expert)
         if self.config.speed.shortcuts == "auto":
-            chosen = dataclasses.asdict(self.dataloader.shortcuts.settings)
-            progress["shortcuts"] = {"asked": self.config.speed.token_routing, "chosen": chosen}
+            progress["shortcuts"] = self.dataloader.shortcuts.state_dict()
         user_state, user_tensors = self.user_code.state_dict()
         if user_state:
             progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}
