@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
 
@@ -12,8 +13,10 @@ from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize
 from vidtune.models.control_pipelines import require_pipeline
+from vidtune.models.joint_attention import CogVideoXAttention
 from vidtune.objectives import Objective, VPrediction
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.utils.modules import replace_processors
 
 TEXT_LENGTH = 226
 
@@ -180,6 +183,10 @@ class CogVideoX(Adapter):
         """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
+
+    def adjust(self, model: Any) -> None:
+        """Use a faster attention processor."""
+        replace_processors(model, CogVideoXAttnProcessor2_0, CogVideoXAttention())
 
     def tile_vae(self, vae: Any) -> None:
         """Use tiles of about half the default area, which fit GPUs with 8 GiB."""

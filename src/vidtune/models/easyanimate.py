@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from diffusers.models.transformers.transformer_easyanimate import EasyAnimateAttnProcessor2_0
 from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import resize_mask
 
 from vidtune.errors import UserError
@@ -12,9 +13,11 @@ from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import add_pixel_noise, scaled_posterior, spatial_compression, tokenize, with_guidance
 from vidtune.models.control_pipelines import require_pipeline
+from vidtune.models.joint_attention import EasyAnimateAttention
 from vidtune.models.masks import MASK, MASK_INPUTS, MaskMix
 from vidtune.objectives import FlowMatching, Objective
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
+from vidtune.utils.modules import replace_processors
 
 TEXT_LENGTH = 256
 
@@ -137,7 +140,9 @@ class EasyAnimate(Adapter):
         return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
 
     def adjust(self, model: Any) -> None:
-        """Compute the rotary embedding on the GPU. diffusers makes it on the CPU, and each block waits to copy it."""
+        """Use a faster attention processor, and compute the rotary embedding on the GPU."""
+        replace_processors(model, EasyAnimateAttnProcessor2_0, EasyAnimateAttention())
+        # diffusers makes the embedding on the CPU, and each block waits to copy it.
         model.rope_embedding.forward = functools.partial(_call_on_input_device, model.rope_embedding.forward)
 
     def tile_vae(self, vae: Any) -> None:

@@ -14,11 +14,10 @@ from vidtune.loading.layouts.wan import EXPERTS, original_denoiser_name
 from vidtune.loading.parts import Parts
 from vidtune.models.adapter import Adapter, Encoders, TokenPlan
 from vidtune.models.common import tokenize
+from vidtune.models.wan_blocks import TEXT_LENGTH, speed_up_blocks
 from vidtune.objectives import FlowMatching, Objective
 from vidtune.types import Bucket, Clip, Geometry, Input, Shapes, Tensors
 
-# Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
-TEXT_LENGTH = 512
 # The value of `model.options.expert` that trains the two experts in one run.
 BOTH = "both"
 
@@ -214,6 +213,10 @@ class Wan(Adapter):
         if self.given_frames:
             tables["temb"] = 1  # Each token has its own timestep.
         return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables, routable=True)
+
+    def adjust(self, model: Any) -> None:
+        """Use the faster blocks of `wan_blocks`."""
+        speed_up_blocks(model)
 
     def pipeline_class(self) -> Any:
         """Choose the pipeline by the task, since one TI2V folder serves both."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend
@@ -85,6 +85,11 @@ def saved_storage_offset(tensor: torch.Tensor) -> int | None:
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor of which this one is a view, such as `weight` for `weight.t()`, or None if it is no view."""
     return tensor._base
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor was made under `fake_tensor_mode`, and so has no values."""
+    return isinstance(tensor, FakeTensor)
 
 
 def fake_tensor_mode() -> FakeTensorMode:
