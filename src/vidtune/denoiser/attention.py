@@ -1,7 +1,7 @@
 """Attention kernels (`speed.attention`): choosing one, and making the denoiser call it.
 
 Diffusers' attention processors call `scaled_dot_product_attention` (SDPA). Those calls are intercepted, so no
-processor has to be replaced. A `Kernel` therefore takes SDPA's arguments, with tensors of [B, heads, tokens, head_dim].
+processor has to be replaced. vidtune's own processors are handed the kernel instead.
 """
 
 import functools
@@ -20,9 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from vidtune.errors import UserError
+from vidtune.models.processors import Kernel, Processor
 from vidtune.utils import console, torch_compat
-
-Kernel = Callable[..., torch.Tensor]
 
 # A shape of queries on which to try the kernels when the job's own is not known.
 SMALL_SHAPE: tuple[int, ...] = (1, 1, 64, 64)
@@ -271,10 +270,13 @@ def route_attention(model: nn.Module, kernel_for: Callable[[str], Kernel | None]
             continue
         kernel = kernel_for(name)
         if kernel is not None:
-            module.forward = functools.partial(_forward_with_kernel, kernel, module.forward)
+            module.forward = functools.partial(_forward_with_kernel, kernel, module, module.forward)
 
 
-def _forward_with_kernel(kernel: Kernel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward_with_kernel(kernel: Kernel, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module.processor, Processor):
+        # Intercepting SDPA slows every other call to torch too, which is a large part of a small model's time.
+        return forward(*args, kernel=kernel, **kwargs)
     with _RedirectSdpa(kernel):
         return forward(*args, **kwargs)
 

@@ -16,7 +16,6 @@ from vidtune.models.control_pipelines import require_pipeline
 from vidtune.models.joint_attention import CogVideoXAttention
 from vidtune.objectives import Objective, VPrediction
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
-from vidtune.utils.modules import replace_processors
 
 TEXT_LENGTH = 226
 
@@ -186,7 +185,7 @@ class CogVideoX(Adapter):
 
     def adjust(self, model: Any) -> None:
         """Use a faster attention processor."""
-        replace_processors(model, CogVideoXAttnProcessor2_0, CogVideoXAttention())
+        CogVideoXAttention().replace(model, CogVideoXAttnProcessor2_0)
 
     def tile_vae(self, vae: Any) -> None:
         """Use tiles of about half the default area, which fit GPUs with 8 GiB."""

@@ -17,7 +17,6 @@ from vidtune.models.joint_attention import EasyAnimateAttention
 from vidtune.models.masks import MASK, MASK_INPUTS, MaskMix
 from vidtune.objectives import FlowMatching, Objective
 from vidtune.types import Bucket, Clip, Geometry, Shapes, Tensors
-from vidtune.utils.modules import replace_processors
 
 TEXT_LENGTH = 256
 
@@ -141,7 +140,7 @@ class EasyAnimate(Adapter):
 
     def adjust(self, model: Any) -> None:
         """Use a faster attention processor, and compute the rotary embedding on the GPU."""
-        replace_processors(model, EasyAnimateAttnProcessor2_0, EasyAnimateAttention())
+        EasyAnimateAttention().replace(model, EasyAnimateAttnProcessor2_0)
         # diffusers makes the embedding on the CPU, and each block waits to copy it.
         model.rope_embedding.forward = functools.partial(_call_on_input_device, model.rope_embedding.forward)
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vidtune.models.rotary import rotate
+from vidtune.models.processors import Kernel, Processor, attend, rotate
 
 # The cosines and the sines of the video's tokens, each [tokens, head width], with every value given twice in a row.
 RotaryTables = tuple[Tensor, Tensor]
 
 
-class CogVideoXAttention:
+class CogVideoXAttention(Processor):
     """Replaces `CogVideoXAttnProcessor2_0`. The text and the video share all projections."""
 
     def __call__(
@@ -26,6 +26,7 @@ class CogVideoXAttention:
         encoder_hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         image_rotary_emb: RotaryTables | None = None,
+        kernel: Kernel | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the attention's output for the video and for the text, each [B, tokens, width]."""
         lengths = [encoder_hidden_states.shape[1], hidden_states.shape[1]]
@@ -33,12 +34,13 @@ class CogVideoXAttention:
         if attention_mask is not None:
             attention_mask = attn.prepare_attention_mask(attention_mask, sum(lengths), len(query))
             attention_mask = attention_mask.unflatten(0, (-1, attn.heads))
-        output = _attend(query, key, value, attention_mask, image_rotary_emb)
+        query, key = _rotate_video(query, key, image_rotary_emb)
+        output = attend(kernel, query, key, value, attention_mask)
         text, video = attn.to_out[1](attn.to_out[0](output)).split(lengths, dim=1)
         return video, text
 
 
-class EasyAnimateAttention:
+class EasyAnimateAttention(Processor):
     """Replaces `EasyAnimateAttnProcessor2_0`. In the first `mmdit_layers` blocks the text has its own projections."""
 
     def __call__(
@@ -48,6 +50,7 @@ class EasyAnimateAttention:
         encoder_hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         image_rotary_emb: RotaryTables | None = None,
+        kernel: Kernel | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the attention's output for the video and for the text, each [B, tokens, width]."""
         lengths = [encoder_hidden_states.shape[1], hidden_states.shape[1]]
@@ -57,7 +60,8 @@ class EasyAnimateAttention:
             of_video, of_text = _project(attn, hidden_states), _project_text(attn, encoder_hidden_states)
             query, key, value = (torch.cat(pair, dim=1) for pair in zip(of_text, of_video, strict=True))
             del of_video, of_text
-        text, video = _attend(query, key, value, attention_mask, image_rotary_emb).split(lengths, dim=1)
+        query, key = _rotate_video(query, key, image_rotary_emb)
+        text, video = attend(kernel, query, key, value, attention_mask).split(lengths, dim=1)
         video = attn.to_out[1](attn.to_out[0](video))
         return video, text if attn.to_add_out is None else attn.to_add_out(text)
 
@@ -82,16 +86,13 @@ def _split_heads(x: Tensor, heads: int, norm: nn.Module | None) -> Tensor:
     return x if norm is None else norm(x)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, tables: RotaryTables | None) -> Tensor:
-    """Rotate the video's tokens, which come after the text's, and return the attention's [B, tokens, width]."""
-    if tables is not None:
-        cos, sin = (table[..., ::2].to(query.device) for table in tables)
-        # The text's tokens get an angle of zero, which leaves them as they are.
-        padding = (0, 0, query.shape[1] - cos.shape[-2], 0)
-        cos = nn.functional.pad(cos, padding, value=1.0).unsqueeze(-2)
-        sin = nn.functional.pad(sin, padding, value=0.0).unsqueeze(-2)
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
-    output = nn.functional.scaled_dot_product_attention(
-        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask=mask
-    )
-    return output.transpose(1, 2).flatten(2).to(value.dtype)
+def _rotate_video(query: Tensor, key: Tensor, tables: RotaryTables | None) -> tuple[Tensor, Tensor]:
+    """Apply the rotary embedding, if there is one, to the video's tokens, which come after the text's."""
+    if tables is None:
+        return query, key
+    cos, sin = (table[..., ::2].to(query.device) for table in tables)
+    # The text's tokens get an angle of zero, which leaves them as they are.
+    padding = (0, 0, query.shape[1] - cos.shape[-2], 0)
+    cos = nn.functional.pad(cos, padding, value=1.0).unsqueeze(-2)
+    sin = nn.functional.pad(sin, padding, value=0.0).unsqueeze(-2)
+    return rotate(query, cos, sin), rotate(key, cos, sin)

@@ -9,12 +9,11 @@ import math
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
 from torch import Tensor, nn
 
-from vidtune.models.rotary import rotate
-from vidtune.utils.modules import replace_forward, replace_processors
+from vidtune.models.processors import Kernel, Processor, attend, rotate
+from vidtune.utils.modules import replace_forward
 from vidtune.utils.torch_compat import has_forward_hooks, is_fake
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
@@ -25,7 +24,7 @@ MERGED_LENGTH = 128
 
 def speed_up_blocks(model: nn.Module) -> None:
     """Give the model's blocks and attention layers the faster forward pass."""
-    replace_processors(model, WanAttnProcessor, WanAttention())
+    WanAttention().replace(model, WanAttnProcessor)
     for block in model.modules():
         if type(block) is WanTransformerBlock:
             replace_forward(block, _block_forward)
@@ -33,7 +32,7 @@ def speed_up_blocks(model: nn.Module) -> None:
             block.register_forward_pre_hook(_note_short_captions, with_kwargs=True)
 
 
-class WanAttention(WanAttnProcessor):
+class WanAttention(Processor):
     """Replaces `WanAttnProcessor`, for self-attention and for cross-attention."""
 
     def __call__(
@@ -44,6 +43,7 @@ class WanAttention(WanAttnProcessor):
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
         merge_padding: bool = False,
+        kernel: Kernel | None = None,
     ) -> Tensor:
         """Return the attention's output, [B, tokens, width]. `merge_padding` comes from `_note_short_captions`."""
         context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
@@ -61,15 +61,11 @@ class WanAttention(WanAttnProcessor):
             cos, sin = (table[..., ::2] for table in rotary_emb)  # The tables give every value twice in a row.
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
 
-        output = self._attend(query, key, value, attention_mask)
+        output = attend(kernel, query, key, value, attention_mask)
         if image is not None:
             image_key = attn.norm_added_k(attn.add_k_proj(image)).unflatten(2, heads)
-            output = output + self._attend(query, image_key, attn.add_v_proj(image).unflatten(2, heads), None)
+            output = output + attend(kernel, query, image_key, attn.add_v_proj(image).unflatten(2, heads), None)
         return attn.to_out[1](attn.to_out[0](output))
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        output = dispatch_attention_fn(query, key, value, attn_mask=mask, backend=self._attention_backend)
-        return output.flatten(2).type_as(query)
 
 
 def _block_forward(

@@ -84,14 +84,6 @@ def _subclass_with_forward(base: type, forward: Callable[..., Any]) -> type:
     return type(base.__name__, (base,), {"forward": forward})
 
 
-def replace_processors(model: nn.Module, stock: type, processor: object) -> None:
-    """Give `processor` to each attention layer whose own is of the class `stock`. One that the user has set is kept."""
-    layers: list[Any] = list(model.modules())
-    for layer in layers:
-        if type(getattr(layer, "processor", None)) is stock:
-            layer.set_processor(processor)
-
-
 def relative_error(value: torch.Tensor, reference: torch.Tensor, floor: float = 1e-12) -> float:
     """Return ‖value − reference‖ / max(‖reference‖, floor), in fp64. NaN becomes infinity, which never passes."""
     value, reference = value.cpu().double(), reference.cpu().double()
