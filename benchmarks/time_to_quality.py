@@ -11,8 +11,8 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from safetensors.torch import save_file
@@ -29,20 +29,23 @@ from vidtune.training.dataset import TrainingDataset
 from vidtune.utils import console, randomness
 
 HERE = Path(__file__).parent
-STOCK_STEPS = 200
+# DiffSynth-Studio weights its loss as `objective.weighting=bell` does, and so needs fewer steps.
+LOOP_STEPS = {"stock": 200, "peer": 140}
 STOCK_RATES = (1e-3, 2e-3, 3.5e-3, 5e-3, 1e-2)
 # The stock loop's learning rate, and all of vidtune's settings, were chosen on this seed. The others test them.
 TUNING_SEED = 0
 
-_LORA_PLUS = ("optim.lr=2e-3", "optim.groups.lora_B.lr_scale=4")
-# Each run is about as long as it needs to be, since its cosine schedule gives its lowest loss only at the end.
+_BELL = "objective.weighting=bell"
+_LORA_PLUS = (_BELL, "optim.lr=2e-3", "optim.groups.lora_B.lr_scale=4")
+# A cosine schedule gives its lowest loss only at the end, so each run is about as long as it needs to be.
 CONTENDERS = {
-    "plain": ("train.steps=200", "optim.lr=3.5e-3"),
-    "lora_plus": ("train.steps=160", *_LORA_PLUS),
-    "muon": ("train.steps=160", "optim.name=muon", "optim.lr=5e-3"),
-    "routing": ("train.steps=280", *_LORA_PLUS, "speed.token_routing=0.5"),
-    "half_size": ("train.steps=220", *_LORA_PLUS, "speed.half_size_until=0.4"),
-    "recipe": ("train.steps=240", "optim.lr=2e-3", "experiment=fast_lora"),
+    "plain": ("train.steps=200", "optim.lr=5e-3"),
+    "bell": ("train.steps=140", _BELL, "optim.lr=5e-3"),
+    "muon": ("train.steps=140", _BELL, "optim.name=muon", "optim.lr=5e-3"),
+    "lora_plus": ("train.steps=140", *_LORA_PLUS),
+    "half_size": ("train.steps=180", *_LORA_PLUS, "speed.half_size_until=0.4"),
+    "routing": ("train.steps=180", *_LORA_PLUS, "speed.token_routing=0.5"),
+    "recipe": ("train.steps=170", "optim.lr=2e-3", "experiment=fast_lora"),
 }
 
 
@@ -52,7 +55,6 @@ def main() -> None:
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS), help=", ".join(CONTENDERS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--peer", type=Path, help="a folder with diffsynth in it; without one the peer is left out")
-    parser.add_argument("--checks", type=int, default=4, help="how often a run of vidtune measures its held-out loss")
     options = parser.parse_args()
 
     race = Race(options.scratch.absolute())
@@ -64,12 +66,12 @@ def main() -> None:
         if options.peer:
             results.setdefault("peer", []).append(race.loop("peer", seed, rate, options.peer.absolute()))
         for name in options.contenders:
-            results.setdefault(name, []).append(race.ours(name, seed, options.checks))
+            results.setdefault(name, []).append(race.ours(name, seed))
     report(results)
 
 
 class Race:
-    """Runs the contenders, each in a fresh process. A result has the held-out `losses`, and the `seconds` to each."""
+    """Runs the contenders, each in a fresh process. A result has the `seconds` and the first and last `losses`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, model = folder, folder / "model"
@@ -109,56 +111,45 @@ class Race:
         if not file.exists():
             env = {"PYTHONPATH": os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])} if path else None
             file.write_text(
-                python(HERE / "time_to_quality_loops.py", name, self.folder, seed, rate, STOCK_STEPS, env=env)
+                python(HERE / "time_to_quality_loops.py", name, self.folder, seed, rate, LOOP_STEPS[name], env=env)
             )
         return json.loads(file.read_text())
 
-    def ours(self, name: str, seed: int, checks: int) -> dict:
+    def ours(self, name: str, seed: int) -> dict:
         run = vidtune.Run(self.folder / f"{name}-{seed}")
         overrides = (*self.overrides, *CONTENDERS[name], f"train.seed={seed}", f"run.dir={run.dir}")
         if not (run.result_file.exists() and run.result["status"] == "completed"):
-            every = vidtune.compose(*overrides).train.steps // checks
-            watched = (f"validation.every_steps={every}", "validation.sample_every_steps=null", "validation.samples=1")
-            python("-m", "vidtune", *overrides, *watched)
-        elapsed, seconds, losses = run.result.get("shortcut_trial_seconds", 0.0), [], []
-        for line in run.metrics:
-            elapsed += line["seconds"] if "loss" in line else 0
-            if "val_loss" in line:
-                seconds.append(elapsed)
-                losses.append(line["val_loss"])
+            at_the_ends = ("validation.every_steps=null", "validation.sample_every_steps=null", "validation.samples=1")
+            python("-m", "vidtune", *overrides, *at_the_ends)
+        steps = sum(line["seconds"] for line in run.metrics if "loss" in line)
         _, samples = check_run(run)
-        return {"seconds": seconds, "losses": losses, "samples": samples.fault or "sound"}
-
-
-def seconds_to(result: dict, target: float) -> float | None:
-    """Return the time of the first measurement that is at or below the target."""
-    return next((at for at, loss in zip(result["seconds"], result["losses"], strict=True) if loss <= target), None)
+        return {
+            "seconds": steps + run.result.get("shortcut_trial_seconds", 0),
+            "losses": [line["val_loss"] for line in run.metrics if "val_loss" in line],
+            "samples": samples.fault or "sound",
+        }
 
 
 def report(results: dict[str, list[dict]]) -> None:
     starts = [one["losses"][0] for some in results.values() for one in some]
     assert max(starts) - min(starts) < 1e-3, f"The contenders do not measure the same loss: they begin at {starts}"
-    target = statistics.fmean(one["losses"][-1] for one in results["stock"])
-    stock_seconds = statistics.fmean(one["seconds"][-1] for one in results["stock"])
-    console.say(f"The held-out loss begins at {starts[0]:.4f}. The stock loop ends at {target:.4f} on average.")
-    rows = []
-    for name, some in results.items():
-        # The mean curve is used, since two seeds of one contender differ by as much as two contenders do.
-        curve = {
-            key: torch.tensor([one[key] for one in some], dtype=float).mean(0).tolist() for key in ("seconds", "losses")
-        }
-        reached = seconds_to(curve, target + 1e-9)
-        rows.append(
-            (
-                name,
-                f"{curve['losses'][-1]:.4f}",
-                " ".join(f"{one['losses'][-1]:.4f}" for one in some),
-                " ".join(f"{one['seconds'][-1]:.0f}" for one in some),
-                f"{reached:.0f} s, {reached / stock_seconds:.2f} of stock" if reached else "not reached",
-                ", ".join(sorted({one.get("samples", "") for one in some})),
-            )
+    # Means are compared, since two seeds of one contender can differ by as much as two contenders do.
+    losses = {name: fmean(one["losses"][-1] for one in some) for name, some in results.items()}
+    seconds = {name: fmean(one["seconds"] for one in some) for name, some in results.items()}
+    console.say(f"The held-out loss begins at {starts[0]:.4f}.")
+    rows = [
+        (
+            name,
+            f"{losses[name]:.4f}",
+            " ".join(f"{one['losses'][-1]:.4f}" for one in some),
+            "yes" if losses[name] <= losses["stock"] else "no",
+            f"{seconds[name]:.1f}",
+            f"{seconds[name] / seconds['stock']:.2f}",
+            ", ".join(sorted({one.get("samples", "") for one in some})),
         )
-    console.table(("", "final loss", "by seed", "seconds by seed", "time to the stock loop's loss", "samples"), rows)
+        for name, some in results.items()
+    ]
+    console.table(("", "loss", "by seed", "reached", "seconds", "of stock", "samples"), rows)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def main(name: str, folder: Path, seed: int, rate: float, steps: int) -> None:
         schedule.step()
         loss.item()
     seconds = time.perf_counter() - started
-    print(json.dumps({"seconds": [0.0, seconds], "losses": [before, held_out_loss()]}))
+    print(json.dumps({"seconds": seconds, "losses": [before, held_out_loss()]}))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 # @package _global_
-# A LoRA that reaches the same held-out loss sooner, on any model: LoRA+, and the shortcuts that pay on your clips.
+# The LoRA settings that reached a given held-out loss soonest in benchmarks/time_to_quality.py, which trains the toy.
+# They suit any flow-matching model: a loss weighted towards the middle noise levels, LoRA+, and the shortcuts that pay
+# on your clips.
 defaults:
   - override /select: lora
+objective:
+  weighting: bell
 optim:
   groups:
     lora_B: {lr_scale: 4}
