@@ -19,6 +19,7 @@ from vidtune.errors import UserError
 from vidtune.runs.folder import write_config
 from vidtune.types import Tensors
 from vidtune.utils.files import atomic
+from vidtune.utils.host_memory import trim_heap
 
 # Tensors in the staging buffer start at multiples of this many bytes, so that it can be viewed as any dtype.
 _ALIGNMENT = 16
@@ -76,6 +77,7 @@ class CheckpointWriter:
             own_tensors: The tensors in the state of the user's code, which must be the same on every rank.
         """
         self.wait()
+        trim_heap()  # Otherwise the copies would come on top of the free memory that the heap keeps for the next step.
         if self._bytes is None:
             self._bytes = sum(_aligned(size) for size in self._state.sizes())
         tensors = self._state.tensors()

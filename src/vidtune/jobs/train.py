@@ -326,7 +326,7 @@ class TrainingJob:
             console.say(f"Saved {self.run.checkpoints[-1]}")
             if self.config.run.export:
                 export_last(self.config, self.adapter, self.run)
-        self._update_result(status="completed")
+        self._update_result(status="completed", **self.monitor.peaks())  # The export may have raised a peak.
 
     @functools.cached_property
     def _rehearsal_bucket(self) -> Bucket | None:

@@ -37,7 +37,7 @@ _SAMPLES_SEARCHED = 5000
 _CLIPS_PEEKED = 16
 # A block ends early once it holds this many bytes for each sample that it may hold. That bounds the memory of a block
 # of large samples, as data.shuffle_buffer does that of a block of small ones.
-_BYTES_PER_SAMPLE = 32 * 2**20
+BYTES_PER_SAMPLE = 32 * 2**20
 
 
 class UnprobedSample(NamedTuple):
@@ -314,7 +314,7 @@ class Substream:
 
     def _next_block(self, samples: Iterator[UnprobedSample]) -> list[UnprobedSample]:
         block = []
-        bytes_left = self.block_size * _BYTES_PER_SAMPLE
+        bytes_left = self.block_size * BYTES_PER_SAMPLE
         for sample in itertools.islice(samples, self.block_size):
             block.append(sample)
             bytes_left -= sample.size
