@@ -1,87 +1,194 @@
-"""Sets the plan beside the measured peak of real jobs on the CPU, and fails if any is off by more than 10%.
+"""Trains randomly drawn jobs, and fails if the memory plan of any is more than 5% too low or 15% too high.
 
-Both are the resident memory of the first rank. glibc is told to return freed tensors at once, as it otherwise keeps
-holes that no plan can foresee.
+    python benchmarks/planned_memory.py 1000-1023
+
+Each seed gives one job, which runs from the command line as a user's would: from a video file and an empty cache,
+through the rehearsal, validation and checkpoints, to the export. The peaks are those of its first rank.
+
+On a CPU the plan is compared with the peak resident memory. On a GPU the jobs are larger, and it is compared with the
+peak of the tensors and of the memory that PyTorch reserved. Host memory is then printed too, but cannot fail the
+comparison, because most of its plan is a fixed allowance for the CUDA libraries.
 """
 
 import argparse
+import importlib.util
 import json
+import math
+import os
+import random
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from workloads import Workload, python
+import torch
+from workloads import PRESETS, Workload, python, write_clip
 
 from vidtune.utils import console
+from vidtune.utils.allocation import core_count
 
-# Wide and short, so that the time goes into memory and not into attention.
-_SHAPE = (9, 128, 256)
-WORKLOADS = {
-    "wan": Workload("wan", _SHAPE, 768, 8),
-    "cogvideox": Workload("cogvideox", _SHAPE, 768, 8),
-    "easyanimate": Workload("easyanimate", _SHAPE, 640, 6),
-    "svd": Workload("svd", (4, 128, 192), 192, 1),
-    "wan 1.3B": Workload("wan", (5, 128, 192)),
-}
-_TWO, _NONE = "strategy.processes=2 train.batch_size=2", "memory.checkpointing=none"
-_FOUR = "train.batch_size=4 train.micro_batch=4"
-CASES = [
-    ("wan", "select=full"),
-    ("wan", f"select=lora {_NONE} {_FOUR}"),
-    ("wan", f"select=lora memory.checkpointing=matmuls {_FOUR}"),
-    ("wan", "select=full memory.step_in_backward=true optim.max_grad_norm=0"),
-    ("wan", f"select=full strategy=fsdp {_TWO}"),
-    ("wan", f"select=full strategy=zero2 {_TWO}"),
-    ("wan", f"select=lora strategy=zero3 {_TWO}"),
-    ("cogvideox", "select=full train.batch_size=2 ema.decay=0.99"),
-    ("cogvideox", f"select=temporal {_NONE} train.batch_size=2 train.micro_batch=2"),
-    ("cogvideox", f"select=lora memory.chunks=4 memory.offload_activations=true {_FOUR}"),
-    ("cogvideox", f"select=full strategy=zero3 {_TWO}"),
-    ("cogvideox", f"select=full {_TWO}"),
-    ("easyanimate", f"select=full {_NONE}"),
-    ("easyanimate", "select=full memory.optimizer=8bit"),
-    ("easyanimate", f"select=lora memory.checkpoint_blocks=3 memory.stream_frozen=true {_FOUR}"),
-    ("easyanimate", f"select=full strategy=zero1 {_TWO}"),
-    ("svd", "select=full"),
-    ("svd", f"select=temporal {_NONE}"),
-    ("svd", f"select=full strategy=fsdp {_TWO}"),
-    ("wan 1.3B", "select=lora"),
-]
-TOLERANCE = 0.10
+LOWEST, HIGHEST = -0.05, 0.15
+# The name of each peak in result.json.
+PEAKS = {"tensors": "gpu_peak_gib", "reserved": "gpu_reserved_gib", "host": "host_peak_gib"}
+_EXTRAS = {"precision=fp8": "torchao", "precision=nf4": "bitsandbytes", "memory.optimizer=8bit": "bitsandbytes"}
+_EXTRAS |= {f"strategy=zero{stage}": "deepspeed" for stage in (1, 2, 3)}
+
+
+class Job(NamedTuple):
+    workload: Workload
+    settings: list[str]
+
+    def __str__(self) -> str:
+        model = self.workload
+        size = "×".join(map(str, model.bucket))
+        return f"{model.family}, {model.layers} × {model.width} wide, {size}: {' '.join(self.settings)}"
+
+    def overrides(self, folder: Path) -> list[str]:
+        """Write the model and the clips under `folder`, and return the job's command line."""
+        chosen = dict(text.split("=", 1) for text in self.workload.overrides(folder))
+        del chosen["validation.enabled"], chosen["train.condition_dropout"]
+        frames, height, width = self.workload.bucket
+        write_clip(folder / "held-out", (frames + 1, height, width))
+        chosen["data.holdout_path"] = str(folder / "held-out")
+        # These shorten the job, and change the memory of none of its phases.
+        chosen |= {"train.steps": "2", "validation.levels": "1"}
+        return [*(f"{key}={value}" for key, value in chosen.items()), *self.settings]
+
+
+def draw(seed: int, gpus: int) -> Job:
+    """Return the job of this seed for a machine with that many GPUs.
+
+    To be both large and quick, a job is either a wide model on few tokens, whose memory is mostly weights and optimizer
+    state, or a narrow one on many tokens, whose memory is mostly activations.
+    """
+    rng = random.Random(seed)
+    family, wide = rng.choice(sorted(PRESETS)), rng.random() < 0.5
+    select = rng.choice(["full", "full", "lora", "lora", "temporal"])
+    workload, micro_batch = _draw_sizes(rng, family, wide, select, on_gpu=gpus > 0)
+    strategy = "ddp"
+    if gpus != 1 and rng.random() < 0.2:
+        strategy = rng.choice(["ddp", "fsdp", "fsdp", "zero1", "zero2", "zero3"])
+        processes = 2
+    else:
+        processes = 1
+    settings = [
+        f"select={select}",
+        f"memory.checkpointing={rng.choice(['all', 'attention', 'matmuls', 'none'])}",
+        f"strategy={strategy}",
+        f"strategy.processes={processes}",
+        f"train.micro_batch={micro_batch}",
+        f"train.batch_size={processes * micro_batch * rng.choice([1, 1, 2])}",
+    ]
+
+    def sometimes(chance: float, *options: str) -> None:
+        if rng.random() < chance:
+            settings.extend(rng.choice(options).split())
+
+    if select == "lora":
+        sometimes(0.5, "select.rank=8", "select.rank=64", "select.rank=128")
+    # Most CPUs emulate half precision, which is bearable only on few tokens.
+    if gpus or (wide and family != "svd"):
+        quantized = ["precision=fp8", "precision=nf4"] if select == "lora" and strategy == "ddp" else []
+        sometimes(0.5 if gpus else 0.25, "precision=fp32" if gpus else "precision=bf16", *quantized)
+    if strategy == "ddp":
+        sometimes(0.15, "memory.optimizer=8bit", "memory.optimizer=paged")
+    if family != "svd":
+        sometimes(0.15, "memory.chunks=2", "memory.chunks=4")
+    if "memory.checkpointing=none" not in settings:
+        sometimes(0.15, "memory.offload_activations=true")
+    sometimes(0.3, "ema.decay=0.99")
+    sometimes(0.6, "validation.samples=1 validation.inference_steps=2")
+    # Without this, the only checkpoint comes after the last step, as it does in a short run.
+    sometimes(0.6, "checkpoint.every_steps=1")
+    # A checkpoint that is written in the foreground, as those of large models are.
+    sometimes(0.2, "checkpoint.background_gib=0")
+    sometimes(0.1, "data.cache=false")
+    return Job(workload, settings)
+
+
+def _draw_sizes(rng: random.Random, family: str, wide: bool, select: str, on_gpu: bool) -> tuple[Workload, int]:
+    """Return the model and its clips, and the number of clips in a micro-batch."""
+    frames = {"svd": [3, 4], "ltx": [9, 17]}.get(family, [5, 9])
+    if on_gpu:
+        frames = [8, 14] if family == "svd" else [17, 33]
+        sides = [192, 256, 320] if wide else [320, 384, 512]
+        width = rng.choice([1536, 2048] if wide else [768, 1024, 1280])
+        layers, micro_batch = rng.randint(4, 8), 1 if wide else rng.randint(1, 3)
+    elif wide:
+        sides, frames, micro_batch = [32, 64], frames[:1], 1
+        width = rng.choice([768, 896, 1024, 1280])
+        # A frozen weight takes a quarter of the memory of one that trains.
+        parameters = rng.uniform(40e6, 90e6) * (1 if select == "full" else 2)
+        layers = max(3, round(parameters / (18 * width**2)))
+    else:
+        sides, width = [96, 128, 160], rng.choice([128, 256])
+        layers, micro_batch = rng.randint(3, 8), rng.randint(6, 16) * 128 // width
+    if family == "svd":
+        width, layers = max(64, width // 256 * 64), rng.randint(1, 2)
+        micro_batch = math.ceil(micro_batch / 4)
+    return Workload(family, (rng.choice(frames), rng.choice(sides), rng.choice(sides)), width, layers), micro_batch
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", type=int, default=range(len(CASES)), help="by number")
-    parser.add_argument("--folder", type=Path, help="keeps caches from one call to the next")
-    options, worst = parser.parse_args(), 0.0
-    with tempfile.TemporaryDirectory() as scratch:
-        for number in options.cases:
-            name, settings = CASES[number]
-            result = _train(WORKLOADS[name].overrides(options.folder or Path(scratch)), settings.split())
-            planned, measured = result["planned_host_peak_gib"], result["host_peak_gib"]
-            worst = max(worst, abs(error := planned / measured - 1))
-            console.say(
-                f"{number:2} planned {planned:.2f}, measured {measured:.2f} GiB, {error:+6.1%}  {name}: {settings}"
-            )
-    console.say(f"The worst is off by {worst:.1%}.")
-    sys.exit(worst > TOLERANCE)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("seeds", nargs="*", default=["1000-1023"], help="seeds, or ranges of them such as 0-9")
+    parser.add_argument("--parallel", type=int, default=1, help="how many jobs run side by side, sharing the GPUs")
+    parser.add_argument("--list", action="store_true", help="only print the jobs")
+    options = parser.parse_args()
+    gpus = torch.cuda.device_count()
+    ranges = [text.split("-") for text in options.seeds]
+    jobs = {seed: draw(seed, gpus) for ends in ranges for seed in range(int(ends[0]), int(ends[-1]) + 1)}
+    for seed, job in list(jobs.items()):
+        missing = [name for key, name in _EXTRAS.items() if key in job.settings and not importlib.util.find_spec(name)]
+        if missing or options.list:
+            console.say(f"{seed} {f'is left out, since it needs {missing[0]}: ' if missing else ''}{job}")
+            del jobs[seed]
+    if not jobs:
+        return
 
-
-def _train(workload: list[str], settings: list[str]) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        # The checkpoint is written in the foreground, so that its staging does not hide the step's own peak.
-        brief = [
-            "train.steps=1",
-            "train.batch_size=1",
-            "run.export=false",
-            "run.rehearse=false",
-            "checkpoint.background_gib=0",
+    environment = {}
+    if options.parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
+        environment["OMP_NUM_THREADS"] = str(max(1, core_count() // options.parallel))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.parallel) as pool:
+        # The models are written one after another, because building one on the meta device is not thread-safe.
+        runs = [
+            pool.submit(_train, seed, job, job.overrides(Path(scratch, str(seed))), environment)
+            for seed, job in jobs.items()
         ]
-        overrides = {text.partition("=")[0]: text for text in (*workload, *brief, *settings, f"run.dir={folder}")}
-        return json.loads(
-            python("-m", "vidtune", "--json", *overrides.values(), env={"MALLOC_MMAP_THRESHOLD_": "65536"})
-        )
+        errors = [run.result() for run in runs]
+    sys.exit(not _summarize(errors, ["tensors", "reserved"] if gpus else ["host"]))
+
+
+def _train(seed: int, job: Job, overrides: list[str], environment: dict[str, str]) -> dict[str, float]:
+    """Run a job and print its peaks. Return the plan's relative error in each, or nothing if the job failed."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            result = json.loads(python("-m", "vidtune", "--json", *overrides, f"run.dir={folder}", env=environment))
+    except RuntimeError as error:
+        console.say(f"{seed} FAILED: {job}\n{error}")
+        return {}
+    peaks = {name: (result[f"planned_{key}"], result[key]) for name, key in PEAKS.items() if key in result}
+    errors = {name: planned / measured - 1 for name, (planned, measured) in peaks.items()}
+    figures = [
+        f"{name} {errors[name]:+.1%} (planned {planned:.2f}, measured {measured:.2f} GiB)"
+        for name, (planned, measured) in peaks.items()
+    ]
+    console.say(f"{seed} {'; '.join(figures)}\n     {job}")
+    return errors
+
+
+def _summarize(errors: list[dict[str, float]], judged: list[str]) -> bool:
+    """Print the range of the errors, and return whether every job ran and every judged peak is within the limits."""
+    holds = all(errors)
+    for name in PEAKS:
+        if values := [one[name] for one in errors if name in one]:
+            within = sum(LOWEST <= value <= HIGHEST for value in values)
+            console.say(
+                f"{name}: {min(values):+.1%} to {max(values):+.1%}, {within} of {len(values)} within the limits"
+            )
+            holds &= name not in judged or within == len(values)
+    return holds
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 
 PRESETS = {"wan": "wan1_3b", "cogvideox": "cogvideox5b", "easyanimate": "easyanimate7b", "svd": "svd"}
+PRESETS |= {"ltx": "ltx2b", "hunyuan": "hunyuan_video"}
 _MINIATURES = {"wan": "wan_t2v", "cogvideox": "cogvideox_t2v", "easyanimate": "easyanimate_t2v", "svd": "svd_i2v"}
+_MINIATURES |= {"ltx": "ltx_t2v", "hunyuan": "hunyuan_t2v"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Workload:
             },
             "cogvideox": {"time_embed_dim": 128},
             "easyanimate": {"time_embed_dim": 128, "mmdit_layers": self.layers},
+            "ltx": {"cross_attention_dim": width},
+            "hunyuan": {
+                "num_layers": self.layers // 3,
+                "num_single_layers": self.layers - self.layers // 3,
+                "mlp_ratio": 4.0,
+                "rope_axes_dim": [16, 24, 24],
+            },
         }
         description["parts"]["transformer"]["config"] |= shape | own[self.family]
         return description

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +38,11 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
     """
     parts = adapter.parts
     lora = selection.lora
-    blocks = find_blocks(parts.empty(adapter.denoiser), adapter)
-    by_list = itertools.groupby(blocks, lambda name: name.rpartition(".")[0])
-    lists = [[f"{name}." for name in names] for parent, names in by_list if parent != adapter.branch]
-    if parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(lists[0]) or adds_layers(adapter):
+    selections = selections_by_denoiser(adapter, selection)
+    depth = abridged_depth(adapter, find_blocks(parts.empty(adapter.denoiser), adapter), selections.values())
+    if depth is None:
         return adapter, lora, []
 
-    selections = selections_by_denoiser(adapter, selection)
-    depth = max(_first_trained_block(prefixes, own) for prefixes in lists for own in selections.values()) + 1
     abridged = type(adapter)(AbridgedParts(parts, list(selections), adapter.abridged_config(depth)), **options)
     # Layers outside the blocks can go with them, such as those of the skip connections between blocks.
     whole, kept = empty_denoiser(adapter), dict(empty_denoiser(abridged).named_modules())
@@ -56,6 +53,15 @@ def abridge(adapter: Adapter, options: dict[str, Any], selection: Selection) -> 
         targets = [name for name in lora.targets if name in kept]
         lora = dataclasses.replace(lora, targets=targets)
     return abridged, lora, dropped
+
+
+def abridged_depth(adapter: Adapter, blocks: Iterable[str], selections: Collection[Selection]) -> int | None:
+    """Return how many blocks of each list `abridge` keeps, given what each denoiser trains, or None to keep all."""
+    by_list = itertools.groupby(blocks, lambda name: name.rpartition(".")[0])
+    lists = [[f"{name}." for name in names] for parent, names in by_list if parent != adapter.branch]
+    if adapter.parts.config(adapter.denoiser).get(_DEPTH_KEY) != len(lists[0]) or adds_layers(adapter):
+        return None
+    return max(_first_trained_block(prefixes, own) for prefixes in lists for own in selections) + 1
 
 
 def _trained_names(selection: Selection) -> list[str]:

@@ -25,7 +25,7 @@ from vidtune.runs.folder import Run, step_name
 from vidtune.utils import console, randomness
 from vidtune.utils.console import activity
 from vidtune.utils.files import require_space, set_aside
-from vidtune.utils.host_memory import free_memory
+from vidtune.utils.host_memory import free_memory, trim_heap
 from vidtune.utils.modules import CPU, relative_error
 from vidtune.utils.outputs import Output, is_vacant
 
@@ -134,6 +134,7 @@ def write_export(
         require_space(out, export.least_bytes(), "At the least, the export", remedy)
         export.write(draft)
         write_layers(draft, export)
+        trim_heap()  # Otherwise the memory of the last shard would still be held during the comparison.
         verdict = " ".join(_verify(share, draft, device) for share in export.per_denoiser())
         usage = export.usage(".", export.base_source(for_sharing=True), _inference_dtype(config))
         usage += example_call(config, adapter)

@@ -1,7 +1,6 @@
 """The doctor's checks that train. They go through `TrainingJob`, as `vidtune train` does."""
 
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import json
@@ -43,7 +42,6 @@ _MEASURED = ("model.weights=random", "train.steps=1", "train.batch_size=12", "ch
 _PLAN_TOLERANCE = 0.15
 # The workspaces of cuBLAS and cuDNN count as tensors, which matters only for a model as small as this one.
 _GPU_WORKSPACE_GIB = 0.1
-_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 
 class _SafeLossScale(Callback):
@@ -91,9 +89,6 @@ class Miniature:
     def check_memory_plan(self) -> Finding:
         """Train one step of a model with 25 million parameters, and set its plan beside its measured peak."""
         on_gpu = self.dist.device.type == "cuda"
-        if not on_gpu and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-            # glibc would otherwise keep freed tensors' memory, in amounts that no plan can foresee.
-            mallopt(_M_MMAP_THRESHOLD, 2**16)
         model = self.folder / "wide"
         shutil.copytree(TOY, model, ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile)
         model_config = model / "transformer" / "config.json"

@@ -12,6 +12,7 @@ from vidtune.config.schema import Config
 from vidtune.launch import cluster
 from vidtune.utils.allocation import core_count
 from vidtune.utils.gpu_files import has_gpu_device_file
+from vidtune.utils.malloc import with_malloc_settings
 
 # Without this, buckets of many sizes would fragment the GPU's memory in ways that the memory plan cannot foresee.
 ALLOCATOR_ENVIRONMENT = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -46,6 +47,8 @@ def worker_environments(processes: int, job_folder: Path) -> list[dict[str, str]
     under_wsl = "microsoft" in platform.release().lower()
     if not allocator_is_set and not under_wsl:
         environment |= ALLOCATOR_ENVIRONMENT
+    if not has_gpu_device_file() or environment.get("CUDA_VISIBLE_DEVICES") == "":
+        environment = with_malloc_settings(environment)
     if _torchrun_chose_one_thread():
         # One thread would read the weights and take an offloaded optimizer step. The ranks share the cores instead.
         del environment["OMP_NUM_THREADS"]

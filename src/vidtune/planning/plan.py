@@ -32,7 +32,8 @@ NCCL_FIRST_GROUP = 1.0 * GIB
 NCCL_FURTHER_GROUP = 0.7 * GIB
 NCCL_ALL_TO_ALL_GROUP = 3.0 * GIB  # Context parallelism connects each pair of its ranks, with buffers for every pair.
 FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
-PROCESS_ON_CPU = 0.55 * GIB  # This is the peak of a job on a miniature model.
+HEAP_GAPS = 0.3  # As a share of the tensors that come and go in the heap of a job on a CPU.
+PROCESS_ON_CPU = 0.6 * GIB  # A job on a miniature model peaks a little below this.
 PROCESS_WITH_CUDA = 3.0 * GIB
 
 _GPUS_PER_NODE = 8
@@ -125,6 +126,11 @@ class PhaseBuilder:
         """Add something that each of a node's ranks holds on the host, or with `once`, that only one of them does."""
         holders = 1 if once else self._machine.local_world_size
         self._items.append(PlanItem(self._name, "host", name, size * holders, source, holders))
+
+    def heap_gaps(self, small_tensors: float) -> None:
+        """On a CPU, add the allowance for the gaps between so many bytes of short-lived tensors in the heap."""
+        if not self._machine.gpu:
+            self.on_host("fragmentation", HEAP_GAPS * small_tensors, ALLOWED)
 
     def finish(self) -> list[PlanItem]:
         """Add the allowances that every phase needs, and return the phase's items. Call this only once."""

@@ -35,7 +35,9 @@ from vidtune.models.encoders import placement, require_placement
 from vidtune.models.factory import open_adapter
 from vidtune.optim.probe import check_optimizer
 from vidtune.optim.sizes import StateMeter, keeps_two_sets_of_weights
+from vidtune.planning.datasets import DataMemory, measure_data
 from vidtune.planning.encoders import FrozenComponents, input_videos
+from vidtune.planning.export_sizes import ExportSizes, fp32_bytes, measure_export
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
 from vidtune.planning.sizes import measure_sizes
 from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
@@ -63,6 +65,8 @@ _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
 # The planner does not read the dataset, so it gives the cache's size for at most this many clips.
 _CLIPS_IN_CACHE = 1000
+# The FLOPs a second of the slowest GPU and CPU worth planning for. They only tell whether a run is surely short.
+_SLOW_GPU, _SLOW_CPU = 2e12, 1e10
 
 
 class Untraceable(UserError):
@@ -124,21 +128,32 @@ class Planner:
     def plan(self, config: Config) -> MemoryPlan:
         """Return the plan for the whole job."""
         items = [
+            *self.listing(config),
             *self.loading(config),
             *self.encoding(config),
             *self.training(config),
+            *self.held_out_loss(config),
             *self.sampling(config),
             *self.saving(config),
+            *self.exporting(config),
             *self.disk(config),
         ]
         return MemoryPlan(self.machine, items)
 
     # The phases of a job
 
+    def listing(self, config: Config) -> list[PlanItem]:
+        """Return what is held while the rows of WebVid's CSV files are matched with the videos on disk."""
+        if not (size := self._data(config).listing):
+            return []
+        phase = self._phase("listing clips", config)
+        phase.on_host("matching rows with videos", size, MODELLED)
+        return phase.finish()
+
     def loading(self, config: Config) -> list[PlanItem]:
         """Return what is held while the denoiser's weights are read."""
         layout = self.layout(config)
-        phase = PhaseBuilder("loading", self.machine, config)
+        phase = self._phase("loading", config)
         phase.on_device("weights", layout.device.weights, COUNTED)
         phase.on_host("weights, offloaded", layout.host.weights, COUNTED)
         phase.on_host(_IDLE_EXPERT, layout.idle_experts, COUNTED)
@@ -149,10 +164,14 @@ class Planner:
         """Return what is held while the captions are encoded, and then while the clips are."""
         adapter, memory = self.adapter, config.memory
         self._require_placement(memory)
-        items = []
+        items: list[PlanItem] = []
+        # With pre-encoded shards, the encoders run only on the prompts and the inputs of the sample videos.
+        pre_encoded = self._data(config).pre_encoded
+        if pre_encoded and not _makes_samples(config):
+            return items
 
         if adapter.text_parts:
-            captions = PhaseBuilder(ENCODING_CAPTIONS, self.machine, config)
+            captions = self._phase(ENCODING_CAPTIONS, config)
             self._add_components(captions, config, adapter.text_parts)
             # A text encoder is not traced. Its activations are taken to be as large as one layer's weights.
             activations = max(self._frozen.weights(name).largest_layer for name in adapter.text_parts)
@@ -161,8 +180,10 @@ class Planner:
             else:
                 captions.on_device("activations", activations, MODELLED)
             items += captions.finish()
+        if pre_encoded and not adapter.condition_parts:
+            return items
 
-        clips = PhaseBuilder(ENCODING_CLIPS, self.machine, config)
+        clips = self._phase(ENCODING_CLIPS, config)
         pixels = math.prod(self.bucket)
         self._add_components(clips, config, (*adapter.video_parts, *adapter.condition_parts))
         self._add_vae_activations(clips, config, self.bucket, decoding=False)
@@ -176,7 +197,8 @@ class Planner:
 
     def training(self, config: Config) -> list[PlanItem]:
         """Return what is held at the peak of a training step, and while clips are encoded between steps if they are."""
-        phase = self._phase_between_steps("training", config)
+        staged = self._saves_before_last_step(config)
+        phase = self._phase_between_steps("training", config, staged)
         layout, trace = self.layout(config), self.trace(config)
 
         # The peak comes either during the forward and backward pass, or in the optimizer step.
@@ -193,21 +215,36 @@ class Planner:
         else:
             phase.on_device("gradients", layout.device.gradients + gradients_at_end, COUNTED)
             phase.on_device("the update", layout.update_workspace, MODELLED)
+        small = max(segment.small_activations + share * segment.small_gradients for segment in trace.segments)
+        phase.heap_gaps(small)
+        phase.on_host("activations, offloaded", trace.offloaded_bytes, TRACED)
         phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
         samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
         phase.on_host("batches", 3 * self._sample_bytes() * samples_prefetched, MODELLED)
         items = phase.finish()
 
-        if _encodes_while_training(config):
-            encoding = self._phase_between_steps("encoding between steps", config)
+        if self._data(config).encodes_while_training:
+            encoding = self._phase_between_steps("encoding between steps", config, staged)
             self._add_vae_activations(encoding, config, self.bucket, decoding=False)
             items += encoding.finish()
         return items
 
+    def held_out_loss(self, config: Config) -> list[PlanItem]:
+        """Return what is held while the held-out loss is measured, unless a training step surely holds more."""
+        is_measured = config.validation.enabled and config.validation.clips
+        set_aside = config.ema.decay and self.precision(config).trainable != torch.float32
+        first_staged = self._staged_checkpoint_bytes(config) and not self._saves_before_last_step(config)
+        if not (is_measured and (set_aside or first_staged)):
+            return []
+        phase = self._phase_of_validation("held-out loss", config)
+        phase.on_device("activations", self._inference_peak(config), TRACED)
+        phase.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
+        return phase.finish()
+
     def sampling(self, config: Config) -> list[PlanItem]:
         """Return what is held while validation denoises a video, and then while it decodes it."""
         validation = config.validation
-        if not (validation.enabled and validation.sample_count(config.train.steps)):
+        if not _makes_samples(config):
             return []
         height, width = validation.size or (self.bucket.height, self.bucket.width)
         buckets = largest_buckets(
@@ -219,7 +256,7 @@ class Planner:
             for own in validation.prompt_settings or [{}]
         )
 
-        denoising = self._phase_between_steps("sampling", config)
+        denoising = self._phase_of_validation("sampling", config)
         # The trace is of the training bucket, and is scaled to the size of the samples.
         traced_peak = self._inference_peak(config)
         denoising.on_device("activations", traced_peak * math.prod(buckets[0]) / math.prod(self.bucket), TRACED)
@@ -231,15 +268,15 @@ class Planner:
         denoising.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         if len(self.adapter.denoisers()) > self.experts:
             # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.
-            largest_block = max(_fp32_bytes(block) for block in self.blocks.values())
-            outside_blocks = _fp32_bytes(self._empty) - sum(map(_fp32_bytes, self.blocks.values()))
+            largest_block = max(fp32_bytes(block) for block in self.blocks.values())
+            outside_blocks = fp32_bytes(self._empty) - sum(map(fp32_bytes, self.blocks.values()))
             size = outside_blocks + largest_block * self.precision(config).compute.itemsize // 2 + traced_peak
             denoising.on_device("the other expert, a block at a time in fp32", size, MODELLED)
         items = denoising.finish()
 
         decodings = []
         for bucket in buckets:
-            decoding = self._phase_between_steps("decoding samples", config)
+            decoding = self._phase_of_validation("decoding samples", config)
             self._add_components(decoding, config, ["vae"])
             self._add_vae_activations(decoding, config, bucket, decoding=True)
             decodings.append(decoding.finish())
@@ -270,6 +307,31 @@ class Planner:
             phase.on_host("a shard being written", per_rank, MODELLED)
         return phase.finish()
 
+    def exporting(self, config: Config) -> list[PlanItem]:
+        """Return what is held while the rehearsal tries the export beside the training state, and in the real one."""
+        if not config.run.export:
+            return []
+        items = []
+        if config.run.rehearse:
+            trial = self._export_sizes(abridged=True)
+            phase = self._phase_between_steps("rehearsing the export", config, staged=False)
+            phase.on_host("a shortened export", max(trial.writing, trial.checking + trial.reading), MODELLED, once=True)
+            items += phase.finish()
+
+        whole = self._export_sizes(abridged=False)
+        phase = self._phase("exporting", config)
+        if self.machine.gpu:
+            phase.on_device("the denoiser, a block at a time in fp32", whole.checking, COUNTED)
+            on_host = max(whole.writing, whole.reading)
+        else:
+            on_host = max(whole.writing, whole.checking + whole.reading)
+        if config.model.weights != "pretrained" and self._selection.parameters:
+            # There are no files to copy, so each of the other components is made and then saved.
+            others = set(self.adapter.parts.names) - {own.denoiser for own in trained_adapters(self.adapter)}
+            on_host = max([on_host, *(self._frozen.weights(name).total for name in others)])
+        phase.on_host("tensors being written or read", on_host, MODELLED, once=True)
+        return items + phase.finish()
+
     def disk(self, config: Config) -> list[PlanItem]:
         """Return the disk space for checkpoints, the export, the downloaded base model and the cache."""
         parts, checkpoint = self.adapter.parts, config.checkpoint
@@ -288,16 +350,33 @@ class Planner:
             sizes["export"] = trainable if only_lora else 4 * denoiser_numel + other_parts
         if config.model.weights == "pretrained":
             sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
-        if config.data.cache:
+        if config.data.cache and not self._data(config).streamed:
             clips = min(_CLIPS_IN_CACHE, config.train.steps * config.train.batch_size)
             sizes[f"cache, for {clips:,} clips"] = clips * self._sample_bytes()
         return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in sizes.items() if size]
 
-    def _phase_between_steps(self, name: str, config: Config) -> PhaseBuilder:
-        """Start a phase with everything that stays in memory from one training step to the next."""
+    def _phase(self, name: str, config: Config) -> PhaseBuilder:
+        """Start a phase with what the job holds from its start to its end."""
+        phase = PhaseBuilder(name, self.machine, config)
+        phase.on_host("the dataset's index", self._data(config).index, MODELLED)
+        return phase
+
+    def _phase_of_validation(self, name: str, config: Config) -> PhaseBuilder:
+        """Start a phase in which the denoiser has the EMA's weights, if there is an EMA."""
+        phase = self._phase_between_steps(name, config)
+        if config.ema.decay and self.precision(config).trainable != torch.float32:
+            layout = self.layout(config)
+            phase.on_host("weights, set aside for the EMA", (layout.device.ema + layout.host.ema) // 2, COUNTED)
+        return phase
+
+    def _phase_between_steps(self, name: str, config: Config, staged: bool = True) -> PhaseBuilder:
+        """Start a phase with everything that stays in memory from one training step to the next.
+
+        `staged` says whether a checkpoint has been saved by then, after which its buffer stays.
+        """
         layout = self.layout(config)
         source = MODELLED if backend_class(config).shards_state else COUNTED
-        phase = PhaseBuilder(name, self.machine, config)
+        phase = self._phase(name, config)
         phase.on_device("weights", layout.device.weights, source)
         phase.on_host("weights, offloaded", layout.host.weights, source)
         phase.on_host(_IDLE_EXPERT, layout.idle_experts, COUNTED)
@@ -307,11 +386,20 @@ class Planner:
         phase.on_device("EMA", layout.device.ema, source)
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
-        phase.on_host("a checkpoint, staged", self._staged_checkpoint_bytes(config), COUNTED, once=True)
-        phase.on_host("activations, offloaded", self.trace(config).offloaded_bytes, TRACED)
-        if _encodes_while_training(config):
+        if staged and (size := self._staged_checkpoint_bytes(config)):
+            phase.on_host("a checkpoint, staged", size, COUNTED, once=True)
+        if self.machine.gpu and name != "training":
+            # PyTorch keeps pinned memory for its next use.
+            phase.on_host("activations, offloaded", self.trace(config).offloaded_bytes, TRACED)
+        if config.validation.enabled:
+            own_clips = math.ceil(config.validation.clips / self._data_parallel_size(config))
+            phase.on_host("held-out clips", own_clips * self._sample_bytes(), MODELLED)
+        phase.on_host("shuffle buffer", self._data(config).shuffle_buffer, MODELLED)
+        if self._data(config).encodes_while_training:
             adapter = self.adapter
             self._add_components(phase, config, (*adapter.text_parts, *adapter.video_parts, *adapter.condition_parts))
+            clips = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED * (1 + input_videos(adapter))
+            phase.on_host("decoded clips", 3 * math.prod(self.bucket) * clips, MODELLED)
         return phase
 
     def _add_components(self, phase: PhaseBuilder, config: Config, names: Iterable[str]) -> None:
@@ -354,6 +442,20 @@ class Planner:
         size = self._checkpoint_bytes(config)
         return size if size <= config.checkpoint.background_gib * GIB else 0
 
+    def _saves_before_last_step(self, config: Config) -> bool:
+        """Say whether any step may come after a checkpoint."""
+        checkpoint, validation, steps = config.checkpoint, config.validation, config.train.steps
+        intervals = [checkpoint.every_steps]
+        if validation.enabled and validation.clips and checkpoint.keep_best:
+            intervals.append(validation.every_steps or 0)
+        if _makes_samples(config):
+            intervals.append(validation.sample_every_steps or 0)
+        if any(0 < interval < steps for interval in intervals):
+            return True
+        trace, (micro_batches, _) = self.trace(config), self.micro_batches(config)
+        flops = (steps - 1) * micro_batches * (trace.attention_flops + trace.other_flops)
+        return 0 < 60 * checkpoint.every_minutes < flops / (_SLOW_GPU if self.machine.gpu else _SLOW_CPU)
+
     # The measurements that the phases are made from
 
     def precision(self, config: Config) -> Precision:
@@ -363,11 +465,25 @@ class Planner:
 
     def micro_batches(self, config: Config) -> tuple[int, int]:
         """Return the number of micro-batches that a rank runs in a step, and the number of samples in each."""
+        local_batch = math.ceil(config.train.batch_size / self._data_parallel_size(config))
+        return math.ceil(local_batch / config.train.micro_batch), min(local_batch, config.train.micro_batch)
+
+    def _data_parallel_size(self, config: Config) -> int:
         world_size, cp_size = self.machine.world_size, config.strategy.context_parallel
         if world_size % cp_size:
             raise UserError(f"strategy.context_parallel={cp_size} must divide the {world_size} processes.")
-        local_batch = math.ceil(config.train.batch_size / (world_size // cp_size))
-        return math.ceil(local_batch / config.train.micro_batch), min(local_batch, config.train.micro_batch)
+        return world_size // cp_size
+
+    def _data(self, config: Config) -> DataMemory:
+        batch_size, ranks = config.train.batch_size, self._data_parallel_size(config)
+        key = ("data", config.data, batch_size, ranks)
+        return self._cached(key, lambda: measure_data(config.data, batch_size, ranks))
+
+    def _export_sizes(self, abridged: bool) -> ExportSizes:
+        return self._cached(
+            ("export", abridged),
+            lambda: measure_export(self.adapter, self._empty, self.blocks, self._selection, abridged),
+        )
 
     def layout(self, config: Config) -> MemoryLayout:
         """Return the backend's estimate of one rank's weights, gradients, optimizer state and buffers."""
@@ -509,14 +625,9 @@ def _optimizer_device(config: Config) -> torch.device:
     return torch.device("cpu")
 
 
-def _encodes_while_training(config: Config) -> bool:
-    """Say whether the encoders stay loaded beside the denoiser, because the cache is not filled beforehand."""
-    return not config.data.cache or config.data.source == "webdataset"
+def _makes_samples(config: Config) -> bool:
+    return bool(config.validation.enabled and config.validation.sample_count(config.train.steps))
 
 
 def _total_rank(selection: Selection) -> int:
     return sum(map(selection.lora.rank_of, selection.lora.targets)) if selection.lora else 0
-
-
-def _fp32_bytes(module: nn.Module) -> int:
-    return 4 * sum(parameter.numel() for parameter in module.parameters())

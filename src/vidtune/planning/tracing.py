@@ -38,6 +38,7 @@ from vidtune.memory.gradient_checkpointing import is_attention
 from vidtune.memory.offload import ActivationOffload
 from vidtune.models.adapter import Adapter
 from vidtune.types import IS_PRIOR, Bucket
+from vidtune.utils.malloc import MMAP_THRESHOLD
 from vidtune.utils.modules import CPU, assign
 from vidtune.utils.torch_compat import (
     Operator,
@@ -57,10 +58,14 @@ class SegmentPeak(NamedTuple):
     Attributes:
         activations: The most that is alive on the device at any time during the segment.
         gradients: The size of all the parameters' gradients that have been computed by the end of the segment.
+        small_activations: Like `activations`, but only of the tensors that a job on a CPU keeps in the heap.
+        small_gradients: Likewise for `gradients`.
     """
 
     activations: int
     gradients: int
+    small_activations: int
+    small_gradients: int
 
 
 @dataclass(frozen=True)
@@ -182,6 +187,7 @@ class Tracer(TorchDispatchMode):
     Attributes:
         live: The bytes of the counted tensors that are still alive.
         peak: The most bytes that have been on the device at once, with the kernels' workspace.
+        small_peak: The most bytes at once in tensors that are small enough for the heap of a job on a CPU.
         attention_flops: The FLOPs of attention.
         other_flops: The FLOPs of matmuls and convolutions.
         traffic: The bytes that all other operators have read and written.
@@ -192,11 +198,13 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.live = 0
         self.peak = 0
+        self.small_peak = 0
         self.attention_flops = 0
         self.other_flops = 0
         self.traffic = 0
         self.attention_shape = SMALL_SHAPE
         self._gpu = gpu
+        self._small_live = 0
         self._live_storages: set[int] = set()
         self._most_attention_flops = 0
 
@@ -209,6 +217,7 @@ class Tracer(TorchDispatchMode):
         outputs = tensor_leaves(output)
         self._count_allocations(inputs, outputs)
         self.peak = max(self.peak, self.live - self._offloaded_bytes() + self._workspace(func, inputs, outputs))
+        self.small_peak = max(self.small_peak, self._small_live)
         self._count_work(func, args, kwargs, output, inputs + outputs)
         return output
 
@@ -221,11 +230,13 @@ class Tracer(TorchDispatchMode):
             if key not in input_storages and key not in self._live_storages:
                 self._live_storages.add(key)
                 self.live += storage.nbytes()
+                self._small_live += _if_small(storage.nbytes())
                 weakref.finalize(storage, self._on_free, key, storage.nbytes())
 
     def _on_free(self, key: int, size: int) -> None:
         self._live_storages.discard(key)
         self.live -= size
+        self._small_live -= _if_small(size)
 
     def _offloaded_bytes(self) -> int:
         """Return how many of the live bytes are on the host and not on the device."""
@@ -266,11 +277,17 @@ class Tracer(TorchDispatchMode):
             self._most_attention_flops = flops
 
 
+def _if_small(size: int) -> int:
+    return size if size < MMAP_THRESHOLD else 0
+
+
 class _Counters(NamedTuple):
-    """The running totals of a trace. The first three are bytes."""
+    """The running totals of a trace. All but the FLOPs are bytes."""
 
     on_device: int = 0
     gradients: int = 0
+    small: int = 0
+    small_gradients: int = 0
     offloaded: int = 0
     attention_flops: int = 0
     other_flops: int = 0
@@ -293,6 +310,7 @@ class _SegmentTracer(Tracer):
         self._offload = offload
         self._repeats = repeats
         self._gradient_bytes = 0
+        self._small_gradient_bytes = 0
         self._peaks: list[SegmentPeak] = []
         # None until the first block begins.
         self._segment: _Segment | None = None
@@ -334,6 +352,7 @@ class _SegmentTracer(Tracer):
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         """Count a gradient and free it. How much of it stays on the device is for the backend's layout to say."""
         self._gradient_bytes += parameter.nbytes
+        self._small_gradient_bytes += _if_small(parameter.nbytes)
         parameter.grad = None
 
     def _start_segment(self, segment: _Segment | None) -> None:
@@ -341,7 +360,14 @@ class _SegmentTracer(Tracer):
         if segment == self._segment:
             return
         now, extrapolated = self._counters(), self._extrapolated
-        self._peaks.append(SegmentPeak(self.peak + extrapolated.on_device, now.gradients + extrapolated.gradients))
+        self._peaks.append(
+            SegmentPeak(
+                activations=self.peak + extrapolated.on_device,
+                gradients=now.gradients + extrapolated.gradients,
+                small_activations=self.small_peak + extrapolated.small,
+                small_gradients=now.small_gradients + extrapolated.small_gradients,
+            )
+        )
 
         removed_blocks = self._repeats[self._segment.block] - 1 if self._segment else 0
         totals = []
@@ -352,6 +378,7 @@ class _SegmentTracer(Tracer):
         self._segment = segment
         self._at_segment_start = now
         self.peak = now.on_device
+        self.small_peak = now.small
 
     def _offloaded_bytes(self) -> int:
         return self._offload.host_bytes if self._offload else 0
@@ -361,6 +388,8 @@ class _SegmentTracer(Tracer):
         return _Counters(
             on_device=self.live - offloaded,
             gradients=self._gradient_bytes,
+            small=self._small_live,
+            small_gradients=self._small_gradient_bytes,
             offloaded=offloaded,
             attention_flops=self.attention_flops,
             other_flops=self.other_flops,
