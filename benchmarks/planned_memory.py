@@ -13,7 +13,6 @@ comparison, because most of its plan is a fixed allowance for the CUDA libraries
 import argparse
 import importlib.util
 import json
-import math
 import os
 import random
 import sys
@@ -42,7 +41,8 @@ class Job(NamedTuple):
     def __str__(self) -> str:
         model = self.workload
         size = "×".join(map(str, model.bucket))
-        return f"{model.family}, {model.layers} × {model.width} wide, {size}: {' '.join(self.settings)}"
+        vae = f", VAE {model.vae_width} wide" if model.vae_width else ""
+        return f"{model.family}, {model.layers} × {model.width} wide{vae}, {size}: {' '.join(self.settings)}"
 
     def overrides(self, folder: Path) -> list[str]:
         """Write the model and the clips under `folder`, and return the job's command line."""
@@ -59,13 +59,15 @@ class Job(NamedTuple):
 def draw(seed: int, gpus: int) -> Job:
     """Return the job of this seed for a machine with that many GPUs.
 
-    To be both large and quick, a job is either a wide model on few tokens, whose memory is mostly weights and optimizer
-    state, or a narrow one on many tokens, whose memory is mostly activations.
+    To be both large and quick, a job is large in one way. It has a wide model and few tokens, or a narrow model and
+    many tokens, or a wide VAE beside a small model.
     """
     rng = random.Random(seed)
-    family, wide = rng.choice(sorted(PRESETS)), rng.random() < 0.5
+    family = rng.choice(sorted(PRESETS))
+    (largest,) = rng.choices(["weights", "activations", "VAE"], [4, 4, 0 if family == "ltx" else 1])
     select = rng.choice(["full", "full", "lora", "lora", "temporal"])
-    workload, micro_batch = _draw_sizes(rng, family, wide, select, on_gpu=gpus > 0)
+    checkpointing = rng.choice(["all", "attention", "matmuls", "none"])
+    workload, micro_batch = _draw_sizes(rng, family, largest, select, checkpointing, on_gpu=gpus > 0)
     strategy = "ddp"
     if gpus != 1 and rng.random() < 0.2:
         strategy = rng.choice(["ddp", "fsdp", "fsdp", "zero1", "zero2", "zero3"])
@@ -74,11 +76,11 @@ def draw(seed: int, gpus: int) -> Job:
         processes = 1
     settings = [
         f"select={select}",
-        f"memory.checkpointing={rng.choice(['all', 'attention', 'matmuls', 'none'])}",
+        f"memory.checkpointing={checkpointing}",
         f"strategy={strategy}",
         f"strategy.processes={processes}",
         f"train.micro_batch={micro_batch}",
-        f"train.batch_size={processes * micro_batch * rng.choice([1, 1, 2])}",
+        f"train.batch_size={processes * micro_batch * rng.choice([1, 1, 1, 2])}",
     ]
 
     def sometimes(chance: float, *options: str) -> None:
@@ -88,14 +90,14 @@ def draw(seed: int, gpus: int) -> Job:
     if select == "lora":
         sometimes(0.5, "select.rank=8", "select.rank=64", "select.rank=128")
     # Most CPUs emulate half precision, which is bearable only on few tokens.
-    if gpus or (wide and family != "svd"):
+    if gpus or (largest == "weights" and family != "svd"):
         quantized = ["precision=fp8", "precision=nf4"] if select == "lora" and strategy == "ddp" else []
         sometimes(0.5 if gpus else 0.25, "precision=fp32" if gpus else "precision=bf16", *quantized)
     if strategy == "ddp":
         sometimes(0.15, "memory.optimizer=8bit", "memory.optimizer=paged")
     if family != "svd":
         sometimes(0.15, "memory.chunks=2", "memory.chunks=4")
-    if "memory.checkpointing=none" not in settings:
+    if checkpointing != "none":
         sometimes(0.15, "memory.offload_activations=true")
     sometimes(0.3, "ema.decay=0.99")
     sometimes(0.6, "validation.samples=1 validation.inference_steps=2")
@@ -107,27 +109,40 @@ def draw(seed: int, gpus: int) -> Job:
     return Job(workload, settings)
 
 
-def _draw_sizes(rng: random.Random, family: str, wide: bool, select: str, on_gpu: bool) -> tuple[Workload, int]:
+def _draw_sizes(
+    rng: random.Random, family: str, largest: str, select: str, checkpointing: str, on_gpu: bool
+) -> tuple[Workload, int]:
     """Return the model and its clips, and the number of clips in a micro-batch."""
-    frames = {"svd": [3, 4], "ltx": [9, 17]}.get(family, [5, 9])
+    lengths = {"svd": [3, 4], "ltx": [9, 17]}.get(family, [5, 9])
     if on_gpu:
-        frames = [8, 14] if family == "svd" else [17, 33]
-        sides = [192, 256, 320] if wide else [320, 384, 512]
-        width = rng.choice([1536, 2048] if wide else [768, 1024, 1280])
-        layers, micro_batch = rng.randint(4, 8), 1 if wide else rng.randint(1, 3)
-    elif wide:
-        sides, frames, micro_batch = [32, 64], frames[:1], 1
-        width = rng.choice([768, 896, 1024, 1280])
-        # A frozen weight takes a quarter of the memory of one that trains.
-        parameters = rng.uniform(40e6, 90e6) * (1 if select == "full" else 2)
-        layers = max(3, round(parameters / (18 * width**2)))
+        lengths = [8, 14] if family == "svd" else [17, 33]
+    # `scale` is the number of weights, or the number of values in the hidden states that a step keeps.
+    if largest == "weights":
+        sides, widths = ([192, 256], [1536, 2048]) if on_gpu else ([32, 64], [768, 896, 1024, 1280])
+        scale = rng.uniform(120e6, 240e6) if on_gpu else rng.uniform(40e6, 80e6)
+    elif largest == "activations":
+        sides, widths = ([256, 320, 384], [768, 1024]) if on_gpu else ([96, 128, 160], [128, 256])
+        scale = rng.uniform(40e6, 80e6) if on_gpu else rng.uniform(3e6, 5e6)
     else:
-        sides, width = [96, 128, 160], rng.choice([128, 256])
-        layers, micro_batch = rng.randint(3, 8), rng.randint(6, 16) * 128 // width
+        sides, widths, scale = [384, 480] if on_gpu else [192, 256], [128], 0
+    frames = rng.choice(lengths) if on_gpu or largest == "activations" else lengths[0]
+    bucket, width = (frames, rng.choice(sides), rng.choice(sides)), rng.choice(widths)
+
+    layers, micro_batch = 3, 1
+    if largest == "weights":
+        # A frozen weight takes far less memory than one that trains.
+        layers = max(3, round(scale * (1 if select == "full" else 2) / (18 * width**2)))
+    elif largest == "activations":
+        keeps_all = checkpointing in ("matmuls", "none")
+        layers = rng.randint(3, 8) if keeps_all or on_gpu else 3
+        # These round figures only have to make the job about as large as the others.
+        tokens = (frames // 4 + 1) * bucket[1] * bucket[2] / 256 + 200
+        tokens *= 8 if family == "svd" else 1
+        micro_batch = max(1, round(scale / (tokens * width * (layers if keeps_all else 1.5))))
     if family == "svd":
         width, layers = max(64, width // 256 * 64), rng.randint(1, 2)
-        micro_batch = math.ceil(micro_batch / 4)
-    return Workload(family, (rng.choice(frames), rng.choice(sides), rng.choice(sides)), width, layers), micro_batch
+    vae_width = (128 if on_gpu else 32) if largest == "VAE" else None
+    return Workload(family, bucket, width, layers, vae_width), micro_batch
 
 
 def main() -> None:

@@ -27,11 +27,15 @@ class Workload:
     # Of the denoiser. Without them it is the released one.
     width: int | None = None
     layers: int | None = None
+    # The channels of the VAE's layers, beside a denoiser of a given width. Without it they are the miniature's few.
+    vae_width: int | None = None
 
     def overrides(self, folder: Path) -> list[str]:
         """Writes the model and a clip under `folder`, if they are not there."""
         frames, *size = self.bucket
         model, clips = folder / f"{self.family}-{self.width}-{self.layers}", folder / "x".join(map(str, self.bucket))
+        if self.vae_width:
+            model = model.with_name(f"{model.name}-{self.vae_width}")
         if not model.exists():
             _write_model(self._description(), model)
         if not clips.exists():
@@ -47,6 +51,12 @@ class Workload:
         if self.width is None:
             return _with_a_shallow_text_encoder(bundled("architecture", PRESETS[self.family]))
         description = bundled("miniature", _MINIATURES[self.family])
+        if self.vae_width:
+            vae = description["parts"]["vae"]["config"]
+            if self.family == "wan":
+                vae["base_dim"] = self.vae_width
+            else:
+                vae["block_out_channels"] = [self.vae_width] * len(vae["block_out_channels"])
         width, heads = self.width, self.width // 64
         if self.family == "svd":
             shape = {"block_out_channels": [width, 2 * width], "num_attention_heads": [heads, 2 * heads]}

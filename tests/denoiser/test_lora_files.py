@@ -36,7 +36,7 @@ from vidtune.loading.parts import bundled
 from vidtune.loading.random_weights import DescribedParts
 from vidtune.models.easyanimate import EasyAnimate
 from vidtune.models.wan import Wan
-from vidtune.planning.tracing import block_repeats
+from vidtune.planning.shortening import block_repeats
 from vidtune.utils.modules import CPU
 
 MIXED = factors(ranks=(2, 4, 8, 4))

@@ -84,3 +84,43 @@ def test_expandable_segments_stay_off_under_wsl(tmp_path, monkeypatch, release, 
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(platform, "release", lambda: release)
     assert environment.worker_environments(1, tmp_path)[0].get("PYTORCH_CUDA_ALLOC_CONF") == setting
+
+
+@pytest.mark.parametrize(
+    ("gpu", "given", "tuned"),
+    [
+        (False, {}, True),
+        (False, {"GLIBC_TUNABLES": "glibc.rtld.nns=2"}, True),
+        (False, {"GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}, False),
+        (False, {"MALLOC_MMAP_THRESHOLD_": "65536"}, False),
+        (True, {}, False),
+        (True, {"CUDA_VISIBLE_DEVICES": ""}, True),
+    ],
+)
+def test_malloc_is_tuned_for_a_cpu_job_unless_the_user_has_tuned_it(tmp_path, monkeypatch, gpu, given, tuned):
+    monkeypatch.setattr(os, "environ", given)
+    monkeypatch.setattr(gpu_files, "DEVICE_FILES", [tmp_path if gpu else tmp_path / "absent"])
+    (variables,) = environment.worker_environments(1, tmp_path)
+    tunables = variables.get("GLIBC_TUNABLES", "")
+    assert ("glibc.malloc.tcache_count=0" in tunables) == tuned
+    assert tunables.startswith(given.get("GLIBC_TUNABLES", ""))
+
+
+# This allocates and frees as PyTorch does, and counts the places that it was given.
+_CHURN = """
+import ctypes
+libc, tensor, places = ctypes.CDLL(None), ctypes.c_void_p(), set()
+for _ in range(20):
+    libc.posix_memalign(ctypes.byref(tensor), 64, 2**20)
+    places.add(tensor.value >> 19)
+    libc.free(tensor)
+print(len(places))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
+def test_a_freed_tensors_place_is_used_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": ""})
+    (variables,) = environment.worker_environments(1, tmp_path)
+    done = subprocess.run([sys.executable, "-S", "-c", _CHURN], env=variables, capture_output=True, check=True)
+    assert int(done.stdout) <= 2

@@ -39,8 +39,9 @@ from vidtune.planning.datasets import DataMemory, measure_data
 from vidtune.planning.encoders import FrozenComponents, input_videos
 from vidtune.planning.export_sizes import ExportSizes, fp32_bytes, measure_export
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
+from vidtune.planning.shortening import block_repeats, branch_repeats, without_repeated_blocks
 from vidtune.planning.sizes import measure_sizes
-from vidtune.planning.tracing import StepTrace, block_repeats, trace_inference, trace_step, without_repeated_blocks
+from vidtune.planning.tracing import StepTrace, trace_inference, trace_step
 from vidtune.types import Bucket
 from vidtune.utils.modules import reader_thread_count
 from vidtune.utils.tensor_files import SHARD_BYTES
@@ -120,9 +121,9 @@ class Planner:
             selection = max((expert_selection(selection, component) for component in empty), key=_total_rank)
             empty = empty[adapter.denoiser]
         planner = cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
-        # Added layers, a branch and a loss pick out blocks by number, after which the blocks are no longer alike.
+        # Added layers and a loss pick out blocks by number, after which the blocks are no longer alike.
         loss = build_loss(config.loss, adapter)
-        planner._shortens = not (adds_layers(adapter) or adapter.branch or (loss is not None and loss.blocks))
+        planner._shortens = not (adds_layers(adapter) or (loss is not None and loss.blocks))
         return planner
 
     def plan(self, config: Config) -> MemoryPlan:
@@ -215,8 +216,9 @@ class Planner:
         else:
             phase.on_device("gradients", layout.device.gradients + gradients_at_end, COUNTED)
             phase.on_device("the update", layout.update_workspace, MODELLED)
-        small = max(segment.small_activations + share * segment.small_gradients for segment in trace.segments)
-        phase.heap_gaps(small)
+        # Gradients that are held for a whole step are still made anew in each.
+        held = layout.device.gradients / self.sizes(config).all.trainable * trace.segments[-1].small_gradients
+        phase.heap_gaps(held + max(each.small_activations + share * each.small_gradients for each in trace.segments))
         phase.on_host("activations, offloaded", trace.offloaded_bytes, TRACED)
         phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
         samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
@@ -586,7 +588,9 @@ class Planner:
     def _new_denoiser(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
         """Return a fresh copy of the denoiser to trace, and the number of blocks that each of its blocks stands for."""
         policies = checkpointing_policies(config.memory, self.blocks)
-        if self._shortens:
+        if self._shortens and self.adapter.branch:
+            repeats = branch_repeats(self.adapter, self._empty, policies, self._selection)
+        elif self._shortens:
             repeats = block_repeats(self._empty, policies, self._selection)
         else:
             repeats = dict.fromkeys(policies, 1)

@@ -3,14 +3,12 @@
 Fake tensors have shapes and dtypes but no memory, so a full-size model can be traced on any machine. They are placed
 on the CPU, because tensors on the meta device get no autocast, and get the attention whose memory is quadratic.
 
-Tracing is slow, so a run of identical blocks is first cut down to four (`block_repeats`, `without_repeated_blocks`),
-and what the missing blocks would have added is extrapolated.
+Tracing is slow, so a run of identical blocks is first cut down to four (see `shortening`), and what the missing
+blocks would have added is extrapolated.
 """
 
-import copy
 import dataclasses
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -23,20 +21,17 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import flop_registry
 
-from vidtune.config.schema import Config, LossConfig
+from vidtune.config.schema import Config
 from vidtune.config.validate_data import prior_flags
 from vidtune.denoiser.attention import SMALL_SHAPE, math_attention
 from vidtune.denoiser.batch import MicroBatch, padding_sample
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.loss_forward import loss_and_terms
-from vidtune.denoiser.precision import Precision
-from vidtune.denoiser.selection import Selection
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.context_parallel import ContextParallel
 from vidtune.distributed.parallelize import parallelize
 from vidtune.memory.gradient_checkpointing import is_attention
 from vidtune.memory.offload import ActivationOffload
-from vidtune.models.adapter import Adapter
 from vidtune.types import IS_PRIOR, Bucket
 from vidtune.utils.malloc import MMAP_THRESHOLD
 from vidtune.utils.modules import CPU, assign
@@ -46,7 +41,6 @@ from vidtune.utils.torch_compat import (
     fake_tensor_mode,
     operator_name,
     operator_packet,
-    remove_child,
     storage_id,
     tensor_leaves,
 )
@@ -395,69 +389,3 @@ class _SegmentTracer(Tracer):
             other_flops=self.other_flops,
             traffic=self.traffic,
         )
-
-
-def block_repeats(empty: nn.Module, policies: Mapping[str, str], selection: Selection) -> dict[str, int]:
-    """Choose the blocks that a trace can leave out.
-
-    Consecutive blocks are identical if they are in the same `ModuleList` and have the same checkpointing policy, shapes
-    and trained weights. Of each such run, the first two and the last are kept, since they differ from the rest in what
-    comes before or after them, prefetching included. The third stands for itself and all the others.
-
-    Args:
-        empty: The full denoiser on the meta device.
-        policies: Each block's gradient checkpointing policy, by name and in the model's order.
-        selection: The weights that train.
-
-    Returns:
-        For each block, the number of blocks that it stands for, which is 0 if it can be removed.
-    """
-    trained = set(selection.parameters)
-    lora = selection.lora
-    ranks = {f"{layer}.weight": lora.rank_of(layer) for layer in lora.targets} if lora else {}
-
-    def signature(name: str) -> object:
-        parent = empty.get_submodule(name.rpartition(".")[0])
-        if not isinstance(parent, nn.ModuleList):
-            return name  # Only a member of a list can be removed, so this block equals no other.
-        parameters = empty.get_submodule(name).named_parameters()
-        shapes = [
-            (leaf, parameter.shape, f"{name}.{leaf}" in trained, ranks.get(f"{name}.{leaf}"))
-            for leaf, parameter in parameters
-        ]
-        return parent, policies[name], shapes
-
-    repeats = dict.fromkeys(policies, 1)
-    for _, identical in itertools.groupby(policies, signature):
-        middle = list(identical)[2:-1]
-        if middle:
-            repeats.update(dict.fromkeys(middle, 0))
-            repeats[middle[0]] = len(middle)
-    return repeats
-
-
-def without_repeated_blocks(
-    adapter: Adapter,
-    empty: nn.Module,
-    selection: Selection,
-    precision: Precision,
-    repeats: Mapping[str, int],
-    loss: LossConfig | None = None,
-) -> MetaDenoiser:
-    """Return a copy of the denoiser without the blocks whose `repeats` is 0. The others keep their names."""
-    removed = [name for name, count in repeats.items() if count == 0]
-    # These entries make deepcopy skip the removed blocks, and share the buffers, which can be large.
-    memo: dict[int, Any] = {id(empty.get_submodule(name)): None for name in removed}
-    memo.update({id(buffer): buffer for buffer in empty.buffers()})
-    model = copy.deepcopy(empty, memo)
-    for name in removed:
-        parent, _, index = name.rpartition(".")
-        remove_child(model.get_submodule(parent), index)
-
-    prefixes = tuple(f"{name}." for name in removed)
-    parameters = [name for name in selection.parameters if not name.startswith(prefixes)]
-    lora = selection.lora
-    if lora:
-        lora = dataclasses.replace(lora, targets=[name for name in lora.targets if not name.startswith(prefixes)])
-    remaining = dataclasses.replace(selection, parameters=parameters, lora=lora)
-    return MetaDenoiser.create(adapter, remaining, precision, model=model, loss=loss)
