@@ -116,6 +116,15 @@ def fused_attention(backend: SDPBackend, query: torch.Tensor, key: torch.Tensor,
 # Modules and distributed training
 
 
+def convolution_unfolds(input: torch.Tensor, weight: torch.Tensor, *settings: Any) -> bool:
+    """Return whether this CPU would convolve by unfolding the input (im2col), in place of calling oneDNN.
+
+    `settings` are those of `aten.convolution` from the stride to the number of groups. The tensors may be fake.
+    """
+    backend = torch._C._select_conv_backend(input, weight, None, *settings)
+    return backend.name in ("Slow2d", "Slow3d")
+
+
 def remove_child(parent: nn.Module, name: str) -> None:
     """Remove a direct submodule. Unlike `del parent[index]`, this does not renumber the rest of a `ModuleList`."""
     del parent._modules[name]
