@@ -43,6 +43,7 @@ from vidtune.planning.shortening import block_repeats, branch_repeats, without_r
 from vidtune.planning.sizes import measure_sizes
 from vidtune.planning.tracing import StepTrace, trace_inference, trace_step
 from vidtune.types import Bucket
+from vidtune.utils.malloc import MMAP_THRESHOLD
 from vidtune.utils.modules import reader_thread_count
 from vidtune.utils.tensor_files import SHARD_BYTES
 
@@ -66,6 +67,8 @@ _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
 # The planner does not read the dataset, so it gives the cache's size for at most this many clips.
 _CLIPS_IN_CACHE = 1000
+# A VAE has few tensors alive at a time. If they take more than this, most are too large for the heap.
+_VAE_BYTES_IN_HEAP = 8 * MMAP_THRESHOLD
 # The FLOPs a second of the slowest GPU and CPU worth planning for. They only tell whether a run is surely short.
 _SLOW_GPU, _SLOW_CPU = 2e12, 1e10
 
@@ -426,6 +429,7 @@ class Planner:
             phase.on_host("VAE activations", size, TRACED)
         else:
             phase.on_device("VAE activations", size, TRACED)
+        phase.heap_gaps(min(size, _VAE_BYTES_IN_HEAP))
 
     def _sample_bytes(self) -> int:
         """Return the size of one encoded sample in fp32."""

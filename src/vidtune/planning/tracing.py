@@ -38,6 +38,7 @@ from vidtune.utils.modules import CPU, assign
 from vidtune.utils.torch_compat import (
     Operator,
     TorchDispatchMode,
+    convolution_unfolds,
     fake_tensor_mode,
     operator_name,
     operator_packet,
@@ -210,7 +211,7 @@ class Tracer(TorchDispatchMode):
         inputs = tensor_leaves((args, kwargs))
         outputs = tensor_leaves(output)
         self._count_allocations(inputs, outputs)
-        self.peak = max(self.peak, self.live - self._offloaded_bytes() + self._workspace(func, inputs, outputs))
+        self.peak = max(self.peak, self.live - self._offloaded_bytes() + self._workspace(func, args, inputs, outputs))
         self.small_peak = max(self.small_peak, self._small_live)
         self._count_work(func, args, kwargs, output, inputs + outputs)
         return output
@@ -236,12 +237,13 @@ class Tracer(TorchDispatchMode):
         """Return how many of the live bytes are on the host and not on the device."""
         return 0
 
-    def _workspace(self, func: Operator, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    def _workspace(self, func: Operator, args: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
         """Return the bytes that a kernel is known to allocate internally, where the dispatcher cannot see them."""
         name = operator_name(func)
         if "convolution" in name:
             # It copies its input and its output into another memory format.
-            return inputs[0].nbytes + (outputs[0].nbytes if outputs else 0)
+            copies = inputs[0].nbytes + (outputs[0].nbytes if outputs else 0)
+            return copies if self._gpu else max(copies, _unfolded_bytes(func, args, outputs))
         if self._gpu and is_attention(func) and "backward" in name:
             return 4 * inputs[0].numel()  # The queries' gradient is summed in fp32.
         return 0
@@ -269,6 +271,19 @@ class Tracer(TorchDispatchMode):
         if not backward and query.shape == key.shape and flops > self._most_attention_flops:
             self.attention_shape = tuple(query.shape)
             self._most_attention_flops = flops
+
+
+def _unfolded_bytes(func: Operator, args: Any, outputs: list[torch.Tensor]) -> int:
+    """Return the size of a convolution's input with a copy for each place in the kernel, if the CPU makes those."""
+    if func is torch.ops.aten.convolution.default:
+        output, (input, weight, _, *settings) = outputs[0], args
+    elif func is torch.ops.aten.convolution_backward.default:
+        output, input, weight, _, *settings, _ = args
+    else:
+        return 0
+    if not convolution_unfolds(input, weight, *settings):
+        return 0
+    return output.nbytes // output.shape[1] * math.prod(weight.shape[1:])
 
 
 def _if_small(size: int) -> int:
