@@ -2,8 +2,8 @@
 
 import pytest
 
-import vidtune
 from layouts import write_tar
+from vidtune.config.schema import DataConfig
 from vidtune.jobs import cache
 from vidtune.planning.datasets import measure_data
 from vidtune.planning.plan import machine_for
@@ -20,8 +20,8 @@ def write_shards(folder, shards, clips):
     return folder
 
 
-def measure(*overrides, batch_size=4, ranks=1):
-    return measure_data(vidtune.compose(*overrides).data, batch_size, ranks)
+def measure(source, path, ranks=1, **keys):
+    return measure_data(DataConfig(source=source, path=str(path), **keys), 4, ranks)
 
 
 def planned(config):
@@ -31,18 +31,18 @@ def planned(config):
 
 @pytest.mark.parametrize("source", ["webvid", "webdataset"])
 def test_shards_of_videos_need_the_encoders_and_a_shuffle_buffer(tmp_path, source):
-    data = (f"data={source}", f"data.path={write_shards(tmp_path / 'shards', 4, 20)}")
-    whole = measure(*data, "data.shuffle_buffer=32")
+    data = (source, write_shards(tmp_path / "shards", 4, 20))
+    whole = measure(*data, shuffle_buffer=32)
     assert whole.encodes_while_training
     assert whole.shuffle_buffer == 32 * CLIP_BYTES
-    assert measure(*data, "data.shuffle_buffer=32", ranks=2).shuffle_buffer == 16 * CLIP_BYTES
+    assert measure(*data, shuffle_buffer=32, ranks=2).shuffle_buffer == 16 * CLIP_BYTES
     # A block never reaches into the next tar shard.
-    assert measure(*data, "data.shuffle_buffer=4096").shuffle_buffer == pytest.approx(80 * CLIP_BYTES, rel=0.3)
+    assert measure(*data, shuffle_buffer=4096).shuffle_buffer == pytest.approx(80 * CLIP_BYTES, rel=0.3)
 
 
 @pytest.mark.parametrize("path", ["absent", "https://example.invalid/0.tar"])
 def test_shards_that_are_not_here_are_planned_as_videos(path):
-    data = measure("data=webdataset", f"data.path='{path}'")
+    data = measure("webdataset", path)
     assert data.encodes_while_training
     assert data.shuffle_buffer > 0
 
@@ -52,9 +52,9 @@ def test_the_index_of_a_csv_file_grows_with_its_rows(tmp_path):
     for rows in (20_000, 60_000):
         lines = [f"{number:07d},a caption that is as long as the others,000001_000050\n" for number in range(rows)]
         (tmp_path / "results_train.csv").write_text("".join(["videoid,name,page_dir\n", *lines]))
-        data = measure("data=webvid", f"data.path={tmp_path}")
+        data = measure("webvid", tmp_path)
         assert not data.encodes_while_training
-        sizes.append(data.index)
+        sizes.append(data.index + data.rows)
     assert sizes[1] == pytest.approx(3 * sizes[0], rel=0.01)
     assert sizes[0] > 8 * 20_000
 

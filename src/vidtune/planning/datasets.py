@@ -21,9 +21,11 @@ from vidtune.errors import UserError
 _SAMPLES_READ = 8
 _TYPICAL_SAMPLE_BYTES = 4 * 2**20
 _CSV_BYTES_READ = 2**20
-# For each row of a CSV file: its number and the mapped pages of its id, and the arrays of hashes that find its video.
-_INDEX_BYTES_PER_ROW = 24
-_LISTING_BYTES_PER_ROW = 32
+# A rank keeps the number of each row of a CSV file, and needs arrays of hashes to find the rows' videos.
+_KEPT_BYTES_PER_ROW = 8
+_LISTING_BYTES_PER_ROW = 24
+# Arrow's libraries, and the buffers that it keeps once it has converted a large CSV file.
+_ARROW_BYTES = 96 * 2**20
 
 
 class DataMemory(NamedTuple):
@@ -34,8 +36,9 @@ class DataMemory(NamedTuple):
         pre_encoded: Whether all of them are pre-encoded shards.
         encodes_while_training: Whether the encoders stay loaded beside the denoiser.
         shuffle_buffer: The samples of tar shards that wait to be shuffled.
-        index: What is kept of WebVid's CSV files for the whole job.
-        listing: What is needed on top of that while their rows are matched with the videos on disk.
+        index: The memory-mapped index of WebVid's CSV files, which the ranks of a node share.
+        rows: What each rank keeps beside that for the whole job.
+        listing: What is needed on top of both while the rows are matched with the videos on disk.
     """
 
     streamed: bool
@@ -43,6 +46,7 @@ class DataMemory(NamedTuple):
     encodes_while_training: bool
     shuffle_buffer: int
     index: int
+    rows: int
     listing: int
 
 
@@ -68,15 +72,17 @@ def measure_data(data: DataConfig, batch_size: int, data_parallel_size: int) -> 
         block = min(block_size * min(shards.sample_bytes, BYTES_PER_SAMPLE), own_part_of_shard)
         shuffle_buffer += positions * max(block, shards.sample_bytes)
 
-    rows = [] if streams else [_webvid_rows(config) for config in configs]
+    tables = [] if streams else [_inspect_tables(config) for config in configs]
+    rows, index = sum(rows for rows, _ in tables), sum(size for _, size in tables)
     pre_encoded = bool(streams) and all(shards.encoded for shards in streams)
     return DataMemory(
         streamed=bool(streams),
         pre_encoded=pre_encoded,
         encodes_while_training=not pre_encoded if streams else not data.cache,
         shuffle_buffer=int(shuffle_buffer),
-        index=_INDEX_BYTES_PER_ROW * sum(rows),
-        listing=_LISTING_BYTES_PER_ROW * max(rows, default=0),
+        index=index,
+        rows=_KEPT_BYTES_PER_ROW * rows + min(_ARROW_BYTES, index),
+        listing=_LISTING_BYTES_PER_ROW * rows,
     )
 
 
@@ -107,16 +113,20 @@ def _inspect_first(addresses: list[str]) -> _Shards:
     return _Shards(encoded, sum(sizes) / len(sizes), shard_bytes, len(addresses))
 
 
-def _webvid_rows(config: DataConfig) -> int:
-    """Estimate the number of rows in a copy of WebVid from the length of its first ones. Other layouts have none."""
+def _inspect_tables(config: DataConfig) -> tuple[int, int]:
+    """Estimate the rows of a copy of WebVid from its first lines, and the size of its index. Others have neither."""
     path = Path(str(config.path))
     if config.source != "webvid" or not path.exists():
-        return 0
-    from vidtune.data.sources.webvid import find_tables  # Arrow is large, and most runs do without it.
+        return 0, 0
+    from vidtune.data.sources import webvid, webvid_index  # Arrow is large, and most runs do without it.
 
-    rows = 0
-    for table in find_tables(path, config):
+    rows = index_bytes = 0
+    for table in webvid.find_tables(path, config):
+        size = table.stat().st_size
         with table.open("rb") as file:
             head = file.read(_CSV_BYTES_READ)
-        rows += head.count(b"\n") * table.stat().st_size // max(1, len(head))
-    return rows
+        rows += head.count(b"\n") * size // max(1, len(head))
+        # WebVid's own files are half URLs, which the index leaves out.
+        is_webvid = not webvid_index.has_other_columns(webvid_index.read_head(table, config).columns)
+        index_bytes += size // 2 if is_webvid else size
+    return rows, index_bytes

@@ -65,7 +65,7 @@ _IDLE_EXPERT = "the idle expert, offloaded"
 
 _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
-# The planner does not read the dataset, so it gives the cache's size for at most this many clips.
+# The planner does not list the dataset, so it gives the cache's size for at most this many clips.
 _CLIPS_IN_CACHE = 1000
 # A VAE has few tensors alive at a time. If they take more than this, most are too large for the heap.
 _VAE_BYTES_IN_HEAP = 8 * MMAP_THRESHOLD
@@ -78,7 +78,7 @@ class Untraceable(UserError):
 
 
 class Planner:
-    """Estimates the memory of one experiment on one machine. It reads no weight and no clip.
+    """Estimates the memory of one experiment on one machine. It reads no weight and decodes no clip.
 
     The config given to `open` fixes the model, the weights that train, the loss and the buckets. Each method takes a
     config of its own, which may differ from that one in strategy, precision and memory optimizations.
@@ -363,7 +363,8 @@ class Planner:
     def _phase(self, name: str, config: Config) -> PhaseBuilder:
         """Start a phase with what the job holds from its start to its end."""
         phase = PhaseBuilder(name, self.machine, config)
-        phase.on_host("the dataset's index", self._data(config).index, MODELLED)
+        phase.on_host("the dataset's index", self._data(config).index, MODELLED, once=True)
+        phase.on_host("the dataset's rows", self._data(config).rows, MODELLED)
         return phase
 
     def _phase_of_validation(self, name: str, config: Config) -> PhaseBuilder:
@@ -392,6 +393,8 @@ class Planner:
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
         if staged and (size := self._staged_checkpoint_bytes(config)):
+            if self.machine.gpu:
+                size = 2 ** math.ceil(math.log2(size))  # PyTorch rounds pinned memory up to a power of two.
             phase.on_host("a checkpoint, staged", size, COUNTED, once=True)
         if self.machine.gpu and name != "training":
             # PyTorch keeps pinned memory for its next use.
