@@ -176,8 +176,10 @@ def test_a_disabled_grad_scaler_has_no_state():
 def test_configure_dynamo_sets_options_that_exist():
     config = torch._dynamo.config
     # `patch` refuses an unknown option, and puts the old values back.
-    with config.patch(recompile_limit=1, accumulated_recompile_limit=1, optimize_ddp=True):
+    options = {"optimize_ddp": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": False}
+    with config.patch(recompile_limit=1, accumulated_recompile_limit=1, **options):
         torch_compat.configure_dynamo(recompile_limit=77, optimize_ddp=False)
+        assert config.skip_fwd_side_effects_in_bwd_under_checkpoint
         assert (config.recompile_limit, config.accumulated_recompile_limit, config.optimize_ddp) == (77, 77, False)
 
 

@@ -4,6 +4,9 @@ PyTorch may change these in any release. No other module touches them, so a new 
 and its tests to be checked. Importing this module imports torch, so the command line must not import it.
 """
 
+import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -149,6 +152,21 @@ def exclude_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(names))
 
 
+def set_gather_dtype(unit: Any, parameters: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
+    """Make an FSDP unit gather some of its sharded `parameters` in `dtype`. Call this before its first forward pass.
+
+    `MixedPrecisionPolicy` has one `param_dtype` for all of a unit's parameters, but FSDP applies it to each of them.
+    """
+    chosen = {id(parameter) for parameter in parameters}
+    for managed in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if id(managed.sharded_param) in chosen:
+            managed.init_dtype_attrs = functools.partial(_init_with_param_dtype, weakref.proxy(managed), dtype)
+
+
+def _init_with_param_dtype(managed: Any, dtype: torch.dtype, policy: Any) -> None:
+    managed.__class__.init_dtype_attrs(managed, dataclasses.replace(policy, param_dtype=dtype))
+
+
 # Optimizers and loss scaling
 
 
@@ -180,12 +198,17 @@ def set_grad_scaler_state(scaler: torch.amp.GradScaler, scale: float, good_steps
 
 
 def configure_dynamo(recompile_limit: int, optimize_ddp: bool) -> None:
-    """Set how many graphs one function may have, and whether graphs are split at DDP's bucket boundaries."""
+    """Set how many graphs one function may have, and whether graphs are split at DDP's bucket boundaries.
+
+    This also lets checkpointed code change Python objects, as context parallelism does. The recomputation then does not
+    repeat those changes.
+    """
     from torch._dynamo import config
 
     config.recompile_limit = recompile_limit
     config.accumulated_recompile_limit = recompile_limit
     config.optimize_ddp = optimize_ddp
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def default_inductor_cache_dir() -> str:
