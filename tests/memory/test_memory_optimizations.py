@@ -148,6 +148,7 @@ def test_tiles_land_where_they_belong_and_get_their_own_cache(jobs, miniature, w
         ("wan_t2v", ("memory.step_in_backward=true", "train.batch_size=1"), "rules out clipping"),
         ("wan_t2v", ("memory.checkpoint_blocks=99",), "more than the model's"),
         ("wan_t2v", ("speed.compile=true", "strategy=zero3"), "strategy=fsdp"),
+        ("wan_t2v", ("speed.compile=true", "select=lora", "select.dora=true"), "DoRA"),
         ("svd_i2v", ("memory.vae=tiled",), "cannot tile"),
         ("svd_i2v", ("memory.text_encoder=host",), "has none"),
     ],

@@ -15,7 +15,7 @@ from vidtune.planning.idle_ranks import warn_of_idle_ranks
         (16, (), "50%", 16, 2),
         (6, (), "33%", 12, 3),
         (12, ("strategy.context_parallel=2",), "33%", 12, 3),
-        (16, ("speed.compile=true",), "50%", 16, None),  # Compiled blocks rule out context parallelism.
+        (16, ("speed.compile=true",), "50%", 16, 2),
         (16, ("train.batch_size=1",), "94%", 16, None),  # Wan 1.3B has only 12 heads to share.
         (16, ("model=svd",), "50%", 16, None),
     ],

@@ -99,9 +99,6 @@ def _check_memory(config: Config) -> None:
         _refuse_if_set(config, "memory.stream_frozen", "(block swap) has nothing to swap with select=full. Remove it.")
         reason = "moves only frozen weights, and select=full leaves none. Use strategy=fsdp_offload instead."
         _refuse_if_set(config, "memory.offload_idle_expert", reason)
-    if config.precision.frozen in QUANTIZED:
-        reason = "already takes the frozen weights off the GPU, without the loss of quantizing. Use precision=bf16."
-        _refuse_if_set(config, "memory.stream_frozen", reason)
 
     if is_sharded:
         _refuse_if_set(config, "memory.optimizer", needs_ddp)
@@ -118,12 +115,8 @@ def _check_compile(config: Config) -> None:
         return
     if config.strategy.stage == 3:
         raise UserError("speed.compile=true cannot see through ZeRO-3's hooks on every layer. Use strategy=fsdp.")
-    if config.memory.chunks > 1:
-        raise UserError("speed.compile=true would reorder the chunks of memory.chunks. Remove one of the two.")
-    if config.strategy.context_parallel > 1:
-        raise UserError("speed.compile=true does not work with strategy.context_parallel. Remove one.")
-    if config.precision.frozen in QUANTIZED:
-        raise UserError("speed.compile=true does not take quantized weights. Remove it, or use precision=bf16.")
+    if config.select.dora:
+        raise UserError("speed.compile=true cannot trace peft's DoRA layer. Remove it, or set select.dora=false.")
 
 
 def _refuse_if_set(config: Config, key: str, reason: str) -> None:

@@ -20,9 +20,10 @@ from vidtune.loading.parts import Parts
 from vidtune.memory.block_swap import BlockSwap, load_blocks_on_demand
 from vidtune.models.adapter import Adapter
 from vidtune.utils.host_memory import trim_heap
-from vidtune.utils.modules import Place, assign, prefetch_tensors, stays_fp32, storage_dtype
+from vidtune.utils.modules import assign, prefetch_tensors, stays_fp32, storage_dtype
 
 _BYTES_BETWEEN_TRIMS = 2**28
+_AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass
@@ -99,21 +100,25 @@ class MetaDenoiser:
                 self._dtypes[name] = self.precision.trainable if tensor.requires_grad else self.precision.frozen
             assign(model, name, tensor.detach().to("meta", self._dtypes[name]))
 
-    def materialize(self, device: torch.device, place: Place | None = None) -> nn.Module:
-        """Fill the whole model on one device and return it.
+    def materialize(self, device: torch.device, swap: BlockSwap | None = None) -> nn.Module:
+        """Fill the whole model on one device and return it. With `swap`, the blocks' frozen weights go to the host.
 
-        `place`, if given, takes over moving each tensor to the device, as block swap does. A layer is quantized as
-        soon as it is complete, so the unquantized model never exists on the device.
+        A layer is quantized on the device as soon as it is complete, so the unquantized model never exists, either
+        there or on the host.
         """
         quantize = quantizer(self.precision.quantized) if self.precision.quantized else None
         to_quantize = self.quantizable() if quantize else {}
         for name, tensor in self.values():
-            assign(self.model, name, place(name, tensor) if place else tensor.to(device))
-            layer_name = name.rpartition(".")[0]
+            layer_name, _, attribute = name.rpartition(".")
+            awaits_quantizing = layer_name in to_quantize and attribute == "weight"
+            assign(self.model, name, swap.place(name, tensor) if swap and not awaits_quantizing else tensor.to(device))
             if quantize and layer_name in to_quantize:
                 complete = not any(parameter.is_meta for parameter in to_quantize[layer_name].parameters())
                 if complete:
-                    self.model.set_submodule(layer_name, quantize(to_quantize.pop(layer_name)))
+                    layer = quantize(to_quantize.pop(layer_name))
+                    self.model.set_submodule(layer_name, layer)
+                    if swap:
+                        swap.adopt(f"{layer_name}.weight", layer.weight)
         move_buffers(self.model, device)
         return self.model
 
@@ -157,6 +162,24 @@ class MetaDenoiser:
                 if not any(parameter.requires_grad for parameter in layer.parameters()):
                     layers[name] = layer
         return layers
+
+    def autocast_weights(self) -> list[str]:
+        """Name the blocks' fp32 parameters that the forward pass reads only after autocast has rounded them to half.
+
+        They are the weights and biases of linear layers and convolutions, so a sharded job can gather them in the
+        compute dtype without changing any result. Layers with a LoRA are left out, because the LoRA's scale and DoRA's
+        norm are applied before the rounding.
+        """
+        if self.precision.compute == torch.float32:
+            return []
+        names = []
+        for block_name, block in self.blocks.items():
+            for layer_name, layer in block.named_modules(prefix=block_name):
+                has_lora = ".lora_" in layer_name or layer_name.endswith(".base_layer")
+                if isinstance(layer, _AUTOCAST_LAYERS) and not has_lora and not stays_fp32(self.model, layer_name):
+                    parameters = layer.named_parameters(layer_name, recurse=False)
+                    names += [name for name, parameter in parameters if parameter.dtype == torch.float32]
+        return names
 
 
 def _cast_and_freeze(model: nn.Module, selection: Selection, precision: Precision) -> dict[str, torch.dtype]:

@@ -80,6 +80,8 @@ def _normalize_argument(value: Any, is_stream: bool) -> Any:
     if is_stream:
         # The first block's input has other strides than the later blocks' inputs, and needs no gradient.
         value = value.reshape(-1).view(value.shape)
+        if value.storage_offset():
+            value = value.clone()  # Under context parallelism it is a slice of all the tokens.
         return value if value.requires_grad else value.detach().requires_grad_()
     # A rotary table is a view of a grid, and unless it is detached the compiler tells apart each shape of that grid.
     return torch_compat.map_tensors(lambda tensor: tensor if tensor.requires_grad else tensor.detach(), value)

@@ -15,8 +15,9 @@ from vidtune.utils.modules import replace_forward, stays_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# The bytes that one quantized weight takes, with its share of the scales.
-PACKED_BYTES = {"fp8": 1.001, "nf4": 0.5625}
+# The bytes that one quantized weight takes, with its share of the scales. NF4 has an 8-bit scale for every 64 weights,
+# and an fp32 scale for every 256 of those.
+PACKED_BYTES = {"fp8": 1.001, "nf4": 0.516}
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -148,7 +149,7 @@ def _norm_in_input_dtype(norm: Any, x: torch.Tensor) -> torch.Tensor:
 
 # Quantization
 
-Quantizer = Callable[[nn.Linear], nn.Module]
+Quantizer = Callable[[nn.Linear], nn.Linear]
 
 
 def quantizer(kind: str) -> Quantizer:
@@ -164,17 +165,48 @@ def _fp8_quantizer() -> Quantizer:
     # torchao keeps a scale for each row. A plain cast has none, and most weights are too small for 8-bit floats.
     torchao = import_extra("torchao.quantization", "fp8")
 
-    def quantize(layer: nn.Linear) -> nn.Module:
+    def quantize(layer: nn.Linear) -> nn.Linear:
         torchao.quantize_(layer, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
+        replace_forward(layer, _fp8_forward)
         return layer
 
     return quantize
 
 
+def _fp8_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    weight = layer.weight
+    output = _Fp8Matmul.apply(x.to(weight.dtype), weight.qdata, weight.scale)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _Fp8Matmul(torch.autograd.Function):
+    """Multiplies by the transpose of an fp8 weight, and dequantizes that again in the backward pass.
+
+    torchao's own layer gives the same results, but saves the dequantized weight for the backward pass. Every block that
+    is not checkpointed would then hold its weights unquantized, and out of the reach of block swap.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(values, scale)
+        # Transposing first also keeps torch.compile from reusing this copy in the backward pass.
+        return x @ _dequantize(values.T, scale.T, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        values, scale = ctx.saved_tensors
+        return gradient @ _dequantize(values, scale, gradient.dtype), None, None
+
+
+def _dequantize(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    # Every dtype holds fp8 values exactly, and the product is in fp32, as the scale is.
+    return (values.to(dtype) * scale).to(dtype)
+
+
 def _nf4_quantizer() -> Quantizer:
     bnb = import_extra("bitsandbytes.nn", "nf4")
 
-    def quantize(layer: nn.Linear) -> nn.Module:
+    def quantize(layer: nn.Linear) -> nn.Linear:
         weight = layer.weight
         with torch.device("meta"):
             quantized = bnb.Linear4bit(
@@ -182,6 +214,8 @@ def _nf4_quantizer() -> Quantizer:
             )
         quantized.weight = bnb.Params4bit(weight.data, requires_grad=False, quant_type="nf4", module=quantized)
         quantized.bias = layer.bias
+        # Otherwise validation on some CPUs would repack the weight for good, into a format that has no backward pass.
+        quantized.support_avx512bf16_for_cpu = False
         # Params4bit quantizes when it is moved.
         return quantized.to(weight.device)
 

@@ -7,6 +7,7 @@ have to divide evenly among the ranks. A GroupNorm over the tokens exchanges onl
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from vidtune.denoiser.attention import Kernel
 from vidtune.distributed.context import COLLECTIVE_TIMEOUT, DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
+from vidtune.utils.modules import replace_forward
 
 # Blocks take their token streams as [B, tokens, width].
 _TOKEN_AXIS = 1
@@ -26,8 +28,9 @@ _TOKEN_AXIS = 1
 class ContextParallel:
     """Splits a denoiser's tokens among the `dist.cp_size` ranks of this process's context-parallel group.
 
-    A model needs both `wrap_blocks` and `wrap_attention`. The constructor raises UserError if the adapter has no token
-    plan, or the model has fewer attention heads than the group has ranks.
+    A model needs `wrap_blocks`, and either `wrap_attention` or, if it is compiled, `wrap_block_attention`. The
+    constructor raises UserError if the adapter has no token plan, or the model has fewer attention heads than the group
+    has ranks.
 
     Attributes:
         plan: The adapter's description of which arguments of a block hold tokens.
@@ -51,9 +54,7 @@ class ContextParallel:
         self._group: distributed.ProcessGroup | None = None
         # The token counts of the current micro-batch, over all streams and for the video alone. Its backward pass runs
         # before the next micro-batch replaces them.
-        self._tokens_by_rank: list[int] = []
-        self._video_tokens_by_rank: list[int] = []
-        self._tokens_by_stream: list[int] = []
+        self._tokens_by_rank = self._video_tokens_by_rank = self._tokens_by_stream = _Counts([])
 
     def wrap_blocks(self, blocks: Mapping[str, nn.Module]) -> None:
         """Make the first block split the tokens among the ranks, and the last one gather the video's tokens again.
@@ -76,7 +77,8 @@ class ContextParallel:
             block.forward = functools.partial(self._run_block, block.forward, signature, streams, is_last)
             for name, module in block.named_modules(prefix=block_name):
                 if isinstance(module, nn.GroupNorm) and re.search(self.plan.attention, name):
-                    module.forward = functools.partial(self._group_norm, module)  # type: ignore[method-assign]
+                    module.context_parallel = self  # type: ignore[assignment]
+                    replace_forward(module, _group_norm_over_ranks)
 
     def wrap_attention(self, kernel: Kernel) -> Kernel:
         """Return an attention kernel that attends over the tokens of the whole group.
@@ -90,8 +92,8 @@ class ContextParallel:
             heads_by_rank = _split_sizes(heads, self._cp_size)
             local_heads = heads_by_rank[self._cp_rank]
             # If the blocks get each frame as a sample of its own, one attention may still span several frames.
-            frames = local_tokens // self._tokens_by_rank[self._cp_rank]
-            tokens_by_rank = [frames * tokens for tokens in self._tokens_by_rank]
+            frames = local_tokens // self._tokens_by_rank.values()[self._cp_rank]
+            tokens_by_rank = [frames * tokens for tokens in self._tokens_by_rank.values()]
 
             # Exchange all heads of this rank's tokens for this rank's heads of all tokens.
             qkv = torch.stack([query.to(value.dtype), key.to(value.dtype), value])
@@ -108,20 +110,37 @@ class ContextParallel:
 
         return attend
 
+    def wrap_block_attention(self, block_name: str, block: nn.Module, kernel: Kernel) -> Kernel:
+        """Return one kernel for all the attention in a block, as a compiled block needs.
+
+        It is `wrap_attention(kernel)` inside the modules that the token plan names, and `kernel` everywhere else.
+        """
+        over_ranks, flag = self.wrap_attention(kernel), _Flag()
+        for name, module in block.named_modules(prefix=block_name):
+            if hasattr(module, "processor") and re.search(self.plan.attention, name):
+                module.attends_over_ranks = flag  # type: ignore[assignment]
+                replace_forward(module, _with_flag_set(type(module).forward))
+
+        def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return (over_ranks if flag.is_set else kernel)(*args, **kwargs)
+
+        return attend
+
     def _in_rank_order(self, mask: torch.Tensor) -> torch.Tensor:
         """Reorder a mask's keys as the all-to-all does, with each rank's share of every stream together."""
-        shares = [stream.tensor_split(self._cp_size, -1) for stream in mask.split(self._tokens_by_stream, -1)]
+        streams = mask.split(self._tokens_by_stream.values(), -1)
+        shares = [stream.tensor_split(self._cp_size, -1) for stream in streams]
         return torch.cat([share for of_rank in zip(*shares, strict=True) for share in of_rank], -1)
 
-    def _group_norm(self, norm: nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
+    def group_norm(self, norm: nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
         """Normalize `x`, [B, channels, this rank's video tokens], by the mean and variance of all ranks' tokens."""
         groups = x.float().unflatten(1, (norm.num_groups, -1))
         own = torch.stack(torch.var_mean(groups, dim=(2, 3), correction=0, keepdim=True))
         of_each_rank = self._all_to_all([own] * self._cp_size, [own.shape] * self._cp_size)
 
         # The variance of the whole is the mean of the ranks' variances plus the variance of their means.
-        total = sum(self._video_tokens_by_rank)
-        parts = [(count / total, *part) for count, part in zip(self._video_tokens_by_rank, of_each_rank, strict=True)]
+        counts = self._video_tokens_by_rank.values()
+        parts = [(count / sum(counts), *part) for count, part in zip(counts, of_each_rank, strict=True)]
         mean = sum(share * part_mean for share, _, part_mean in parts)
         variance = sum(share * (part_variance + (part_mean - mean) ** 2) for share, part_variance, part_mean in parts)
 
@@ -162,11 +181,11 @@ class ContextParallel:
     def _count_tokens(self, arguments: dict[str, Any]) -> None:
         """Note how many tokens each rank gets, given the first block's arguments."""
         # Attention does not care in which order its tokens come, so text and video are each split on their own.
-        self._tokens_by_stream = [arguments[name].shape[_TOKEN_AXIS] for name in self.plan.streams]
-        by_stream = [_split_sizes(tokens, self._cp_size) for tokens in self._tokens_by_stream]
-        self._video_tokens_by_rank = by_stream[0]
-        self._tokens_by_rank = [sum(counts) for counts in zip(*by_stream, strict=True)]
-        if 0 in self._video_tokens_by_rank:
+        self._tokens_by_stream = _Counts([arguments[name].shape[_TOKEN_AXIS] for name in self.plan.streams])
+        by_stream = [_split_sizes(tokens, self._cp_size) for tokens in self._tokens_by_stream.values()]
+        self._video_tokens_by_rank = _Counts(by_stream[0])
+        self._tokens_by_rank = _Counts([sum(counts) for counts in zip(*by_stream, strict=True)])
+        if 0 in by_stream[0]:
             raise UserError(f"A clip has too few tokens for strategy.context_parallel={self._cp_size}. Lower it.")
 
     def _local_slice(self, value: Any, axis: int) -> Any:
@@ -184,16 +203,54 @@ class ContextParallel:
         backend's later averaging over those ranks.
         """
         batch, _, width = tokens.shape
-        shapes = [(batch, count, width) for count in self._video_tokens_by_rank]
+        shapes = [(batch, count, width) for count in self._video_tokens_by_rank.values()]
         return torch.cat(self._all_to_all([tokens] * self._cp_size, shapes), dim=_TOKEN_AXIS)
 
     def _all_to_all(self, tensors: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Send `tensors[i]` to rank `i` of the group, and receive a tensor of `shapes[i]` from it."""
         send_sizes = [tensor.numel() for tensor in tensors]
-        receive_sizes = [torch.Size(shape).numel() for shape in shapes]
+        receive_sizes = [math.prod(shape) for shape in shapes]
         sent = torch.cat([tensor.flatten() for tensor in tensors])
         received = _AllToAll.apply(sent, send_sizes, receive_sizes, self._group)
         return [flat.view(shape) for flat, shape in zip(received.split(receive_sizes), shapes, strict=True)]
+
+
+class _Counts:
+    """Token counts, held as the shape of an empty tensor.
+
+    torch.compile builds a graph for each value of a plain number that it finds here, but lets a tensor's shape vary.
+    """
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        self._tensor = torch.empty(*counts, 0)
+
+    def values(self) -> list[int]:
+        return list(self._tensor.shape[:-1])
+
+
+class _Flag:
+    """Tells a block's kernel whether the module that is calling it attends over the tokens of all ranks."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+
+
+@functools.cache
+def _with_flag_set(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the `forward` of an attention class. Modules share the result, so that their blocks can share a graph."""
+
+    def flagged_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        module.attends_over_ranks.is_set = True
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            module.attends_over_ranks.is_set = False
+
+    return flagged_forward
+
+
+def _group_norm_over_ranks(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    return norm.context_parallel.group_norm(norm, x)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -208,14 +265,20 @@ class _AllToAll(torch.autograd.Function):
         group: distributed.ProcessGroup | None,
     ) -> torch.Tensor:
         ctx.reverse = (receive_sizes, send_sizes, group)
-        received = sent.new_empty(sum(receive_sizes))
-        if group is not None:
-            distributed.all_to_all_single(received, sent.contiguous(), receive_sizes, send_sizes, group=group)
-        return received
+        return _exchange(sent, send_sizes, receive_sizes, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *ctx.reverse), None, None, None
+        return _exchange(gradient, *ctx.reverse), None, None, None
+
+
+def _exchange(
+    sent: torch.Tensor, send_sizes: list[int], receive_sizes: list[int], group: distributed.ProcessGroup | None
+) -> torch.Tensor:
+    received = sent.new_empty(sum(receive_sizes))
+    if group is not None:
+        distributed.all_to_all_single(received, sent.contiguous(), receive_sizes, send_sizes, group=group)
+    return received
 
 
 def _split_sizes(total: int, parts: int) -> list[int]:

@@ -33,10 +33,8 @@ class DDPBackend(TorchBackend):
 
     def load(self, meta: MetaDenoiser) -> nn.Module:
         """Load the whole model onto the device. With block swap, the blocks' frozen weights stay on the host."""
-        if self.config.memory.stream_frozen:
-            block_swap = BlockSwap.attach(meta.blocks, self.dist.device)
-            return meta.materialize(self.dist.device, block_swap.place)
-        return meta.materialize(self.dist.device)
+        swap = BlockSwap.attach(meta.blocks, self.dist.device) if self.config.memory.stream_frozen else None
+        return meta.materialize(self.dist.device, swap)
 
     def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Have Accelerate wrap the model. The optimizer is used as it is."""

@@ -16,7 +16,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from vidtune.memory.offload import CopyEvent, CopyStream, pinned
+from vidtune.memory.offload import CopyEvent, CopyStream, pinned, stored_as
 from vidtune.utils.modules import assign, placeholder
 from vidtune.utils.torch_compat import tensor_leaves
 
@@ -24,9 +24,10 @@ from vidtune.utils.torch_compat import tensor_leaves
 class BlockSwap:
     """Block swap: keeps the blocks' frozen weights on the host, and only the current and the next block on the device.
 
-    Every tensor of the model must be passed through `place` as it is loaded. A swapped parameter always belongs to the
-    device, but has memory behind it only around its block's turn. Its storage is resized, as in FSDP, so that every
-    view of it that autograd has saved stays valid. Nothing is copied back, because frozen weights do not change.
+    Every tensor of the model must be passed through `place` as it is loaded, or through `adopt` once it is quantized.
+    A swapped parameter always belongs to the device, but has memory behind it only around its block's turn. Its storage
+    is resized, as in FSDP, so that every view of it that autograd has saved stays valid. Nothing is copied back,
+    because frozen weights do not change.
     """
 
     def __init__(self, blocks: Mapping[str, nn.Module], device: torch.device) -> None:
@@ -67,6 +68,16 @@ class BlockSwap:
         self._weights[self._block_of[name]].append((on_device.data, on_host))
         on_device.untyped_storage().resize_(0)
         return on_device
+
+    def adopt(self, name: str, weight: torch.Tensor) -> None:
+        """Move a frozen weight of a block from the device to the host, with its scales if it is quantized."""
+        device = self._copy_stream.device
+        for part in stored_as(weight):
+            storage = part.untyped_storage()
+            on_device = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+            on_host = pinned(on_device.shape, torch.uint8, device).copy_(on_device)
+            self._weights[self._block_of[name]].append((on_device, on_host))
+            storage.resize_(0)
 
     def _register_hooks(self, blocks: Mapping[str, nn.Module]) -> None:
         for name, block in blocks.items():

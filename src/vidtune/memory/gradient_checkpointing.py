@@ -30,7 +30,14 @@ from vidtune.utils.torch_compat import (
 
 # The operators behind SDPA's kernels, xformers and FlashAttention all have one of these in their names.
 _ATTENTION_WORDS = ("attention", "flash_attn", "flash_fwd")
-_MATMUL_OPERATORS = ("aten::mm", "aten::addmm", "aten::convolution", "vidtune::adapted_linear")
+_MATMUL_OPERATORS = (
+    "aten::mm",
+    "aten::addmm",
+    "aten::convolution",
+    "bitsandbytes::gemm_4bit",
+    "vidtune::adapted_linear",
+    "vidtune::chunked_feed_forward",
+)
 
 
 def checkpoint_block(block: nn.Module, policy: str, offload: ActivationOffload | None) -> None:

@@ -9,13 +9,11 @@ import functools
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 
 import torch
 from torch import UntypedStorage, nn
 
-from vidtune.memory.offload import pinned
-from vidtune.utils.torch_compat import inner_tensors
+from vidtune.memory.offload import pinned, stored_as
 
 
 class IdleExperts:
@@ -94,12 +92,5 @@ def _bring_before_call(experts: IdleExperts, model: nn.Module, args: object) -> 
 def _frozen_storages(model: nn.Module) -> list[UntypedStorage]:
     """List the memory of the model's frozen weights, without the blocks that block swap holds on the host already."""
     frozen = (parameter for parameter in model.parameters() if not parameter.requires_grad)
-    storages = dict.fromkeys(tensor.untyped_storage() for parameter in frozen for tensor in _stored_as(parameter))
+    storages = dict.fromkeys(tensor.untyped_storage() for parameter in frozen for tensor in stored_as(parameter))
     return [storage for storage in storages if storage.nbytes() and storage.resizable()]
-
-
-def _stored_as(weight: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield the plain tensors that hold a weight: itself, or its quantized values and their scales."""
-    yield from inner_tensors(weight)
-    if (nf4_state := getattr(weight, "quant_state", None)) is not None:
-        yield nf4_state.absmax

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from vidtune.errors import UserError
-from vidtune.utils.torch_compat import tensor_leaves
+from vidtune.utils.torch_compat import inner_tensors, tensor_leaves
 
 # The end of a copy. It is None on a CPU, where a copy has ended when its call returns.
 CopyEvent = torch.cuda.Event | None
@@ -57,7 +57,7 @@ class ActivationOffload:
             return forward(*args, **kwargs)
         inputs = tensor_leaves((args, kwargs))
         self._min_bytes = inputs[0].nbytes // 4
-        self._weight_storages = {parameter.untyped_storage() for parameter in block.parameters()}
+        self._weight_storages = {part.untyped_storage() for weight in block.parameters() for part in stored_as(weight)}
         self._previous_block = self._current_block
         self._current_block = []
         with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
@@ -183,6 +183,20 @@ class CopyStream:
         """Make later work on the compute stream wait for a copy. The CPU does not wait."""
         if event is not None:
             torch.cuda.current_stream(self.device).wait_event(event)
+
+
+def stored_as(weight: torch.Tensor) -> list[torch.Tensor]:
+    """Return the plain tensors that hold a weight: the weight itself, or its quantized values and their scales.
+
+    NF4's two code books and its one offset are left out. They take about 1 KiB, and may be shared between layers.
+    """
+    parts = inner_tensors(weight)
+    # NF4 quantizes its scales too, so they have scales of their own.
+    nf4_state = getattr(weight, "quant_state", None)
+    while nf4_state is not None:
+        parts.append(nf4_state.absmax)
+        nf4_state = nf4_state.state2
+    return parts
 
 
 def pinned(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
