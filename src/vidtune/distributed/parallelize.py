@@ -90,7 +90,8 @@ def parallelize(
             chunk_block(block, memory.chunks)
         checkpoint_block(block, policies[name], block_offload)
         if config.speed.compile:
-            compile_block(block, kernel, token_plan.streams if token_plan else ())
+            block_kernel = context.wrap_block_attention(name, block, kernel) if context else kernel
+            compile_block(block, block_kernel, token_plan.streams if token_plan else ())
         if block_offload:
             block_offload.attach(block)
     if context:
