@@ -32,7 +32,8 @@ from vidtune.utils.modules import assign
 class DeepSpeedBackend(Backend):
     """Trains with a DeepSpeed engine, which does the gradient reduction, loss scaling, clipping and optimizer step.
 
-    Stage 1 shards the optimizer state, stage 2 also the gradients, and stage 3 also the weights.
+    Stage 1 shards the optimizer state, stage 2 also the gradients, and stage 3 also the weights. It gathers those that
+    autocast would round anyway in the compute dtype. Gradients are reduced in fp32.
     """
 
     libraries = ("deepspeed",)
@@ -87,6 +88,7 @@ class DeepSpeedBackend(Backend):
             if name in parameters:
                 partitioner._convert_to_zero_parameters([model.get_parameter(name)])
         move_buffers(model, device)
+        self._gathered_in_half = meta.autocast_weights()
         # Blocks are not made "leaf modules": those reduce too early when a block's inputs need no gradient.
         return model
 
@@ -102,6 +104,12 @@ class DeepSpeedBackend(Backend):
         self._state: ZeroState
         if self.shards_parameters(self.config):
             self._state = Stage3State(zero, self._parameters, self.dist.device)
+            # DeepSpeed's own switch for this goes by a layer's class, and so cannot spare the modules that need fp32.
+            for name in self._gathered_in_half:
+                model.get_parameter(name).comm_dtype = self.precision.compute  # type: ignore[attr-defined]
+            if self._gathered_in_half:
+                # Otherwise a weight's gradient would be reduced in the dtype in which the weight is gathered.
+                zero.get_param_comm_dtype = lambda parameter: torch.float32
         else:
             self._state = Stage1And2State(zero, self._parameters)
 

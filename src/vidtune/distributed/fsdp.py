@@ -23,11 +23,14 @@ from vidtune.distributed.torch_backend import TorchBackend
 from vidtune.errors import UserError
 from vidtune.memory.offload import pinned
 from vidtune.utils.modules import assign
-from vidtune.utils.torch_compat import local_tensor
+from vidtune.utils.torch_compat import local_tensor, set_gather_dtype
 
 
 class FSDPBackend(TorchBackend):
-    """Shards each block, and the rest of the model as one more unit. A unit is gathered whole while it runs."""
+    """Shards each block, and the rest of the model as one more unit. A unit is gathered whole while it runs.
+
+    The weights that autocast would round anyway are gathered in the compute dtype. Gradients are reduced in fp32.
+    """
 
     shards_state = True
 
@@ -76,12 +79,18 @@ class FSDPBackend(TorchBackend):
         # Denoisers return views, which matters only to code that changes an output in place. None does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         # By default inputs are cast to the parameters' dtype, which would round timesteps and rotary tables.
-        mixed_precision = MixedPrecisionPolicy(cast_forward_inputs=False)
+        mixed_precision = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         # FSDP's own pinning would round each weight and gradient up to a power of two, and the host's memory is what
         # limits these jobs. `_pin_shards` pins the weights without that.
         offload = CPUOffloadPolicy(pin_memory=False) if self.config.strategy.offload else OffloadPolicy()
+        in_half = meta.autocast_weights()
         for module in (*meta.blocks.values(), meta.model):
             fully_shard(module, mesh=mesh, mp_policy=mixed_precision, offload_policy=offload)
+
+        for block_name, block in meta.blocks.items():
+            if names := [name for name in in_half if name.startswith(f"{block_name}.")]:
+                set_gather_dtype(block, map(meta.model.get_parameter, names), self.precision.compute)
+                block.register_forward_pre_hook(_keep_gradients_in_fp32)
 
     @property
     def engine(self) -> str:
@@ -149,7 +158,8 @@ class FSDPBackend(TorchBackend):
         )
         # The root stays gathered. Beside the running block are the next one's weights, its own gradients, and the
         # previous one's gradients, which are being reduce-scattered.
-        gathered = root.total + root.trainable + 2 * block.total + 2 * block.trainable
+        gathered_block = block.total - sizes.autocast_block // 2
+        gathered = root.total + root.trainable + 2 * gathered_block + 2 * block.trainable
 
         if job.config.strategy.offload:
             state.gradients = local_trainable
@@ -180,6 +190,16 @@ def _device_mesh(default_group: object, device_type: str, replicas: int, shard_s
     the GPU memory of the old ones.
     """
     return init_device_mesh(device_type, (replicas, shard_size), mesh_dim_names=("copies", "shards"))
+
+
+def _keep_gradients_in_fp32(block: nn.Module, args: object) -> None:
+    """Have autograd sum the gradients of a gathered block's half-precision weights in fp32, as it does for the others.
+
+    FSDP needs one dtype for all of a unit's gradients, and a layer that runs in chunks adds to its own several times.
+    """
+    for parameter in block.parameters():
+        if parameter.requires_grad and parameter.grad_dtype != torch.float32:
+            parameter.grad_dtype = torch.float32
 
 
 def _pin_shards(model: nn.Module, device: torch.device) -> None:

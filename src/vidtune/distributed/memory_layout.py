@@ -35,6 +35,7 @@ class ModelSizes:
         largest: The largest parameter, as it would be in fp32.
         largest_trainable: The largest trainable parameter, as it would be in fp32.
         dequantized_block: The most that any one block's quantized weights take once they are dequantized.
+        autocast_block: The fp32 bytes in the largest block that a sharded job gathers in half precision.
     """
 
     all: ParameterBytes
@@ -44,6 +45,7 @@ class ModelSizes:
     largest: int
     largest_trainable: int
     dequantized_block: int
+    autocast_block: int = 0
 
 
 @dataclass(frozen=True)
