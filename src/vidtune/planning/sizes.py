@@ -59,6 +59,8 @@ def measure_sizes(
     def in_largest_block(sizes: Counter[str]) -> int:
         return max(sizes[name] for name in meta.blocks)
 
+    largest_block = max(meta.blocks, key=lambda name: frozen[name] + trainable[name])
+    autocast = [parameters[name] for name in meta.autocast_weights() if owners[name] == largest_block]
     return ModelSizes(
         all=ParameterBytes(in_full_model(frozen), in_full_model(trainable)),
         root=ParameterBytes(frozen[_ROOT], trainable[_ROOT]),
@@ -67,4 +69,5 @@ def measure_sizes(
         largest=4 * max(parameter.numel() for parameter in parameters.values()),
         largest_trainable=4 * max(parameter.numel() for parameter in parameters.values() if parameter.requires_grad),
         dequantized_block=in_largest_block(dequantized),
+        autocast_block=sum(parameter.nbytes for parameter in autocast),
     )
