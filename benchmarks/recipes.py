@@ -36,6 +36,7 @@ PIECES = {
     "5": ["easyanimate_v3_960_1x24"],
     "6": ["wan1_3b_character_1x16", "wan14b_character_1x16", "wan14b_character_1x24"],
     "7": ["wan22_a14b_character_1x16", "wan22_a14b_character_1x24"],
+    "8": ["wan14b_lora_1x12"],
 }
 
 
