@@ -77,8 +77,8 @@ def test_generated_code_equals_plain_blocks_with_quantized_weights(jobs, kind, p
     common = ("wan_t2v", f"model.path={jobs.folder_of('wan_t2v', True)}", "select=lora", f"precision={kind}")
     common += (f"memory.checkpointing={policy}",)
     plain = Step(jobs.config(*common))
-    for overrides in [(), (SWAP,) if policy == "none" else (SWAP, OFFLOAD)]:
-        compiled = Step(jobs.config(*common, COMPILE, *overrides))
+    for overrides in [(), (SWAP,)]:
+        compiled = Step(jobs.config(*common, COMPILE, *overrides, *([] if policy == "none" else [OFFLOAD])))
         for _ in range(2):
             assert relative_difference(compiled.gradients(), plain.gradients()) < 1e-4
     assert counters["stats"]["unique_graphs"] == 1
@@ -112,7 +112,6 @@ def test_chunks_bound_the_peak_of_a_compiled_block(jobs):
         step = Step(jobs.config(*common, f"speed.compile={compiled}", f"memory.chunks={chunks}"))
         gradients[compiled, chunks] = step.gradients(bucket)
         peaks[compiled, chunks] = peak_bytes(lambda step=step: step.gradients(bucket))
-    print(peaks)
     assert relative_difference(gradients[True, 8], gradients[False, 1]) < 1e-4
     # The plan traces the blocks without compiling them. A hidden activation is 3 × 32 × 32 tokens of width 256.
     assert peaks[True, 8] <= peaks[False, 8]

@@ -105,8 +105,8 @@ def test_gathering_in_half_precision_sends_less_and_changes_no_bit(jobs, cases):
     results = [json.loads(file.with_suffix(".json").read_text()) for file in files]
     for case, result in zip(cases, results, strict=True):
         assert result["same"] and result["dtypes"] == ["torch.float32"] * 2, case
-        # What lies outside the blocks is a large part of a miniature.
-        assert 0.5 < result["gathered"] < 0.95, case
+        # What lies outside the blocks is a large part of a miniature, and a LoRA of rank 32 is larger than its base.
+        assert 0.5 < result["gathered"] < (0.97 if "select=lora" in case else 0.75), case
 
 
 @pytest.mark.slow
