@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import ranks
 from gradients import Step, relative_difference
-from harness import exhaustive, largest_difference, trained_weights
+from harness import exhaustive, trained_weights
 from vidtune.denoiser import compile
 from vidtune.memory.chunking import chunk_block
 from vidtune.types import Bucket
@@ -39,6 +39,12 @@ def peak_bytes(function):
         function()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def mean_gradients(run):
+    """Return Adam's first moments, which are a weighted sum of the run's gradients."""
+    state = trained_weights(run, "optimizer")
+    return {name: value for name, value in state.items() if "exp_avg" in name and "exp_avg_sq" not in name}
 
 
 def saved_bytes(step):
@@ -143,12 +149,13 @@ def test_the_backward_pass_of_compiled_chunks_draws_the_same_dropout_masks():
     ],
     ids=" ".join,
 )
-def test_compiled_blocks_train_the_same_weights_with_context_parallelism(jobs, case):
+def test_compiled_blocks_give_the_same_gradients_with_context_parallelism(jobs, case):
     common = (*case, "optim.eps=1e-4", "run.export=false", jobs.held_out())
     alone = jobs.train(*(text for text in common if not text.startswith("strategy")))
     (run,) = ranks.train_all([jobs.config(*common, COMPILE, "strategy.context_parallel=2")], jobs.folder, 2)
-    weights, metrics = (2e-4, 2e-2) if "precision=bf16" in case else (1e-5, 1e-4)
-    assert largest_difference(trained_weights(run), trained_weights(alone)) < weights
+    # In bf16, the gradients of either run are about 0.5% from those in fp32.
+    tolerance = 0.01 if "precision=bf16" in case else 1e-4
+    assert relative_difference(mean_gradients(run), mean_gradients(alone)) < tolerance
     for name in ("loss", "grad_norm", "val_loss"):
         found, expected = ([line[name] for line in one.metrics if name in line] for one in (run, alone))
-        assert found == pytest.approx(expected, rel=metrics) and found
+        assert found == pytest.approx(expected, rel=tolerance) and found
