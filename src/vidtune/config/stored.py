@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vidtune.config.automatic import checkpointing_is_auto
 from vidtune.config.compose import compose_unresolved, to_config
 from vidtune.config.overrides import (
     advice_on_commas,
@@ -43,7 +44,10 @@ def override_stored(config: Config, overrides: Sequence[str], config_dirs: Itera
     choices = [text for text in overrides if parse_override(text).key_or_group in _CHANGEABLE_GROUPS]
     settings = [text for text in overrides if text not in choices]
 
-    stored = OmegaConf.merge(OmegaConf.structured(Config), literal(dataclasses.asdict(config)))
+    values = dataclasses.asdict(config)
+    if checkpointing_is_auto(config):
+        values["memory"]["checkpointing"] = "auto"
+    stored = OmegaConf.merge(OmegaConf.structured(Config), literal(values))
     assert isinstance(stored, DictConfig)
     if any(parse_override(text).key_or_group == "validation.prompts" for text in settings):
         stored.validation.prompt_settings = []  # They belong to the prompts that are replaced.

@@ -2,6 +2,7 @@
 
 from operator import attrgetter
 
+from vidtune.config.automatic import resolve_checkpointing
 from vidtune.config.schema import KEYS, QUANTIZED, Config
 from vidtune.errors import UserError
 from vidtune.utils.files import absolute_path
@@ -14,9 +15,7 @@ def resolve_resources(config: Config) -> None:
     _check_precision(config)
     _resolve_strategy(config)
     _check_hardware(config)
-    # Under strategy=auto, the planner chooses the policy.
-    if config.memory.checkpointing == "auto" and config.strategy.backend != "auto":
-        config.memory.checkpointing = "attention"
+    resolve_checkpointing(config)
     _check_memory(config)
     _check_compile(config)
 

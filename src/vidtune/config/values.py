@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vidtune.config.automatic import resolve_checkpointing
 from vidtune.config.mistakes import check_value, split_optional
 from vidtune.config.schema import KEYS, Config
 from vidtune.config.yaml_files import read_yaml_values
@@ -58,9 +59,11 @@ def read_yaml(path: Path) -> Config:
         if values["data"]["conventions"]:
             values["data"].setdefault("inputs", {"mask": None, "loss_mask": None})
     try:
-        return from_values(values)
+        config = from_values(values)
     except UserError as error:
         raise UserError(f"In {path}: {error}") from error
+    resolve_checkpointing(config)
+    return config
 
 
 def literal(value: Any) -> Any:

@@ -55,7 +55,7 @@ class DistContext:
     local_world_size: int = 1
 
     @classmethod
-    def initialize(cls, cp_size: int = 1) -> "DistContext":
+    def initialize(cls, cp_size: int = 1, attempt: int = 0) -> "DistContext":
         """Read this process's place from the environment, select its GPU and join the job's process group.
 
         The variables are torchrun's: `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and `LOCAL_WORLD_SIZE`. Without them the
@@ -64,6 +64,7 @@ class DistContext:
 
         Args:
             cp_size: The value of `strategy.context_parallel`.
+            attempt: How many times the job has been started again with other settings.
 
         Returns:
             This process's context.
@@ -85,12 +86,15 @@ class DistContext:
         if world_size > 1 and not distributed.is_initialized():
             os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
             set_default_group_timeout(COLLECTIVE_TIMEOUT)
+            url = os.environ.get("VIDTUNE_RENDEZVOUS", "env://")
+            meeting: dict[str, Any] = {"init_method": url}
+            if attempt:
+                # torchrun's store outlives the workers, and still holds the addresses of the earlier ones.
+                store, _, _ = next(distributed.rendezvous(url, rank, world_size, timeout=COLLECTIVE_TIMEOUT))
+                store.set_timeout(COLLECTIVE_TIMEOUT)
+                meeting = {"store": distributed.PrefixStore(f"attempt-{attempt}", store)}
             distributed.init_process_group(
-                _process_group_backend(device),
-                init_method=os.environ.get("VIDTUNE_RENDEZVOUS", "env://"),
-                timeout=COLLECTIVE_TIMEOUT,
-                world_size=world_size,
-                rank=rank,
+                _process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank, **meeting
             )
         if "LOCAL_WORLD_SIZE" not in os.environ:
             (local_world_size,) = cls(device, rank, world_size).all_reduce_max(local_rank + 1)

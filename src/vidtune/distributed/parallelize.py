@@ -111,4 +111,5 @@ def checkpointing_policies(memory: MemoryConfig, blocks: Iterable[str]) -> dict[
     count = memory.checkpoint_blocks or len(names)
     if count > len(names):
         raise UserError(f"memory.checkpoint_blocks={count} is more than the model's {len(names)} blocks. Lower it.")
-    return {name: memory.checkpointing if index < count else "none" for index, name in enumerate(names)}
+    policy = str(memory.checkpointing)  # torch.compile needs a plain string, which `AUTO_CHECKPOINTING` is not.
+    return {name: policy if index < count else "none" for index, name in enumerate(names)}

@@ -25,6 +25,22 @@ def memory_limit() -> int:
     return min(limits)
 
 
+def available_memory() -> int:
+    """Return the bytes of host memory that this job can still take, beside what it and other processes hold now."""
+    amounts = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        for limit, usage, cache in (
+            ("memory.max", "memory.current", ("active_file", "inactive_file")),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                # The usage includes cached files, which the kernel drops when memory is needed.
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                amounts.append(unused + sum(int(statistics.get(name, 0)) for name in cache))
+    return min(amounts)
+
+
 def allowed_cores() -> set[int]:
     """Return the numbers of the cores on which this process may run."""
     if hasattr(os, "sched_getaffinity"):
