@@ -17,6 +17,7 @@ from vidtune.config.text_values import shell_override
 from vidtune.errors import UserError
 from vidtune.reporting.collapse import collapse_of
 from vidtune.runs import recovery
+from vidtune.runs.choices import reopen_choices
 from vidtune.runs.folder import Run, best_checkpoint, step_name, step_of
 from vidtune.runs.records import FEW_CLIPS, HeldOutRecord
 from vidtune.utils import console
@@ -53,6 +54,7 @@ def config_to_resume(folder: Path, overrides: Sequence[str], config_dirs: Sequen
         )
     _require_trusted(config, config_dirs)
     config.run.dir = str(folder)  # The folder may have been moved.
+    reopen_choices(run, config)
     return override_stored(config, overrides, config_dirs) if overrides else config
 
 

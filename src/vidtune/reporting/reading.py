@@ -20,6 +20,8 @@ from vidtune.runs.scores import SCORES_FILE, Scores
 
 # These settings say where things are kept and not what was trained, so comparisons leave them out.
 _IGNORED_KEY_PREFIXES = ("run.", "logger.", "data.cache_dir", "data.sheet")
+# What the user's config said for each setting that vidtune may have chosen.
+_LEFT_OPEN = {"memory.checkpointing": "attention", "memory.checkpoint_blocks": None, "speed.compile": None}
 # The figures that are copied from result.json.
 _RESULT_FIGURES = (
     "trainable_parameters",
@@ -165,6 +167,9 @@ def _fill_from_run(summary: RunSummary, run: Run) -> None:
     # The config is read without the schema, so that runs whose configs have other keys can still be compared.
     config = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
     summary.settings = {key: value for key, value in _flatten(config) if not key.startswith(_IGNORED_KEY_PREFIXES)}
+    # A choice depends on the memory that was free, which must not set apart two seeds of one experiment.
+    chosen = {override.partition("=")[0] for override in summary.result.get("chosen", ())}
+    summary.settings |= {key: value for key, value in _LEFT_OPEN.items() if key in chosen}
     for line in run.metrics:
         (summary.steps if "loss" in line else summary.validations).append(line | {"step": int(line["step"])})
     summary.held_out = records.held_out_records(run.dir)
