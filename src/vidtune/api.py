@@ -51,7 +51,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
 
 @dataclass(frozen=True)
 class Plan:
-    """The estimated memory and disk use of a job, with the same fields as `vidtune plan --json` prints.
+    """The estimated memory, disk use and time of a job, with the same fields as `vidtune plan --json` prints.
 
     Attributes:
         fits: Whether the job fits the machine that was planned for.
@@ -61,6 +61,12 @@ class Plan:
         overrides: The overrides that `strategy=auto` chose, or those that would make the job fit if it does not.
         items: The lines of the estimate. Each is a dict with the job's `phase`, `where` the memory is, the `name` of
             what takes it, its size in `gib`, and the `source` of that figure.
+        tight: Whether the job fits with less than 5% to spare.
+        hours: The estimated time of the job, which is the middle of `hours_range`.
+        hours_range: The least and the most hours that the job is expected to take.
+        hours_by_phase: Such a range for each of its phases, such as `caching`, `training` and `sampling`.
+        chosen: The overrides that training would choose for the settings that the config leaves to vidtune.
+        smaller: If the job does not fit, the overrides for the largest clips with which it does.
     """
 
     fits: bool
@@ -69,10 +75,16 @@ class Plan:
     disk_gib: float
     overrides: list[str]
     items: list[dict[str, Any]] = field(repr=False)
+    tight: bool = False
+    hours: float | None = None
+    hours_range: list[float] = field(default_factory=list)
+    hours_by_phase: dict[str, list[float]] = field(default_factory=dict, repr=False)
+    chosen: list[str] = field(default_factory=list)
+    smaller: list[str] = field(default_factory=list)
 
 
 def plan(config: Config, config_dirs: Iterable[str | Path] = ()) -> Plan:
-    """Estimate the GPU memory, host memory and disk space that a job needs, and print the estimate.
+    """Estimate the GPU memory, host memory, disk space and time that a job needs, and print the estimate.
 
     It needs no GPU and downloads no weights. The plan is for this machine, unless the `hardware.*` keys describe
     another.

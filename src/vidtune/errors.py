@@ -34,6 +34,14 @@ def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
         raise UserError(f"{key}={value} is not known. {suggest(str(value), options)}")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an exception says that an allocation failed, on a GPU or on the host."""
+    # The class is matched by name because this module must not import torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return any(text in str(error) for text in ("CUDA error: out of memory", "DefaultCPUAllocator: "))
+
+
 def out_of_memory(what: str, activity: str, host: bool) -> str:
     """Return the message for a job that ran out of memory, with advice.
 

@@ -31,12 +31,12 @@ def test_a_node_has_the_ranks_that_the_launcher_put_on_it(monkeypatch, visible):
     config = vidtune.compose("memory.plan=false")
     monitor = MemoryMonitor(config, DistContext(torch.device("cpu"), world_size=8, local_world_size=4))
     monitor.start()
-    assert (monitor._machine.world_size, monitor._machine.local_world_size) == (8, 4)
+    assert (monitor.machine.world_size, monitor.machine.local_world_size) == (8, 4)
 
     # `vidtune plan` joins no process group, and has only the launcher's variables to go by.
     monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert this_machine(config) == monitor._machine
+    assert this_machine(config) == monitor.machine
 
 
 def test_gpus_that_torch_counts_but_cannot_use_are_not_planned_for(monkeypatch):

@@ -1,69 +1,139 @@
-"""`vidtune plan`, which prints the memory that a job needs. The launcher also runs it to settle `strategy=auto`."""
+"""`vidtune plan`, which prints the memory and the time that a job needs, and what would fit if it does not."""
 
 import itertools
+import shlex
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
+from vidtune.config.validate_data import datasets
+from vidtune.data.buckets import Buckets
 from vidtune.denoiser.expert_schedule import schedule_experts
 from vidtune.denoiser.prior import require_base_model
+from vidtune.evaluation.conditioning import sampling_buckets
+from vidtune.planning.choice import choose_settings
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
-from vidtune.planning.plan import GIB, MemoryPlan, machine_for, this_machine
+from vidtune.planning.margin import describe_tight_fit
+from vidtune.planning.plan import GIB, MemoryPlan, machine_for
 from vidtune.planning.planner import Planner
 from vidtune.planning.search import SearchResult, StrategySearch
+from vidtune.planning.smaller import largest_that_fits, share_that_fits
+from vidtune.planning.spare import Overrides, room_now, room_when_idle, training_peak
+from vidtune.planning.timing import TimeEstimate, estimate_job
 from vidtune.training.epochs import resolve_epochs
 from vidtune.utils import console
 
 _COLUMN_TITLES = {"gpu": "each GPU", "host": "host"}
 
 
-def run(config: Config, for_training: bool = False) -> dict[str, object]:
+def run(config: Config) -> dict[str, object]:
     """Plan a job and print the plan. If the job does not fit, search for overrides under which it would.
-
-    Args:
-        config: The job's config. With `strategy=auto`, the plan is for the settings that the search chooses.
-        for_training: Plan for this machine even if `hardware.*` describes another, and print no tables.
 
     Returns:
         The answer that `vidtune plan --json` prints.
     """
     resolve_epochs(config)
-    machine = this_machine(config) if for_training else machine_for(config)
+    machine = machine_for(config)
     planner = Planner.open(config, machine)
     # These two refuse the settings that training would.
     schedule_experts(config, planner.adapter)
     require_base_model(config, planner.adapter)
 
     automatic = config.strategy.backend == "auto"
-    found = None
+    is_described = bool(config.hardware.gpus or config.hardware.gpu or config.hardware.gpu_gib)
+    choice = choose_settings(config, lambda: planner, room_when_idle(machine) if is_described else room_now(machine))
+    if choice is None:
+        # Nothing fits, and the plan for the leanest settings shows what is too large.
+        lean = next(StrategySearch(planner, config, keep=True).leanest(), None)
+        shown = lean[0] if lean else SearchResult(("strategy=ddp",), with_overrides(config, ["strategy=ddp"]))
+    elif is_described and not automatic:
+        # Whoever describes a machine asks what it must have, and not how much of it a job would spend on speed.
+        shown = SearchResult((), config)
+    else:
+        shown = choice
+    plan = planner.plan(shown.config)
+
+    console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
+    planner.adapter.parts.say_notes()
+    _warn_of_rounded_sizes(config, planner)
+    console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(shown.config)}\n")
+    _print_tables(plan)
+    estimate = estimate_job(planner, (choice or shown).config)
+    _print_time(estimate)
+    warn_of_idle_ranks(shown.config, planner.adapter, machine.world_size)
+
+    answer = _answer(plan, estimate)
+    if choice and plan.fits:
+        tight = describe_tight_fit(plan)
+        console.say(f"It fits, but it is tight: {tight}" if tight else "It fits.")
+        _print_choice(planner, config, choice, is_shown=shown is choice)
+        overrides = list(choice.overrides)
+        return answer | {"tight": bool(tight), "chosen": overrides, "overrides": overrides if automatic else []}
+
     if automatic:
-        found = StrategySearch(planner, config, keep=True).fastest()
-        # If nothing fits, the default strategy's plan shows what is too large.
-        config = found.config if found else with_overrides(config, ["strategy=ddp"])
-    plan = planner.plan(config)
-
-    if not for_training:
-        console.say(f"Model: {config.model.path or planner.adapter.parts}; largest bucket {planner.bucket} (F×H×W)")
-        planner.adapter.parts.say_notes()
-        console.say(f"Hardware: {plan.machine}\nPrecision: {planner.precision(config)}\n")
-        _print_tables(plan)
-        warn_of_idle_ranks(config, planner.adapter, machine.world_size)
-        if plan.fits:
-            console.say("It fits.")
-    if not plan.fits:
+        console.say(f"It does not fit, even with {' '.join(shown.overrides)}: {plan.shortfall()}")
+        advice = None
+    else:
         console.say(f"It does not fit: {plan.shortfall()}")
-        found = None if automatic else StrategySearch(planner, config, keep=False).fastest()
+        advice = StrategySearch(planner, config, keep=False).fastest()
+    if advice:
+        _print_overrides("It would fit with", advice)
+    else:
+        console.say("No memory optimizations make it fit.")
+    smaller = _offer_smaller_clips(planner, config, own_settings=advice is not None)
+    if not (advice or smaller):
+        console.say("Nor would smaller clips. Lower train.micro_batch, train less with select, or use more memory.")
+    return answer | {"overrides": list(advice.overrides) if advice else [], "smaller": list(smaller)}
 
-    if found:
-        lead = "strategy=auto chose" if automatic else "It would fit with"
-        console.say(f"{lead}: {' '.join(found.overrides)}")
-        for note in found.notes:
-            console.say(f"Note: {note}")
-    elif not plan.fits:
-        console.say(
-            "No memory optimizations make it fit. "
-            "Lower data.size, data.frames or train.micro_batch, or train less with select."
-        )
-    return _answer(plan, found)
+
+def _offer_smaller_clips(planner: Planner, config: Config, own_settings: bool) -> Overrides:
+    """Print and return the overrides for the largest clips that fit, with the user's settings or with the leanest."""
+    automatic = config.strategy.backend == "auto"
+    levels = [[SearchResult((), config)]] if own_settings else StrategySearch(planner, config, automatic).leanest()
+    for variants in levels:
+        settings = variants[0]
+        if planner.plan(settings.config).peak("host") > planner.machine.host_bytes:
+            settings = max(variants, key=lambda variant: share_that_fits(planner.plan(variant.config)))
+        if found := largest_that_fits(planner, settings.config):
+            # `strategy=auto` finds these settings again, or faster ones.
+            overrides = found.overrides if automatic else (*found.overrides, *settings.overrides)
+            lead = "Or with these settings, the" if own_settings else "The"
+            console.say(f"{lead} largest clips that fit are about {found.bucket}: {shlex.join(overrides)}")
+            for note in () if automatic else settings.notes:
+                console.say(f"Note: {note}")
+            return overrides
+    return ()
+
+
+def _warn_of_rounded_sizes(config: Config, planner: Planner) -> None:
+    """Print the warnings that training would about sizes and lengths that the model cannot take."""
+    tables = [Buckets(data, planner.adapter.geometry()) for data, _ in datasets(config.data)]
+    for notice in dict.fromkeys(notice for table in tables for notice in table.notices):
+        console.warn(notice)
+    if config.validation.enabled and config.validation.sample_count(config.train.steps):
+        sampling_buckets(config, planner.adapter)  # This prints its own.
+
+
+def _print_choice(planner: Planner, config: Config, choice: SearchResult, is_shown: bool) -> None:
+    """Print what training would choose, and the memory for that unless the tables have shown it."""
+    if config.strategy.backend == "auto":
+        _print_overrides("strategy=auto chose", choice)
+    elif choice.overrides:
+        _print_overrides("For speed, training would choose", choice)
+        if not is_shown and choice.config.memory != config.memory:
+            peak = training_peak(planner, choice.config)
+            console.say(f"That spends spare memory, and a step then takes {peak / GIB:.1f} GiB on each GPU.")
+
+
+def _print_overrides(lead: str, settings: SearchResult) -> None:
+    console.say(f"{lead}: {' '.join(settings.overrides)}")
+    for note in settings.notes:
+        console.say(f"Note: {note}")
+
+
+def _print_time(estimate: TimeEstimate) -> None:
+    rows = [(name, duration, duration.covers) for name, duration in estimate.phases.items()]
+    console.table(("time", "estimate", "for"), [*rows, ("in all", estimate.total, "")])
+    console.say("\nThe times are estimates, from the traced FLOPs and round figures for the hardware.\n")
 
 
 def _print_tables(plan: MemoryPlan) -> None:
@@ -96,7 +166,13 @@ def _gib(size: float) -> str:
     return f"{size / GIB:6.2f}"
 
 
-def _answer(plan: MemoryPlan, found: SearchResult | None) -> dict[str, object]:
+def _hours(seconds: float) -> float:
+    return float(f"{seconds / 3600:.3g}")
+
+
+def _answer(plan: MemoryPlan, estimate: TimeEstimate) -> dict[str, object]:
+    """Return every field of the answer, with those that are for the caller to fill in left empty."""
+    total = estimate.total
     items = [
         {
             "phase": item.phase,
@@ -112,6 +188,12 @@ def _answer(plan: MemoryPlan, found: SearchResult | None) -> dict[str, object]:
         "gpu_peak_gib": round(plan.peak("gpu") / GIB, 3),
         "host_peak_gib": round(plan.peak("host") / GIB, 3),
         "disk_gib": round(plan.peak("disk") / GIB, 3),
-        "overrides": list(found.overrides) if found else [],
+        "tight": False,
+        "hours": _hours((total.low + total.high) / 2),
+        "hours_range": [_hours(total.low), _hours(total.high)],
+        "hours_by_phase": {name: [_hours(one.low), _hours(one.high)] for name, one in estimate.phases.items()},
+        "chosen": [],
+        "overrides": [],
+        "smaller": [],
         "items": items,
     }

@@ -3,6 +3,7 @@
 Every rank runs this. The loop itself is in `training/trainer.py`.
 """
 
+import dataclasses
 import functools
 import importlib.metadata
 from pathlib import Path
@@ -56,16 +57,20 @@ from vidtune.objectives import TimestepSampler
 from vidtune.optim.factory import describe_optimizer
 from vidtune.optim.groups import describe_groups
 from vidtune.optim.schedules import Schedule
+from vidtune.planning.choice import with_less_memory, without_compiling
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.monitor import MemoryMonitor
+from vidtune.planning.spare import Overrides
 from vidtune.runs import records
+from vidtune.runs.attempts import Attempt
 from vidtune.runs.claim import is_finished, record_epoch_size
-from vidtune.runs.folder import Run, update_result
+from vidtune.runs.folder import Run, update_result, write_config
 from vidtune.training.callbacks import Callback, StepProfiler, ThroughputMeter, TrainingContext
 from vidtune.training.dataloader import DataLoader, DataUnavailable
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.ema import create_ema
 from vidtune.training.epochs import resolve_epochs
+from vidtune.training.fallback import Fallback
 from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
@@ -84,15 +89,29 @@ from vidtune.utils.signals import Interrupted
 _LIBRARIES = ("vidtune", "torch", "diffusers", "transformers", "accelerate", "peft")
 
 
-def run(config: Config) -> None:
-    """Train the run in `config.run.dir`, resuming from its latest checkpoint if it has one."""
-    dist = DistContext.initialize(config.strategy.context_parallel)
-    job = TrainingJob(config, dist)
+def run(
+    config: Config, requests: str | None = None, attempt: list[Any] | None = None, own_parent: bool = False
+) -> None:
+    """Train the run in `config.run.dir`, resuming from its latest checkpoint if it has one.
+
+    Args:
+        config: The job's config. The settings that it leaves to vidtune are filled in.
+        requests: The folder in which the parent looks for a request to start the job again with other settings.
+        attempt: The fields of the `Attempt` that this is, if it follows such a request.
+        own_parent: Whether each rank has a parent of its own, as under torchrun.
+    """
+    repeated = Attempt(*attempt) if attempt else None
+    dist = DistContext.initialize(config.strategy.context_parallel, repeated.number if repeated else 0)
+    job = TrainingJob(config, dist, Fallback(dist, Path(requests) if requests else None, repeated, own_parent))
     if job.is_finished():
         return
     job.preflight()
-    job.precompute()
-    job.train(job.load_denoiser())
+    with job.fallback.listening():
+        job.precompute()
+        denoiser = job.load_denoiser()
+        with job.fallback.on_failure():
+            job.train(denoiser)
+    del denoiser
     job.release()
     job.export()
 
@@ -109,6 +128,7 @@ class TrainingJob:
     checkpoint: Checkpoint | None  # The one to resume from.
     start_step: int
     monitor: MemoryMonitor
+    chosen: Overrides  # The values that vidtune chose for the settings that the user left open.
     adapter: Adapter
     precision: Precision
     backend: Backend
@@ -129,9 +149,10 @@ class TrainingJob:
     # `precompute` sets this.
     validator: Validator
 
-    def __init__(self, config: Config, dist: DistContext) -> None:
+    def __init__(self, config: Config, dist: DistContext, fallback: Fallback | None = None) -> None:
         self.config = config
         self.dist = dist
+        self.fallback = fallback or Fallback(dist)
         self.run = Run(Path(str(config.run.dir)))
         self._summary: dict[str, Any] = {}
         self._rehearsed = False
@@ -151,7 +172,9 @@ class TrainingJob:
         self.start_step = self.checkpoint.step if self.checkpoint else 0
         resumed_lora = self.checkpoint.lora if self.checkpoint else None
         self.monitor = MemoryMonitor(config, dist, resumed_lora)
-        self.monitor.start()
+        self._settle_open_settings()
+        dist = self.dist  # strategy=auto may have chosen context parallelism.
+        self.monitor.start(self.start_step)
 
         self.adapter = adapter = open_base(config.model, self.checkpoint)
         require_base_model(config, adapter)
@@ -208,7 +231,10 @@ class TrainingJob:
 
         if config.run.rehearse and dataset.needs_encoding(self.start_step):
             # Encoding can take hours, so it is worth loading the denoiser an extra time to rehearse before it.
-            self.rehearse(self.build_trainer(self.load_denoiser()))
+            denoiser = self.load_denoiser()
+            with self.fallback.on_failure(), self.fallback.if_killed():
+                self.rehearse(self.build_trainer(denoiser))
+            del denoiser
             self.release()
             self.backend = create_training_backend(config, dist, self.precision, adapter)
             self.meta_denoisers = self._create_meta_denoisers(empty_denoiser(adapter))
@@ -228,8 +254,9 @@ class TrainingJob:
     def train(self, denoiser: nn.Module, *callbacks: Callback) -> None:
         """Run the training loop, from the checkpoint if there is one. `callbacks` run after the built-in ones."""
         self.monitor.training_begins()
-        trainer = self.build_trainer(denoiser, *callbacks)
-        self.rehearse(trainer)
+        with self.fallback.if_killed():
+            trainer = self.build_trainer(denoiser, *callbacks)
+            self.rehearse(trainer)
         dist = self.dist
         context = TrainingContext(
             self.config, self.run, self.adapter, denoiser, dist.device, dist.rank, dist.world_size, self.backend
@@ -275,7 +302,7 @@ class TrainingJob:
         ema = create_ema(backend, config.ema.decay)
         state = TrainingState(backend, ema)
         writer = CheckpointWriter(state, self.selection.lora, self.base, config.checkpoint.background_gib, config)
-        metrics = MetricsLogger(config, self.run, self.logger, is_first_rank=dist.rank == 0)
+        metrics = MetricsLogger(config, self.run, self.logger, dist.rank == 0, self.monitor.estimate)
         on_saved = self.lora_keeper.write if self.lora_keeper else None
         checkpointer = Checkpointer(
             config.checkpoint, self.run, state, writer, self.data_fingerprint, metrics.held_out_losses, on_saved
@@ -328,6 +355,18 @@ class TrainingJob:
                 export_last(self.config, self.adapter, self.run)
         self._update_result(status="completed", **self.monitor.peaks())  # The export may have raised a peak.
 
+    def _settle_open_settings(self) -> None:
+        """Choose what the user has left to vidtune, and the settings to fall back to if that choice fails."""
+        config, fallback = self.config, self.fallback
+        asked = dataclasses.replace(config)
+        given = fallback.attempt.overrides if fallback.attempt else None
+        self.chosen = self.monitor.settle(self.run if self.checkpoint else None, given)
+        self.dist = dataclasses.replace(self.dist, cp_size=config.strategy.context_parallel)
+        if self.chosen:
+            # The ranks must agree, and only the first knows the lossy settings that a resumed run keeps.
+            options = with_less_memory(asked, self.chosen, self.monitor.machine), without_compiling(self.chosen)
+            fallback.leaner, fallback.uncompiled = self.dist.from_first_rank(options)
+
     @functools.cached_property
     def _rehearsal_bucket(self) -> Bucket | None:
         return self.dataset.largest_drawn_bucket() if self.config.run.rehearse else None
@@ -372,6 +411,7 @@ class TrainingJob:
             "processes": dist.world_size,
             "precision": str(self.precision),
             "attention": self.attention.name,
+            "chosen": list(self.chosen),
             **parameter_counts,
             "versions": {name: importlib.metadata.version(name) for name in libraries},
         }
@@ -382,6 +422,8 @@ class TrainingJob:
             return
         if self.checkpoint:
             record_resume(self.run, self.config, self.checkpoint)
+        else:
+            write_config(self.run.dir, self.config)  # It now has the settings that the job chose.
         # Held-out losses and samples from after the checkpoint are of weights that no longer exist.
         records.delete_after_step(self.run.dir, self.start_step if self.checkpoint else -1)
         if self.lora_keeper:

@@ -25,6 +25,10 @@ from vidtune.utils.files import read_json
 from vidtune.utils.signals import RESUMABLE, Interrupted
 
 
+class JobKilled(UserError):
+    """A rank has been ended by SIGKILL, which the parent did not send."""
+
+
 def run_job(
     verb: str,
     config: Config,
@@ -81,7 +85,7 @@ def _require_success(verb: str, job_folder: Path, job_exit: JobExit) -> None:
     """Raise the exception that explains how the job ended, unless it succeeded."""
     if job_exit.status == -signal.SIGKILL and not job_exit.signal:
         activity = last_activity(job_folder, job_exit.rank)
-        raise UserError(
+        raise JobKilled(
             out_of_memory("The job was killed, most often because the host ran out of memory", activity, True)
         )
 

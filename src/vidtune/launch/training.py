@@ -2,21 +2,23 @@
 
 import contextlib
 import shlex
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
-from vidtune.config.changes import changes
 from vidtune.config.epochs import length_key
 from vidtune.config.redaction import storable
 from vidtune.config.schema import Config
 from vidtune.config.text_values import shell_override
-from vidtune.config.validate import resolve_config, with_overrides
+from vidtune.config.validate import resolve_config
 from vidtune.errors import UserError
 from vidtune.export.contents import find_damage
 from vidtune.launch import cluster
 from vidtune.launch.environment import process_count
-from vidtune.launch.launcher import run_job
+from vidtune.launch.launcher import JobKilled, run_job
+from vidtune.runs.attempts import AFTER_FAILURE, IF_KILLED, Attempt
+from vidtune.runs.choices import changes_by_user, keep_numerics
 from vidtune.runs.claim import claim_run, is_finished, keep_data_conventions, keep_epoch_size
 from vidtune.runs.folder import Run, step_of, update_result
 from vidtune.runs.recovery import stored_config, stored_result
@@ -35,22 +37,17 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
         UserError: If the job is refused or fails.
         Interrupted: If a signal stops the job. This is a KeyboardInterrupt.
     """
-    config_dirs = list(config_dirs)  # `strategy=auto` reads them twice.
+    config_dirs = list(config_dirs)  # They may be read several times.
     config = resolve_config(config)
     cluster.refuse_conflicts(config.strategy.processes)
-    if config.strategy.backend == "auto" and cluster.under_launcher():
-        raise UserError("strategy=auto needs to start the ranks itself. Use the overrides that `vidtune plan` prints.")
     config.run.dir = config.run.dir or new_run_dir()
     run = Run(Path(config.run.dir))
     keep_data_conventions(run, config)
     keep_epoch_size(run, config)
+    keep_numerics(run, config)
 
-    if cluster.rank() != 0:
-        # Only rank 0 touches the run folder, so the ranks need not agree on its name.
-        run_job("train", config, config_dirs)
-        return run
-
-    if is_finished(run, config):
+    # Only rank 0 touches the run folder, so the ranks need not agree on its name.
+    if cluster.rank() == 0 and is_finished(run, config):
         _say_already_finished(run, config, config_dirs)
         if config.data.source != "demo":  # The demo's clips follow from the config.
             with contextlib.suppress(UserError):  # The run is finished, whatever becomes of this check.
@@ -60,10 +57,7 @@ def train(config: Config, config_dirs: Iterable[str | Path] = ()) -> Run:
             run_job("train", config, config_dirs)
         return run
 
-    if config.strategy.backend == "auto":
-        config = _choose_strategy(run, config, config_dirs)
-    with claim_run(run, config) as lock:
-        _run_training_job(run, config, config_dirs, lock)
+    _run_attempts(run, config, config_dirs)
     return run
 
 
@@ -75,7 +69,7 @@ def new_run_dir() -> str:
 def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> None:
     key = length_key(config.train)
     console.say(f"{run.dir} finished at step {run.result['step']} and is left as it is. Raise {key} to go on.")
-    ignored = changes(run.config, config)
+    ignored = changes_by_user(run, run.config, config)
     if ignored:
         console.say(f"So these had no effect: {'; '.join(map(str, ignored))}")
     if config.run.export and (damage := find_damage(run.export_dir)):
@@ -84,36 +78,36 @@ def _say_already_finished(run: Run, config: Config, config_dirs: Iterable[str | 
         console.warn(f"{run.export_dir} cannot be used: {damage}. {remedy}")
 
 
-def _choose_strategy(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Config:
-    """Replace `strategy=auto` with the settings that a `plan` job finds to fit this machine."""
-    if run.checkpoints and (previous := stored_config(run)):
-        _keep_numerics(previous, config)
-    plan = run_job("plan", config, config_dirs, for_training=True)
-    if not plan["fits"]:
-        raise UserError("strategy=auto found nothing that fits. Name a strategy to try it anyway.")
-    return with_overrides(config, plan["overrides"])
+def _run_attempts(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> None:
+    """Run this process's workers, and start them again for as long as they ask to fall back to other settings."""
+    is_first = cluster.rank() == 0
+    processes = process_count(config)
+    attempt = None
+    while True:
+        with contextlib.ExitStack() as stack:
+            # The ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
+            locks = [stack.enter_context(claim_run(run, config))] if is_first else []
+            if is_first:
+                stack.enter_context(_recording_end(run, config, config_dirs))
+            requests = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vidtune-")))
+            arguments = {"requests": str(requests), "attempt": attempt, "own_parent": cluster.under_launcher()}
+            try:
+                run_job("train", config, config_dirs, processes, locks, **arguments)
+                return
+            except UserError as error:
+                attempt = Attempt.read(requests / AFTER_FAILURE)
+                if attempt is None and isinstance(error, JobKilled):
+                    attempt = Attempt.read(requests / IF_KILLED)
+                if attempt is None:
+                    raise
+        console.warn(f"{attempt.reason}. vidtune had chosen the settings, so the job starts again with others.")
 
 
-def _keep_numerics(previous: Config, config: Config) -> None:
-    """Copy the precision, the 8-bit optimizer and VAE tiling of a run's last job into `config`, in place.
-
-    These change the results, so what was chosen at the start is part of the run, on whichever hardware it resumes.
-    A setting that the user has changed from its default is left alone.
-    """
-    defaults = Config()
-    if config.precision == defaults.precision:
-        config.precision = previous.precision
-    if "8bit" in previous.memory.optimizer and config.memory.optimizer == defaults.memory.optimizer:
-        config.memory.optimizer = previous.memory.optimizer
-    if "tiled" in previous.memory.vae and config.memory.vae == defaults.memory.vae:
-        config.memory.vae = previous.memory.vae
-
-
-def _run_training_job(run: Run, config: Config, config_dirs: Iterable[str | Path], lock: int) -> None:
-    """Run the job. If it does not finish, record that in result.json and add how to resume to the error's message."""
+@contextlib.contextmanager
+def _recording_end(run: Run, config: Config, config_dirs: Iterable[str | Path]) -> Iterator[None]:
+    """If the job does not finish, record that in result.json and add how to resume to the error's message."""
     try:
-        # The ranks inherit the lock, so the folder stays closed to other jobs while any of them could write to it.
-        run_job("train", config, config_dirs, processes=process_count(config), inherited=[lock])
+        yield
     except UserError as error:
         recorded = _record_end(run, status="failed", error=str(error))
         keep_epoch_size(run, config)  # The job may have counted it.
@@ -153,7 +147,7 @@ def _how_to_resume(run: Run, config: Config, config_dirs: Iterable[str | Path]) 
     step = _last_saved_step(run)
     saved = f"Step {step} is saved" if step else "No step is saved yet"
     stored = stored_config(run)
-    if cluster.under_launcher() or stored is None or storable(config) != config or changes(stored, config):
+    if cluster.under_launcher() or stored is None or storable(config) != config or changes_by_user(run, stored, config):
         # The folder knows neither the launcher nor the secrets in URLs, and a job may stop before storing its settings.
         return f"{saved}. To go on, run the same command with {shell_override('run.dir', run.dir)}"
     return f"{saved}. To go on, run: {_command('resume', run, config_dirs)}"

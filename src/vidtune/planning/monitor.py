@@ -4,6 +4,7 @@ import contextlib
 import functools
 import resource
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,13 @@ from vidtune.denoiser.precision import DTYPE_NAMES
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
-from vidtune.planning.plan import GIB, MemoryPlan, this_machine
+from vidtune.planning.choice import choose_settings, has_open_settings
+from vidtune.planning.margin import describe_tight_fit
+from vidtune.planning.plan import GIB, Machine, MemoryPlan, this_machine
 from vidtune.planning.planner import ENCODING_CAPTIONS, ENCODING_CLIPS, NO_RECOMPUTATION, Planner, Untraceable
+from vidtune.planning.search import SearchResult
+from vidtune.planning.spare import Overrides, room_now
+from vidtune.planning.timing import TimeEstimate, estimate_job
 from vidtune.runs.folder import Run
 from vidtune.runs.recovery import stored_config
 from vidtune.utils import console
@@ -34,10 +40,13 @@ class SampleCost(NamedTuple):
 
 
 class MemoryMonitor:
-    """Warns before training if a job may not fit, and reports its measured peaks beside the planned ones afterwards.
+    """Chooses a job's open settings, warns if it may not fit, and reports its measured peaks beside the planned ones.
 
-    The planner's trace also gives the shape for which to choose an attention kernel, and the FLOPs for MFU. Call
-    `start` before any other method.
+    The planner's traces also give the shape for which to choose an attention kernel, the FLOPs for MFU and the estimate
+    of the job's time. Call `settle` and then `start` before any other method.
+
+    Attributes:
+        estimate: How long the job is expected to take, if this rank has a plan.
     """
 
     def __init__(self, config: Config, dist: DistContext, resumed_lora: Lora | None = None) -> None:
@@ -46,16 +55,50 @@ class MemoryMonitor:
         self._resumed_lora = resumed_lora
         self._plan: MemoryPlan | None = None
         self._reserved_before_training = 0
+        self.estimate: TimeEstimate | None = None
 
-    def start(self) -> None:
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """The machine and the ranks that the job has."""
+        return this_machine(self._config, self._dist)
+
+    def settle(self, resumed: Run | None = None, given: Sequence[str] | None = None) -> Overrides:
+        """Choose the settings that the config leaves to vidtune, and write them into it. Every rank must call this.
+
+        Args:
+            resumed: The run, if the job resumes it.
+            given: The overrides to use in place of a new choice.
+
+        Returns:
+            The choice, which the first rank has made and printed.
+        """
+        config, dist = self._config, self._dist
+        if not has_open_settings(config):
+            return ()
+        room = min(dist.all_gather(room_now(self.machine)))
+        choice = self._choose(room, resumed, given) if dist.rank == 0 else None
+        # Whole sections are sent, because only the first rank has been given what a resumed run keeps.
+        choice = dist.from_first_rank(choice)
+        if choice is None:
+            raise UserError(
+                "strategy=auto found nothing that fits. `vidtune plan` with the same overrides gives the largest clips "
+                "that do. Name a strategy to try it anyway."
+            )
+        for section in ("precision", "strategy", "memory", "speed"):
+            setattr(config, section, getattr(choice.config, section))
+        return choice.overrides
+
+    def start(self, start_step: int = 0) -> None:
         """Limit the GPU's memory to what `hardware.*` describes, then plan on the first rank and print the plan.
 
         Every rank calls this once, before it loads anything. It downloads no weights.
         """
-        self._machine = this_machine(self._config, self._dist)
         self._apply_hardware_limits()
         if self._config.memory.plan and self._dist.rank == 0:
             self._plan = self._try_to_plan()
+        if self._plan and start_step < self._config.train.steps:
+            self.estimate = estimate_job(self._planner, self._config, start_step)
+            console.say(f"Estimated time: {self.estimate}")
 
     def choose_attention(self, dtype: torch.dtype, resumed: Run | None = None, masked: bool = False) -> KernelChoice:
         """Choose the attention kernel for computing in `dtype`. Every rank must call this, and all get the same one.
@@ -82,7 +125,7 @@ class MemoryMonitor:
 
         The peak rate is known only for half precision on the GPU types that `hardware.gpu` accepts.
         """
-        gpu_spec = self._machine.gpu_spec
+        gpu_spec = self.machine.gpu_spec
         if self._plan is None or gpu_spec is None or self._planner.precision(self._config).compute == torch.float32:
             return None
         trace = self._planner.trace(with_overrides(self._config, [*NO_RECOMPUTATION, "train.micro_batch=1"]))
@@ -125,11 +168,34 @@ class MemoryMonitor:
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner.open(self._config, self._machine, self._resumed_lora)
+        return Planner.open(self._config, self.machine, self._resumed_lora)
+
+    def _choose(self, room: float, resumed: Run | None, given: Sequence[str] | None) -> SearchResult | None:
+        config = self._config
+        previous = stored_config(resumed) if resumed else None
+        if given is None:
+            choice = choose_settings(config, lambda: self._planner, room, previous)
+        else:
+            choice = SearchResult(tuple(given), with_overrides(config, given))
+        if choice is None:
+            return None
+
+        if config.strategy.backend == "auto":
+            console.say(f"strategy=auto chose: {' '.join(choice.overrides)}")
+        elif choice.overrides:
+            console.say(f"Chosen for speed: {' '.join(choice.overrides)}")
+        for note in choice.notes:
+            console.say(f"Note: {note}")
+        if previous and previous.speed.compile and config.speed.compile is None:
+            settled = choice.config
+            policies = [(one.memory.checkpointing, one.memory.checkpoint_blocks) for one in (previous, settled)]
+            if not settled.speed.compile or policies[0] != policies[1]:
+                console.warn("this job cannot compile the blocks as the last one did, so its steps round differently.")
+        return choice
 
     def _apply_hardware_limits(self) -> None:
         """Warn if `hardware.*` describes another machine, and make PyTorch keep to the GPU memory that it describes."""
-        hardware, machine, device = self._config.hardware, self._machine, self._dist.device
+        hardware, machine, device = self._config.hardware, self.machine, self._dist.device
         describes_gpus = hardware.gpus or hardware.gpu or hardware.gpu_gib
         has_those_gpus = machine.gpu and hardware.gpus in (None, machine.world_size)
         if describes_gpus and not has_those_gpus:
@@ -159,4 +225,6 @@ class MemoryMonitor:
         console.say(f"Plan: {summary}")
         if not plan.fits:
             console.warn(f"this job may not fit: {plan.shortfall()} Add strategy=auto, or see `vidtune plan`.")
+        elif tight := describe_tight_fit(plan):
+            console.warn(f"this job is a tight fit: {tight}")
         return plan

@@ -10,6 +10,7 @@ from vidtune.config.epochs import length_is_known, length_key, resolve_length
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.runs import recovery
+from vidtune.runs.choices import keep_numerics
 from vidtune.runs.folder import Run, step_of, write_config, write_result
 from vidtune.runs.versions import current_version
 from vidtune.utils import console
@@ -39,6 +40,7 @@ def start_run(config: Config) -> Iterator[Run]:
     run = Run(Path(str(config.run.dir)))
     keep_data_conventions(run, config)
     keep_epoch_size(run, config)
+    keep_numerics(run, config)
     with claim_run(run, config):
         yield run
 

@@ -17,6 +17,7 @@ from vidtune.config.schema import Config
 from vidtune.denoiser.batch import PRIOR_TERM
 from vidtune.errors import UserError
 from vidtune.evaluation.validator import ValidationResult
+from vidtune.planning.timing import TimeEstimate
 from vidtune.runs.folder import Run, best_step, held_out_losses, update_result
 from vidtune.runs.records import HeldOutRecord, held_out_records
 from vidtune.runs.recovery import stored_metrics
@@ -24,6 +25,7 @@ from vidtune.training.callbacks import StepMetrics, StepOutput
 from vidtune.training.closing_line import closing_line
 from vidtune.training.guards import DivergenceGuard
 from vidtune.training.loggers import RunLogger
+from vidtune.training.pace import Pace
 from vidtune.utils import console
 from vidtune.utils.files import write_text
 
@@ -38,7 +40,9 @@ class MetricsLogger:
     writes anything, and on the others the history stays empty.
     """
 
-    def __init__(self, config: Config, run: Run, logger: RunLogger, is_first_rank: bool) -> None:
+    def __init__(
+        self, config: Config, run: Run, logger: RunLogger, is_first_rank: bool, estimate: TimeEstimate | None = None
+    ) -> None:
         self._config = config
         self._run = run
         self._logger = logger
@@ -53,6 +57,7 @@ class MetricsLogger:
         self._progress: console.Progress | None = None
         self._pending: _PendingMetrics | None = None
         self._step_began = 0.0
+        self._pace = Pace(config.train.steps, estimate)
 
     @contextlib.contextmanager
     def open(self, step: int, validation_due: bool = False, keep_validation: bool = True) -> Iterator[None]:
@@ -170,6 +175,8 @@ class MetricsLogger:
         if warning := self._remember(line):
             console.warn(warning)
         if "loss" in line:
+            if correction := self._pace.add(line):
+                console.say(correction)
             self._progress.advance(self._status(line))
 
     def _status(self, line: Line) -> str:
@@ -178,7 +185,7 @@ class MetricsLogger:
         if "epoch" in line:
             total = self._config.train.epochs
             parts.append(f"epoch {line['epoch']}/{math.ceil(total)}" if total else f"epoch {line['epoch']}")
-        return ", ".join(parts)
+        return ", ".join([*parts, f"lr {line['lr']:.2g}", str(self._pace)])
 
     def _remember(self, line: Line) -> str | None:
         """Add a line to the history, and return a warning if the loss has begun to diverge with it."""

@@ -15,7 +15,7 @@ from typing import Self
 
 from rich import progress
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 _console = Console(markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
 _LOG_EVERY_SECONDS = 15
@@ -80,10 +80,11 @@ class Progress:
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self._bar = progress.Progress(
             progress.TextColumn(title, markup=False),
-            progress.BarColumn(),
+            progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
-            progress.TextColumn("{task.fields[note]}", markup=False),
+            # On a narrow terminal the note wraps, so that none of its figures is cut off.
+            progress.TextColumn("{task.fields[note]}", markup=False, table_column=Column()),
             console=_console,
             # A step can take minutes, and the default window of 30 s would then never give an estimate.
             speed_estimate_period=1800,
