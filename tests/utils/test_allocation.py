@@ -82,3 +82,17 @@ def test_cores_are_limited_by_affinity_and_by_a_quota(cgroups, monkeypatch, own,
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(20, 32)), raising=False)
     assert allocation.core_count() == cores
+
+
+def test_available_memory_is_what_the_cgroup_has_left_with_its_cached_files(tmp_path, monkeypatch):
+    files = {
+        "own": "0::/\n",
+        "memory.max": "1000",
+        "memory.current": "900",
+        "memory.stat": "anon 650\ninactive_file 250",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(allocation, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(allocation, "_CGROUP_MOUNT", tmp_path)
+    assert allocation.available_memory() == 350
