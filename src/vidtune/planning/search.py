@@ -5,6 +5,7 @@ candidates are ranked by the estimate in `timing`.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from vidtune.config.schema import Config
 from vidtune.errors import UserError
 from vidtune.planning.plan import COUNTED, TRACED, MemoryPlan, PhaseBuilder
-from vidtune.planning.planner import Planner
+from vidtune.planning.planner import ENCODING_CAPTIONS, Planner
 from vidtune.planning.spare import (
     Overrides,
     compile_if_it_pays,
@@ -30,13 +31,14 @@ _BLOCK_SWAP = "memory.stream_frozen=true"
 _OFFLOAD_IDLE_EXPERT = "memory.offload_idle_expert=true"
 _PAGED_OPTIMIZER = "memory.optimizer=paged"
 _STREAM_TEXT_ENCODER = "memory.text_encoder=stream"
+_TEXT_ENCODER_ON_HOST = "memory.text_encoder=host"
 _TILE_VAE = "memory.vae=tiled"
 
 # These are chosen only with a margin to spare, since the next policy costs little more time.
 _POLICIES_FOR_SPARE_MEMORY = ("memory.checkpointing=none", "memory.checkpointing=matmuls")
 
 # These are ordered from the fastest to the one that needs the least GPU memory.
-_TEXT_ENCODER_OPTIONS: tuple[Overrides, ...] = ((), (_STREAM_TEXT_ENCODER,), ("memory.text_encoder=host",))
+_TEXT_ENCODER_OPTIONS: tuple[Overrides, ...] = ((), (_STREAM_TEXT_ENCODER,), (_TEXT_ENCODER_ON_HOST,))
 _VAE_OPTIONS: tuple[Overrides, ...] = ((), (_TILE_VAE,), ("memory.vae=host",))
 
 # Each is tried only if nothing fits with any of those before it.
@@ -118,9 +120,9 @@ class StrategySearch:
         """Yield the settings that need the least memory on the device: the exact ones, and then each lossy option's.
 
         They need not fit, but their weights, gradients and optimizer state do. The first of each list is the leanest,
-        and the others need less host memory.
+        and the second needs less host memory.
         """
-        activations = self._activation_options()[-1]
+        activations = self._activation_options[-1]
         for lossy in _LOSSY_OPTIONS:
             needs = {}
             for context, state in itertools.product(self._context_options(), self._state_options()):
@@ -131,9 +133,9 @@ class StrategySearch:
             if not needs:
                 continue
             state = min(needs, key=needs.__getitem__)
-            leanest = (*state, *activations, *self._lean_encoders())
+            leanest = self._with_lean_encoders((*state, *activations))
             results = []
-            for left_out in ((), (_OFFLOAD_ACTIVATIONS,), (_OFFLOAD_ACTIVATIONS, _STREAM_TEXT_ENCODER)):
+            for left_out in ((), (_OFFLOAD_ACTIVATIONS,)):
                 overrides = tuple(override for override in leanest if override not in left_out)
                 if config := self._config_with(overrides):
                     results.append(self._minimal(SearchResult(overrides, config)))
@@ -151,9 +153,10 @@ class StrategySearch:
         traced = self._leanest_traceable(context) if states else None
         if traced is None:
             return
+        states = [state for state in states if self._leanest_fits_device(state, traced)]
 
         seconds = {}
-        for state, activations in itertools.product(states, self._activation_options()):
+        for state, activations in itertools.product(states, self._activation_options):
             config = self._config_with((*state, *activations))
             if config and self._least_needed(config, traced) <= self._device_bytes:
                 seconds[*state, *activations] = step_seconds(self._planner, config, traced)
@@ -161,19 +164,30 @@ class StrategySearch:
             if self._step_fits(overrides):
                 yield overrides
 
+    def _leanest_fits_device(self, state: Overrides, traced: Config) -> bool:
+        """Say whether a step with `state` and the leanest activations fits on the device.
+
+        The host's limit plays no part, since the leanest setting for a GPU needs the most host memory.
+        """
+        config = self._config_with((*state, *self._activation_options[-1], *self._lean_encoders()))
+        # The bound comes first, because another precision needs a trace of its own.
+        if config is None or self._least_needed(config, traced) > self._device_bytes:
+            return False
+        try:
+            return training_peak(self._planner, config) <= self._device_bytes
+        except UserError:
+            return False
+
     def _leanest_traceable(self, context: Overrides) -> Config | None:
         """Return the config with the leanest activations and no lossy option, or None if it cannot be traced."""
-        config = self._config_with(("strategy=ddp", *context, *self._activation_options()[-1]))
+        config = self._config_with(("strategy=ddp", *context, *self._activation_options[-1]))
         try:
             return config if config and self._planner.trace(config) else None
         except UserError:
             return None
 
     def _least_needed(self, config: Config, traced: Config) -> float:
-        """Return a lower bound on the device memory of a step with `config`, from the leanest config's trace.
-
-        The host's limit plays no part, since the leanest setting for a GPU needs the most host memory.
-        """
+        """Return a lower bound on the device memory of a step with `config`, from the leanest config's trace."""
         layout, sizes, trace = self._planner.layout(config), self._planner.sizes(traced), self._planner.trace(traced)
         # A lossy precision saves no activations, except for the casts of the trainable weights that are in use.
         casts = sizes.block.trainable + sizes.root.trainable
@@ -205,8 +219,9 @@ class StrategySearch:
             options += [(*option, _OFFLOAD_IDLE_EXPERT) for option in options if "strategy=ddp" in option]
         return options
 
+    @functools.cached_property
     def _activation_options(self) -> list[Overrides]:
-        """Return the ways to reduce activation memory. The last needs the least."""
+        """The ways to reduce activation memory. The last needs the least."""
         extras: list[Overrides] = [(), (_CHUNKING,)]
         if self._machine.gpu:
             extras += [(_OFFLOAD_ACTIVATIONS,), (_OFFLOAD_ACTIVATIONS, _CHUNKING)]
@@ -249,6 +264,17 @@ class StrategySearch:
         return tuple(override for override in (_STREAM_TEXT_ENCODER, _TILE_VAE) if self._may_place(override))
 
     # Completing a candidate
+
+    def _with_lean_encoders(self, overrides: Overrides) -> Overrides:
+        """Add VAE tiling, and the leanest placement of the text encoder for which the host and the GPU have room."""
+        usual = (*overrides, *self._lean_encoders())
+        tiled = tuple(override for override in usual if override != _STREAM_TEXT_ENCODER)
+        for candidate in (usual, tiled, (*tiled, _TEXT_ENCODER_ON_HOST)):
+            if config := self._config_with(candidate):
+                items = [item for item in self._planner.encoding(config) if item.phase == ENCODING_CAPTIONS]
+                if MemoryPlan(self._machine, items).fits:
+                    return candidate
+        return usual
 
     def _place_encoders(self, overrides: Overrides) -> SearchResult | None:
         """Add the fastest placement of the text encoder and the VAE under which every phase fits, if there is one."""
