@@ -114,11 +114,22 @@ def test_more_room_means_less_recomputation_and_a_long_run_compiles(monkeypatch)
     assert choose(peaks[NONE] - 1, previous=with_overrides(config, [NONE])) == (MATMULS,)
 
 
+@pytest.mark.exhaustive
+def test_strategy_auto_keeps_the_last_jobs_settings_while_they_fit(jobs):
+    config = jobs.config("wan_t2v", *PLANNED, "strategy=auto")
+    planner = Planner.open(config, machine_for(config))
+    earlier = ("strategy=ddp", MATMULS, spare.COMPILE)
+    assert choose_settings(config, lambda: planner, GIB, with_overrides(config, earlier)).overrides == earlier
+    # The search never chooses ZeRO, so it starts anew, and a run that has not been compiled stays so.
+    extended, sharded = with_overrides(config, ["train.steps=99999999"]), with_overrides(config, ["strategy=zero2"])
+    assert choose_settings(extended, lambda: planner, 9 * GIB, sharded).overrides == ("strategy=ddp", NONE)
+
+
 @pytest.mark.slow
 def test_a_job_prints_and_records_its_choice_and_resuming_reopens_it(jobs, capsys):
     run = jobs.train("wan_t2v", *PLANNED, "train.steps=7")
     said = capsys.readouterr().out
-    assert said.index(f"Chosen for speed: {NONE}") < said.index("Estimated time: ") < said.index("Model:")
+    assert said.index(f"vidtune chose: {NONE}") < said.index("Estimated time: ") < said.index("Model:")
     assert "Time left: about" in said and "(the estimate was" in said
     assert all(text in said.partition("Training 7/7")[2] for text in ("lr ", " s/step", " tokens/s", " GiB"))
     assert run.result["chosen"] == [NONE] and run.config.memory.checkpointing == "none"
@@ -131,11 +142,10 @@ def test_a_job_prints_and_records_its_choice_and_resuming_reopens_it(jobs, capsy
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("strategy", ["ddp", "auto"])
-def test_a_compiled_run_resumes_bit_identically_when_compiling_would_no_longer_be_chosen(jobs, monkeypatch, strategy):
+def test_a_compiled_run_resumes_bit_identically_when_compiling_would_no_longer_be_chosen(jobs, monkeypatch):
     def train(name, stop=None):
         torch.compiler.reset()  # A resumed job is a new process.
-        settings = (*PLANNED, f"strategy={strategy}", "train.steps=6", "train.batch_size=1", "run.rehearse=true")
+        settings = (*PLANNED, "train.steps=6", "train.batch_size=1", "run.rehearse=true")
         return jobs.witnessed(jobs.config("wan_t2v", *settings, "ema.decay=0.5", f"run.dir={jobs.folder / name}"), stop)
 
     with monkeypatch.context() as patch:

@@ -118,7 +118,7 @@ def _print_choice(planner: Planner, config: Config, choice: SearchResult, is_sho
     if config.strategy.backend == "auto":
         _print_overrides("strategy=auto chose", choice)
     elif choice.overrides:
-        _print_overrides("For speed, training would choose", choice)
+        _print_overrides("Training would choose", choice)
         if not is_shown and choice.config.memory != config.memory:
             peak = training_peak(planner, choice.config)
             console.say(f"That spends spare memory, and a step then takes {peak / GIB:.1f} GiB on each GPU.")

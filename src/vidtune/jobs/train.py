@@ -364,8 +364,9 @@ class TrainingJob:
         self.dist = dataclasses.replace(self.dist, cp_size=config.strategy.context_parallel)
         if self.chosen:
             # The ranks must agree, and only the first knows the lossy settings that a resumed run keeps.
-            options = with_less_memory(asked, self.chosen, self.monitor.machine), without_compiling(self.chosen)
-            fallback.leaner, fallback.uncompiled = self.dist.from_first_rank(options)
+            leaner = with_less_memory(asked, self.chosen, self.monitor.machine) if self.dist.rank == 0 else None
+            fallback.leaner = self.dist.from_first_rank(leaner)
+            fallback.uncompiled = without_compiling(self.chosen)
 
     @functools.cached_property
     def _rehearsal_bucket(self) -> Bucket | None:

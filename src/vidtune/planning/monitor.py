@@ -183,7 +183,7 @@ class MemoryMonitor:
         if config.strategy.backend == "auto":
             console.say(f"strategy=auto chose: {' '.join(choice.overrides)}")
         elif choice.overrides:
-            console.say(f"Chosen for speed: {' '.join(choice.overrides)}")
+            console.say(f"vidtune chose: {' '.join(choice.overrides)}")
         for note in choice.notes:
             console.say(f"Note: {note}")
         if previous and previous.speed.compile and config.speed.compile is None:

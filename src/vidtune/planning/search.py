@@ -289,8 +289,10 @@ class StrategySearch:
 
     def _use_spare_memory(self, result: SearchResult) -> SearchResult:
         """Speed up settings that fit: checkpoint fewer blocks, and compile the blocks if that pays."""
-        overrides = (*result.overrides, *fewer_blocks(self._planner, result.config, self._room))
-        result = SearchResult(overrides, self._config_with(overrides) or result.config)
+        overrides = result.overrides
+        if "memory.checkpointing" not in self._fixed_keys:
+            overrides += fewer_blocks(self._planner, result.config, self._room)
+            result = SearchResult(overrides, self._config_with(overrides) or result.config)
         if self._may_compile:
             overrides += compile_if_it_pays(self._planner, result.config)
         return SearchResult(overrides, self._config_with(overrides) or result.config)

@@ -89,7 +89,10 @@ def fewer_blocks(planner: Planner, config: Config, room: float) -> Overrides:
     if lowest >= room:
         return ()
     # Interpolate between the peaks with every block checkpointed and with none.
-    highest = training_peak(planner, with_overrides(config, ["memory.checkpointing=none"]))
+    try:
+        highest = training_peak(planner, with_overrides(config, ["memory.checkpointing=none"]))
+    except UserError:
+        return ()
     spared = min(blocks - 1, int(blocks * (room - lowest) / max(1, highest - lowest)))
     if not spared:
         return ()
