@@ -63,7 +63,7 @@ class Fallback:
             yield
             return
         # A client of its own is not held up by the main thread's calls to the store.
-        self._store = world.get_group_store().clone()
+        self._store = world.get_group_store().clone()  # type: ignore[attr-defined]
         done = threading.Event()
         listener = threading.Thread(target=self._listen, args=(self._store, done), daemon=True)
         listener.start()
