@@ -11,7 +11,6 @@ The job folder is temporary, and is not the run folder. It holds these files:
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -31,6 +30,7 @@ from vidtune.utils import console
 from vidtune.utils.console import activity
 from vidtune.utils.files import read_json, write_text
 from vidtune.utils.import_warnings import quiet_import_warnings
+from vidtune.utils.imports import deferred_import, without_garbage_collection
 from vidtune.utils.signals import RESUMABLE, Interrupted, stop_signals
 from vidtune.utils.streams import protect_standard_streams
 
@@ -85,10 +85,12 @@ def _run_job(job_folder: Path) -> None:
     quiet_import_warnings()
 
     sys.path += request["import_dirs"]
-    job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
-    # Jobs collect garbage to free their models. Freezing spares each collection a walk through the imported libraries.
-    gc.freeze()
-    answer = job.run(read_yaml(job_folder / "config.yaml"), **request["arguments"])
+    # diffusers imports these two if they are installed, which takes seconds. It needs the first only for one option of
+    # its schedulers, which a job imports as it goes, and the second only for its own quantized models.
+    with deferred_import("scipy.stats"):
+        with without_garbage_collection(), deferred_import("bitsandbytes"):
+            job = importlib.import_module(f"vidtune.jobs.{request['verb']}")
+        answer = job.run(read_yaml(job_folder / "config.yaml"), **request["arguments"])
 
     # The work is done, so a signal that arrives now must not turn it into an interruption.
     _ignore_stop_signals()
