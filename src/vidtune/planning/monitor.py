@@ -168,7 +168,9 @@ class MemoryMonitor:
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner.open(self._config, self.machine, self._resumed_lora)
+        planner = Planner.open(self._config, self.machine, self._resumed_lora)
+        planner.keep_traces(self._config)
+        return planner
 
     def _choose(self, room: float, resumed: Run | None, given: Sequence[str] | None) -> SearchResult | None:
         config = self._config

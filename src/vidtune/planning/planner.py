@@ -41,6 +41,7 @@ from vidtune.planning.export_sizes import ExportSizes, fp32_bytes, measure_expor
 from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
 from vidtune.planning.shortening import block_repeats, branch_repeats, without_repeated_blocks
 from vidtune.planning.sizes import measure_sizes
+from vidtune.planning.stored_traces import StoredTraces, Traced
 from vidtune.planning.tracing import StepTrace, trace_inference, trace_step
 from vidtune.types import Bucket
 from vidtune.utils.malloc import MMAP_THRESHOLD
@@ -108,6 +109,7 @@ class Planner:
         # Whether repeated blocks are removed before tracing.
         self._shortens = True
         self._cache: dict[str, Any] = {}
+        self._stored = StoredTraces()
 
     @classmethod
     def open(cls, config: Config, machine: Machine, resumed_lora: Lora | None = None) -> "Planner":
@@ -128,6 +130,10 @@ class Planner:
         loss = build_loss(config.loss, adapter)
         planner._shortens = not (adds_layers(adapter) or (loss is not None and loss.blocks))
         return planner
+
+    def keep_traces(self, config: Config) -> None:
+        """From now on, read traces from `data.cache_dir` and write them there. `config` is the one given to `open`."""
+        self._stored = StoredTraces.open(config, self.adapter, self._selection, self.machine.gpu)
 
     def plan(self, config: Config) -> MemoryPlan:
         """Return the plan for the whole job."""
@@ -427,7 +433,7 @@ class Planner:
     def _add_vae_activations(self, phase: PhaseBuilder, config: Config, bucket: Bucket, decoding: bool) -> None:
         tiled = config.memory.vae == "tiled"
         key = ("vae", bucket, tiled, decoding)
-        size = self._cached(key, lambda: self._frozen.vae_activations(bucket, tiled, decoding))
+        size = self._traced(key, lambda: self._frozen.vae_activations(bucket, tiled, decoding))
         if config.memory.vae == "host":
             phase.on_host("VAE activations", size, TRACED)
         else:
@@ -558,7 +564,7 @@ class Planner:
             config.strategy.context_parallel,
             backend_class(config).gathers_each_layer(config),
         )
-        return self._cached(key, run)
+        return self._traced(key, run)
 
     def _inference_peak(self, config: Config) -> int:
         def run() -> int:
@@ -572,7 +578,7 @@ class Planner:
             config.speed.attention == "math",
             config.strategy.context_parallel,
         )
-        return self._cached(key, run)
+        return self._traced(key, run)
 
     def can_place(self, override: str) -> bool:
         """Say whether this model's encoders support an override such as `memory.vae=tiled`."""
@@ -604,6 +610,10 @@ class Planner:
         precision = self.precision(config)
         meta = without_repeated_blocks(self.adapter, self._empty, self._selection, precision, repeats, config.loss)
         return meta, repeats
+
+    def _traced(self, key: tuple[object, ...], trace: Callable[[], Traced]) -> Traced:
+        """Like `_cached`, for a result that is slow enough to keep on disk too."""
+        return self._cached(key, lambda: self._stored.get_or_trace(key, trace))
 
     def _cached(self, key: tuple[object, ...], compute: Callable[[], Result]) -> Result:
         """Return `compute()`, computed only once for each key. An unexpected error in it becomes `Untraceable`."""
