@@ -3,10 +3,12 @@
     pip install --no-deps --target peer diffsynth einops
     python benchmarks/speed.py --peer peer
 
-Contenders take turns, each in a fresh process. On CUDA the models are full-size, with random weights.
+`default` is vidtune with no speed or memory flags. Contenders take turns, each in a fresh process. On CUDA the models
+are full-size, with random weights.
 """
 
 import argparse
+import gzip
 import json
 import os
 import shutil
@@ -44,6 +46,8 @@ _ON_CPU["wan"] += ",peer"
 CPU_ROWS = [f"{family}:{select}:{names}" for family, names in _ON_CPU.items() for select in ("lora", "full")]
 # The first steps allocate, tune and compile.
 WARM_UP = 2
+# The operators that multiply matrices. None of them calls another.
+MATMULS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::convolution", "aten::convolution_backward")
 
 
 def main() -> None:
@@ -53,6 +57,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1 if CUDA else 2)
     parser.add_argument("--steps", type=int, default=3 if CUDA else 4, help="timed in each round")
     parser.add_argument("--set", action="append", default=[], help="an override for vidtune's contenders")
+    parser.add_argument("--profile", action="store_true", help="show how much of a step is attention and matmuls")
     parser.add_argument("--folder", type=Path, help="keeps caches from one call to the next")
     options = parser.parse_args()
     device = torch.cuda.get_device_name() if CUDA else f"CPU, {torch.get_num_threads()} threads"
@@ -96,16 +101,22 @@ class Race:
         run = vidtune.Run(self.folder / "run")
         shutil.rmtree(run.dir, ignore_errors=True)
         # One step more than is timed, since the last one saves.
-        quiet = (f"run.dir={run.dir}", "run.export=false", "run.rehearse=false", "memory.plan=false")
-        overrides = (*self.overrides, f"train.steps={WARM_UP + self.options.steps + 1}", *quiet, *OURS[name])
+        steps = WARM_UP + self.options.steps + 1
+        overrides = [*self.overrides, f"train.steps={steps}", f"run.dir={run.dir}", "run.export=false", *OURS[name]]
+        if self.options.profile:
+            overrides.append(f"speed.profile_step={steps}")
         python("-m", "vidtune", *{text.partition("=")[0]: text for text in (*overrides, *self.options.set)}.values())
         lines, result = [line for line in run.metrics if "loss" in line][:-1], run.result
         waits = [line.get("data_wait", 0) / line["seconds"] for line in lines[WARM_UP:]]
+        note = f"{result.get('attention')}; data wait {statistics.median(waits):.2%}"
+        if self.options.profile:
+            attention, matmuls = time_shares(run.dir / "profile.json.gz")
+            note += f"; {attention:.0%} of the step in attention, {matmuls:.0%} in matmuls"
         return {
             "seconds": [line["seconds"] for line in lines],
             "gib": result["gpu_peak_gib" if CUDA else "host_peak_gib"],
             "trainable": result["trainable_parameters"],
-            "note": f"{result.get('attention')}; data wait {statistics.median(waits):.2%}",
+            "note": note,
         }
 
     def peer(self) -> dict:
@@ -155,6 +166,25 @@ class Race:
             f"{planner.precision(self.config)}; the stock loop's attention: {default_kernel(planner, self.config)}"
         )
         console.table(("", "s/step", "tokens/s", "peak GiB", "× stock (range)", "MFU", ""), rows)
+
+
+def time_shares(profile: Path) -> tuple[float, float]:
+    """Returns the shares of a profiled step that pass in attention kernels, and in matmuls and convolutions."""
+    events = json.loads(gzip.decompress(profile.read_bytes()))["traceEvents"]
+    operators = [event for event in events if event.get("cat") == "cpu_op"]
+    # On a GPU the time passes in kernels, each of which has the id of the operator that launched it.
+    work = [event for event in events if event.get("cat") == "kernel"] if CUDA else operators
+    names = {event["args"]["External id"]: event["name"] for event in operators}
+    attention = matmuls = 0.0
+    for event in work:
+        name = names.get(event["args"].get("External id"), "")
+        # On a CPU, the operator whose name has no leading underscore only calls the kernel's own.
+        if ("attention" in name or "flash" in name) if CUDA else name.startswith("aten::_scaled_dot_product"):
+            attention += event["dur"]
+        elif name in MATMULS or (CUDA and "conv" in name):
+            matmuls += event["dur"]
+    step = max(event["ts"] + event["dur"] for event in work) - min(event["ts"] for event in work)
+    return attention / step, matmuls / step
 
 
 def default_kernel(planner: Planner, config) -> str:

@@ -1,6 +1,7 @@
 """Times a whole Wan LoRA job, from video files and a cold cache to the exported weights, against a stock script.
 
-vidtune runs with its defaults, so its time includes the plan, the rehearsal, a checkpoint and the export's check.
+vidtune has no speed or memory flags, so its time includes the plan, the rehearsal, a checkpoint and the export's check.
+Validation is off, since the stock script has none.
 """
 
 import argparse
@@ -17,18 +18,21 @@ import torch
 from safetensors.torch import save_file
 from speed import CUDA, WORKLOADS
 from speed_stock import prepared, timed
-from workloads import python, write_clip
+from workloads import Workload, python, write_clip
 
 import vidtune
 from vidtune.models.factory import open_adapter
 from vidtune.types import Clip
 
+# On a CPU, the model is half as deep as in speed.py and the clips are shorter, so that the steps take minutes in all.
+WORKLOAD = WORKLOADS["wan"] if CUDA else Workload("wan", (13, 288, 480), 256, 2)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20 if CUDA else 60)
+    parser.add_argument("--steps", type=int, default=20 if CUDA else 200)
     parser.add_argument("--clips", type=int, default=4)
-    options, workload = parser.parse_args(), WORKLOADS["wan"]
+    options, workload = parser.parse_args(), WORKLOAD
     with tempfile.TemporaryDirectory() as name:
         folder, (frames, height, width) = Path(name), workload.bucket
         for number in range(options.clips):
