@@ -176,7 +176,8 @@ def test_a_model_that_cannot_be_traced_still_trains(jobs, monkeypatch, capsys):
     monkeypatch.setattr(Wan, "denoiser_inputs", lambda self, x, t, *rest: t.numpy().all() and inputs(self, x, t, *rest))
     with pytest.raises(UserError, match="cannot be traced"):
         plan_job.run(jobs.config("wan_t2v"))
-    assert jobs.train("wan_t2v", "memory.plan=true", "run.export=false").result["status"] == "completed"
+    own_cache = f"data.cache_dir={jobs.folder / 'cache'}"  # Another test's job may have stored its traces.
+    assert jobs.train("wan_t2v", "memory.plan=true", "run.export=false", own_cache).result["status"] == "completed"
     assert "trains without a plan" in capsys.readouterr().out
 
 
