@@ -10,7 +10,6 @@ import diffusers
 import peft
 import torch
 
-import vidtune
 from vidtune.config.schema import Config
 from vidtune.data.cache import Cache, Memo, stable_hash
 from vidtune.denoiser.selection import Selection
@@ -66,10 +65,10 @@ def _from_json(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     segments = [SegmentPeak(*segment) for segment in stored["segments"]]
-    return StepTrace(**stored | {"segments": segments, "attention_shape": tuple(stored["attention_shape"])})
+    return dataclasses.replace(StepTrace(**stored), segments=segments, attention_shape=tuple(stored["attention_shape"]))
 
 
 def _source_files() -> list[tuple[str, int, int]]:
     """Identify vidtune's own code, which in an editable install changes while its version stays the same."""
-    files = ((path, path.stat()) for path in sorted(Path(vidtune.__file__).parent.rglob("*.py")))
+    files = ((path, path.stat()) for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in files]
