@@ -170,3 +170,22 @@ def test_offloading_the_idle_expert_gives_the_same_weights(jobs, setting):
     common += ("speed.attention=math", "run.rehearse=true", setting, jobs.held_out())
     resident, offloaded = (jobs.train(*common, f"memory.offload_idle_expert={on}") for on in ("false", "true"))
     torch.testing.assert_close(trained_weights(offloaded), trained_weights(resident))
+
+
+def test_a_step_with_token_routing_never_waits_for_the_device(jobs):
+    job = ready_job(jobs.config("wan_t2v", "select=lora", "precision=bf16", "speed.token_routing=0.5"))
+    trainer = job.build_trainer(job.load_denoiser())
+    batches = next(iter(dataloader(job.dataset)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step = trainer.train_step(batches, lr_scale=1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert batches[0].kept_tokens is not None and step.metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("setting", ["precision=bf16", "precision=fp16", "strategy=fsdp_offload"])
+def test_the_shortcuts_are_tried_with_finite_gradients(jobs, capsys, setting):
+    jobs.train("wan_t2v", "experiment=fast_lora", "data.size=[64,64]", setting)
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.strip().startswith("routing")]
+    assert len(rows) == 2 and not any("nan" in row for row in rows)
