@@ -54,7 +54,7 @@ def test_the_index_of_a_csv_file_grows_with_its_rows(tmp_path):
         (tmp_path / "results_train.csv").write_text("".join(["videoid,name,page_dir\n", *lines]))
         data = measure("webvid", tmp_path)
         assert not data.encodes_while_training
-        sizes.append(data.index + data.rows)
+        sizes.append(data.index_file + data.rows)
     assert sizes[1] == pytest.approx(3 * sizes[0], rel=0.01)
     assert sizes[0] > 8 * 20_000
 

@@ -36,7 +36,7 @@ class DataMemory(NamedTuple):
         pre_encoded: Whether all of them are pre-encoded shards.
         encodes_while_training: Whether the encoders stay loaded beside the denoiser.
         shuffle_buffer: The samples of tar shards that wait to be shuffled.
-        index: The memory-mapped index of WebVid's CSV files, which the ranks of a node share.
+        index_file: The memory-mapped index of WebVid's CSV files, which the ranks of a node share.
         rows: What each rank keeps beside that for the whole job.
         listing: What is needed on top of both while the rows are matched with the videos on disk.
     """
@@ -45,7 +45,7 @@ class DataMemory(NamedTuple):
     pre_encoded: bool
     encodes_while_training: bool
     shuffle_buffer: int
-    index: int
+    index_file: int
     rows: int
     listing: int
 
@@ -80,7 +80,7 @@ def measure_data(data: DataConfig, batch_size: int, data_parallel_size: int) -> 
         pre_encoded=pre_encoded,
         encodes_while_training=not pre_encoded if streams else not data.cache,
         shuffle_buffer=int(shuffle_buffer),
-        index=index,
+        index_file=index,
         rows=_KEPT_BYTES_PER_ROW * rows + min(_ARROW_BYTES, index),
         listing=_LISTING_BYTES_PER_ROW * rows,
     )

@@ -369,7 +369,7 @@ class Planner:
     def _phase(self, name: str, config: Config) -> PhaseBuilder:
         """Start a phase with what the job holds from its start to its end."""
         phase = PhaseBuilder(name, self.machine, config)
-        phase.on_host("the dataset's index", self._data(config).index, MODELLED, once=True)
+        phase.on_host("the dataset's index", self._data(config).index_file, MODELLED, once=True)
         phase.on_host("the dataset's rows", self._data(config).rows, MODELLED)
         return phase
 
