@@ -46,7 +46,6 @@ _ON_CPU["wan"] += ",peer"
 CPU_ROWS = [f"{family}:{select}:{names}" for family, names in _ON_CPU.items() for select in ("lora", "full")]
 # The first steps allocate, tune and compile.
 WARM_UP = 2
-# The operators that multiply matrices. None of them calls another.
 MATMULS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::convolution", "aten::convolution_backward")
 
 
@@ -175,16 +174,25 @@ def time_shares(profile: Path) -> tuple[float, float]:
     # On a GPU the time passes in kernels, each of which has the id of the operator that launched it.
     work = [event for event in events if event.get("cat") == "kernel"] if CUDA else operators
     names = {event["args"]["External id"]: event["name"] for event in operators}
-    attention = matmuls = 0.0
+    attention, matmuls = [], []
     for event in work:
         name = names.get(event["args"].get("External id"), "")
         # On a CPU, the operator whose name has no leading underscore only calls the kernel's own.
         if ("attention" in name or "flash" in name) if CUDA else name.startswith("aten::_scaled_dot_product"):
-            attention += event["dur"]
+            attention.append(event)
         elif name in MATMULS or (CUDA and "conv" in name):
-            matmuls += event["dur"]
+            matmuls.append(event)
     step = max(event["ts"] + event["dur"] for event in work) - min(event["ts"] for event in work)
-    return attention / step, matmuls / step
+    return covered_time(attention) / step, covered_time(matmuls) / step
+
+
+def covered_time(events: list[dict]) -> float:
+    """Counts each moment once. Under selective checkpointing, an operator is recorded a second time inside itself."""
+    total = end = 0.0
+    for start, stop in sorted((event["ts"], event["ts"] + event["dur"]) for event in events):
+        total += max(0, stop - max(start, end))
+        end = max(end, stop)
+    return total
 
 
 def default_kernel(planner: Planner, config) -> str:
