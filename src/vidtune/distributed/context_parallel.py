@@ -118,7 +118,7 @@ class ContextParallel:
         over_ranks, flag = self.wrap_attention(kernel), _Flag()
         for name, module in block.named_modules(prefix=block_name):
             if hasattr(module, "processor") and re.search(self.plan.attention, name):
-                module.attends_over_ranks = flag  # type: ignore[assignment]
+                module.attends_over_ranks = flag
                 replace_forward(module, _with_flag_set(type(module).forward))
 
         def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
