@@ -11,8 +11,6 @@ from torch import nn
 
 from vidtune.utils.prefetch import prefetch
 
-# Takes a tensor's name and the value that has just been read, and returns the tensor to put in the model.
-Place = Callable[[str, torch.Tensor], torch.Tensor]
 CPU = torch.device("cpu")
 
 
