@@ -48,10 +48,11 @@ VERBS = {
         ),
     ),
     "plan": VerbHelp(
-        "Estimate a job's GPU memory, host memory and disk space",
-        "Estimate the GPU memory, host memory and disk space that a training job needs, on this machine or on one that "
-        "you describe. It needs no GPU, weights or data. If the job does not fit, it prints overrides that would make "
-        "it fit, and exits with status 1. With strategy=auto, it finds the fastest settings that fit.",
+        "Estimate a job's memory, disk space and time",
+        "Estimate the GPU memory, host memory, disk space and time that a training job needs, on this machine or on "
+        "one that you describe. It needs no GPU, weights or data. If the job does not fit, it prints overrides that "
+        "would make it fit, or the largest clips that do, and exits with status 1. With strategy=auto, it finds the "
+        "fastest settings that fit.",
         (
             "vidtune plan model=wan1_3b select=lora hardware.gpu=rtx4090",
             "vidtune plan model=wan14b_i2v strategy=auto hardware.gpus=8 hardware.gpu_gib=80",

@@ -813,8 +813,8 @@ class MemoryConfig:
         "auto",
         "Gradient checkpointing, which recomputes activations in the backward pass. `all` recomputes whole blocks and "
         "uses the least memory. `attention` keeps the output of self-attention. `matmuls` also keeps the outputs of "
-        "linear layers and convolutions. `none` turns it off and is the fastest. `auto` means `attention`, unless "
-        "`strategy=auto` chooses another value.",
+        "linear layers and convolutions. `none` turns it off and is the fastest. `auto` means `attention`, or less "
+        "recomputation if memory is spare.",
         example="all",
         choices=("auto", "all", "attention", "matmuls", "none"),
     )
@@ -834,7 +834,7 @@ class MemoryConfig:
     stream_frozen: bool = setting(
         False,
         "Block swap: the blocks' frozen weights stay in pinned host memory, and only two blocks are on the GPU at a "
-        "time. It suits LoRA training, and cannot be combined with ZeRO, FSDP or quantized weights.",
+        "time. It suits LoRA training, works with quantized weights, and cannot be combined with ZeRO or FSDP.",
         example="true",
     )
     offload_idle_expert: bool = setting(
@@ -883,8 +883,8 @@ class MemoryConfig:
     )
     plan: bool = setting(
         True,
-        "Whether training first estimates its memory, and warns if the job does not fit. Without that plan, MFU "
-        "(`utilisation`) is not logged.",
+        "Whether training first estimates its memory and time, and warns if the job does not fit. Without that plan, "
+        "it neither spends spare memory nor chooses to compile, and MFU (`utilisation`) is not logged.",
         example="false",
     )
 
@@ -903,8 +903,8 @@ class SpeedConfig:
     )
     compile: bool | None = setting(
         None,
-        "Whether to apply `torch.compile` to each block, which needs a C++ compiler. Null means no, unless "
-        "`strategy=auto` turns it on.",
+        "Whether to apply `torch.compile` to each block, which needs a C++ compiler. Null means yes if the run is "
+        "long enough to repay it. A resumed run keeps that choice.",
         example="true",
     )
     shortcuts: str = setting(

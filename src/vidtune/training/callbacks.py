@@ -161,10 +161,10 @@ class ThroughputMeter(Callback):
 
     def on_step_end(self, output: StepOutput) -> None:
         """Add the step's tokens and FLOPs to the amounts that are logged per second."""
-        lengths = []  # The number of tokens in each of this rank's samples.
+        lengths = []  # The number of tokens that the blocks see of each of this rank's samples.
         for batch in output.batches:
-            for _ in batch.specs:
-                lengths.append(self._adapter.tokens(batch.tensors["noisy"].shape[2:]))
+            tokens = self._adapter.tokens(batch.tensors["noisy"].shape[2:])
+            lengths += [tokens if batch.kept_tokens is None else len(batch.kept_tokens)] * len(batch.specs)
         output.per_second["tokens_per_second"] = self._batch_size * sum(lengths) / max(1, len(lengths))
         if cost := self._cost:
             # The seconds that the step's FLOPs would take at the GPU's peak, so that per second this is the MFU.
