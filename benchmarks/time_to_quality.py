@@ -1,4 +1,4 @@
-"""Measures the training time to reach the held-out loss at which a stock LoRA loop ends.
+"""Measures whether vidtune reaches the held-out loss at which a stock LoRA loop ends, in half of its training time.
 
     pip install --no-deps --target peer diffsynth einops
     python benchmarks/time_to_quality.py SCRATCH --peer peer
@@ -32,20 +32,20 @@ HERE = Path(__file__).parent
 # DiffSynth-Studio weights its loss as `objective.weighting=bell` does, and so needs fewer steps.
 LOOP_STEPS = {"stock": 200, "peer": 140}
 STOCK_RATES = (1e-3, 2e-3, 3.5e-3, 5e-3, 1e-2)
-# The stock loop's learning rate, and all of vidtune's settings, were chosen on this seed. The others test them.
+# The stock loop's learning rate is chosen on this seed. vidtune's settings were chosen on seeds 0 to 2.
 TUNING_SEED = 0
 
 _BELL = "objective.weighting=bell"
 _LORA_PLUS = (_BELL, "optim.lr=2e-3", "optim.groups.lora_B.lr_scale=4")
-# A cosine schedule gives its lowest loss only at the end, so each run is about as long as it needs to be.
+# A cosine schedule gives its lowest loss only at the end, so whole runs are compared. Their lengths give each of them
+# a little under half of the stock loop's time on a CPU.
 CONTENDERS = {
-    "plain": ("train.steps=200", "optim.lr=5e-3"),
-    "bell": ("train.steps=140", _BELL, "optim.lr=5e-3"),
-    "muon": ("train.steps=140", _BELL, "optim.name=muon", "optim.lr=5e-3"),
-    "lora_plus": ("train.steps=140", *_LORA_PLUS),
-    "half_size": ("train.steps=180", *_LORA_PLUS, "speed.half_size_until=0.4"),
-    "routing": ("train.steps=180", *_LORA_PLUS, "speed.token_routing=0.5"),
-    "recipe": ("train.steps=170", "optim.lr=2e-3", "experiment=fast_lora"),
+    "bell": ("train.steps=155", _BELL, "optim.lr=5e-3"),
+    "muon": ("train.steps=115", _BELL, "optim.name=muon", "optim.lr=5e-3"),
+    "lora_plus": ("train.steps=155", *_LORA_PLUS),
+    "half_size": ("train.steps=230", *_LORA_PLUS, "speed.half_size_until=0.4"),
+    "routing": ("train.steps=280", *_LORA_PLUS, "speed.token_routing=0.5"),
+    "recipe": ("train.steps=240", "optim.lr=2e-3", "experiment=fast_lora"),
 }
 
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS), help=", ".join(CONTENDERS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     parser.add_argument("--peer", type=Path, help="a folder with diffsynth in it; without one the peer is left out")
     options = parser.parse_args()
 
