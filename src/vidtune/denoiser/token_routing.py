@@ -1,7 +1,10 @@
-"""Token routing (TREAD, Krause et al. 2025): a random share of the video's tokens skips the denoiser's blocks.
+"""Token routing: a random share of the video's tokens skips the denoiser's blocks, and is left out of the loss.
 
-The tokens that are kept attend only to each other, so the cost of a block falls faster than their number. The others
-rejoin them, unchanged, after the last routed block. No weight is added, so sampling and exports are not affected.
+The tokens that are kept attend only to each other, so the cost of a block falls faster than their number. No weight is
+added, so sampling and exports are not affected.
+
+TREAD (Krause et al. 2025) routes tokens around the middle blocks only, and trains on all of them. That suits training
+from scratch, but the last blocks of a pretrained model cannot read tokens that have skipped the others.
 """
 
 import contextlib
@@ -16,7 +19,9 @@ from torch import nn
 
 from vidtune.config.schema import Config
 from vidtune.denoiser.build import find_blocks
+from vidtune.denoiser.loss import build_loss
 from vidtune.denoiser.loss_mask import with_white_mask
+from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter, TokenPlan
 from vidtune.types import LOSS_MASK, Tensors
 from vidtune.utils import randomness
@@ -26,8 +31,14 @@ from vidtune.utils.torch_compat import map_tensors
 _TOKEN_AXIS = 1
 
 
-def why_not_routable(config: Config, adapter: Adapter, reads_blocks: bool) -> str | None:
-    """Return the reason why this job cannot route tokens, or None. `reads_blocks` is whether its loss does."""
+def require_routing(config: Config, adapter: Adapter) -> None:
+    """Refuse `speed.token_routing` if this job cannot route tokens."""
+    if config.speed.token_routing and (reason := why_not_routable(config, adapter)):
+        raise UserError(f"speed.token_routing cannot work, since {reason}. Remove it.")
+
+
+def why_not_routable(config: Config, adapter: Adapter) -> str | None:
+    """Return the reason why this job cannot route tokens, or None if it can."""
     plan = adapter.token_plan()
     if plan is None or not plan.routable:
         return f"the blocks of {type(adapter).__name__} need all of a clip's tokens"
@@ -35,7 +46,8 @@ def why_not_routable(config: Config, adapter: Adapter, reads_blocks: bool) -> st
         return "this model's control branch adds to every token between the blocks"
     if config.strategy.context_parallel > 1:
         return "strategy.context_parallel gives each rank a fixed share of the tokens"
-    if reads_blocks:
+    loss = build_loss(config.loss, adapter)
+    if loss is not None and loss.blocks:
         return f"{config.loss.name} reads the blocks' outputs for all tokens"
     return None
 

@@ -9,6 +9,7 @@ from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
 from vidtune.denoiser.expert_schedule import schedule_experts
 from vidtune.denoiser.prior import require_base_model
+from vidtune.denoiser.token_routing import require_routing
 from vidtune.evaluation.conditioning import sampling_buckets
 from vidtune.planning.choice import choose_settings
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
@@ -34,9 +35,10 @@ def run(config: Config) -> dict[str, object]:
     resolve_epochs(config)
     machine = machine_for(config)
     planner = Planner.open(config, machine)
-    # These two refuse the settings that training would.
+    # These three refuse the settings that training would.
     schedule_experts(config, planner.adapter)
     require_base_model(config, planner.adapter)
+    require_routing(config, planner.adapter)
 
     automatic = config.strategy.backend == "auto"
     is_described = bool(config.hardware.gpus or config.hardware.gpu or config.hardware.gpu_gib)

@@ -12,11 +12,9 @@ from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.data.order import SampleSpec
-from vidtune.denoiser.loss import build_loss
-from vidtune.denoiser.token_routing import why_not_routable
+from vidtune.denoiser.token_routing import require_routing, why_not_routable
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
-from vidtune.models.adapter import Adapter
 from vidtune.planning.plan import this_machine
 from vidtune.planning.planner import NO_RECOMPUTATION, Planner, Untraceable
 from vidtune.training.dataset import TrainingDataset
@@ -33,12 +31,13 @@ _STEPS_SEARCHED = 64
 def possible_shortcuts(config: Config, dataset: TrainingDataset) -> list[Shortcut]:
     """Return the shortcuts for `speed.shortcuts=auto` to try, and refuse any that the user asks for in vain."""
     speed, is_automatic = config.speed, config.speed.shortcuts == "auto"
-    against_routing = require_routing(config, dataset.encoder.adapter) if is_automatic or speed.token_routing else None
+    require_routing(config, dataset.encoder.adapter)
     against_half = dataset.why_not_half_size if may_halve(speed) else None
     if speed.half_size_until and against_half:
         raise UserError(f"speed.half_size_until cannot work, since {against_half}. Remove it.")
     if not is_automatic:
         return []
+    against_routing = why_not_routable(config, dataset.encoder.adapter)
     if against_half and against_routing:
         raise UserError(f"speed.shortcuts=auto has nothing to try, since {against_half} and {against_routing}.")
     for name, reason in (("Half size", against_half), ("Token routing", against_routing)):
@@ -46,15 +45,6 @@ def possible_shortcuts(config: Config, dataset: TrainingDataset) -> list[Shortcu
             console.say(f"{name} will not be tried, since {reason}.")
     ratios = () if against_routing else (speed.token_routing,) if speed.token_routing else _ROUTING_RATIOS
     return [Shortcut(half_size=True)] * (not against_half) + [Shortcut(routing=ratio) for ratio in ratios]
-
-
-def require_routing(config: Config, adapter: Adapter) -> str | None:
-    """Refuse `speed.token_routing` if it cannot work. If it is not set, return the reason why it could not, if any."""
-    loss = build_loss(config.loss, adapter)
-    reason = why_not_routable(config, adapter, reads_blocks=bool(loss is not None and loss.blocks))
-    if reason and config.speed.token_routing:
-        raise UserError(f"speed.token_routing cannot work, since {reason}. Remove it.")
-    return reason
 
 
 def choose_shortcuts(
@@ -75,7 +65,7 @@ def choose_shortcuts(
     if stored and stored["asked"] == trainer.dataloader.shortcuts.state_dict()["asked"]:
         settings, lead = ShortcutSettings.of(stored["chosen"]), "chose earlier in this run"
         if settings.token_routing:
-            require_routing(with_overrides(config, [f"speed.token_routing={settings.token_routing}"]), trainer.adapter)
+            _require_still_routable(config, trainer)
     else:
         clips = _first_clips(dataset, trainer.step)
         trial = ShortcutTrial(trainer, denoiser, clips, _attention_share(config, trainer.dist))
@@ -84,6 +74,14 @@ def choose_shortcuts(
     console.say(f"speed.shortcuts=auto {lead}: {' '.join(settings.overrides) or 'none, since none pays'}")
     trainer.dataloader.shortcuts = dataclasses.replace(trainer.dataloader.shortcuts, settings=settings)
     return record | {"shortcuts": settings.overrides}
+
+
+def _require_still_routable(config: Config, trainer: Trainer) -> None:
+    if reason := why_not_routable(config, trainer.adapter):
+        raise UserError(
+            f"This run has chosen token routing, which cannot go on, since {reason}. Undo that change, or set "
+            "speed.shortcuts=manual to finish without shortcuts."
+        )
 
 
 def _first_clips(dataset: TrainingDataset, after_step: int) -> list[SampleSpec]:

@@ -46,9 +46,8 @@ _CHUNKING_SHARE = 0.12  # What feed-forward chunking adds to a micro-batch.
 
 _COMPILE_SECONDS = 90  # For each graph.
 _COMPILED_TRAFFIC_SHARE = 0.25  # What fusion leaves of the memory traffic outside the matmuls and attention.
-_COMPILE_MUST_REPAY = (
-    2  # Compiling is chosen if it saves this many times its cost. Further buckets cost a second graph.
-)
+# Compiling is chosen if it saves this many times its cost. Further buckets cost a second graph.
+_COMPILE_MUST_REPAY = 2
 
 # A VAE's FLOPs, for each of its parameters and each position in the latent.
 _ENCODING_FLOPS = 10
