@@ -43,9 +43,8 @@ CONTENDERS = {
     "bell": ("train.steps=155", _BELL, "optim.lr=5e-3"),
     "muon": ("train.steps=115", _BELL, "optim.name=muon", "optim.lr=5e-3"),
     "lora_plus": ("train.steps=155", *_LORA_PLUS),
-    "half_size": ("train.steps=230", *_LORA_PLUS, "speed.half_size_until=0.4"),
     "routing": ("train.steps=280", *_LORA_PLUS, "speed.token_routing=0.5"),
-    "recipe": ("train.steps=240", "optim.lr=2e-3", "experiment=fast_lora"),
+    "recipe": ("train.steps=200", "optim.lr=2e-3", "experiment=fast_lora"),
 }
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 # The LoRA settings that reached a given held-out loss soonest in benchmarks/time_to_quality.py, which trains the toy.
-# They suit any flow-matching model: a loss weighted towards the middle noise levels, LoRA+, and the shortcuts that pay
-# on your clips.
+# They are a loss weighted towards the middle noise levels, LoRA+, and token routing where
+# it pays on your clips.
 defaults:
   - override /select: lora
 objective:

@@ -34,12 +34,14 @@ def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
         raise UserError(f"{key}={value} is not known. {suggest(str(value), options)}")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether an exception says that an allocation failed, on a GPU or on the host."""
-    # The class is matched by name because this module must not import torch.
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return any(text in str(error) for text in ("CUDA error: out of memory", "DefaultCPUAllocator: "))
+def is_out_of_memory(error: BaseException, on_gpu: bool) -> bool:
+    """Return whether an exception says that an allocation failed, on a GPU if `on_gpu`, and otherwise on the host."""
+    if not on_gpu:
+        return isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error)
+    # The class is matched by name because this module must not import torch. The texts are those of CUDA, cuBLAS, NCCL
+    # and Triton, which allocate without PyTorch.
+    texts = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "'out of memory'", "[CUDA]: out of memory")
+    return type(error).__name__ == "OutOfMemoryError" or any(text in str(error) for text in texts)
 
 
 def out_of_memory(what: str, activity: str, host: bool) -> str:

@@ -159,3 +159,15 @@ def test_compiled_blocks_give_the_same_gradients_with_context_parallelism(jobs, 
     for name in ("loss", "grad_norm", "val_loss"):
         found, expected = ([line[name] for line in one.metrics if name in line] for one in (run, alone))
         assert found == pytest.approx(expected, rel=tolerance) and found
+
+
+@pytest.mark.exhaustive
+def test_a_hook_inside_only_one_block_runs_although_the_blocks_share_a_graph(jobs):
+    def gradient(*overrides):
+        step = Step(jobs.config("wan_t2v", "select=lora", *overrides))
+        gain = torch.ones((), requires_grad=True)
+        step.model.blocks[1].ffn.register_forward_hook(lambda _, given, output: gain * output)
+        step.gradients()
+        return gain.grad
+
+    torch.testing.assert_close(gradient("speed.compile=true"), gradient(), rtol=1e-3, atol=0)

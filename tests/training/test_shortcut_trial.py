@@ -7,10 +7,9 @@ import ranks
 import vidtune
 from harness import largest_difference, steps_of, trained_weights
 from vidtune.models.wan import Wan
-from vidtune.training.shortcut_trial import Measurement, NoiseRange, ShortcutTrial, best_settings
-from vidtune.training.shortcuts import Shortcut, ShortcutSettings
+from vidtune.training.shortcut_trial import Measurement, NoiseRange, ShortcutTrial, best_routing
+from vidtune.training.shortcuts import Routing
 
-HALF, SOME, MOST = Shortcut(half_size=True), Shortcut(routing=0.25), Shortcut(routing=0.5)
 RANGES = [NoiseRange(low, high, (low + high) / 2, 1) for low, high in ((0, 0.5), (0.5, 0.8), (0.8, 1))]
 AUTO = ("select=lora", "speed.shortcuts=auto", "data.buckets=[[64,64]]", "train.batch_size=1", "train.steps=5")
 
@@ -19,50 +18,50 @@ def measured(cost, *errors):
     return [Measurement(cost, error) for error in errors]
 
 
-def test_each_shortcut_gets_the_adjacent_levels_in_which_it_saves_most():
-    results = {
-        HALF: measured(0.2, 0.9, 3.0, 0.1),
-        SOME: measured(0.7, 0.1, 0.1, 0.1),
-        MOST: measured(0.35, 0.2, 0.3, 1.1),
-    }
-    assert best_settings(RANGES, results, 0.4) == ShortcutSettings(0.5, (0, 0.8), 0.4, (0.8, 1))
+def test_the_ratio_and_the_adjacent_levels_that_save_most_are_chosen():
+    results = {0.25: measured(0.7, 0.1, 0.1, 0.1), 0.5: measured(0.35, 0.2, 0.3, 1.1)}
+    assert best_routing(RANGES, results) == Routing(0.5, 0, 0.8)
+    results[0.5] = measured(0.35, 0.2, 1.1, 0.3)
+    assert best_routing(RANGES, results) == Routing(0.25, 0, 1)
 
 
 @pytest.mark.parametrize(("cost", "error"), [(0.7, 0.4), (0.1, 1.2), (0.1, float("nan"))])
 def test_a_shortcut_that_saves_too_little_or_errs_too_much_is_not_used(cost, error):
-    assert best_settings(RANGES, {SOME: measured(cost, error, error, error)}, 0.4) == ShortcutSettings()
+    assert best_routing(RANGES, {0.5: measured(cost, error, error, error)}) == Routing()
 
 
-class WrongWhenSmall(Wan):
-    """A planted fault: the latents of a small clip are far from those that the model is to learn."""
-
-    def encode_video(self, encoders, clip):
-        mean = super().encode_video(encoders, clip)["mean"]
-        return {"mean": mean + 20 * (clip.bucket.height < 64)}
-
-
-class SameWhenSmall(Wan):
-    """The opposite: a clip's latents are one flat value at any size, and that value differs widely between clips."""
+class Flat(Wan):
+    """A clip's latents are one value, which differs widely between clips. So half of its tokens say as much as all."""
 
     def encode_video(self, encoders, clip):
         pixels = clip.video(encoders["vae"].device)
         return {"mean": torch.ones_like(self._latents(encoders["vae"], pixels)) * pixels.mean() * 400}
 
 
+class HarmedByRouting(Flat):
+    """A planted fault: the last block's output changes its sign when tokens are missing."""
+
+    def adjust(self, model):
+        super().adjust(model)
+        whole = {}
+        model.patch_embedding.register_forward_hook(lambda _, given, out: whole.update(tokens=out[0, 0].numel()))
+        model.blocks[-1].register_forward_hook(lambda _, given, out: out if out.shape[1] == whole["tokens"] else -out)
+
+
 @pytest.mark.slow
 def test_a_planted_harmful_shortcut_is_rejected(jobs, capsys):
     def choice(adapter):
-        run = jobs.train("wan_t2v", *AUTO, f"model.adapter={__name__}.{adapter}", "speed.token_routing=0.01")
-        row = next(line for line in capsys.readouterr().out.splitlines() if line.strip().startswith("half size"))
-        return run.result["shortcuts"], row.count("fails"), {share for (share,) in steps_of(run, "token_share")}
+        run = jobs.train("wan_t2v", *AUTO, f"model.adapter={__name__}.{adapter}", "speed.token_routing=0.5")
+        row = next(line for line in capsys.readouterr().out.splitlines() if line.strip().startswith("routing 50%"))
+        return run.result["shortcuts"], row.count("fails"), {ratio for (ratio,) in steps_of(run, "token_routing")}
 
-    assert choice("WrongWhenSmall") == ([], 4, {None})
-    assert choice("SameWhenSmall") == (["speed.half_size_until=0.4"], 0, {0.25, 1.0})
+    assert choice("HarmedByRouting") == ([], 4, {None})
+    assert choice("Flat") == (["speed.token_routing=0.5"], 0, {0.5})
 
 
 @pytest.mark.slow
 def test_the_trial_leaves_no_trace_and_a_resumed_run_keeps_its_choice(jobs, monkeypatch, capsys):
-    common = ("wan_t2v", *AUTO, "ema.decay=0.9", f"model.adapter={__name__}.SameWhenSmall")
+    common = ("wan_t2v", *AUTO, "ema.decay=0.9", f"model.adapter={__name__}.Flat")
     config = jobs.config(*common)
     chosen = jobs.witnessed(config, stop=2).result["shortcuts"]
     assert chosen
@@ -71,7 +70,7 @@ def test_the_trial_leaves_no_trace_and_a_resumed_run_keeps_its_choice(jobs, monk
     assert f"chose earlier in this run: {' '.join(chosen)}" in capsys.readouterr().out
 
     by_hand = jobs.witnessed(jobs.config(*common, "speed.shortcuts=manual", *chosen))
-    assert steps_of(resumed, "loss", "token_share") == steps_of(by_hand, "loss", "token_share")
+    assert steps_of(resumed, "loss", "token_routing") == steps_of(by_hand, "loss", "token_routing")
     assert largest_difference(trained_weights(resumed), trained_weights(by_hand)) == 0
 
 

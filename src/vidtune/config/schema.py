@@ -891,7 +891,7 @@ class MemoryConfig:
 
 @dataclass
 class SpeedConfig:
-    """The attention kernel, compilation, shortcuts that train on fewer tokens, and profiling."""
+    """The attention kernel, compilation, token routing and profiling."""
 
     attention: str = setting(
         "auto",
@@ -909,9 +909,9 @@ class SpeedConfig:
     )
     shortcuts: str = setting(
         "manual",
-        "How the shortcuts that train on fewer tokens are chosen. They change what is learned. `manual` takes the keys "
-        "below, which are off by default. `auto` compares each shortcut's gradient with the exact one on a few of your "
-        "clips, and uses it at the noise levels where it saves more time than its error costs.",
+        "How token routing, a shortcut that changes what is learned, is set. `manual` takes the keys below, which are "
+        "off by default. `auto` compares the routed gradient with the exact one on a few of your clips, and routes "
+        "tokens at the noise levels where that saves more time than its error costs.",
         example="auto",
         choices=("manual", "auto"),
     )
@@ -933,19 +933,6 @@ class SpeedConfig:
         "The share of the run's steps after which no tokens are routed, so that training ends on whole clips.",
         example="0.8",
         range=Range("above 0 and at most 1", lambda value: 0 < value <= 1),
-    )
-    half_size_until: float = setting(
-        0.0,
-        "The share of the run's steps, from its start, that train at half the height and width. These steps route no "
-        "tokens. With `speed.shortcuts=auto`, it is the share that is used if half size pays, and 0 stands for 0.4.",
-        example="0.4",
-        range=SHARE,
-    )
-    half_size_levels: list[float] = setting(
-        [0.0, 1.0],
-        "The range of noise levels in which those first steps are at half size.",
-        example="[0,0.9]",
-        range=LEVELS,
     )
     profile_step: int | None = setting(
         None,

@@ -102,13 +102,7 @@ def group_by_bucket(specs: Sequence[SampleSpec], size: int) -> list[list[SampleS
 
 
 def noised_sample(
-    adapter: Adapter,
-    objective: Objective,
-    sample: Tensors,
-    level: float,
-    weight: float,
-    generator: torch.Generator,
-    full_size: Sequence[int] | None = None,
+    adapter: Adapter, objective: Objective, sample: Tensors, level: float, weight: float, generator: torch.Generator
 ) -> Tensors:
     """Noise one encoded sample, and return it as one row of `MicroBatch.tensors`, with B = 1.
 
@@ -126,11 +120,9 @@ def noised_sample(
         weight: The sample's share of the step's loss.
         generator: A CPU generator. The posterior is sampled from it first, ε second and the form of the conditioning
             last. Seeded runs depend on that order.
-        full_size: For a sample at half size, the H and W of its latent at full size. The noise is drawn at that size
-            and averaged down, so that the gradients at both sizes can be compared on the same noise.
     """
     clean = adapter.clean_latents(sample, generator)
-    noise = _noise_like(clean, full_size, generator)
+    noise = torch.randn(clean.shape, generator=generator)
     mask = {LOSS_MASK: extended_to(sample[LOSS_MASK], clean.shape[2])} if LOSS_MASK in sample else {}
     choices = adapter.condition_choices(sample)
     sample = choices[int(torch.randint(len(choices), (), generator=generator))]
@@ -142,17 +134,6 @@ def noised_sample(
         "timestep": torch.tensor([objective.timestep(level)]),
         "weight": torch.tensor([weight]),
     }
-
-
-def _noise_like(clean: torch.Tensor, full_size: Sequence[int] | None, generator: torch.Generator) -> torch.Tensor:
-    if full_size is None:
-        return torch.randn(clean.shape, generator=generator)
-    noise = torch.randn(*clean.shape[:3], *full_size, generator=generator)
-    # A side that was rounded up to a size that the model takes needs a few more rows or columns.
-    doubled = torch.randn(*clean.shape[:3], *(2 * side for side in clean.shape[3:]), generator=generator)
-    height, width = map(min, full_size, doubled.shape[3:])
-    doubled[..., :height, :width] = noise[..., :height, :width]
-    return 2 * nn.functional.avg_pool3d(doubled, (1, 2, 2))  # The mean of four has half their standard deviation.
 
 
 def padding_sample(adapter: Adapter, objective: Objective, bucket: Bucket | None = None) -> Tensors:

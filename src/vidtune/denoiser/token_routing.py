@@ -18,8 +18,9 @@ import torch
 from torch import nn
 
 from vidtune.config.schema import Config
+from vidtune.config.validate_shortcuts import may_route
+from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import find_blocks
-from vidtune.denoiser.loss import build_loss
 from vidtune.denoiser.loss_mask import with_white_mask
 from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter, TokenPlan
@@ -29,16 +30,19 @@ from vidtune.utils.torch_compat import map_tensors
 
 # Blocks take their token streams as [B, tokens, width].
 _TOKEN_AXIS = 1
+# These treat each position alone, so a loss mask keeps the dropped tokens out of them entirely.
+_ELEMENTWISE_LOSSES = ("default", "huber")
 
 
 def require_routing(config: Config, adapter: Adapter) -> None:
-    """Refuse `speed.token_routing` if this job cannot route tokens."""
-    if config.speed.token_routing and (reason := why_not_routable(config, adapter)):
+    """Refuse `speed.token_routing` and `speed.shortcuts=auto` if this job cannot route tokens."""
+    if may_route(config.speed) and (reason := _why_not_routable(config, adapter)):
+        if config.speed.shortcuts == "auto":
+            raise UserError(f"speed.shortcuts=auto cannot route tokens, since {reason}. Set speed.shortcuts=manual.")
         raise UserError(f"speed.token_routing cannot work, since {reason}. Remove it.")
 
 
-def why_not_routable(config: Config, adapter: Adapter) -> str | None:
-    """Return the reason why this job cannot route tokens, or None if it can."""
+def _why_not_routable(config: Config, adapter: Adapter) -> str | None:
     plan = adapter.token_plan()
     if plan is None or not plan.routable:
         return f"the blocks of {type(adapter).__name__} need all of a clip's tokens"
@@ -46,9 +50,10 @@ def why_not_routable(config: Config, adapter: Adapter) -> str | None:
         return "this model's control branch adds to every token between the blocks"
     if config.strategy.context_parallel > 1:
         return "strategy.context_parallel gives each rank a fixed share of the tokens"
-    loss = build_loss(config.loss, adapter)
-    if loss is not None and loss.blocks:
-        return f"{config.loss.name} reads the blocks' outputs for all tokens"
+    if adds_layers(adapter):
+        return f"the layers that {type(adapter).__name__} adds may need all of a clip's tokens"
+    if config.loss.name not in _ELEMENTWISE_LOSSES:
+        return f"{config.loss.name} may read the predictions or the features of tokens that were dropped"
     return None
 
 

@@ -40,6 +40,7 @@ from vidtune.denoiser.experts import (
 from vidtune.denoiser.precision import Precision, quantizer, resolve_precision
 from vidtune.denoiser.prior import require_base_model
 from vidtune.denoiser.selection import Selection, describe_selection
+from vidtune.denoiser.token_routing import require_routing
 from vidtune.distributed.backends import build_optimizer
 from vidtune.distributed.base import Backend
 from vidtune.distributed.context import DistContext
@@ -51,7 +52,7 @@ from vidtune.evaluation.held_out import prepare_held_out_loss, require_same_held
 from vidtune.evaluation.validator import Validator, prepare_sampler
 from vidtune.export.exporter import export_last
 from vidtune.export.kept_loras import LoraKeeper
-from vidtune.jobs.shortcuts import choose_shortcuts, possible_shortcuts
+from vidtune.jobs.shortcuts import choose_shortcuts
 from vidtune.models.adapter import Adapter
 from vidtune.objectives import TimestepSampler
 from vidtune.optim.factory import describe_optimizer
@@ -75,7 +76,6 @@ from vidtune.training.guards import Guards
 from vidtune.training.loggers import RunLogger
 from vidtune.training.metrics import MetricsLogger
 from vidtune.training.rehearsal import Rehearsal, trial_step
-from vidtune.training.shortcuts import Shortcut
 from vidtune.training.trainer import SavedAndStopped, Trainer
 from vidtune.training.user_code import StateCheck, UserCode
 from vidtune.types import Bucket
@@ -139,7 +139,6 @@ class TrainingJob:
     selection: Selection  # The parameters that train, or the layers that get a LoRA.
     attention: KernelChoice
     dataset: TrainingDataset
-    shortcuts_to_try: list[Shortcut]  # It is empty unless `speed.shortcuts=auto`.
     meta_denoisers: list[MetaDenoiser]  # There is one, unless several experts train.
     base: BaseModel
     data_fingerprint: str
@@ -178,6 +177,7 @@ class TrainingJob:
 
         self.adapter = adapter = open_base(config.model, self.checkpoint)
         require_base_model(config, adapter)
+        require_routing(config, adapter)
         self.precision = resolve_precision(config.precision, config.model.native.dtype, dist.device)
         if self.precision.quantized:
             quantizer(self.precision.quantized)  # This refuses the job if the quantization library is missing.
@@ -197,7 +197,6 @@ class TrainingJob:
         if self.checkpoint:
             self.dataset.resume(self.checkpoint.state["position"])
         self._summary = self._describe(meta_model)
-        self.shortcuts_to_try = possible_shortcuts(config, self.dataset)
 
         # This matches the stored weights to the model, so that missing keys are refused before hours of encoding.
         self.meta_denoisers = self._create_meta_denoisers(meta_model)
@@ -267,8 +266,8 @@ class TrainingJob:
             trainer.load_checkpoint(self.checkpoint)
         else:
             self.backend.reset_optimizer()
-        if self.shortcuts_to_try:
-            self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.shortcuts_to_try, self.checkpoint)
+        if self.config.speed.shortcuts == "auto":
+            self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.checkpoint)
         self._record_start()
         try:
             trainer.train()

@@ -23,7 +23,7 @@ from types import FrameType
 from typing import NoReturn
 
 from vidtune.config.values import read_yaml
-from vidtune.errors import UserError, disk_problem, out_of_memory
+from vidtune.errors import UserError, disk_problem, is_out_of_memory, out_of_memory
 from vidtune.launch import cluster
 from vidtune.launch.processes import end_with_parent
 from vidtune.utils import console
@@ -62,14 +62,13 @@ def describe_error(error: Exception) -> str:
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, UserError):
         return f"{error}{notes}"
-    # The class is matched by name because this module must not import torch.
-    if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
+    if is_out_of_memory(error, on_gpu=True):
         # The second and third sentences of torch's message say how much was asked for and how much was free.
         sentences = str(error).partition("\n")[0].split(". ")
         sizes = ". ".join(sentences[1:3])
         what = f"The GPU ran out of memory ({sizes})" if sizes else "The GPU ran out of memory"
         return out_of_memory(what, activity.text, False) + notes
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error):
+    if is_out_of_memory(error, on_gpu=False):
         return out_of_memory("The host ran out of memory", activity.text, True) + notes
     if message := disk_problem(error, activity.text):
         return message + notes

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from vidtune.config.schema import Config
+from vidtune.config.validate_shortcuts import may_route
 from vidtune.errors import UserError
 from vidtune.planning.plan import COUNTED, TRACED, MemoryPlan, PhaseBuilder
 from vidtune.planning.planner import ENCODING_CAPTIONS, Planner
@@ -200,6 +201,8 @@ class StrategySearch:
         return MemoryPlan(self._machine, phase.finish()).peak("gpu" if self._machine.gpu else "host")
 
     def _context_options(self) -> list[Overrides]:
+        if may_route(self._given.speed):
+            return [()]  # Token routing is refused with context parallelism.
         sizes = [cp_size for cp_size in (2, 4, 8) if self._machine.world_size % cp_size == 0]
         return [(), *((f"strategy.context_parallel={cp_size}",) for cp_size in sizes)]
 

@@ -10,11 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from vidtune.config.schema import Config
+from vidtune.config.validate_shortcuts import may_route
 from vidtune.data.cache import stable_hash
 from vidtune.data.order import OrderPosition, SampleSpec
 from vidtune.data.store import Fetched
@@ -28,7 +29,7 @@ from vidtune.errors import UserError
 from vidtune.objectives import TimestepSampler
 from vidtune.runs.versions import current_version, read_versioned
 from vidtune.training.dataset import TrainingDataset
-from vidtune.training.shortcuts import Shortcut, ShortcutSchedule, ShortcutSettings, at_half_size
+from vidtune.training.shortcuts import Routing, RoutingSchedule
 from vidtune.types import IS_PRIOR, Bucket, Tensors
 from vidtune.utils import randomness
 from vidtune.utils.console import activity
@@ -39,15 +40,6 @@ _STEPS_AHEAD = 2
 
 # The samples of one step on one rank, as one list for each micro-batch. An empty list stands for padding.
 StepSpecs = list[list[SampleSpec]]
-
-
-class _Draw(NamedTuple):
-    """A sample that is being loaded, with its noise level, that level's loss weight, and its size without shortcuts."""
-
-    fetched: Fetched
-    level: float
-    level_weight: float
-    full_bucket: Bucket
 
 
 class DataUnavailable(UserError):
@@ -63,7 +55,7 @@ class DataLoader:
     Attributes:
         wait_seconds: How long the training loop had to wait for the latest step's micro-batches.
         epoch: The epoch in which the latest step begins, counted from 1, or None if the data is streamed.
-        shortcuts: Says which steps train on fewer tokens. It may be replaced before the iteration begins.
+        routing_schedule: Says which steps route tokens. Its `routing` may be replaced before the iteration begins.
     """
 
     def __init__(
@@ -75,8 +67,9 @@ class DataLoader:
         self._timesteps = timesteps
         self._dist = dist
         self._is_prior = dataset.sources.is_prior
+        routing = Routing(config.speed.token_routing, *config.speed.token_routing_levels)
         largest = max(dataset.sources.all_buckets, key=math.prod)
-        self.shortcuts = ShortcutSchedule(config, ShortcutSettings.of(vars(config.speed)), timesteps, largest)
+        self.routing_schedule = RoutingSchedule(config, routing, timesteps, largest)
         self.wait_seconds = 0.0
         self.epoch: int | None = None
         # The latest step that was handed out, and how far the files or this rank's substreams had been read by then.
@@ -90,15 +83,17 @@ class DataLoader:
     def trial_batch(self, bucket: Bucket | None, size: int) -> MicroBatch:
         """Return `size` samples of weight 0 that take every path that the run's clips may, for a trial step."""
         row = padding_sample(self._adapter, self._adapter.objective(), bucket)
-        if self._dataset.has_loss_masks():
+        if self._dataset.has_loss_masks() or may_route(self._config.speed):
             row = with_white_mask(row)
         if any(self._is_prior):
             row[IS_PRIOR] = torch.tensor([True])
         return MicroBatch([], collate([row] * size, self._dist.device), needs_base_model=any(self._is_prior))
 
-    def batch_at(self, spec: SampleSpec, level: float, shortcut: Shortcut) -> MicroBatch:
-        """Return one sample as a step with `shortcut` would have it, at a given noise level."""
-        return self._micro_batch([self._fetch(spec, level, 1.0, shortcut)], shortcut)
+    def batch_at(self, spec: SampleSpec, level: float, ratio: float) -> MicroBatch:
+        """Return one sample at a given noise level, with the share `ratio` of its tokens dropped."""
+        store = self._dataset.store
+        sample = store.finish(store.fetch(spec))
+        return self._collated([(spec, level, self._noised(spec, sample, level, 1.0))] if sample else [], ratio)
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
         steps = self._streamed_steps() if self._dataset.sources.streams else self._listed_steps()
@@ -161,7 +156,7 @@ class DataLoader:
         if any_failed:
             messages = self._dist.all_gather(failure and str(failure))
             raise DataUnavailable(next(filter(None, messages))) from failure
-        micro_batches += [self._micro_batch([], Shortcut()) for _ in range(max(count, 1) - len(micro_batches))]
+        micro_batches += [self._micro_batch([]) for _ in range(max(count, 1) - len(micro_batches))]
         if any(self._is_prior):
             # Calling the base model is collective too, so all ranks do it where any has a regularization clip.
             needed = self._dist.all_reduce_max(*(int(batch.tensors[IS_PRIOR].any()) for batch in micro_batches))
@@ -212,37 +207,35 @@ class DataLoader:
 
     def _load_in_background(self, specs: StepSpecs) -> Callable[[], list[MicroBatch]]:
         """Do all of a step's loading that needs no encoder, and return a function that does the rest."""
-        step = next((spec.key[1] for group in specs for spec in group), None)
-        shortcut = self.shortcuts.at(step) if step else Shortcut()
-        groups = [
-            [self._fetch(spec, *self.shortcuts.draw(spec, shortcut), shortcut) for spec in group] for group in specs
-        ]
-        if any(draw.fetched.missing for group in groups for draw in group):
+        groups = [[self._dataset.store.fetch(spec) for spec in group] for group in specs]
+        if any(fetched.missing for group in groups for fetched in group):
             # Encoders run on the training thread, because running beside a step would add their peak memory to its own.
-            return functools.partial(self._micro_batches, groups, shortcut)
-        micro_batches = self._micro_batches(groups, shortcut)
+            return functools.partial(self._micro_batches, groups)
+        micro_batches = self._micro_batches(groups)
         return lambda: micro_batches
 
-    def _fetch(self, spec: SampleSpec, level: float, level_weight: float, shortcut: Shortcut) -> _Draw:
-        sized = at_half_size(spec, self._adapter.geometry()) if shortcut.half_size else spec
-        return _Draw(self._dataset.store.fetch(sized), level, level_weight, spec.item.bucket)
+    def _micro_batches(self, groups: list[list[Fetched]]) -> list[MicroBatch]:
+        return [self._micro_batch(group) for group in groups]
 
-    def _micro_batches(self, groups: list[list[_Draw]], shortcut: Shortcut) -> list[MicroBatch]:
-        return [self._micro_batch(group, shortcut) for group in groups]
-
-    def _micro_batch(self, group: list[_Draw], shortcut: Shortcut) -> MicroBatch:
+    def _micro_batch(self, group: list[Fetched]) -> MicroBatch:
         """Noise and collate samples of one bucket. Broken videos are left out, and an empty group is padding."""
-        specs, levels, rows = [], [], []
-        for draw in group:
-            if sample := self._dataset.store.finish(draw.fetched):
-                specs.append(draw.fetched.spec)
-                levels.append(draw.level)
-                rows.append(self._noised(draw, sample))
+        noised = []
+        for fetched in group:
+            if sample := self._dataset.store.finish(fetched):
+                level, weight = self.routing_schedule.draw(fetched.spec)
+                noised.append((fetched.spec, level, self._noised(fetched.spec, sample, level, weight)))
+        return self._collated(noised, self.routing_schedule.ratio_at(group[0].spec.key[1]) if group else 0.0)
+
+    def _collated(self, noised: list[tuple[SampleSpec, float, Tensors]], ratio: float) -> MicroBatch:
+        """Make a micro-batch of noised samples, each with its spec and its level, and route the share `ratio`."""
+        specs = [spec for spec, _, _ in noised]
+        levels = [level for _, level, _ in noised]
+        rows = [row for _, _, row in noised]
         kept = None
-        if rows and shortcut.routing:
+        if rows and ratio:
             # The clips of a step share the choice, as they share a rotary table. So it is the same however they are
             # grouped into micro-batches.
-            kept = draw_kept_tokens(self._adapter, rows[0]["noisy"].shape[2:], shortcut.routing, specs[0].key[:2])
+            kept = draw_kept_tokens(self._adapter, rows[0]["noisy"].shape[2:], ratio, specs[0].key[:2])
             rows = [without_dropped_tokens(self._adapter, row, kept) for row in rows]
             kept = kept.pin_memory() if self._dist.device.type == "cuda" else kept
         if not rows:
@@ -252,21 +245,18 @@ class DataLoader:
             rows = [row | {IS_PRIOR: torch.tensor([flag])} for row, flag in zip(rows, flags, strict=True)]
         return MicroBatch(specs, collate(rows, self._dist.device), levels, kept_tokens=kept)
 
-    def _noised(self, draw: _Draw, sample: Tensors) -> Tensors:
-        spec = draw.fetched.spec
+    def _noised(self, spec: SampleSpec, sample: Tensors, level: float, level_weight: float) -> Tensors:
         mask = mask_of(sample, self._config.loss.mask_floor)
         if is_masked_out(mask, self._adapter.given_frames):
             self._dataset.masked_out.add(spec.item.entry.name)
         if spec.dropped:
             sample = self._adapter.unconditional(sample)  # Condition dropout, for classifier-free guidance.
         # With this weight in each sample, the losses of all micro-batches and ranks add up to the batch's mean.
-        weight = 1 / self._config.train.batch_size * draw.level_weight
+        weight = 1 / self._config.train.batch_size * level_weight
         if self._is_prior[spec.dataset]:
             weight *= self._config.loss.prior_weight
         generator = randomness.generator(*spec.key, "noise")
-        full_size = None if spec.item.bucket == draw.full_bucket else self._adapter.shapes(draw.full_bucket)["mean"][2:]
-        objective = self._timesteps.objective
-        return noised_sample(self._adapter, objective, sample | mask, draw.level, weight, generator, full_size)
+        return noised_sample(self._adapter, self._timesteps.objective, sample | mask, level, weight, generator)
 
 
 def split_batch(specs: Sequence[SampleSpec], micro_batch: int, dp_size: int) -> list[StepSpecs]:

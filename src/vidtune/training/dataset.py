@@ -1,6 +1,5 @@
 """The data of a run, joined to one model's encoders and to the cache of their results."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,7 +21,6 @@ from vidtune.models.adapter import Adapter
 from vidtune.models.encoders import ModelEncoder
 from vidtune.training.cache_exchange import exchange_entries
 from vidtune.training.replaced_options import report_replaced_options
-from vidtune.training.shortcuts import at_half_size, may_halve
 from vidtune.types import LOSS_MASK, Bucket
 from vidtune.utils import console
 from vidtune.utils.console import printable
@@ -117,16 +115,6 @@ class TrainingDataset:
             LOSS_MASK in inputs for clips in (*listed, *streamed) for inputs in itertools.islice(clips, DRAWS_SURVEYED)
         )
 
-    @functools.cached_property
-    def why_not_half_size(self) -> str | None:
-        """The reason why this run's clips cannot be had at half their size, or None if they can."""
-        if self.encoder.adapter.geometry().only:
-            return "this model takes only one size"
-        first_clips = (next(stream.examples(False), None) for stream in self.sources.streams)
-        if any(clip and clip.encoded is not None for clip in first_clips):
-            return "encoded shards hold each clip at only one size"
-        return None
-
     def largest_drawn_bucket(self) -> Bucket:
         """Return the largest bucket that the run uses, or the largest of all if the dataset is too large to survey."""
         train, listed = self.config.train, self.sources.map_datasets
@@ -201,11 +189,7 @@ class TrainingDataset:
 
     def _samples_after(self, step: int) -> list[SampleSpec]:
         if step not in self._samples_to_cache:
-            specs = self.order.samples_to_cache(self.config.train.steps, step)
-            if may_halve(self.config.speed) and not self.why_not_half_size:
-                geometry = self.encoder.adapter.geometry()
-                specs += [at_half_size(spec, geometry) for spec in specs]
-            self._samples_to_cache[step] = specs
+            self._samples_to_cache[step] = self.order.samples_to_cache(self.config.train.steps, step)
         return self._samples_to_cache[step]
 
     def _sum_over_replicas(self, count: int) -> int:

@@ -100,7 +100,9 @@ class Fallback:
 
     def _request_after(self, error: Exception) -> Attempt | None:
         causes = list(_causes(error))
-        if self.leaner and any(map(is_out_of_memory, causes)):
+        # The leaner settings of a job on a GPU would not help a full host, and some of them need more of its memory.
+        places = [True] if self._dist.device.type == "cuda" else [True, False]
+        if self.leaner and any(is_out_of_memory(cause, on_gpu) for cause in causes for on_gpu in places):
             return self._request(self.leaner, f"Memory ran out while {activity.text}")
         if self.uncompiled is not None:
             for cause in causes:

@@ -1,4 +1,4 @@
-"""`speed.shortcuts=auto`: tries each shortcut on the run's own model and clips, and keeps those that pay.
+"""`speed.shortcuts=auto`: tries token routing on the run's own model and clips, and uses it where it pays.
 
 A shortcut's *error* is the mean squared distance between a clip's gradient with it and without it, divided by the
 variance of the ordinary gradient between clips. A run with the shortcut has gradients that are 1 + error times as
@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from vidtune.data.order import SampleSpec
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.build import trainable_parameters
-from vidtune.training.shortcuts import Shortcut, ShortcutSettings
+from vidtune.training.shortcuts import Routing
 from vidtune.training.trainer import Trainer
 from vidtune.utils import console
 from vidtune.utils.console import activity
@@ -32,8 +32,6 @@ _LEVELS_DRAWN = 512
 # So few clips measure an error only roughly, and FLOPs overstate what a smaller step saves.
 _MAX_TIME = 0.9
 _MAX_ERROR = 1.0
-# Detail is learned only at full size, so most of the run is left for that.
-_HALF_SIZE_UNTIL = 0.4
 # Gradients are compared in about this many evenly spaced elements, so that those of a full model fit in memory.
 _ELEMENTS_COMPARED = 2**21
 # fp16 begins with a loss scale that is meant to overflow, and there is no step here that would lower it.
@@ -71,8 +69,8 @@ class Measurement(NamedTuple):
         return self.time <= _MAX_TIME and self.error <= _MAX_ERROR
 
 
-# For each shortcut, its measurements in each range of noise levels.
-Measurements = dict[Shortcut, list[Measurement]]
+# For each routing ratio, its measurements in each range of noise levels.
+Measurements = dict[float, list[Measurement]]
 
 
 @dataclass
@@ -91,24 +89,23 @@ class ShortcutTrial:
     clips: Sequence[SampleSpec]
     attention_share: float
 
-    def choose(self, candidates: Sequence[Shortcut]) -> ShortcutSettings:
-        """Try the shortcuts, print how they did, and return the settings with the lowest estimated time."""
+    def choose(self, ratios: Sequence[float]) -> Routing:
+        """Try each routing ratio, print how they did, and return the routing with the lowest estimated time."""
         ranges = self._noise_ranges()
-        measured: Measurements = {shortcut: [] for shortcut in candidates}
+        measured: Measurements = {ratio: [] for ratio in ratios}
         for noise in ranges:
-            activity.note(f"comparing the shortcuts' gradients at noise level {noise.level:.2f}")
-            exact = self._gradients(noise, Shortcut())
+            activity.note(f"comparing routed gradients with exact ones at noise level {noise.level:.2f}")
+            exact = self._gradients(noise, 0.0)
             variance = exact.var(dim=0).sum()
-            for shortcut in candidates:
-                error = (self._gradients(noise, shortcut) - exact).square().sum(dim=1).mean() / variance
-                measured[shortcut].append(Measurement(self._cost(shortcut), float(error)))
+            for ratio in ratios:
+                error = (self._gradients(noise, ratio) - exact).square().sum(dim=1).mean() / variance
+                measured[ratio].append(Measurement(self._cost(ratio), float(error)))
         _print_table(ranges, measured, len(self.clips))
-        half_size_until = self.trainer.config.speed.half_size_until or _HALF_SIZE_UNTIL
-        return self.trainer.dist.from_first_rank(best_settings(ranges, measured, half_size_until))
+        return self.trainer.dist.from_first_rank(best_routing(ranges, measured))
 
     def _noise_ranges(self) -> list[NoiseRange]:
         """Return the ranges of the levels that the run draws, in rising order."""
-        schedule, steps = self.trainer.dataloader.shortcuts, self.trainer.config.train.steps
+        schedule, steps = self.trainer.dataloader.routing_schedule, self.trainer.config.train.steps
         spread = (1 + index * steps // _LEVELS_DRAWN for index in range(_LEVELS_DRAWN))
         draws = sorted(
             (schedule.timesteps.draw(("shortcuts", index), step, schedule.bucket)[0], step)
@@ -118,19 +115,19 @@ class ShortcutTrial:
         ends = [0.0, *(round(draws[index * size][0], 3) for index in range(1, _RANGES)), 1.0]
         return [NoiseRange(ends[index], ends[index + 1], *draws[index * size + size // 2]) for index in range(_RANGES)]
 
-    def _cost(self, shortcut: Shortcut) -> float:
-        tokens = shortcut.token_share
+    def _cost(self, ratio: float) -> float:
+        tokens = 1 - ratio
         return self.attention_share * tokens**2 + (1 - self.attention_share) * tokens
 
-    def _gradients(self, noise: NoiseRange, shortcut: Shortcut) -> torch.Tensor:
-        """Return each clip's gradient as [clips, elements]. A clip gets the same noise under every shortcut."""
+    def _gradients(self, noise: NoiseRange, ratio: float) -> torch.Tensor:
+        """Return each clip's gradient as [clips, elements]. A clip gets the same noise at every ratio."""
         trainer = self.trainer
         trainer.activate_expert(trainer.experts.expert_at(noise.step) if trainer.experts else None)
         rows = []
         for number, clip in enumerate(self.clips):
             # With a step of its own, each clip also loses other tokens to routing.
             clip = dataclasses.replace(clip, key=(trainer.config.train.seed, -number, 0))
-            rows.append(self._gradient(trainer.dataloader.batch_at(clip, noise.level, shortcut), clip))
+            rows.append(self._gradient(trainer.dataloader.batch_at(clip, noise.level, ratio), clip))
         return torch.stack(rows)
 
     def _gradient(self, batch: MicroBatch, clip: SampleSpec) -> torch.Tensor:
@@ -154,27 +151,20 @@ class ShortcutTrial:
         return torch.cat(parts)
 
 
-def best_settings(ranges: Sequence[NoiseRange], measured: Measurements, half_size_until: float) -> ShortcutSettings:
-    """Give half size, and the best routing ratio, the adjacent ranges of levels in which each saves the most time.
+def best_routing(ranges: Sequence[NoiseRange], measured: Measurements) -> Routing:
+    """Return the ratio, and the adjacent ranges of levels in which it pays, that save the most time together.
 
     Args:
         ranges: The ranges of noise levels, in rising order.
         measured: What the trial found in each.
-        half_size_until: The share of the run that is at half size, if that pays anywhere.
     """
-    options = []
-    for shortcut, measurements in measured.items():
+    options = [(0.0, Routing())]
+    for ratio, measurements in measured.items():
         for pays, adjacent in itertools.groupby(zip(ranges, measurements, strict=True), key=lambda pair: pair[1].pays):
             noises, own = zip(*adjacent, strict=True)
             if pays and noises[0].lowest < noises[-1].highest:
-                options.append((sum(1 - one.time for one in own), shortcut, (noises[0].lowest, noises[-1].highest)))
-    settings = ShortcutSettings()
-    for _, shortcut, levels in sorted(options):  # The best of each kind comes last, and so stays.
-        if shortcut.half_size:
-            settings = dataclasses.replace(settings, half_size_until=half_size_until, half_size_levels=levels)
-        else:
-            settings = dataclasses.replace(settings, token_routing=shortcut.routing, token_routing_levels=levels)
-    return settings
+                options.append((sum(1 - one.time for one in own), Routing(ratio, noises[0].lowest, noises[-1].highest)))
+    return max(options)[1]
 
 
 def _print_table(ranges: Sequence[NoiseRange], measured: Measurements, clips: int) -> None:
@@ -184,7 +174,7 @@ def _print_table(ranges: Sequence[NoiseRange], measured: Measurements, clips: in
         f"at most {_MAX_ERROR:g} and {_MAX_TIME:g}."
     )
     rows = []
-    for shortcut, measurements in measured.items():
+    for ratio, measurements in measured.items():
         cells = [f"{one.error:.2f} → {one.time:.2f} {'pays' if one.pays else 'fails'}" for one in measurements]
-        rows.append((str(shortcut), f"{measurements[0].cost:.2f}", *cells))
+        rows.append((f"routing {ratio:.0%}", f"{measurements[0].cost:.2f}", *cells))
     console.table(("shortcut", "cost", *(f"level {noise.level:.2f}" for noise in ranges)), rows)

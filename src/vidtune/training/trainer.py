@@ -101,8 +101,8 @@ class Trainer:
                     output = self.train_step(micro_batches, self.schedule(self.step), expert)
                     if self.dataloader.epoch:
                         output.metrics["epoch"] = self.dataloader.epoch
-                    if self.dataloader.shortcuts.is_on:
-                        output.metrics["token_share"] = self.dataloader.shortcuts.at(self.step).token_share
+                    if self.dataloader.routing_schedule.routing.ratio:
+                        output.metrics["token_routing"] = self.dataloader.routing_schedule.ratio_at(self.step)
                     output.metrics["data_wait"] = round(self.dataloader.wait_seconds, 6)
 
                     for callback in self.callbacks:
@@ -266,7 +266,7 @@ class Trainer:
         if self.experts:
             progress["skipped_by_expert"] = dict(self.guards.skipped_by_expert)
         if self.config.speed.shortcuts == "auto":
-            progress["shortcuts"] = self.dataloader.shortcuts.state_dict()
+            progress["shortcuts"] = self.dataloader.routing_schedule.state_dict()
         user_state, user_tensors = self.user_code.state_dict()
         if user_state:
             progress |= {"user_state": user_state, "predates_validation": self._state_predates_validation}

@@ -209,6 +209,8 @@ def configure_dynamo(recompile_limit: int, optimize_ddp: bool) -> None:
     config.accumulated_recompile_limit = recompile_limit
     config.optimize_ddp = optimize_ddp
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Blocks share their graphs, so a hook inside only some of them would otherwise be skipped without a word.
+    config.skip_nnmodule_hook_guards = False
 
 
 def default_inductor_cache_dir() -> str:
