@@ -188,4 +188,4 @@ def test_a_step_with_token_routing_never_waits_for_the_device(jobs):
 def test_the_shortcuts_are_tried_with_finite_gradients(jobs, capsys, setting):
     jobs.train("wan_t2v", "experiment=fast_lora", "data.size=[64,64]", setting)
     rows = [line for line in capsys.readouterr().out.splitlines() if line.strip().startswith("routing")]
-    assert len(rows) == 2 and not any("nan" in row for row in rows)
+    assert len(rows) == 8 and not any("nan" in row for row in rows)

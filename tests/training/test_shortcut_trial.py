@@ -52,8 +52,8 @@ class HarmedByRouting(Flat):
 def test_a_planted_harmful_shortcut_is_rejected(jobs, capsys):
     def choice(adapter):
         run = jobs.train("wan_t2v", *AUTO, f"model.adapter={__name__}.{adapter}", "speed.token_routing=0.5")
-        row = next(line for line in capsys.readouterr().out.splitlines() if line.strip().startswith("routing 50%"))
-        return run.result["shortcuts"], row.count("fails"), {ratio for (ratio,) in steps_of(run, "token_routing")}
+        failed = capsys.readouterr().out.count(" fails")
+        return run.result["shortcuts"], failed, {ratio for (ratio,) in steps_of(run, "token_routing")}
 
     assert choice("HarmedByRouting") == ([], 4, {None})
     assert choice("Flat") == (["speed.token_routing=0.5"], 0, {0.5})

@@ -169,12 +169,13 @@ def best_routing(ranges: Sequence[NoiseRange], measured: Measurements) -> Routin
 
 def _print_table(ranges: Sequence[NoiseRange], measured: Measurements, clips: int) -> None:
     console.say(
-        f"Shortcuts were tried on {clips} clips. Each cell has the gradient's error, in units of the variance between "
-        f"clips, and the estimated time to learn as much, which is cost × (1 + error). A shortcut pays if they are "
-        f"at most {_MAX_ERROR:g} and {_MAX_TIME:g}."
+        f"Token routing was tried on {clips} clips. The gradient's error is in units of the variance between clips, "
+        "and the time to learn as much is estimated as cost × (1 + error). It pays up to an error of "
+        f"{_MAX_ERROR:g} and a time of {_MAX_TIME:g}."
     )
     rows = []
     for ratio, measurements in measured.items():
-        cells = [f"{one.error:.2f} → {one.time:.2f} {'pays' if one.pays else 'fails'}" for one in measurements]
-        rows.append((f"routing {ratio:.0%}", f"{measurements[0].cost:.2f}", *cells))
-    console.table(("shortcut", "cost", *(f"level {noise.level:.2f}" for noise in ranges)), rows)
+        for noise, one in zip(ranges, measurements, strict=True):
+            figures = (f"{figure:.2f}" for figure in (noise.level, one.cost, one.error, one.time))
+            rows.append((f"routing {ratio:.0%}", *figures, "pays" if one.pays else "fails"))
+    console.table(("shortcut", "noise level", "cost", "error", "time", ""), rows)
