@@ -130,7 +130,7 @@ def test_a_recipe_plans_as_fitting(name):
 def test_a_recipe_is_exact_unless_it_says_otherwise(name):
     config = vidtune.compose(f"experiment={name}")
     lossy = config.precision != vidtune.compose().precision or "8bit" in config.memory.optimizer
-    assert lossy == (name == "cogvideox5b_full_1x40" or ("_character_" in name and "14b" in name))
+    assert lossy == (name in ("cogvideox5b_full_1x40", "wan14b_lora_1x12") or ("_character_" in name and "14b" in name))
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from vidtune.config.schema import Config
 from vidtune.denoiser.lora import Lora
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
+from vidtune.memory.offload import pinned
 from vidtune.runs.folder import write_config
 from vidtune.types import Tensors
 from vidtune.utils.files import atomic
@@ -147,8 +148,8 @@ class CheckpointWriter:
         """Copy the tensors to the CPU. A GPU copies in stream order, so the next step cannot overtake it."""
         cuda = self._dist.device.type == "cuda"
         if self._buffer is None:
-            # One buffer serves the whole run, since pinning is slow and rounds each allocation up to a power of two.
-            self._buffer = torch.empty(size, dtype=torch.uint8, pin_memory=cuda)
+            # One buffer serves the whole run, since pinning is slow.
+            self._buffer = pinned([size], torch.uint8, self._dist.device)
         free = self._buffer
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:

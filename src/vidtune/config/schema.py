@@ -814,7 +814,7 @@ class MemoryConfig:
         "Gradient checkpointing, which recomputes activations in the backward pass. `all` recomputes whole blocks and "
         "uses the least memory. `attention` keeps the output of self-attention. `matmuls` also keeps the outputs of "
         "linear layers and convolutions. `none` turns it off and is the fastest. `auto` means `attention`, or less "
-        "recomputation if memory is spare.",
+        "recomputation if memory is spare. `strategy=auto` may also choose `all`.",
         example="all",
         choices=("auto", "all", "attention", "matmuls", "none"),
     )

@@ -43,8 +43,7 @@ def require_routing(config: Config, adapter: Adapter) -> None:
 
 
 def _why_not_routable(config: Config, adapter: Adapter) -> str | None:
-    plan = adapter.token_plan()
-    if plan is None or not plan.routable:
+    if not adapter.routable or adapter.token_plan() is None:
         return f"the blocks of {type(adapter).__name__} need all of a clip's tokens"
     if adapter.branch:
         return "this model's control branch adds to every token between the blocks"

@@ -65,15 +65,12 @@ class TokenPlan(NamedTuple):
         attention: A regular expression for the names of the attention modules in which the tokens of `streams` attend
             to each other. Their input may fold a further axis, such as frames, out of the batch and into the tokens. It
             may also match a GroupNorm of [B, channels, tokens], which then takes its statistics from all ranks' tokens.
-        routable: Whether token routing may give the blocks any subset of the video's tokens. That needs one token for
-            each patch of `Adapter.patch_size`, in the order of frames, rows and columns.
     """
 
     heads: int
     streams: tuple[str, ...]
     tables: Mapping[str, int]
     attention: str = r"\.attn1$"
-    routable: bool = False
 
 
 ATTENTION_PROJECTIONS = r"\.(to_q|to_k|to_v|to_out\.0)$"
@@ -136,6 +133,8 @@ class Adapter(ABC):
             name. A user who sets one is told how many clips it misses.
         given_frames: The number of leading latent frames that the denoiser is given clean. The loss leaves them out.
             `denoiser_inputs` has to put them in place.
+        routable: Whether token routing may give the blocks any subset of the video's tokens. That needs a
+            `token_plan`, and one token for each patch of `patch_size`, in the order of frames, rows and columns.
         image_to_video: Whether the condition always shows the clip's whole first frame. Still images are then skipped,
             since the condition would be the target. An inpainting model hides a part, and so leaves this false.
         encoding_version: Part of every cache key. Raise it when a change to the code alters what an `encode_*` method
@@ -174,6 +173,7 @@ class Adapter(ABC):
     inputs: Mapping[str, Input] = {}
     replaced_options: Mapping[str, str] = {}
     given_frames = 0
+    routable = False
     image_to_video = False
 
     encoding_version = 1

@@ -33,6 +33,7 @@ class CogVideoX(Adapter):
 
     pipelines: tuple[str, ...] = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
     blocks = ("CogVideoXBlock",)
+    routable = True
     random_condition = True  # The first frame's latent is a sample of the VAE's posterior.
     denoiser_options = ("image_scale",)
     input_hints: Mapping[str, str] = {"control": "To follow a control video, use model=cogvideox5b_fun_control."}
@@ -181,7 +182,7 @@ class CogVideoX(Adapter):
     def token_plan(self) -> TokenPlan:
         """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
-        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
     def adjust(self, model: Any) -> None:
         """Use a faster attention processor."""

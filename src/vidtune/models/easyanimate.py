@@ -35,6 +35,7 @@ class EasyAnimate(Adapter):
 
     pipelines: tuple[str, ...] = ("EasyAnimatePipeline", "EasyAnimateInpaintPipeline")
     blocks = ("EasyAnimateTransformerBlock",)
+    routable = True
     random_condition = True  # The mask is random.
     input_hints: Mapping[str, str] = {"control": "To follow a control video, use model=easyanimate12b_control."}
 
@@ -136,7 +137,7 @@ class EasyAnimate(Adapter):
     def token_plan(self) -> TokenPlan:
         """Split both the video's and the text's tokens, since they attend to each other jointly."""
         streams = ("hidden_states", "encoder_hidden_states")
-        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0}, routable=True)
+        return TokenPlan(self.config.num_attention_heads, streams, {"image_rotary_emb": 0})
 
     def adjust(self, model: Any) -> None:
         """Use a faster attention processor, and compute the rotary embedding on the GPU."""

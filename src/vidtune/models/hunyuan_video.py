@@ -38,6 +38,7 @@ class HunyuanVideo(Adapter):
 
     pipelines = ("HunyuanVideoPipeline",)
     blocks = ("HunyuanVideoTransformerBlock", "HunyuanVideoSingleTransformerBlock")
+    routable = True
     groups = {  # noqa: RUF012
         "temporal": Group(
             rf"{_JOINT_ATTENTION}\.",
@@ -137,7 +138,7 @@ class HunyuanVideo(Adapter):
         """Split the video's and the text's tokens. Each kind of block has its own name for the rotary table."""
         streams = ("hidden_states", "encoder_hidden_states")
         tables = {"freqs_cis": 0, "image_rotary_emb": 0}
-        return TokenPlan(self.config.num_attention_heads, streams, tables, rf"{_JOINT_ATTENTION}$", routable=True)
+        return TokenPlan(self.config.num_attention_heads, streams, tables, rf"{_JOINT_ATTENTION}$")
 
     def pipeline_inputs(self, clip: Clip, caption: str, noise: float) -> dict[str, Any]:
         """Give the pipeline the guidance scale of training, and no negative prompt."""

@@ -55,6 +55,7 @@ class LTXVideo(Adapter):
 
     pipelines = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
     blocks = ("LTXVideoTransformerBlock",)
+    routable = True
     denoiser_options = ("task", "dynamic_shift")
 
     def __init__(self, parts: Parts, task: str | None = None, dynamic_shift: bool = True) -> None:
@@ -163,7 +164,7 @@ class LTXVideo(Adapter):
         tables = {"image_rotary_emb": 1}
         if self.given_frames:
             tables["temb"] = 1  # Each token has its own timestep.
-        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables, routable=True)
+        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
 
     def decoder_inputs(self, latents: torch.Tensor) -> dict[str, Any]:
         """Give the decoder the timestep that it takes from version 0.9.1 on."""

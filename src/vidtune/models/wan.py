@@ -41,6 +41,7 @@ class Wan(Adapter):
 
     pipelines: tuple[str, ...] = ("WanPipeline", "WanImageToVideoPipeline")
     blocks: tuple[str, ...] = ("WanTransformerBlock",)
+    routable = True
     denoiser_options = ("expert", "task")
     fp32_parts = ("vae", "image_encoder")
 
@@ -212,7 +213,7 @@ class Wan(Adapter):
         tables = {"rotary_emb": 1}
         if self.given_frames:
             tables["temb"] = 1  # Each token has its own timestep.
-        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables, routable=True)
+        return TokenPlan(self.config.num_attention_heads, ("hidden_states",), tables)
 
     def adjust(self, model: Any) -> None:
         """Use the faster blocks of `wan_blocks`."""

@@ -399,8 +399,6 @@ class Planner:
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
         if staged and (size := self._staged_checkpoint_bytes(config)):
-            if self.machine.gpu:
-                size = 2 ** math.ceil(math.log2(size))  # PyTorch rounds pinned memory up to a power of two.
             phase.on_host("a checkpoint, staged", size, COUNTED, once=True)
         if self.machine.gpu and name != "training":
             # PyTorch keeps pinned memory for its next use.
