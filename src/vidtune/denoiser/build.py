@@ -201,7 +201,12 @@ def _cast_and_freeze(model: nn.Module, selection: Selection, precision: Precisio
 
 def find_blocks(model: nn.Module, adapter: Adapter) -> dict[str, nn.Module]:
     """Return the model's repeated blocks by name: the modules whose class is listed in `adapter.blocks`."""
-    blocks = {name: module for name, module in model.named_modules() if type(module).__name__ in adapter.blocks}
+    # Sharding gives a block a subclass whose name begins with FSDP.
+    blocks = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__.removeprefix("FSDP") in adapter.blocks
+    }
     if not blocks:
         raise UserError(f"{type(adapter).__name__}.blocks names no class in {type(model).__name__}: {adapter.blocks}.")
     return blocks
