@@ -1,16 +1,15 @@
 """`speed.shortcuts=auto`: what it measures, what it chooses, and that a run keeps the choice."""
 
 import pytest
-import torch
 
 import ranks
 import vidtune
 from harness import largest_difference, steps_of, trained_weights
-from vidtune.models.wan import Wan
 from vidtune.training.shortcut_trial import Measurement, NoiseRange, ShortcutTrial, best_routing
 from vidtune.training.shortcuts import Routing
 
 RANGES = [NoiseRange(low, high, (low + high) / 2, 1) for low, high in ((0, 0.5), (0.5, 0.8), (0.8, 1))]
+FLAT = "model.adapter=routed_models.Flat"
 AUTO = ("select=lora", "speed.shortcuts=auto", "data.buckets=[[64,64]]", "train.batch_size=1", "train.steps=5")
 
 
@@ -30,28 +29,10 @@ def test_a_shortcut_that_saves_too_little_or_errs_too_much_is_not_used(cost, err
     assert best_routing(RANGES, {0.5: measured(cost, error, error, error)}) == Routing()
 
 
-class Flat(Wan):
-    """A clip's latents are one value, which differs widely between clips. So half of its tokens say as much as all."""
-
-    def encode_video(self, encoders, clip):
-        pixels = clip.video(encoders["vae"].device)
-        return {"mean": torch.ones_like(self._latents(encoders["vae"], pixels)) * pixels.mean() * 400}
-
-
-class HarmedByRouting(Flat):
-    """A planted fault: the last block's output changes its sign when tokens are missing."""
-
-    def adjust(self, model):
-        super().adjust(model)
-        whole = {}
-        model.patch_embedding.register_forward_hook(lambda _, given, out: whole.update(tokens=out[0, 0].numel()))
-        model.blocks[-1].register_forward_hook(lambda _, given, out: out if out.shape[1] == whole["tokens"] else -out)
-
-
 @pytest.mark.slow
 def test_a_planted_harmful_shortcut_is_rejected(jobs, capsys):
     def choice(adapter):
-        run = jobs.train("wan_t2v", *AUTO, f"model.adapter={__name__}.{adapter}", "speed.token_routing=0.5")
+        run = jobs.train("wan_t2v", *AUTO, f"model.adapter=routed_models.{adapter}", "speed.token_routing=0.5")
         failed = capsys.readouterr().out.count(" fails")
         return run.result["shortcuts"], failed, {ratio for (ratio,) in steps_of(run, "token_routing")}
 
@@ -61,7 +42,7 @@ def test_a_planted_harmful_shortcut_is_rejected(jobs, capsys):
 
 @pytest.mark.slow
 def test_the_trial_leaves_no_trace_and_a_resumed_run_keeps_its_choice(jobs, monkeypatch, capsys):
-    common = ("wan_t2v", *AUTO, "ema.decay=0.9", f"model.adapter={__name__}.Flat")
+    common = ("wan_t2v", *AUTO, "ema.decay=0.9", FLAT)
     config = jobs.config(*common)
     chosen = jobs.witnessed(config, stop=2).result["shortcuts"]
     assert chosen
@@ -93,7 +74,7 @@ def test_the_toy_rejects_routing_nearly_all_of_its_tokens(tmp_path):
     ],
 )
 def test_two_ranks_choose_and_train_as_one_process_does(jobs, tmp_path, overrides):
-    common = (overrides[0], *AUTO, "train.batch_size=2", "optim.eps=1e-4", *overrides[1:])
+    common = (overrides[0], *AUTO, "train.batch_size=2", "optim.eps=1e-4", FLAT, *overrides[1:])
     alone = jobs.train(*common)
     assert alone.result["shortcuts"]
     for run in ranks.train_all([jobs.config(*common, f"strategy={name}") for name in ("ddp", "fsdp")], tmp_path, 2):
