@@ -51,7 +51,7 @@ def main() -> None:
         with ThreadPoolExecutor(len(names)) as pool:
             list(pool.map(lambda name: measure(name, options.set), names))
         return
-    for name in options.recipes or sorted(set(group_options([])["experiment"]) - {"smoke"}):
+    for name in options.recipes or sorted(set(group_options([])["experiment"]) - {"smoke", "fast_lora"}):
         config = vidtune.compose(f"experiment={name}", *options.set)
         planner = Planner.open(config, machine_for(config))
         plan, trace = planner.plan(config), planner.trace(config)
