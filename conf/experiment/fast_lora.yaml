@@ -1,7 +1,6 @@
 # @package _global_
-# The LoRA settings that reached a given held-out loss soonest in benchmarks/time_to_quality.py, which trains the toy.
-# They are a loss weighted towards the middle noise levels, LoRA+, and token routing where
-# it pays on your clips.
+# LoRA settings that reach a given held-out loss sooner: a loss weighted towards the middle noise levels, LoRA+, and
+# token routing where it pays on your clips. They come from benchmarks/time_to_quality.py, which trains the toy.
 defaults:
   - override /select: lora
 objective:

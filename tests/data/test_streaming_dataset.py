@@ -278,3 +278,11 @@ def test_two_processes_on_one_damaged_shard_equal_one(jobs, strategy, tmp_path):
     two = vidtune.Run(jobs.folder / "run0")
     assert largest_difference(trained_weights(jobs.train("wan_t2v", *settings)), trained_weights(two)) < 5e-6
     assert list(two.result["skipped"]) == [f"{path}/x.mp4"]
+
+
+@pytest.mark.exhaustive
+def test_the_trial_of_token_routing_takes_its_clips_from_the_shards(jobs, shards):
+    auto = ("select=lora", "speed.shortcuts=auto", "speed.token_routing=0.5", "model.adapter=routed_models.Flat")
+    run = jobs.train("wan_t2v", *shards, *auto, "data.buckets=[[64,64]]")
+    assert run.result["shortcuts"] == ["speed.token_routing=0.5"]
+    assert [line["token_routing"] for line in run.metrics if "loss" in line] == [0.5, 0.5]
