@@ -66,8 +66,8 @@ _IDLE_EXPERT = "the idle expert, offloaded"
 
 _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
-# The planner does not list the dataset, so it gives the cache's size for at most this many clips.
-_CLIPS_IN_CACHE = 1000
+# The planner does not list the dataset, so the cache's size and time are for at most this many clips.
+CLIPS_IN_CACHE = 1000
 # A VAE has few tensors alive at a time. If they take more than this, most are too large for the heap.
 _VAE_BYTES_IN_HEAP = 8 * MMAP_THRESHOLD
 # The FLOPs a second of the slowest GPU and CPU worth planning for. They only tell whether a run is surely short.
@@ -362,7 +362,7 @@ class Planner:
         if config.model.weights == "pretrained":
             sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
         if config.data.cache and not self._data(config).streamed:
-            clips = min(_CLIPS_IN_CACHE, config.train.steps * config.train.batch_size)
+            clips = min(CLIPS_IN_CACHE, config.train.steps * config.train.batch_size)
             sizes[f"cache, for {clips:,} clips"] = clips * self._sample_bytes()
         return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in sizes.items() if size]
 
@@ -404,7 +404,7 @@ class Planner:
             # PyTorch keeps pinned memory for its next use.
             phase.on_host("activations, offloaded", self.trace(config).offloaded_bytes, TRACED)
         if config.validation.enabled:
-            own_clips = math.ceil(config.validation.clips / self._data_parallel_size(config))
+            own_clips = math.ceil(config.validation.clips / self.data_parallel_size(config))
             phase.on_host("held-out clips", own_clips * self._sample_bytes(), MODELLED)
         phase.on_host("shuffle buffer", self._data(config).shuffle_buffer, MODELLED)
         if self._data(config).encodes_while_training:
@@ -478,17 +478,18 @@ class Planner:
 
     def micro_batches(self, config: Config) -> tuple[int, int]:
         """Return the number of micro-batches that a rank runs in a step, and the number of samples in each."""
-        local_batch = math.ceil(config.train.batch_size / self._data_parallel_size(config))
+        local_batch = math.ceil(config.train.batch_size / self.data_parallel_size(config))
         return math.ceil(local_batch / config.train.micro_batch), min(local_batch, config.train.micro_batch)
 
-    def _data_parallel_size(self, config: Config) -> int:
+    def data_parallel_size(self, config: Config) -> int:
+        """Return the number of ranks, or of context-parallel groups, that train on different clips."""
         world_size, cp_size = self.machine.world_size, config.strategy.context_parallel
         if world_size % cp_size:
             raise UserError(f"strategy.context_parallel={cp_size} must divide the {world_size} processes.")
         return world_size // cp_size
 
     def _data(self, config: Config) -> DataMemory:
-        batch_size, ranks = config.train.batch_size, self._data_parallel_size(config)
+        batch_size, ranks = config.train.batch_size, self.data_parallel_size(config)
         key = ("data", config.data, batch_size, ranks)
         return self._cached(key, lambda: measure_data(config.data, batch_size, ranks))
 

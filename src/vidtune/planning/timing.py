@@ -1,7 +1,7 @@
 """Estimates how long a step and a whole job take, from the planner's traces and round figures for the hardware.
 
 The estimates rank the candidates of `strategy=auto`, decide whether compiling repays itself, and give the hours that
-`vidtune plan` and `vidtune train` print. Every figure that they assume is at the top of this file.
+`vidtune plan` and `vidtune train` print. The rates that they assume are at the top of this file.
 """
 
 import math
@@ -13,7 +13,7 @@ from vidtune.config.schema import Config
 from vidtune.config.validate_data import prior_share
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.parallelize import checkpointing_policies
-from vidtune.planning.planner import Planner
+from vidtune.planning.planner import CLIPS_IN_CACHE, Planner
 from vidtune.planning.tracing import StepTrace
 from vidtune.types import Bucket
 from vidtune.utils.allocation import core_count
@@ -53,7 +53,6 @@ _COMPILE_MUST_REPAY = 2
 _ENCODING_FLOPS = 10
 _DECODING_FLOPS = 17
 _DECODED_PIXELS_PER_SECOND = 2e7  # Reading a video file on one core, in pixels of the resized clip.
-_CLIPS_IN_CACHE = 1000  # The dataset is not read, so caching is estimated for at most this many clips.
 _INFERENCE_STEPS = 50  # The default of most pipelines.
 
 
@@ -111,14 +110,14 @@ def estimate_job(planner: Planner, config: Config, start_step: int = 0) -> TimeE
     def about(seconds: float, covers: str) -> Duration:
         return Duration(low * seconds, high * seconds, covers)
 
-    steps = config.train.steps - start_step
+    steps, replicas = config.train.steps - start_step, planner.data_parallel_size(config)
     step = step_seconds(planner, config)
     phases = {}
     clip_seconds = _encoding_seconds(planner) / planner.machine.world_size
     if not config.data.cache:
         step += clip_seconds * config.train.batch_size
     elif config.data.source != "webdataset":
-        clips = min(_CLIPS_IN_CACHE, steps * config.train.batch_size)
+        clips = min(CLIPS_IN_CACHE, steps * config.train.batch_size)
         phases["caching"] = about(clips * clip_seconds, f"{clips:,} clips that are not cached yet")
     if config.speed.compile:
         phases["compiling"] = about(_compile_seconds(planner, config), "the blocks, unless they are cached")
@@ -127,13 +126,13 @@ def estimate_job(planner: Planner, config: Config, start_step: int = 0) -> TimeE
     validation = config.validation
     if validation.enabled and validation.clips and (config.data.holdout or config.data.holdout_path):
         rounds = _rounds(validation.every_steps, start_step, config.train.steps)
-        passes = rounds * math.ceil(validation.clips / _replicas(planner, config)) * validation.levels * planner.experts
+        passes = rounds * math.ceil(validation.clips / replicas) * validation.levels * planner.experts
         seconds = passes * _forward_seconds(planner, config, planner.bucket)
         # How many clips are held out depends on the dataset, and it may be none.
         phases["held-out loss"] = about(seconds, f"{rounds:,} times up to {validation.clips} clips")._replace(low=0)
     if validation.enabled and (videos := validation.sample_count(config.train.steps)):
         rounds = _rounds(validation.sample_every_steps, start_step, config.train.steps)
-        seconds = rounds * math.ceil(videos / _replicas(planner, config)) * _video_seconds(planner, config)
+        seconds = rounds * math.ceil(videos / replicas) * _video_seconds(planner, config)
         phases["sampling"] = about(seconds, f"{rounds:,} times {videos} video{'s' * (videos > 1)}")
     return TimeEstimate(step, phases)
 
@@ -149,8 +148,9 @@ def step_seconds(planner: Planner, config: Config, traced: Config | None = None)
     memory, layout, traced = config.memory, planner.layout(config), traced or config
     trace = planner.trace(traced)
     plain = _pass_seconds(planner, config, trace, bool(config.speed.compile)) / _slowdown(planner, traced, trace)
+    replicas = planner.data_parallel_size(config)
     # A regularization clip takes one more forward pass, for which the other ranks wait.
-    base_passes = 1 - (1 - prior_share(config.data)) ** min(_replicas(planner, config), config.train.batch_size)
+    base_passes = 1 - (1 - prior_share(config.data)) ** min(replicas, config.train.batch_size)
     compute = plain * (_slowdown(planner, config, trace) + base_passes * _FORWARD_SHARE)
 
     between_gpus = 0.0
@@ -268,10 +268,6 @@ def _vae_seconds(planner: Planner, flops_per_parameter: float) -> float:
     positions = math.prod(planner.adapter.shapes(planner.bucket)["mean"][1:])
     rate = _peak_flops(planner) * (_GPU_VAE_SHARE if planner.machine.gpu else 1)
     return flops_per_parameter * planner.adapter.parts.size("vae") * positions / rate
-
-
-def _replicas(planner: Planner, config: Config) -> int:
-    return max(1, planner.machine.world_size // config.strategy.context_parallel)
 
 
 def _rounds(every: int | None, start_step: int, last_step: int) -> int:
