@@ -14,7 +14,7 @@ from vidtune.data.map_dataset import EpochPosition
 from vidtune.data.trigger import with_trigger
 from vidtune.errors import UserError
 from vidtune.jobs import data
-from vidtune.planning.planner import largest_configured_bucket
+from vidtune.planning.measurements import largest_configured_bucket
 from vidtune.types import Bucket
 
 

@@ -202,7 +202,7 @@ def test_the_plan_counts_the_base_models_pass(jobs):
     before, after = (StrategySearch(planner, one, keep=True)._estimate_step_seconds(one, ()) for one in (plain, config))
     assert 1.05 * before < after < 1.17 * before  # Half of the clips take a forward pass more.
     # The pass needs no memory of its own in the plan, since even the leanest training pass takes more.
-    assert planner._inference_peak(config) <= max(segment.activations for segment in planner.trace(config).segments)
+    assert planner.inference_peak(config) <= max(segment.activations for segment in planner.trace(config).segments)
 
 
 @pytest.mark.exhaustive

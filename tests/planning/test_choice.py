@@ -11,8 +11,7 @@ from vidtune.config.validate import with_overrides
 from vidtune.config.values import read_yaml, to_yaml
 from vidtune.launch import training
 from vidtune.launch.stored_run import config_to_resume
-from vidtune.planning import planner as planner_module
-from vidtune.planning import spare, timing
+from vidtune.planning import measurements, spare, timing
 from vidtune.planning.choice import choose_settings, with_less_memory, without_compiling
 from vidtune.planning.plan import GIB, Machine, machine_for
 from vidtune.planning.planner import Planner
@@ -93,8 +92,8 @@ def test_memory_that_other_processes_hold_is_not_spent(monkeypatch):
 
 @pytest.mark.exhaustive
 def test_more_room_means_less_recomputation_and_a_long_run_compiles(monkeypatch):
-    traces, trace_step = [], planner_module.trace_step
-    monkeypatch.setattr(planner_module, "trace_step", lambda *given: traces.append(1) or trace_step(*given))
+    traces, trace_step = [], measurements.trace_step
+    monkeypatch.setattr(measurements, "trace_step", lambda *given: traces.append(1) or trace_step(*given))
     config = compose("data.frames=17", "hardware.gpu=h100", "train.steps=20")
     planner = Planner.open(config, machine_for(config))
 

@@ -10,8 +10,9 @@ from vidtune.jobs import plan as plan_job
 from vidtune.models.factory import open_adapter
 from vidtune.planning import smaller
 from vidtune.planning.margin import describe_tight_fit
+from vidtune.planning.measurements import largest_configured_bucket
 from vidtune.planning.plan import GIB, TRACED, Machine, MemoryPlan, PlanItem, machine_for
-from vidtune.planning.planner import Planner, largest_configured_bucket
+from vidtune.planning.planner import Planner
 from vidtune.planning.search import StrategySearch
 from vidtune.planning.timing import Duration, TimeEstimate, estimate_job
 from vidtune.training.pace import Pace
@@ -84,6 +85,16 @@ def test_the_hours_follow_the_steps_the_samples_and_the_gpu():
     assert phases("h100", start_step=750)["training"].high == pytest.approx(usual["training"].high / 4)
     assert phases("h100", "validation.samples=4")["sampling"].high == pytest.approx(2 * usual["sampling"].high)
     assert phases("rtx4090")["training"].low > 2 * usual["training"].high
+
+    # Self-attention has 77% of the FLOPs. Half of the tokens quarter it and halve the rest, in 90% of the steps.
+    routed = 0.1 + 0.9 * (0.77 / 4 + 0.23 / 2)
+    for overrides, shares in [
+        (["speed.token_routing=0.5"], (routed, routed)),
+        (["speed.token_routing=0.5", "speed.token_routing_levels=[0.5,1.0]"], (routed, 1)),
+        (["speed.shortcuts=auto"], (routed, 1)),
+    ]:
+        low, high, _ = phases("h100", *overrides)["training"]
+        assert (low / usual["training"].low, high / usual["training"].high) == pytest.approx(shares, rel=0.02)
 
 
 @pytest.mark.exhaustive

@@ -37,9 +37,9 @@ def test_a_step_runs_beside_a_staged_checkpoint_only_if_one_may_come_before_it(j
 def test_the_planned_trial_export_is_of_the_model_that_the_rehearsal_writes(jobs, miniature):
     config = jobs.config(miniature, "select=full")
     planner = Planner.open(config, machine_for(config))
-    adapter, selection = planner.adapter, planner._selection
+    adapter, selection = planner.adapter, planner.selection
     shortened, _, _ = abridge(adapter, {}, selection)
-    sizes = measure_export(adapter, planner._empty, planner.blocks, selection, abridged=True)
+    sizes = measure_export(adapter, planner.denoiser, planner.blocks, selection, abridged=True)
     assert sizes.writing - sizes.reading == fp32_bytes(empty_denoiser(shortened))
     assert {item.phase for item in planner.exporting(with_overrides(config, ["run.rehearse=true"]))} == {
         "rehearsing the export",

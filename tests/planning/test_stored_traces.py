@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from vidtune.planning import planner as planner_module
+from vidtune.planning import measurements
 from vidtune.planning.plan import this_machine
 from vidtune.planning.planner import Planner
 
@@ -14,13 +14,13 @@ from vidtune.planning.planner import Planner
 @pytest.fixture
 def traces(monkeypatch):
     """The steps that have really been traced."""
-    traced, trace_step = [], planner_module.trace_step
+    traced, trace_step = [], measurements.trace_step
 
     def counted(*arguments, **options):
         traced.append(trace_step(*arguments, **options))
         return traced[-1]
 
-    monkeypatch.setattr(planner_module, "trace_step", counted)
+    monkeypatch.setattr(measurements, "trace_step", counted)
     return traced
 
 

@@ -12,7 +12,7 @@ from vidtune.distributed.backends import create_backend
 from vidtune.distributed.context import DistContext
 from vidtune.distributed.parallelize import build_denoiser
 from vidtune.models.factory import open_adapter
-from vidtune.planning.planner import largest_configured_bucket
+from vidtune.planning.measurements import largest_configured_bucket
 from vidtune.utils import randomness
 
 FAMILIES = ["wan_i2v", "cogvideox_t2v", "easyanimate_inpaint", "svd_i2v"]

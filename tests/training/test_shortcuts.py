@@ -135,7 +135,17 @@ def test_each_strategy_on_two_ranks_equals_one_process(jobs, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("setting", ["loss.name=huber", "data.cache=false", "run.rehearse=true"])
+@pytest.mark.parametrize("setting", ["loss.name=huber", "data.cache=false"])
 def test_a_routed_step_trains(jobs, setting):
     run = jobs.train("wan_t2v", "speed.token_routing=0.5", setting)
     assert all(ratio == 0.5 and norm > 0 for ratio, norm in steps_of(run, "token_routing", "grad_norm"))
+
+
+@pytest.mark.slow
+def test_routing_is_rehearsed_and_that_changes_no_weight(jobs):
+    plain = jobs.train("wan_t2v", "speed.token_routing=0.5")
+    rehearsed = jobs.train("wan_t2v", "speed.token_routing=0.5", "run.rehearse=true")
+    assert largest_difference(trained_weights(rehearsed), trained_weights(plain)) == 0
+    broken = ("model.adapter=routed_models.BrokenByRouting", "speed.token_routing=0.5", "run.rehearse=true")
+    with pytest.raises(RuntimeError, match="while rehearsing token routing, before any training"):
+        jobs.train("wan_t2v", *broken)

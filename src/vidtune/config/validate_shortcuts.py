@@ -3,6 +3,9 @@
 from vidtune.config.schema import Config, SpeedConfig
 from vidtune.errors import UserError
 
+# The shares of the tokens that `speed.shortcuts=auto` tries dropping, unless `speed.token_routing` names one.
+_TRIED_RATIOS = (0.25, 0.5)
+
 
 def check_shortcuts(config: Config) -> None:
     """Refuse shortcuts that conflict or would have no effect. Those that a model cannot take are refused by the job."""
@@ -24,3 +27,10 @@ def check_shortcuts(config: Config) -> None:
 def may_route(speed: SpeedConfig) -> bool:
     """Return whether any step of the run may route tokens."""
     return speed.shortcuts == "auto" or speed.token_routing > 0
+
+
+def routing_ratios(speed: SpeedConfig) -> tuple[float, ...]:
+    """Return the shares of the tokens that a routed step of the run may drop, in rising order."""
+    if speed.token_routing:
+        return (speed.token_routing,)
+    return _TRIED_RATIOS if speed.shortcuts == "auto" else ()

@@ -23,13 +23,11 @@ from vidtune.denoiser.added_layers import adds_layers
 from vidtune.denoiser.build import find_blocks
 from vidtune.denoiser.loss_mask import with_white_mask
 from vidtune.errors import UserError
-from vidtune.models.adapter import Adapter, TokenPlan
+from vidtune.models.adapter import TOKEN_AXIS, Adapter, TokenPlan
 from vidtune.types import LOSS_MASK, Tensors
 from vidtune.utils import randomness
 from vidtune.utils.torch_compat import map_tensors
 
-# Blocks take their token streams as [B, tokens, width].
-_TOKEN_AXIS = 1
 # These treat each position alone, so a loss mask keeps the dropped tokens out of them entirely.
 _ELEMENTWISE_LOSSES = ("default", "huber")
 
@@ -124,7 +122,7 @@ class _Route:
         video = self._plan.streams[0]
         if is_first:
             self._all_tokens = arguments[video]
-            arguments[video] = self._select(_TOKEN_AXIS, self._all_tokens)
+            arguments[video] = self._select(TOKEN_AXIS, self._all_tokens)
         for name, axis in self._plan.tables.items():
             if name in arguments:
                 if name not in self._tables:
@@ -132,13 +130,13 @@ class _Route:
                 arguments[name] = self._tables[name]
         if len(self._plan.streams) > 1 and arguments.get("attention_mask") is not None:
             # The mask of a joint attention has the video's keys first, and then the text's.
-            of_video, of_text = arguments["attention_mask"].tensor_split([self._all_tokens.shape[_TOKEN_AXIS]], -1)
+            of_video, of_text = arguments["attention_mask"].tensor_split([self._all_tokens.shape[TOKEN_AXIS]], -1)
             arguments["attention_mask"] = torch.cat([self._select(-1, of_video), of_text], -1)
         return tuple(arguments[name] for name in names), {name: arguments[name] for name in kwargs}
 
     def after_last_block(self, block: nn.Module, args: Any, output: Any) -> Any:
         video = output[0] if isinstance(output, tuple) else output
-        joined = self._all_tokens.to(video.dtype).index_copy(_TOKEN_AXIS, self._kept, video)
+        joined = self._all_tokens.to(video.dtype).index_copy(TOKEN_AXIS, self._kept, video)
         return (joined, *output[1:]) if isinstance(output, tuple) else joined
 
     def _select(self, axis: int, tensor: torch.Tensor) -> torch.Tensor:

@@ -18,11 +18,8 @@ from torch import distributed, nn
 from vidtune.denoiser.attention import Kernel
 from vidtune.distributed.context import COLLECTIVE_TIMEOUT, DistContext
 from vidtune.errors import UserError
-from vidtune.models.adapter import Adapter
+from vidtune.models.adapter import TOKEN_AXIS, Adapter
 from vidtune.utils.modules import replace_forward
-
-# Blocks take their token streams as [B, tokens, width].
-_TOKEN_AXIS = 1
 
 
 class ContextParallel:
@@ -166,7 +163,7 @@ class ContextParallel:
         # Later blocks get their streams from the block before, already split. Every block gets the tables whole.
         if streams:
             self._count_tokens(arguments)
-        axes = {**dict.fromkeys(streams, _TOKEN_AXIS), **self.plan.tables}
+        axes = {**dict.fromkeys(streams, TOKEN_AXIS), **self.plan.tables}
         for name, axis in axes.items():
             if name in arguments:  # Another kind of block may call the same table by another name.
                 arguments[name] = self._local_slice(arguments[name], axis)
@@ -181,7 +178,7 @@ class ContextParallel:
     def _count_tokens(self, arguments: dict[str, Any]) -> None:
         """Note how many tokens each rank gets, given the first block's arguments."""
         # Attention does not care in which order its tokens come, so text and video are each split on their own.
-        self._tokens_by_stream = _Counts([arguments[name].shape[_TOKEN_AXIS] for name in self.plan.streams])
+        self._tokens_by_stream = _Counts([arguments[name].shape[TOKEN_AXIS] for name in self.plan.streams])
         by_stream = [_split_sizes(tokens, self._cp_size) for tokens in self._tokens_by_stream.values()]
         self._video_tokens_by_rank = _Counts(by_stream[0])
         self._tokens_by_rank = _Counts([sum(counts) for counts in zip(*by_stream, strict=True)])
@@ -204,7 +201,7 @@ class ContextParallel:
         """
         batch, _, width = tokens.shape
         shapes = [(batch, count, width) for count in self._video_tokens_by_rank.values()]
-        return torch.cat(self._all_to_all([tokens] * self._cp_size, shapes), dim=_TOKEN_AXIS)
+        return torch.cat(self._all_to_all([tokens] * self._cp_size, shapes), dim=TOKEN_AXIS)
 
     def _all_to_all(self, tensors: Sequence[torch.Tensor], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Send `tensors[i]` to rank `i` of the group, and receive a tensor of `shapes[i]` from it."""

@@ -1,32 +1,31 @@
 """Settles `speed.shortcuts=auto` for a training job, by a trial or from the checkpoint that it resumes."""
 
 import itertools
-import math
 import time
 from typing import Any
 
 from torch import nn
 
 from vidtune.checkpoint.format import Checkpoint
-from vidtune.config.schema import Config
-from vidtune.config.validate import with_overrides
+from vidtune.config.validate_shortcuts import routing_ratios
 from vidtune.data.order import SampleSpec
-from vidtune.distributed.context import DistContext
-from vidtune.planning.plan import this_machine
-from vidtune.planning.planner import NO_RECOMPUTATION, Planner, Untraceable
+from vidtune.planning.monitor import MemoryMonitor
 from vidtune.training.dataset import TrainingDataset
 from vidtune.training.shortcut_trial import CLIPS, ShortcutTrial
 from vidtune.training.shortcuts import Routing
 from vidtune.training.trainer import Trainer
 from vidtune.utils import console
 
-_ROUTING_RATIOS = (0.25, 0.5)
 # The clips for the trial come from this many steps at most.
 _STEPS_SEARCHED = 64
 
 
 def choose_shortcuts(
-    trainer: Trainer, denoiser: nn.Module, dataset: TrainingDataset, checkpoint: Checkpoint | None
+    trainer: Trainer,
+    denoiser: nn.Module,
+    dataset: TrainingDataset,
+    monitor: MemoryMonitor,
+    checkpoint: Checkpoint | None,
 ) -> dict[str, Any]:
     """Give the trainer the routing that pays, or the one that the run has chosen before. All ranks must call this.
 
@@ -34,15 +33,14 @@ def choose_shortcuts(
         What result.json records of the choice.
     """
     config, started = trainer.config, time.perf_counter()
-    asked = config.speed.token_routing
     record: dict[str, Any] = {}
     stored = checkpoint.state.get("shortcuts") if checkpoint else None
-    if stored and stored["asked"] == asked:
+    if stored and stored["asked"] == config.speed.token_routing:
         routing, lead = Routing(**stored["chosen"]), "chose earlier in this run"
     else:
         clips = _first_clips(dataset, trainer.step)
-        trial = ShortcutTrial(trainer, denoiser, clips, _attention_share(config, trainer.dist))
-        routing, lead = trial.choose([asked] if asked else _ROUTING_RATIOS), "chose"
+        trial = ShortcutTrial(trainer, denoiser, clips, monitor.attention_share())
+        routing, lead = trial.choose(routing_ratios(config.speed)), "chose"
         record["shortcut_trial_seconds"] = round(time.perf_counter() - started, 1)
     console.say(f"speed.shortcuts=auto {lead}: {' '.join(routing.overrides) or 'none, since none pays'}")
     trainer.dataloader.routing_schedule.routing = routing
@@ -62,18 +60,3 @@ def _first_clips(dataset: TrainingDataset, after_step: int) -> list[SampleSpec]:
     ordinary = [spec for spec in specs if not (spec.dropped or sources.is_prior[spec.dataset])] or specs
     distinct = {spec.item.digest: spec for spec in ordinary}.values()
     return list(itertools.islice(itertools.cycle(distinct), CLIPS))
-
-
-def _attention_share(config: Config, dist: DistContext) -> float:
-    """Return self-attention's share of a step's FLOPs. A timing would differ between jobs, and the choice with it."""
-    machine = this_machine(config, dist)
-    plain = with_overrides(config, [*NO_RECOMPUTATION, "train.micro_batch=1", "strategy.context_parallel=1"])
-    try:
-        planner = Planner.open(plain, machine)
-        trace = planner.trace(plain)
-    except Untraceable:
-        return 0.0  # This understates what shortcuts save, so it can only make the choice more cautious.
-    # The forward and the backward pass have six matrix products between them.
-    in_one_block = 2 * 6 * math.prod(trace.attention_shape) * trace.attention_shape[-2]
-    attention = min(trace.attention_flops, in_one_block * len(planner.blocks))
-    return attention / (trace.attention_flops + trace.other_flops)

@@ -267,7 +267,7 @@ class TrainingJob:
         else:
             self.backend.reset_optimizer()
         if self.config.speed.shortcuts == "auto":
-            self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.checkpoint)
+            self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.monitor, self.checkpoint)
         self._record_start()
         try:
             trainer.train()

@@ -53,6 +53,10 @@ class Group(NamedTuple):
     description: str
 
 
+# Blocks take their token streams as [B, tokens, width].
+TOKEN_AXIS = 1
+
+
 class TokenPlan(NamedTuple):
     """How context parallelism and token routing split the arguments of the denoiser's blocks along the token sequence.
 

@@ -1,5 +1,6 @@
-"""Estimates the memory that a job will need, from configs alone.
+"""Estimates the memory and the time that a job will need, from configs alone.
 
-`planner` builds a `plan` out of the measurements in `sizes`, `tracing` and `encoders`. `search` looks for settings
-that fit, and `monitor` connects the planner to a running job.
+`measurements` takes and caches what `sizes`, `tracing` and `encoders` can measure. From those, `planner` builds a
+`plan` and `timing` estimates the hours. `choice` settles the settings that the user left open, `smaller` looks for
+clips that would fit, and `monitor` connects all of this to a running job.
 """

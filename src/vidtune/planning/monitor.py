@@ -19,11 +19,12 @@ from vidtune.errors import UserError
 from vidtune.models.adapter import Adapter
 from vidtune.planning.choice import choose_settings, has_open_settings
 from vidtune.planning.margin import describe_tight_fit
+from vidtune.planning.measurements import NO_RECOMPUTATION, Untraceable
 from vidtune.planning.plan import GIB, Machine, MemoryPlan, this_machine
-from vidtune.planning.planner import ENCODING_CAPTIONS, ENCODING_CLIPS, NO_RECOMPUTATION, Planner, Untraceable
+from vidtune.planning.planner import ENCODING_CAPTIONS, ENCODING_CLIPS, Planner
 from vidtune.planning.search import SearchResult
 from vidtune.planning.spare import Overrides, room_now
-from vidtune.planning.timing import TimeEstimate, estimate_job
+from vidtune.planning.timing import TimeEstimate, estimate_job, self_attention_share
 from vidtune.runs.folder import Run
 from vidtune.runs.recovery import stored_config
 from vidtune.utils import console
@@ -135,6 +136,17 @@ class MemoryMonitor:
             per_token=trace.other_flops / tokens / peak_flops,
             per_pair_of_tokens=trace.attention_flops / tokens**2 / peak_flops,
         )
+
+    def attention_share(self) -> float:
+        """Return self-attention's share of a step's FLOPs, or 0 if it cannot be traced. Every rank must call this.
+
+        It is counted and not timed, so that every job of a run gets the same figure.
+        """
+        share = 0.0
+        if self._dist.rank == 0:
+            with contextlib.suppress(Untraceable):
+                share = self_attention_share(self._planner, self._config)
+        return self._dist.from_first_rank(share)
 
     def training_begins(self) -> None:
         """Reset the GPU's peak, so that `gpu_peak_gib` leaves out the encoding that came before training."""

@@ -3,60 +3,27 @@
 All sizes are in bytes. The names of phases and items are printed by `vidtune plan --json`, so scripts depend on them.
 """
 
-import dataclasses
 import math
-import traceback
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
 
 import torch
-from torch import nn
 
-from vidtune.config.optimizers import OPTIMIZERS, layout_of
-from vidtune.config.schema import Config, MemoryConfig
-from vidtune.config.validate_data import datasets
-from vidtune.data.buckets import Buckets
-from vidtune.denoiser.added_layers import adds_layers
-from vidtune.denoiser.build import MetaDenoiser, find_blocks
-from vidtune.denoiser.experts import Experts, empty_denoiser, expert_selection, resolve_run_selection, trained_adapters
-from vidtune.denoiser.lora import Lora
-from vidtune.denoiser.loss import build_loss
-from vidtune.denoiser.precision import Precision, choose_precision
-from vidtune.denoiser.selection import Selection
+from vidtune.config.schema import Config
+from vidtune.denoiser.experts import trained_adapters
 from vidtune.distributed.backends import backend_class
-from vidtune.distributed.experts import ExpertsBackend
-from vidtune.distributed.memory_layout import MemoryLayout, ModelSizes, PlannedJob
-from vidtune.distributed.parallelize import checkpointing_policies
-from vidtune.errors import UserError
 from vidtune.evaluation import frozen_experts
 from vidtune.evaluation.requests import largest_buckets
-from vidtune.models.adapter import Adapter
-from vidtune.models.encoders import placement, require_placement
-from vidtune.models.factory import open_adapter
-from vidtune.optim.probe import check_optimizer
-from vidtune.optim.sizes import StateMeter, keeps_two_sets_of_weights
-from vidtune.planning.datasets import DataMemory, measure_data
-from vidtune.planning.encoders import FrozenComponents, input_videos
-from vidtune.planning.export_sizes import ExportSizes, fp32_bytes, measure_export
-from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, Machine, MemoryPlan, PhaseBuilder, PlanItem
-from vidtune.planning.shortening import block_repeats, branch_repeats, without_repeated_blocks
-from vidtune.planning.sizes import measure_sizes
-from vidtune.planning.stored_traces import StoredTraces, Traced
-from vidtune.planning.tracing import StepTrace, trace_inference, trace_step
+from vidtune.models.encoders import placement
+from vidtune.optim.sizes import keeps_two_sets_of_weights
+from vidtune.planning.encoders import input_videos
+from vidtune.planning.export_sizes import fp32_bytes
+from vidtune.planning.measurements import CLIPS_IN_CACHE, Measurements
+from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, MemoryPlan, PhaseBuilder, PlanItem
+from vidtune.planning.timing import step_seconds
 from vidtune.types import Bucket
 from vidtune.utils.malloc import MMAP_THRESHOLD
 from vidtune.utils.modules import reader_thread_count
 from vidtune.utils.tensor_files import SHARD_BYTES
-
-Result = TypeVar("Result")
-
-# With these overrides nothing is recomputed, so a trace counts each of the model's FLOPs once.
-NO_RECOMPUTATION = (
-    "memory.checkpointing=none",
-    "memory.checkpoint_blocks=null",
-    "memory.offload_activations=false",
-    "memory.chunks=1",
-)
 
 # The phases that fill the cache, before the denoiser trains.
 ENCODING_CAPTIONS = "encoding captions"
@@ -66,74 +33,18 @@ _IDLE_EXPERT = "the idle expert, offloaded"
 
 _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
-# The planner does not list the dataset, so the cache's size and time are for at most this many clips.
-CLIPS_IN_CACHE = 1000
 # A VAE has few tensors alive at a time. If they take more than this, most are too large for the heap.
 _VAE_BYTES_IN_HEAP = 8 * MMAP_THRESHOLD
-# The FLOPs a second of the slowest GPU and CPU worth planning for. They only tell whether a run is surely short.
-_SLOW_GPU, _SLOW_CPU = 2e12, 1e10
+# A run is surely over before a timed checkpoint only if it would be even at this many times its estimated time.
+_TIME_MARGIN = 10
 
 
-class Untraceable(UserError):
-    """The model does something that fake tensors cannot, such as reading a value. It may still train."""
+class Planner(Measurements):
+    """Estimates the memory of one experiment on one machine, phase by phase.
 
-
-class Planner:
-    """Estimates the memory of one experiment on one machine. It reads no weight and decodes no clip.
-
-    The config given to `open` fixes the model, the weights that train, the loss and the buckets. Each method takes a
-    config of its own, which may differ from that one in strategy, precision and memory optimizations.
-    Traces are cached, so planning many such variants costs little.
-
-    Any method that traces or measures the model may raise `Untraceable`.
-
-    Attributes:
-        machine: The hardware to plan for.
-        adapter: The model's adapter. It has random weights in place of pretrained ones.
-        experts: The number of denoisers that train in turns. They are alike, so only one is traced and measured.
-        blocks: The denoiser's blocks by name, on the meta device.
-        bucket: The clip size that is planned for, which is the largest that the config allows.
+    As with the measurements that it adds up, each method takes a config that may differ from the one given to `open`
+    in strategy, precision and memory optimizations, and may raise `Untraceable`.
     """
-
-    def __init__(
-        self, machine: Machine, adapter: Adapter, empty: nn.Module, selection: Selection, bucket: Bucket
-    ) -> None:
-        self.machine = machine
-        self.adapter = adapter
-        self.experts = len(trained_adapters(adapter))
-        self._empty = empty
-        self._selection = selection
-        self.blocks = find_blocks(empty, adapter)
-        self.bucket = bucket
-        self._frozen = FrozenComponents(adapter, machine.gpu)
-        # Whether repeated blocks are removed before tracing.
-        self._shortens = True
-        self._cache: dict[str, Any] = {}
-        self._stored = StoredTraces()
-
-    @classmethod
-    def open(cls, config: Config, machine: Machine, resumed_lora: Lora | None = None) -> "Planner":
-        """Read the model's config files, and build its denoiser on the meta device."""
-        model = config.model
-        if model.weights == "pretrained":
-            # Random weights need only the model's config files, and the presets carry theirs.
-            model = dataclasses.replace(model, weights="random")
-        adapter = open_adapter(model)
-        empty = empty_denoiser(adapter)
-        selection = resolve_run_selection(config.select, adapter, empty, resumed_lora)
-        if isinstance(empty, Experts):
-            # The LoRAs in `select.init` may differ in size, and the larger one then stands for both.
-            selection = max((expert_selection(selection, component) for component in empty), key=_total_rank)
-            empty = empty[adapter.denoiser]
-        planner = cls(machine, adapter, empty, selection, largest_configured_bucket(config, adapter))
-        # Added layers and a loss pick out blocks by number, after which the blocks are no longer alike.
-        loss = build_loss(config.loss, adapter)
-        planner._shortens = not (adds_layers(adapter) or (loss is not None and loss.blocks))
-        return planner
-
-    def keep_traces(self, config: Config) -> None:
-        """From now on, read traces from `data.cache_dir` and write them there. `config` is the one given to `open`."""
-        self._stored = StoredTraces.open(config, self.adapter, self._selection, self.machine.gpu)
 
     def plan(self, config: Config) -> MemoryPlan:
         """Return the plan for the whole job."""
@@ -150,11 +61,9 @@ class Planner:
         ]
         return MemoryPlan(self.machine, items)
 
-    # The phases of a job
-
     def listing(self, config: Config) -> list[PlanItem]:
         """Return what is held while the rows of WebVid's CSV files are matched with the videos on disk."""
-        if not (size := self._data(config).listing):
+        if not (size := self.data(config).listing):
             return []
         phase = self._phase("listing clips", config)
         phase.on_host("matching rows with videos", size, MODELLED)
@@ -173,10 +82,10 @@ class Planner:
     def encoding(self, config: Config) -> list[PlanItem]:
         """Return what is held while the captions are encoded, and then while the clips are."""
         adapter, memory = self.adapter, config.memory
-        self._require_placement(memory)
+        self.require_placement(memory)
         items: list[PlanItem] = []
         # With pre-encoded shards, the encoders run only on the prompts and the inputs of the sample videos.
-        pre_encoded = self._data(config).pre_encoded
+        pre_encoded = self.data(config).pre_encoded
         if pre_encoded and not _makes_samples(config):
             return items
 
@@ -184,7 +93,7 @@ class Planner:
             captions = self._phase(ENCODING_CAPTIONS, config)
             self._add_components(captions, config, adapter.text_parts)
             # A text encoder is not traced. Its activations are taken to be as large as one layer's weights.
-            activations = max(self._frozen.weights(name).largest_layer for name in adapter.text_parts)
+            activations = max(self.frozen.weights(name).largest_layer for name in adapter.text_parts)
             if memory.text_encoder == "host":
                 captions.on_host("activations", activations, MODELLED)
             else:
@@ -231,10 +140,10 @@ class Planner:
         phase.on_host("activations, offloaded", trace.offloaded_bytes, TRACED)
         phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
         samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
-        phase.on_host("batches", 3 * self._sample_bytes() * samples_prefetched, MODELLED)
+        phase.on_host("batches", 3 * self.sample_bytes() * samples_prefetched, MODELLED)
         items = phase.finish()
 
-        if self._data(config).encodes_while_training:
+        if self.data(config).encodes_while_training:
             encoding = self._phase_between_steps("encoding between steps", config, staged)
             self._add_vae_activations(encoding, config, self.bucket, decoding=False)
             items += encoding.finish()
@@ -248,7 +157,7 @@ class Planner:
         if not (is_measured and (set_aside or first_staged)):
             return []
         phase = self._phase_of_validation("held-out loss", config)
-        phase.on_device("activations", self._inference_peak(config), TRACED)
+        phase.on_device("activations", self.inference_peak(config), TRACED)
         phase.on_device("communication and staging", self.layout(config).pass_workspace, MODELLED)
         return phase.finish()
 
@@ -269,7 +178,7 @@ class Planner:
 
         denoising = self._phase_of_validation("sampling", config)
         # The trace is of the training bucket, and is scaled to the size of the samples.
-        traced_peak = self._inference_peak(config)
+        traced_peak = self.inference_peak(config)
         denoising.on_device("activations", traced_peak * math.prod(buckets[0]) / math.prod(self.bucket), TRACED)
         if videos := input_videos(self.adapter):
             # The pipeline keeps its fp32 copies until it returns. Every sample's own stay decoded for the whole run.
@@ -280,7 +189,7 @@ class Planner:
         if len(self.adapter.denoisers()) > self.experts:
             # Block swap holds two blocks in the compute dtype, and reading from disk holds one in fp32.
             largest_block = max(fp32_bytes(block) for block in self.blocks.values())
-            outside_blocks = fp32_bytes(self._empty) - sum(map(fp32_bytes, self.blocks.values()))
+            outside_blocks = fp32_bytes(self.denoiser) - sum(map(fp32_bytes, self.blocks.values()))
             size = outside_blocks + largest_block * self.precision(config).compute.itemsize // 2 + traced_peak
             denoising.on_device("the other expert, a block at a time in fp32", size, MODELLED)
         items = denoising.finish()
@@ -298,8 +207,7 @@ class Planner:
         """Return the item for the other expert's weights, if the host has room for them beside the `sampling` items."""
         videos = config.validation.sample_count(config.train.steps)
         holders = frozen_experts.ranks_that_sample(config, videos, self.machine.local_world_size)
-        compute = self.precision(config).compute
-        size = holders * self._cached(("experts", compute), lambda: frozen_experts.host_bytes(self.adapter, compute))
+        size = holders * self.frozen_experts_bytes(config)
         spare = self.machine.host_bytes - MemoryPlan(self.machine, sampling).peak("host")
         if not 0 < size <= frozen_experts.MAX_HOST_SHARE * spare:
             return []
@@ -324,22 +232,22 @@ class Planner:
             return []
         items = []
         if config.run.rehearse:
-            trial = self._export_sizes(abridged=True)
+            trial = self.export_sizes(abridged=True)
             phase = self._phase_between_steps("rehearsing the export", config, staged=False)
             phase.on_host("a shortened export", max(trial.writing, trial.checking + trial.reading), MODELLED, once=True)
             items += phase.finish()
 
-        whole = self._export_sizes(abridged=False)
+        whole = self.export_sizes(abridged=False)
         phase = self._phase("exporting", config)
         if self.machine.gpu:
             phase.on_device("the denoiser, a block at a time in fp32", whole.checking, COUNTED)
             on_host = max(whole.writing, whole.reading)
         else:
             on_host = max(whole.writing, whole.checking + whole.reading)
-        if config.model.weights != "pretrained" and self._selection.parameters:
+        if config.model.weights != "pretrained" and self.selection.parameters:
             # There are no files to copy, so each of the other components is made and then saved.
             others = set(self.adapter.parts.names) - {own.denoiser for own in trained_adapters(self.adapter)}
-            on_host = max([on_host, *(self._frozen.weights(name).total for name in others)])
+            on_host = max([on_host, *(self.frozen.weights(name).total for name in others)])
         phase.on_host("tensors being written or read", on_host, MODELLED, once=True)
         return items + phase.finish()
 
@@ -347,8 +255,8 @@ class Planner:
         """Return the disk space for checkpoints, the export, the downloaded base model and the cache."""
         parts, checkpoint = self.adapter.parts, config.checkpoint
         trained = {own.denoiser for own in trained_adapters(self.adapter)}
-        denoiser_numel = self.experts * sum(parameter.numel() for parameter in self._empty.parameters())
-        other_parts = sum(self._frozen.weights(name).total for name in parts.names if name not in trained)
+        denoiser_numel = self.experts * sum(parameter.numel() for parameter in self.denoiser.parameters())
+        other_parts = sum(self.frozen.weights(name).total for name in parts.names if name not in trained)
         trainable = self.experts * self.sizes(config).all.trainable
 
         # An old checkpoint is deleted only once the new one is whole, so there is one more than the number kept.
@@ -357,20 +265,20 @@ class Planner:
             saves = math.ceil(config.train.steps / (checkpoint.every_steps or config.train.steps))
             sizes[f"LoRA files, at least {saves:,}"] = saves * trainable
         if config.run.export:
-            only_lora = not self._selection.parameters
+            only_lora = not self.selection.parameters
             sizes["export"] = trainable if only_lora else 4 * denoiser_numel + other_parts
         if config.model.weights == "pretrained":
             sizes["base model, twice this if stored in fp32"] = 2 * denoiser_numel + other_parts
-        if config.data.cache and not self._data(config).streamed:
+        if config.data.cache and not self.data(config).streamed:
             clips = min(CLIPS_IN_CACHE, config.train.steps * config.train.batch_size)
-            sizes[f"cache, for {clips:,} clips"] = clips * self._sample_bytes()
+            sizes[f"cache, for {clips:,} clips"] = clips * self.sample_bytes()
         return [PlanItem("disk", "disk", name, size, MODELLED) for name, size in sizes.items() if size]
 
     def _phase(self, name: str, config: Config) -> PhaseBuilder:
         """Start a phase with what the job holds from its start to its end."""
         phase = PhaseBuilder(name, self.machine, config)
-        phase.on_host("the dataset's index", self._data(config).index_file, MODELLED, once=True)
-        phase.on_host("the dataset's rows", self._data(config).rows, MODELLED)
+        phase.on_host("the dataset's index", self.data(config).index_file, MODELLED, once=True)
+        phase.on_host("the dataset's rows", self.data(config).rows, MODELLED)
         return phase
 
     def _phase_of_validation(self, name: str, config: Config) -> PhaseBuilder:
@@ -394,7 +302,7 @@ class Planner:
         phase.on_host(_IDLE_EXPERT, layout.idle_experts, COUNTED)
         phase.on_device("optimizer", layout.device.optimizer, source)
         phase.on_host("optimizer, offloaded", layout.host.optimizer, source)
-        phase.on_host("weights, set aside", self._copy_of_weights(config), MODELLED)
+        phase.on_host("weights, set aside", self.copy_of_weights(config), MODELLED)
         phase.on_device("EMA", layout.device.ema, source)
         phase.on_host("EMA, offloaded", layout.host.ema, source)
         phase.on_device("gradient buckets", layout.gradient_buckets, MODELLED)
@@ -405,9 +313,9 @@ class Planner:
             phase.on_host("activations, offloaded", self.trace(config).offloaded_bytes, TRACED)
         if config.validation.enabled:
             own_clips = math.ceil(config.validation.clips / self.data_parallel_size(config))
-            phase.on_host("held-out clips", own_clips * self._sample_bytes(), MODELLED)
-        phase.on_host("shuffle buffer", self._data(config).shuffle_buffer, MODELLED)
-        if self._data(config).encodes_while_training:
+            phase.on_host("held-out clips", own_clips * self.sample_bytes(), MODELLED)
+        phase.on_host("shuffle buffer", self.data(config).shuffle_buffer, MODELLED)
+        if self.data(config).encodes_while_training:
             adapter = self.adapter
             self._add_components(phase, config, (*adapter.text_parts, *adapter.video_parts, *adapter.condition_parts))
             clips = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED * (1 + input_videos(adapter))
@@ -417,7 +325,7 @@ class Planner:
     def _add_components(self, phase: PhaseBuilder, config: Config, names: Iterable[str]) -> None:
         """Add the weights of frozen components, where `memory.text_encoder` and `memory.vae` put them."""
         for name in dict.fromkeys(names):
-            weights = self._frozen.weights(name)
+            weights = self.frozen.weights(name)
             place = placement(self.adapter, config.memory, name)
             if place == "host":
                 phase.on_host(f"{name}, offloaded", weights.total, COUNTED)
@@ -429,18 +337,12 @@ class Planner:
                 phase.on_device(name, weights.total, COUNTED)
 
     def _add_vae_activations(self, phase: PhaseBuilder, config: Config, bucket: Bucket, decoding: bool) -> None:
-        tiled = config.memory.vae == "tiled"
-        key = ("vae", bucket, tiled, decoding)
-        size = self._traced(key, lambda: self._frozen.vae_activations(bucket, tiled, decoding))
+        size = self.vae_activations(bucket, config.memory.vae == "tiled", decoding)
         if config.memory.vae == "host":
             phase.on_host("VAE activations", size, TRACED)
         else:
             phase.on_device("VAE activations", size, TRACED)
         phase.heap_gaps(min(size, _VAE_BYTES_IN_HEAP))
-
-    def _sample_bytes(self) -> int:
-        """Return the size of one encoded sample in fp32."""
-        return 4 * sum(math.prod(shape) for shape in self.adapter.shapes(self.bucket).values())
 
     def _checkpoint_bytes(self, config: Config) -> int:
         sizes = self.sizes(config)
@@ -465,189 +367,8 @@ class Planner:
             intervals.append(validation.sample_every_steps or 0)
         if any(0 < interval < steps for interval in intervals):
             return True
-        trace, (micro_batches, _) = self.trace(config), self.micro_batches(config)
-        flops = (steps - 1) * micro_batches * (trace.attention_flops + trace.other_flops)
-        return 0 < 60 * checkpoint.every_minutes < flops / (_SLOW_GPU if self.machine.gpu else _SLOW_CPU)
-
-    # The measurements that the phases are made from
-
-    def precision(self, config: Config) -> Precision:
-        """Return the dtypes that the job would use on the planned machine."""
-        device = "cuda" if self.machine.gpu else "cpu"
-        return choose_precision(config.precision, config.model.native.dtype, device, self.machine.bf16)
-
-    def micro_batches(self, config: Config) -> tuple[int, int]:
-        """Return the number of micro-batches that a rank runs in a step, and the number of samples in each."""
-        local_batch = math.ceil(config.train.batch_size / self.data_parallel_size(config))
-        return math.ceil(local_batch / config.train.micro_batch), min(local_batch, config.train.micro_batch)
-
-    def data_parallel_size(self, config: Config) -> int:
-        """Return the number of ranks, or of context-parallel groups, that train on different clips."""
-        world_size, cp_size = self.machine.world_size, config.strategy.context_parallel
-        if world_size % cp_size:
-            raise UserError(f"strategy.context_parallel={cp_size} must divide the {world_size} processes.")
-        return world_size // cp_size
-
-    def _data(self, config: Config) -> DataMemory:
-        batch_size, ranks = config.train.batch_size, self.data_parallel_size(config)
-        key = ("data", config.data, batch_size, ranks)
-        return self._cached(key, lambda: measure_data(config.data, batch_size, ranks))
-
-    def _export_sizes(self, abridged: bool) -> ExportSizes:
-        return self._cached(
-            ("export", abridged),
-            lambda: measure_export(self.adapter, self._empty, self.blocks, self._selection, abridged),
-        )
-
-    def layout(self, config: Config) -> MemoryLayout:
-        """Return the backend's estimate of one rank's weights, gradients, optimizer state and buffers."""
-        self._cached(("optimizer", layout_of(config)), lambda: check_optimizer(config, _optimizer_device(config)))
-        # Clips of different shapes cannot share a micro-batch, so any two samples on a rank may mean accumulation.
-        accumulates = math.prod(self.micro_batches(config)) > 1
-        job = PlannedJob(
-            config=config,
-            precision=self.precision(config),
-            sizes=self.sizes(config),
-            world_size=self.machine.world_size,
-            local_world_size=self.machine.local_world_size,
-            gpu=self.machine.gpu,
-            accumulates=accumulates,
-            experts=self.experts,
-        )
-        layout = (ExpertsBackend if self.experts > 1 else backend_class(config)).memory_layout(job)
-        if config.optim.name != "adamw" and not (config.strategy.offload or config.memory.step_in_backward):
-            # Unlike the fused AdamW, these make temporary tensors: a few for one weight, or one for every weight.
-            layout.update_workspace += max(5 * job.sizes.largest_trainable, self._copy_of_weights(config))
-        return layout
-
-    def _copy_of_weights(self, config: Config) -> int:
-        """Return the size of a rank's trainable weights if the job may copy them for its optimizer, and otherwise 0.
-
-        It does so to evaluate a schedule-free optimizer, and around the trial step of one that is not built in.
-        """
-        if config.optim.name in OPTIMIZERS and not keeps_two_sets_of_weights(config):
-            return 0
-        shards = config.strategy.shards or self.machine.local_world_size
-        trainable = self.experts * self.sizes(config).all.trainable
-        return trainable // (shards if backend_class(config).shards_state else 1)
-
-    def sizes(self, config: Config) -> ModelSizes:
-        """Return the sizes of one denoiser's weights and optimizer state, before any sharding."""
-
-        def measure() -> ModelSizes:
-            meta, repeats = self._new_denoiser(config)
-            return measure_sizes(meta, repeats, StateMeter(config, _optimizer_device(config)))
-
-        return self._cached(("sizes", self.precision(config), "8bit" in config.memory.optimizer), measure)
-
-    def trace(self, config: Config) -> StepTrace:
-        """Return the activation memory and the FLOPs of one micro-batch's forward and backward pass."""
-        memory = config.memory
-        precision = self.precision(config)
-        _, samples = self.micro_batches(config)
-
-        def run() -> StepTrace:
-            meta, repeats = self._new_denoiser(config)
-            policies = checkpointing_policies(memory, self.blocks)
-            return trace_step(meta, config, self.bucket, samples, self.machine.gpu, policies, repeats)
-
-        key = (
-            "trace",
-            precision,
-            samples,
-            memory.checkpointing,
-            memory.checkpoint_blocks,
-            memory.offload_activations,
-            memory.chunks,
-            config.speed.attention == "math",
-            config.strategy.context_parallel,
-            backend_class(config).gathers_each_layer(config),
-        )
-        return self._traced(key, run)
-
-    def _inference_peak(self, config: Config) -> int:
-        def run() -> int:
-            meta, _ = self._new_denoiser(config)
-            return trace_inference(meta, config, self.bucket, self.machine.gpu)
-
-        key = (
-            "inference",
-            self.precision(config),
-            config.memory.chunks,
-            config.speed.attention == "math",
-            config.strategy.context_parallel,
-        )
-        return self._traced(key, run)
-
-    def can_place(self, override: str) -> bool:
-        """Say whether this model's encoders support an override such as `memory.vae=tiled`."""
-
-        def is_accepted() -> bool:
-            key, _, value = override.removeprefix("memory.").partition("=")
-            changes: dict[str, Any] = {key: value}
-            try:
-                require_placement(self.adapter, MemoryConfig(**changes))
-            except UserError:
-                return False
-            return True
-
-        return self._cached(("can place", override), is_accepted)
-
-    def _require_placement(self, memory: MemoryConfig) -> None:
-        """Raise the UserError that training would, if the encoders cannot be placed as `memory` asks."""
-        self._cached(("placement", memory.vae, memory.text_encoder), lambda: require_placement(self.adapter, memory))
-
-    def _new_denoiser(self, config: Config) -> tuple[MetaDenoiser, dict[str, int]]:
-        """Return a fresh copy of the denoiser to trace, and the number of blocks that each of its blocks stands for."""
-        policies = checkpointing_policies(config.memory, self.blocks)
-        if self._shortens and self.adapter.branch:
-            repeats = branch_repeats(self.adapter, self._empty, policies, self._selection)
-        elif self._shortens:
-            repeats = block_repeats(self._empty, policies, self._selection)
-        else:
-            repeats = dict.fromkeys(policies, 1)
-        precision = self.precision(config)
-        meta = without_repeated_blocks(self.adapter, self._empty, self._selection, precision, repeats, config.loss)
-        return meta, repeats
-
-    def _traced(self, key: tuple[object, ...], trace: Callable[[], Traced]) -> Traced:
-        """Like `_cached`, for a result that is slow enough to keep on disk too."""
-        return self._cached(key, lambda: self._stored.get_or_trace(key, trace))
-
-    def _cached(self, key: tuple[object, ...], compute: Callable[[], Result]) -> Result:
-        """Return `compute()`, computed only once for each key. An unexpected error in it becomes `Untraceable`."""
-        name = repr(key)
-        if name not in self._cache:
-            try:
-                self._cache[name] = compute()
-            except UserError:
-                raise
-            except Exception as error:  # An outside model may do what fake tensors cannot, and still train.
-                if self._shortens and isinstance(error, IndexError | KeyError):
-                    # The denoiser may look its blocks up by number, so try again with all of them.
-                    self._shortens = False
-                    return self._cached(key, compute)
-                reason = traceback.format_exception_only(error)[0].splitlines()[0]
-                raise Untraceable(f"This model cannot be traced on fake tensors ({reason}).") from error
-        return self._cache[name]
-
-
-def largest_configured_bucket(config: Config, adapter: Adapter) -> Bucket:
-    """Return the bucket with the most tokens of all that `data.*` allows, whether or not any clip falls into it."""
-    tables = [Buckets(data, adapter.geometry()) for data, _ in datasets(config.data)]
-    return max((bucket for table in tables for bucket in table.all), key=tables[0].cost)
-
-
-def _optimizer_device(config: Config) -> torch.device:
-    """Return where to try the optimizer. One that is not built in may have kernels only for a GPU."""
-    if config.optim.name not in OPTIMIZERS and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+        return 0 < 60 * checkpoint.every_minutes < _TIME_MARGIN * (steps - 1) * step_seconds(self, config)
 
 
 def _makes_samples(config: Config) -> bool:
     return bool(config.validation.enabled and config.validation.sample_count(config.train.steps))
-
-
-def _total_rank(selection: Selection) -> int:
-    return sum(map(selection.lora.rank_of, selection.lora.targets)) if selection.lora else 0

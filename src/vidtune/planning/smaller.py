@@ -6,8 +6,9 @@ import math
 from typing import Any, NamedTuple
 
 from vidtune.config.schema import Config
+from vidtune.planning.measurements import largest_configured_bucket
 from vidtune.planning.plan import MemoryPlan
-from vidtune.planning.planner import Planner, largest_configured_bucket
+from vidtune.planning.planner import Planner
 from vidtune.planning.spare import Overrides
 from vidtune.types import Bucket, Geometry
 

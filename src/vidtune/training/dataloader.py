@@ -80,14 +80,19 @@ class DataLoader:
         self._order_positions_ahead = deque[tuple[OrderPosition, int | None]]()
         self._stream_positions_ahead = deque[Cursors]()
 
-    def trial_batch(self, bucket: Bucket | None, size: int) -> MicroBatch:
-        """Return `size` samples of weight 0 that take every path that the run's clips may, for a trial step."""
+    def trial_batch(self, bucket: Bucket | None, size: int, ratio: float = 0.0) -> MicroBatch:
+        """Return `size` samples of weight 0 that take every path that the run's clips may, for a trial step.
+
+        `ratio` is the share of their tokens that token routing drops.
+        """
         row = padding_sample(self._adapter, self._adapter.objective(), bucket)
         if self._dataset.has_loss_masks() or may_route(self._config.speed):
             row = with_white_mask(row)
         if any(self._is_prior):
             row[IS_PRIOR] = torch.tensor([True])
-        return MicroBatch([], collate([row] * size, self._dist.device), needs_base_model=any(self._is_prior))
+        kept = draw_kept_tokens(self._adapter, row["noisy"].shape[2:], ratio, ["trial"]) if ratio else None
+        tensors = collate([row] * size, self._dist.device)
+        return MicroBatch([], tensors, needs_base_model=any(self._is_prior), kept_tokens=kept)
 
     def batch_at(self, spec: SampleSpec, level: float, ratio: float) -> MicroBatch:
         """Return one sample at a given noise level, with the share `ratio` of its tokens dropped."""

@@ -13,6 +13,7 @@ from vidtune.checkpoint.format import BaseModel, Checkpoint
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.optimizers import OPTIMIZERS
+from vidtune.config.validate_shortcuts import routing_ratios
 from vidtune.denoiser.experts import trained_adapters
 from vidtune.denoiser.selection import Selection
 from vidtune.export.abridged import abridge
@@ -31,7 +32,7 @@ from vidtune.utils.modules import CPU
 _SLOW_SAVE_SECONDS = 120
 
 
-def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False) -> None:
+def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False, routed: float = 0.0) -> None:
     """Take a step at a learning rate of 0 on samples of weight 0. `Backend.reset_optimizer` later undoes it.
 
     Every job takes one, for two reasons. It makes the optimizer allocate its state, so that memory and checkpoints have
@@ -42,13 +43,14 @@ def trial_step(trainer: Trainer, bucket: Bucket | None, accumulate: bool = False
         trainer: A trainer that has not yet trained or loaded a checkpoint.
         bucket: The shape of a full micro-batch, or None for one sample of the smallest size.
         accumulate: Whether to take two micro-batches if the run does, so that the second runs beside the gradients.
+        routed: The share of the tokens that token routing drops.
     """
     train, adapter, backend = trainer.config.train, trainer.adapter, trainer.backend
     samples_per_rank = math.ceil(train.batch_size / trainer.dist.dp_size)
     size = min(samples_per_rank, train.micro_batch) if bucket else 1
     count = min(samples_per_rank, 2) if accumulate else 1
     activity.note(f"rehearsing a step on {size} × bucket {bucket or adapter.geometry().smallest()} (F×H×W)")
-    micro_batches = [trainer.dataloader.trial_batch(bucket, size) for _ in range(count)]
+    micro_batches = [trainer.dataloader.trial_batch(bucket, size, routed) for _ in range(count)]
 
     experts: list[str | None] = [*trainer.experts.components] if trainer.experts else [None]
     loss_scale = backend.loss_scale()
@@ -77,6 +79,9 @@ class Rehearsal:
         """
         trainer, started = self.trainer, time.perf_counter()
         trial_step(trainer, bucket, accumulate=True)
+        if ratios := routing_ratios(trainer.config.speed):
+            with _rehearsing("token routing"):
+                trial_step(trainer, bucket, routed=max(ratios))
         self.require_disk_space()
         with _rehearsing("validation"), trainer.ema_weights():
             trainer.validator.rehearse(trainer.backend)

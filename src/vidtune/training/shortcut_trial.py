@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from vidtune.data.order import SampleSpec
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.build import trainable_parameters
+from vidtune.planning.timing import routed_cost
 from vidtune.training.shortcuts import Routing
 from vidtune.training.trainer import Trainer
 from vidtune.utils import console
@@ -81,7 +82,8 @@ class ShortcutTrial:
         trainer: The trainer, before its first step.
         denoiser: The model that it trains, or all the experts.
         clips: The samples on which gradients are compared. There must be at least two.
-        attention_share: The share of a step's FLOPs that self-attention takes.
+        attention_share: The share of a step's FLOPs that self-attention takes. A figure that is too low understates
+            what routing saves, and so only makes the choice more cautious.
     """
 
     trainer: Trainer
@@ -99,7 +101,7 @@ class ShortcutTrial:
             variance = exact.var(dim=0).sum()
             for ratio in ratios:
                 error = (self._gradients(noise, ratio) - exact).square().sum(dim=1).mean() / variance
-                measured[ratio].append(Measurement(self._cost(ratio), float(error)))
+                measured[ratio].append(Measurement(routed_cost(ratio, self.attention_share), float(error)))
         _print_table(ranges, measured, len(self.clips))
         return self.trainer.dist.from_first_rank(best_routing(ranges, measured))
 
@@ -114,10 +116,6 @@ class ShortcutTrial:
         size = _LEVELS_DRAWN // _RANGES
         ends = [0.0, *(round(draws[index * size][0], 3) for index in range(1, _RANGES)), 1.0]
         return [NoiseRange(ends[index], ends[index + 1], *draws[index * size + size // 2]) for index in range(_RANGES)]
-
-    def _cost(self, ratio: float) -> float:
-        tokens = 1 - ratio
-        return self.attention_share * tokens**2 + (1 - self.attention_share) * tokens
 
     def _gradients(self, noise: NoiseRange, ratio: float) -> torch.Tensor:
         """Return each clip's gradient as [clips, elements]. A clip gets the same noise at every ratio."""

@@ -21,3 +21,13 @@ class HarmedByRouting(Flat):
         whole = {}
         model.patch_embedding.register_forward_hook(lambda _, given, out: whole.update(tokens=out[0, 0].numel()))
         model.blocks[-1].register_forward_hook(lambda _, given, out: out if out.shape[1] == whole["tokens"] else -out)
+
+
+class BrokenByRouting(Wan):
+    """A user's subclass whose first block takes it for granted that it sees all of a clip's tokens."""
+
+    def adjust(self, model):
+        super().adjust(model)
+        whole = {}
+        model.patch_embedding.register_forward_hook(lambda _, given, out: whole.update(tokens=out[0, 0].numel()))
+        model.blocks[0].register_forward_hook(lambda _, given, out: out.view(len(out), whole["tokens"], out.shape[2]))
