@@ -88,6 +88,19 @@ def test_the_kernel_and_the_memory_settings_take_effect_and_keep_the_video(folde
         torch.testing.assert_close(other.latents, usual.latents)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["fp8", "nf4"])
+def test_a_model_that_does_not_fit_stays_quantized_unless_it_is_read_from_disk(jobs, monkeypatch, precision):
+    run = jobs.train("wan_t2v", "select=lora", f"precision={precision}", "optim.lr=3e-2", "run.export=false")
+    usual = sample_here([run.dir, *BRIEF], jobs.folder / "usual")
+    monkeypatch.setattr(inference, "room_for_weights", lambda _: 1)
+    swapped = sample_here([run.dir, *BRIEF], jobs.folder / "swapped")
+    assert "does not fit the GPU" in swapped.said and "not quantized" not in swapped.said
+    torch.testing.assert_close(swapped.latents, usual.latents, rtol=0, atol=0)
+    from_disk = sample_here([run.dir, *BRIEF, "hardware.host_gib=0.01"], jobs.folder / "from_disk")
+    assert "not quantized" in from_disk.said and not torch.equal(from_disk.latents[0][0], usual.latents[0][0])
+
+
 @pytest.mark.slow
 def test_a_run_is_sampled_on_a_machine_that_lacks_its_kernel(jobs, capsys):
     run = jobs.train("wan_t2v", "select=lora", "speed.attention=flash", "run.export=false")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 
 import torch
 from torch import nn
@@ -14,7 +15,7 @@ from vidtune.denoiser.attention import Kernel
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.experts import selections_by_denoiser, trained_adapters
 from vidtune.denoiser.lora import adapter_parameters
-from vidtune.denoiser.precision import Precision, quantizer
+from vidtune.denoiser.precision import PACKED_BYTES, Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import backend_class, create_backend
 from vidtune.distributed.context import DistContext
@@ -109,7 +110,7 @@ class DenoiserLoader:
         from_disk = bool(swapped) and not self._host_has_room(swapped)
         for name in self._trained:
             if name in swapped:
-                unquantized = ", and is not quantized" if self._precision.quantized else ""
+                unquantized = ", and is not quantized" if self._precision.quantized and from_disk else ""
                 console.say(f"{name} does not fit the GPU, so it runs a block at a time{unquantized}.")
         if from_disk:
             console.warn(
@@ -184,13 +185,18 @@ class DenoiserLoader:
         """Return whether every node has room for its ranks' copies of these models. This is a collective call."""
         config, dist = self._config, self._dist
         copies = frozen_experts.ranks_that_sample(config, self._videos, dist.local_world_size)
-        needed = copies * self._precision.frozen.itemsize * sum(map(self._adapter.parts.size, names))
+        unpacked = self._precision.frozen.itemsize
+        packed = PACKED_BYTES.get(str(self._precision.quantized), unpacked)
+        sizes = (self._adapter.parts.size(name) * (packed if name in self._trained else unpacked) for name in names)
+        needed = copies * math.ceil(sum(sizes))
         return all(dist.all_gather(frozen_experts.host_has_room(config, needed, dist.local_world_size)))
 
     def _load(self, name: str, selection: Selection, swapped: bool, from_disk: bool) -> nn.Module:
         config, dist, precision = self._config, self._dist, self._precision
         if swapped:
             config = dataclasses.replace(config, memory=dataclasses.replace(config.memory, stream_frozen=True))
+        if swapped and (from_disk or name not in self._trained):
+            # Validation does not quantize an expert that does not train, and a block from disk is used only once.
             precision = dataclasses.replace(precision, quantized=None)
         if not selection.lora:
             # Nothing is updated here, so weights that trained need no more precision than the rest.
