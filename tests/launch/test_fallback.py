@@ -49,6 +49,19 @@ def test_an_allocation_that_fails_on_one_rank_restarts_them_all(jobs, strategy):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_job_that_runs_out_of_memory_while_training_goes_on_from_its_checkpoint(jobs, processes):
+    common = ("train.steps=5", f"train.batch_size={processes}", f"strategy.processes={processes}")
+    run, said = train(jobs, "GreedyLater", *common, "checkpoint.every_steps=2", "checkpoint.background_gib=0")
+    assert said.count(AGAIN) == 1 and "Memory ran out while training on" in said
+    assert "Resuming after step 2" in said.partition(AGAIN)[2]
+    assert (run.result["status"], run.config.memory.checkpointing) == ("completed", "matmuls")
+    assert steps_of(run, "step") == [(step,) for step in range(1, 6)]
+    plain = jobs.train("wan_t2v", *USUAL, *common[:2], "memory.plan=false", "run.rehearse=false")
+    assert largest_difference(trained_weights(run), trained_weights(plain)) <= (1e-6 if processes > 1 else 0)
+
+
+@pytest.mark.exhaustive
 def test_strategy_auto_chooses_and_falls_back_under_torchrun(jobs):
     launch = [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", "-m", "vidtune"]
     done = subprocess.run(

@@ -7,6 +7,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from vidtune.models.wan import Wan
+from vidtune.utils.console import activity
 
 
 def policy_of(model):
@@ -36,6 +37,17 @@ class GreedyOnce(Greedy):
 
     def fail(self):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1.00 GiB free.")
+
+
+class GreedyLater(GreedyOnce):
+    """It passes the rehearsal, and runs out of memory in the fourth micro-batch of real clips."""
+
+    micro_batches = 0
+
+    def fail(self):
+        self.micro_batches += activity.text.startswith("training on")
+        if self.micro_batches == 4:
+            super().fail()
 
 
 class GreedyOnTheGpu(GreedyOnce):
