@@ -38,6 +38,8 @@ def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
     config = jobs.config(miniature, "select=lora", "data.size=[64,64]", "memory.checkpointing=attention")
     step = Step(config)
     batch = step.batch()
+    if isinstance(step.adapter, Wan):
+        batch.tensors["text"][:, 20:] = 0  # Wan pads its captions with zeros.
     for parameter in step.model.parameters():
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda value: setattr(value, "grad", None))
@@ -48,6 +50,19 @@ def test_the_trace_holds_what_real_tensors_do(jobs, miniature):
         del copy
         loss.backward()
     assert peak(Planner.open(config, machine_for(config)).trace(config)) == pytest.approx(real.peak, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_plan_for_a_gpu_counts_all_of_wans_padding(jobs):
+    config = jobs.config("wan_t2v", "precision=fp32", "memory.checkpointing=none")
+    step = Step(config)
+    with Tracer(gpu=False) as long_caption:
+        step.loss().backward()
+    on_cpu, on_gpu = (
+        Planner.open(one, machine_for(one)).trace(one)
+        for one in (config, with_overrides(config, ["hardware.gpu=h100"]))
+    )
+    assert on_cpu.attention_flops < on_gpu.attention_flops == long_caption.attention_flops
 
 
 @pytest.mark.slow

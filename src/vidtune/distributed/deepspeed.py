@@ -264,7 +264,8 @@ class DeepSpeedBackend(Backend):
                 device.gradients += local_trainable
         else:
             device.weights //= job.world_size
-            layout.pass_workspace += waiting + _stage3_gathered_bytes(job, zero)
+            # A full bucket is copied to be reduce-scattered. On a CPU, gloo does that by all-reducing another copy.
+            layout.pass_workspace += (1 if job.gpu else 2) * waiting + _stage3_gathered_bytes(job, zero)
             layout.update_workspace = min(local_trainable, 4 * int(zero.get("sub_group_size", 1e9)))
 
         if job.config.strategy.offload:

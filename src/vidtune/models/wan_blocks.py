@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from vidtune.models.processors import Kernel, Processor, attend, rotate
 from vidtune.utils.modules import replace_forward
-from vidtune.utils.torch_compat import has_forward_hooks, is_fake
+from vidtune.utils.torch_compat import has_forward_hooks, is_fake, is_for_cpu
 
 # Cross-attention takes the last 512 tokens for text and the rest for the image, so no other length works.
 TEXT_LENGTH = 512
@@ -103,11 +103,13 @@ def _note_short_captions(block: Any, args: tuple[Any, ...], kwargs: dict[str, An
     context = args[1] if len(args) > 1 else kwargs["encoder_hidden_states"]
     # On a GPU, reading the values would stall the queue, and the fastest kernels take no mask. In half precision,
     # log(n) would be rounded too coarsely.
-    if not context.is_cpu or is_fake(context) or context.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if not is_for_cpu(context) or context.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return args, kwargs
     text = context if block.attn2.add_k_proj is None else context[:, -TEXT_LENGTH:]
     padding = text.detach()[:, MERGED_LENGTH - 1 :]
-    if padding.shape[1] > 1 and torch.equal(padding[:, 1:], padding[:, :-1]) and _keeps_tokens_equal(block.attn2):
+    # The memory plan's fake tensors have no values, and it takes the captions to be short, as most are.
+    is_short = padding.shape[1] > 1 and (is_fake(padding) or torch.equal(padding[:, 1:], padding[:, :-1]))
+    if is_short and _keeps_tokens_equal(block.attn2):
         return args, kwargs | {"merge_padding": True}
     return args, kwargs
 

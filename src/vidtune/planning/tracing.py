@@ -109,7 +109,7 @@ def trace_step(
     """
     offload = _wrap_for_tracing(meta, config, policies)
     tracer = _SegmentTracer(gpu, offload, repeats)
-    with _fake_loss(meta, bucket, samples, with_prior=any(prior_flags(config.data))) as compute_loss:
+    with _fake_loss(meta, bucket, samples, gpu, with_prior=any(prior_flags(config.data))) as compute_loss:
         tracer.attach(meta)
         with tracer:
             compute_loss().backward()
@@ -122,7 +122,7 @@ def trace_inference(meta: MetaDenoiser, config: Config, bucket: Bucket, gpu: boo
     `meta` is wrapped and filled with fake tensors, so it cannot be used again.
     """
     _wrap_for_tracing(meta, config, dict.fromkeys(meta.blocks, "none"))
-    with _fake_loss(meta, bucket, samples=1) as compute_loss, torch.no_grad(), Tracer(gpu) as tracer:
+    with _fake_loss(meta, bucket, samples=1, gpu=gpu) as compute_loss, torch.no_grad(), Tracer(gpu) as tracer:
         compute_loss()
     return tracer.peak
 
@@ -130,7 +130,7 @@ def trace_inference(meta: MetaDenoiser, config: Config, bucket: Bucket, gpu: boo
 def trace_attention_shape(meta: MetaDenoiser, config: Config, bucket: Bucket) -> tuple[int, ...]:
     """Return the queries' shape in one rank's most expensive self-attention on one sample. This uses up `meta`."""
     _wrap_for_tracing(meta, config, dict.fromkeys(meta.blocks, "none"))
-    with _fake_loss(meta, bucket, samples=1) as compute_loss, torch.no_grad(), Tracer(gpu=False) as tracer:
+    with _fake_loss(meta, bucket, samples=1, gpu=True) as compute_loss, torch.no_grad(), Tracer(gpu=True) as tracer:
         compute_loss()
     return tracer.attention_shape
 
@@ -155,7 +155,7 @@ def _wrap_for_tracing(meta: MetaDenoiser, config: Config, policies: Mapping[str,
 
 @contextmanager
 def _fake_loss(
-    meta: MetaDenoiser, bucket: Bucket, samples: int, with_prior: bool = False
+    meta: MetaDenoiser, bucket: Bucket, samples: int, gpu: bool, with_prior: bool = False
 ) -> Iterator[Callable[[], torch.Tensor]]:
     """Enter fake tensor mode, and yield a function that makes a micro-batch and returns its loss."""
     example = padding_sample(meta.adapter, meta.adapter.objective(), bucket)
@@ -168,7 +168,7 @@ def _fake_loss(
             return loss_and_terms(meta.model, MicroBatch([], tensors), step=0)["loss"]
         return MicroBatch([], tensors).loss(meta.model, meta.adapter, CPU, meta.precision.compute)
 
-    with fake_tensor_mode():
+    with fake_tensor_mode(gpu):
         fill_with_fakes(meta.model.train())
         yield compute_loss
 

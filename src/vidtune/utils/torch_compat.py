@@ -95,12 +95,21 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def fake_tensor_mode() -> FakeTensorMode:
+def is_for_cpu(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is on a CPU, and is not a fake one that stands for a tensor on a GPU."""
+    return tensor.is_cpu and not (isinstance(tensor, FakeTensor) and isinstance(tensor.fake_mode, _FakeGpuMode))
+
+
+def fake_tensor_mode(gpu: bool = False) -> FakeTensorMode:
     """Return a context manager in which new tensors have a shape, a dtype and a device, but no memory.
 
-    Real tensors may be mixed with the fake ones.
+    Real tensors may be mixed with the fake ones. `gpu` says that the fake ones stand for a GPU's: see `is_for_cpu`.
     """
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    return (_FakeGpuMode if gpu else FakeTensorMode)(allow_non_fake_inputs=True)
+
+
+class _FakeGpuMode(FakeTensorMode):
+    """Differs from its base class only in that `is_for_cpu` can tell its tensors apart."""
 
 
 def fused_attention(backend: SDPBackend, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
