@@ -107,6 +107,13 @@ def test_a_chosen_compile_that_fails_goes_on_uncompiled(jobs):
     assert not run.config.speed.compile
 
 
+@pytest.mark.exhaustive
+def test_a_chosen_compile_is_given_up_if_nothing_else_can_save_memory(jobs):
+    run, said = train(jobs, "GreedyIfCompiled", "memory.checkpointing=all")
+    assert said.index("vidtune chose: speed.compile=true") < said.index("Memory ran out") and said.count(AGAIN) == 1
+    assert (run.result["status"], run.result["chosen"], run.config.speed.compile) == ("completed", [], None)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_an_allocation_that_fails_on_a_gpu_falls_back(jobs):

@@ -1,14 +1,18 @@
 """With no flags a job spends spare memory and compiles when that pays, and a resumed run keeps what was chosen."""
 
+import dataclasses
+
 import psutil
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import vidtune
 from harness import assert_identical
 from vidtune.config.automatic import checkpointing_is_auto
 from vidtune.config.validate import with_overrides
 from vidtune.config.values import read_yaml, to_yaml
+from vidtune.denoiser.compile import prepare_compiler
 from vidtune.launch import training
 from vidtune.launch.stored_run import config_to_resume
 from vidtune.planning import measurements, spare, timing
@@ -62,7 +66,7 @@ def test_a_run_that_began_compiled_stays_so_where_it_can(strategy, compiles):
 
 def ladder(config, chosen):
     steps = []
-    while chosen := with_less_memory(config, chosen, GPU):
+    while (chosen := with_less_memory(config, chosen, GPU)) is not None:
         steps.append(chosen)
     return steps
 
@@ -71,7 +75,9 @@ def ladder(config, chosen):
 def test_each_fallback_needs_less_memory_and_keeps_the_users_settings():
     assert ladder(compose(), (NONE,)) == [(MATMULS,), (ATTENTION,), (ALL,)]
     assert ladder(compose(), (ATTENTION, "memory.checkpoint_blocks=9")) == [(ATTENTION,), (ALL,)]
-    assert ladder(compose(NONE), (spare.COMPILE,)) == []
+    assert ladder(compose(NONE), (spare.COMPILE,)) == [()]
+    assert ladder(compose(), (ATTENTION, spare.COMPILE)) == [(spare.COMPILE, ALL), (ALL,)]
+    assert ladder(compose(NONE, spare.COMPILE), ()) == []
     assert without_compiling((spare.COMPILE,)) == () and without_compiling((NONE,)) is None
     last = ladder(compose("strategy=auto", "memory.chunks=2"), ("strategy=ddp", ATTENTION))[-1]
     offloads = {"memory.offload_activations=true", "memory.stream_frozen=true", "memory.optimizer=paged"}
@@ -111,6 +117,30 @@ def test_more_room_means_less_recomputation_and_a_long_run_compiles(monkeypatch)
     assert choose(70 * GIB, with_overrides(config, ["train.steps=5000"])) == (NONE, spare.COMPILE)
     # A run that moves to a smaller GPU chooses again.
     assert choose(peaks[NONE] - 1, previous=with_overrides(config, [NONE])) == (MATMULS,)
+
+
+@pytest.mark.slow
+def test_a_job_compiles_only_with_room_on_the_gpu_and_the_host_and_a_compiler_for_its_weights(jobs, monkeypatch):
+    monkeypatch.setattr(timing, "_COMPILE_SECONDS", 0)
+    config = jobs.config("wan_t2v", *PLANNED, NONE, "precision=fp8", "hardware.gpu=rtx3090")
+    planner = Planner.open(config, GPU)
+    step, host = spare.training_peak(planner, config), planner.plan(config).peak("host")
+
+    def compiles(room=step, host_bytes=64 * GIB):
+        planner.machine = dataclasses.replace(GPU, host_bytes=host_bytes)
+        return choose_settings(config, lambda: planner, room).overrides == (spare.COMPILE,)
+
+    assert compiles() and not compiles(room=step - 1) and not compiles(host_bytes=host + GIB)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0+cu130"))
+    assert compiles()
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
+    assert not compiles()
+    with pytest.raises(vidtune.UserError, match="cannot compile fp8 weights for this GPU"):
+        prepare_compiler(fp8=True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
+    assert compiles()
 
 
 @pytest.mark.exhaustive

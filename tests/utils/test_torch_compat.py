@@ -183,6 +183,15 @@ def test_configure_dynamo_sets_options_that_exist():
         assert (config.recompile_limit, config.accumulated_recompile_limit, config.optimize_ddp) == (77, 77, False)
 
 
+@pytest.mark.parametrize(("default", "limited"), [(32, 8), (2, 2)])
+def test_the_compilers_workers_are_limited_and_never_added_to(default, limited):
+    from torch._inductor import async_compile, config
+
+    with config.patch(compile_threads=default):
+        torch_compat.limit_compile_workers(8)
+        assert async_compile.get_compile_threads() == limited
+
+
 def test_the_default_inductor_cache_ignores_the_users_choice(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert torch_compat.default_inductor_cache_dir().endswith(f"{os.sep}torchinductor_{getpass.getuser()}")

@@ -20,6 +20,8 @@ from vidtune.utils.files import user_cache_dir
 
 # A UNet has some twenty kinds of block. Each is compiled for the first bucket, and once more for all other buckets.
 _MAX_GRAPHS = 256
+# Each rank would otherwise start up to 32 processes to compile its kernels, and each of them takes host memory.
+_MAX_WORKERS = 8
 
 
 def compile_block(block: nn.Module, kernel: Kernel, streams: Container[str]) -> None:
@@ -40,10 +42,20 @@ def compile_block(block: nn.Module, kernel: Kernel, streams: Container[str]) -> 
     block.forward = functools.partial(_forward, block.forward, with_positional_qkv(kernel), stream_keys)
 
 
-def prepare_compiler() -> None:
-    """Check that compiling can work here, and configure it for this process. Call it before any compiled block runs."""
+def prepare_compiler(fp8: bool = False) -> None:
+    """Check that compiling can work here, and configure it for this process. Call it before any compiled block runs.
+
+    `fp8` says whether the blocks have weights in fp8.
+    """
     if not has_compiler():
         raise UserError("speed.compile=true needs a C++ compiler. Install g++, or remove it.")
+    if fp8 and not compiles_fp8():
+        raise UserError(
+            f"torch {torch.__version__} cannot compile fp8 weights for this GPU. Install torch 2.13 or later, use "
+            "precision=nf4, or set speed.compile=false."
+        )
+    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        torch_compat.limit_compile_workers(_MAX_WORKERS)
     # Splitting graphs at DDP's buckets is incompatible with checkpointing, and a block is small enough as it is.
     torch_compat.configure_dynamo(recompile_limit=_MAX_GRAPHS, optimize_ddp=False)
     # Compiled code is run when it is loaded, so it stays in the user's own cache, not in a shared data.cache_dir.
@@ -56,6 +68,11 @@ def prepare_compiler() -> None:
 def has_compiler() -> bool:
     """Return whether a C++ compiler is installed. Inductor needs one for a CPU, and Triton for its launchers."""
     return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++"))
+
+
+def compiles_fp8() -> bool:
+    """Return whether fp8 weights compile here. Triton has no fp8 before Ada, which only torch 2.13 works around."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 9) or torch.__version__ >= "2.13"
 
 
 def _forward(

@@ -34,7 +34,7 @@ def create_backend(config: Config, dist: DistContext, precision: Precision) -> B
     read by then.
     """
     if config.speed.compile:
-        prepare_compiler()
+        prepare_compiler(fp8=precision.quantized == "fp8")
     if "8bit" in config.memory.optimizer:
         import_extra("bitsandbytes", "8bit")
     check_optimizer(config, dist.device)

@@ -59,14 +59,15 @@ def choose_settings(
         overrides += _keep_compiling(with_overrides(config, overrides), previous)
     elif config.speed.compile is None and config.memory.plan:
         with contextlib.suppress(UserError):  # The job reports that it has no plan.
-            overrides += compile_if_it_pays(planner(), with_overrides(config, overrides))
+            overrides += compile_if_it_pays(planner(), with_overrides(config, overrides), room)
     return SearchResult(overrides, with_overrides(config, overrides))
 
 
 def with_less_memory(config: Config, chosen: Overrides, machine: Machine) -> Overrides | None:
     """Return the choice to fall back to if `chosen` runs out of memory, or None if there is none.
 
-    It changes one setting, which is exact and which the user's `config` has left open.
+    It changes one setting, which the user's `config` has left open. All are exact but the last, which is to give up
+    compiling.
     """
     settled = with_overrides(config, chosen)
     memory, defaults = settled.memory, MemoryConfig()
@@ -87,6 +88,8 @@ def with_less_memory(config: Config, chosen: Overrides, machine: Machine) -> Ove
             candidates.append((*chosen, "memory.stream_frozen=true"))
         if machine.gpu and memory.optimizer == defaults.optimizer:
             candidates.append((*chosen, "memory.optimizer=paged"))
+    if COMPILE in chosen:
+        candidates.append(_without(chosen, COMPILE))  # A compiled block may hold more temporary tensors at once.
     return next((candidate for candidate in candidates if valid_with(config, candidate)), None)
 
 

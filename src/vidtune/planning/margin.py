@@ -3,7 +3,7 @@
 from vidtune.planning.plan import GIB, MemoryPlan
 
 # A plan may be this much too low, so a smaller margin is no promise.
-_TIGHT_MARGIN = 0.05
+TIGHT_MARGIN = 0.05
 
 
 def describe_tight_fit(plan: MemoryPlan) -> str | None:
@@ -14,7 +14,7 @@ def describe_tight_fit(plan: MemoryPlan) -> str | None:
         for where, limit in limits.items()
         for phase, size in plan.phases(where).items()
     )
-    if not 0 <= margin < _TIGHT_MARGIN:
+    if not 0 <= margin < TIGHT_MARGIN:
         return None
     place = "each GPU" if where == "gpu" else "the host"
     needed = plan.phases(where)[phase]

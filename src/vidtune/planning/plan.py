@@ -35,6 +35,8 @@ FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
 HEAP_GAPS = 0.3  # As a share of the tensors that come and go in the heap of a job on a CPU.
 PROCESS_ON_CPU = 0.6 * GIB  # A job on a miniature model peaks a little below this.
 PROCESS_WITH_CUDA = 3.0 * GIB
+COMPILER_ON_CPU = 0.2 * GIB
+COMPILER_WITH_CUDA = 2.0 * GIB  # This includes the processes that compile Triton's kernels.
 
 _GPUS_PER_NODE = 8
 

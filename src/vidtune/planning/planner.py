@@ -18,7 +18,18 @@ from vidtune.optim.sizes import keeps_two_sets_of_weights
 from vidtune.planning.encoders import input_videos
 from vidtune.planning.export_sizes import fp32_bytes
 from vidtune.planning.measurements import CLIPS_IN_CACHE, Measurements
-from vidtune.planning.plan import COUNTED, GIB, MODELLED, TRACED, MemoryPlan, PhaseBuilder, PlanItem
+from vidtune.planning.plan import (
+    ALLOWED,
+    COMPILER_ON_CPU,
+    COMPILER_WITH_CUDA,
+    COUNTED,
+    GIB,
+    MODELLED,
+    TRACED,
+    MemoryPlan,
+    PhaseBuilder,
+    PlanItem,
+)
 from vidtune.planning.timing import step_seconds
 from vidtune.types import Bucket
 from vidtune.utils.malloc import MMAP_THRESHOLD
@@ -314,6 +325,8 @@ class Planner(Measurements):
         if config.validation.enabled:
             own_clips = math.ceil(config.validation.clips / self.data_parallel_size(config))
             phase.on_host("held-out clips", own_clips * self.sample_bytes(), MODELLED)
+        if config.speed.compile:
+            phase.on_host("the compiler", COMPILER_WITH_CUDA if self.machine.gpu else COMPILER_ON_CPU, ALLOWED)
         phase.on_host("shuffle buffer", self.data(config).shuffle_buffer, MODELLED)
         if self.data(config).encodes_while_training:
             adapter = self.adapter

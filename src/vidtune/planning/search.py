@@ -297,7 +297,7 @@ class StrategySearch:
             overrides += fewer_blocks(self._planner, result.config, self._room)
             result = SearchResult(overrides, self._config_with(overrides) or result.config)
         if self._may_compile:
-            overrides += compile_if_it_pays(self._planner, result.config)
+            overrides += compile_if_it_pays(self._planner, result.config, self._room)
         return SearchResult(overrides, self._config_with(overrides) or result.config)
 
     def _minimal(self, result: SearchResult) -> SearchResult:

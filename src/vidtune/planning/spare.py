@@ -8,8 +8,9 @@ import torch
 
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
-from vidtune.denoiser.compile import has_compiler
+from vidtune.denoiser.compile import compiles_fp8, has_compiler
 from vidtune.errors import UserError
+from vidtune.planning.margin import TIGHT_MARGIN
 from vidtune.planning.plan import CUDA_CONTEXT, Machine, MemoryPlan
 from vidtune.planning.planner import Planner
 from vidtune.planning.timing import compiling_pays
@@ -101,7 +102,16 @@ def fewer_blocks(planner: Planner, config: Config, room: float) -> Overrides:
     return overrides if training_peak(planner, with_overrides(config, overrides)) <= room else ()
 
 
-def compile_if_it_pays(planner: Planner, config: Config) -> Overrides:
-    """Return the override that turns on torch.compile, if the user has left that open and it would repay its time."""
-    possible = config.speed.compile is None and has_compiler() and valid_with(config, [COMPILE])
-    return (COMPILE,) if possible and compiling_pays(planner, config) else ()
+def compile_if_it_pays(planner: Planner, config: Config, room: float) -> Overrides:
+    """Return the override that turns on torch.compile, if the user has left that open and it would repay its time.
+
+    The compiler needs host memory, and compiled blocks may need a little more than their trace. So a job whose step
+    takes more than `room` bytes, or that nearly fills the host, is not compiled.
+    """
+    compiled = valid_with(config, [COMPILE]) if config.speed.compile is None else None
+    if not (compiled and has_compiler() and compiling_pays(planner, config)):
+        return ()
+    if planner.machine.gpu and planner.precision(config).quantized == "fp8" and not compiles_fp8():
+        return ()
+    host_has_room = planner.plan(compiled).peak("host") <= (1 - TIGHT_MARGIN) * planner.machine.host_bytes
+    return (COMPILE,) if host_has_room and training_peak(planner, config) <= room else ()

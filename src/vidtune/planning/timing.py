@@ -264,10 +264,10 @@ def _slowdown(measured: Measurements, config: Config, trace: StepTrace) -> float
 
 
 def _compile_seconds(measured: Measurements, config: Config) -> float:
-    """Return the time that compiling takes. Blocks share a graph if they have the same shapes and the same policy."""
+    """Return the time that compiling takes. Blocks share a graph if they have the same class, shapes and policy."""
     policies = checkpointing_policies(config.memory, measured.blocks)
     graphs = {
-        (policies[name], *(parameter.shape for parameter in block.parameters()))
+        (type(block), policies[name], *(parameter.shape for parameter in block.parameters()))
         for name, block in measured.blocks.items()
     }
     return _COMPILE_SECONDS * len(graphs)

@@ -144,7 +144,7 @@ def fill_with_fakes(model: nn.Module) -> None:
 def _wrap_for_tracing(meta: MetaDenoiser, config: Config, policies: Mapping[str, str]) -> ActivationOffload | None:
     """Wrap the model as one rank of the job would, but without torch.compile.
 
-    Compiled blocks save the same tensors and fuse the rest, so the eager trace is an upper bound for them.
+    Compiled blocks save the same tensors for the backward pass, and differ only in their temporary ones.
     """
     eager = dataclasses.replace(config, speed=dataclasses.replace(config.speed, compile=False))
     kernel = math_attention if config.speed.attention == "math" else scaled_dot_product_attention

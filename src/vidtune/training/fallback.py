@@ -39,8 +39,8 @@ class Fallback:
             ranks, so they pass the request on through the store at which they met.
 
     Attributes:
-        leaner: The settings to try after running out of memory, if there are any.
-        uncompiled: The settings to try after compiling has failed, if there are any.
+        leaner: The settings to try after running out of memory, or None. They may be no overrides at all.
+        uncompiled: The settings to try after compiling has failed, likewise.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Fallback:
     def listening(self) -> Iterator[None]:
         """End this rank as soon as another asks for a new attempt, whatever it is waiting for."""
         world = distributed.group.WORLD
-        if not (self._own_parent and world and (self.leaner or self.uncompiled is not None)):
+        if not (self._own_parent and world and (self.leaner is not None or self.uncompiled is not None)):
             yield
             return
         # A client of its own is not held up by the main thread's calls to the store.
@@ -90,7 +90,8 @@ class Fallback:
         """Ask for another attempt if the block gets a rank killed, which is how a CPU usually runs out of memory."""
         dist = self._dist
         stops_all_ranks = dist.world_size == 1 or not self._own_parent
-        if not (self._folder and self.leaner and dist.device.type == "cpu" and dist.rank == 0 and stops_all_ranks):
+        can_ask = dist.device.type == "cpu" and dist.rank == 0 and stops_all_ranks
+        if not (self._folder and can_ask) or self.leaner is None:
             yield
             return
         reason = "The rehearsal was killed, most likely because the host ran out of memory"
@@ -102,7 +103,7 @@ class Fallback:
         causes = list(_causes(error))
         # The leaner settings of a job on a GPU would not help a full host, and some of them need more of its memory.
         places = [True] if self._dist.device.type == "cuda" else [True, False]
-        if self.leaner and any(is_out_of_memory(cause, on_gpu) for cause in causes for on_gpu in places):
+        if self.leaner is not None and any(is_out_of_memory(cause, on_gpu) for cause in causes for on_gpu in places):
             return self._request(self.leaner, f"Memory ran out while {activity.text}")
         if self.uncompiled is not None:
             for cause in causes:

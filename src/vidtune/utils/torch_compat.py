@@ -222,6 +222,13 @@ def configure_dynamo(recompile_limit: int, optimize_ddp: bool) -> None:
     config.skip_nnmodule_hook_guards = False
 
 
+def limit_compile_workers(count: int) -> None:
+    """Let Inductor compile at most this many kernels at once."""
+    from torch._inductor import config
+
+    config.compile_threads = min(count, config.compile_threads or count)
+
+
 def default_inductor_cache_dir() -> str:
     """Return the folder in which Inductor caches compiled code unless `TORCHINDUCTOR_CACHE_DIR` names another."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir

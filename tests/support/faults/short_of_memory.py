@@ -6,6 +6,7 @@ import signal
 import torch
 from torch._subclasses import FakeTensor
 
+from vidtune.denoiser import compile
 from vidtune.models.wan import Wan
 from vidtune.utils.console import activity
 
@@ -77,3 +78,12 @@ class Uncompilable(Wan):
         super().adjust(model)
         for block in model.blocks:
             block.ffn.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+
+
+class GreedyIfCompiled(Uncompilable):
+    """Compiling always looks worthwhile, and the memory runs out before a compiled block is reached."""
+
+    def predict(self, model, inputs, shape):
+        if model.blocks[0].forward.func is compile._forward:
+            GreedyOnce.fail(self)
+        return super().predict(model, inputs, shape)
