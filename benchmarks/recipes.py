@@ -23,6 +23,7 @@ from vidtune.jobs.train import TrainingJob
 from vidtune.launch.environment import ALLOCATOR_ENVIRONMENT
 from vidtune.planning.plan import GIB, machine_for
 from vidtune.planning.planner import Planner
+from vidtune.planning.timing import estimate_job
 from vidtune.runs.claim import start_run
 from vidtune.training.callbacks import Callback
 from vidtune.utils import console
@@ -55,7 +56,8 @@ def main() -> None:
         config = vidtune.compose(f"experiment={name}", *options.set)
         planner = Planner.open(config, machine_for(config))
         plan, trace = planner.plan(config), planner.trace(config)
-        work = f"{(trace.attention_flops + trace.other_flops) / 1e12:,.0f} TFLOP for each clip"
+        teraflop = (trace.attention_flops + trace.other_flops) / 1e12
+        work = f"{teraflop:,.0f} TFLOP for each clip, {estimate_job(planner, config).phases['training']} of training"
         peaks = f"{plan.peak('gpu') / GIB:.1f} GiB on each GPU, {plan.peak('host') / GIB:.0f} GiB on the host"
         console.say(f"{name}: {peaks}; {work}; {'fits' if plan.fits else plan.shortfall()}")
 

@@ -8,7 +8,7 @@ import vidtune
 from vidtune.config.validate import with_overrides
 from vidtune.jobs import plan as plan_job
 from vidtune.models.factory import open_adapter
-from vidtune.planning import smaller
+from vidtune.planning import smaller, timing
 from vidtune.planning.margin import describe_tight_fit
 from vidtune.planning.measurements import largest_configured_bucket
 from vidtune.planning.plan import GIB, TRACED, Machine, MemoryPlan, PlanItem, machine_for
@@ -101,7 +101,7 @@ def test_the_hours_follow_the_steps_the_samples_and_the_gpu():
 @pytest.mark.parametrize(
     "command",
     [
-        "model=wan14b select=lora strategy=auto hardware.gpu=rtx4090",
+        "model=wan14b select=lora strategy=auto hardware.gpu=rtx4080",
         "model=wan1_3b select=lora hardware.gpu_gib=4 hardware.host_gib=16 validation.samples=0",
     ],
 )
@@ -125,3 +125,32 @@ def test_a_tight_host_hides_no_lossy_setting_that_fits():
     assert found.config.precision.frozen in ("fp8", "nf4") and planner.plan(found.config).fits
     leanest = ["memory.checkpointing=all", "memory.checkpoint_blocks=null", "memory.offload_activations=true"]
     assert not planner.plan(with_overrides(found.config, leanest)).fits
+
+
+@pytest.mark.exhaustive
+def test_smaller_clips_that_need_a_lossy_setting_say_so(capsys):
+    job = ("model=wan1_3b", "select=lora", "strategy=auto", "validation.enabled=false", "data.frames=161")
+    answer = plan_job.run(vidtune.compose(*job, "hardware.gpu_gib=4", "hardware.host_gib=16"))
+    said = capsys.readouterr().out
+    assert answer["smaller"] and "With memory.vae=tiled, the largest clips that fit" in said
+    assert "Note: memory.vae=tiled changes the latents" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gib", "assumed"), [(8, "rtx4070"), (16, "rtx4080"), (24, "rtx4090"), (140, "a100")])
+def test_a_gpu_of_unknown_type_is_as_fast_as_the_one_that_the_plan_names(jobs, monkeypatch, gib, assumed):
+    monkeypatch.setattr(timing, "_PYTHON_SECONDS_PER_BLOCK", 0)  # Otherwise no GPU's speed matters to a miniature.
+    config = jobs.config("wan_t2v", "validation.enabled=false", f"hardware.gpu_gib={gib}")
+    planner = Planner.open(config, machine_for(config))
+    unknown = estimate_job(planner, config)
+    planner.machine = machine_for(with_overrides(config, [f"hardware.gpu={assumed}"]))
+    known = estimate_job(planner, config)
+    assert unknown.phases == known.phases and f"hardware.gpu={assumed}," in unknown.assumption and not known.assumption
+
+
+@pytest.mark.slow
+def test_the_plan_refuses_a_parameter_group_as_training_does(jobs):
+    group = "+optim.groups.lora_B.lr_scale=4"
+    with pytest.raises(vidtune.UserError, match="matches no parameter that trains"):
+        plan_job.run(jobs.config("wan_t2v", "select=full", group))
+    assert plan_job.run(jobs.config("wan_t2v", "select=lora", "validation.enabled=false", group))["fits"]

@@ -81,3 +81,14 @@ def test_two_ranks_choose_and_train_as_one_process_does(jobs, tmp_path, override
         assert run.result["shortcuts"] == alone.result["shortcuts"]
         tolerance = 2e-3 if "precision=fp16" in overrides else 1e-5
         assert largest_difference(trained_weights(run), trained_weights(alone)) < tolerance
+
+
+@pytest.mark.slow
+def test_a_ratio_of_zero_turns_off_the_routing_that_the_trial_chose(jobs, capsys):
+    config = jobs.config("wan_t2v", *AUTO, FLAT)
+    assert jobs.witnessed(config, stop=2).result["shortcuts"]
+    capsys.readouterr()
+    config.speed.token_routing = 0.0
+    run = jobs.witnessed(config)
+    assert [bool(ratio) for (ratio,) in steps_of(run, "token_routing")] == [True, True, False, False, False]
+    assert "speed.shortcuts=auto chose" not in capsys.readouterr().out

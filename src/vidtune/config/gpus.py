@@ -25,7 +25,10 @@ GPUS = {
     "a10g": GpuSpec(22.0, 70),
     "rtx5090": GpuSpec(31.3, 209),
     "rtx4090": GpuSpec(23.5, 165),
+    "rtx4080": GpuSpec(15.6, 97),
+    "rtx4070": GpuSpec(11.6, 58),
     "rtx3090": GpuSpec(23.5, 71),
+    "rtx3060": GpuSpec(11.6, 25),
     "v100": GpuSpec(31.7, 125, bf16=False),
     "t4": GpuSpec(14.5, 65, bf16=False),
 }

@@ -915,10 +915,11 @@ class SpeedConfig:
         example="auto",
         choices=("manual", "auto"),
     )
-    token_routing: float = setting(
-        0.0,
+    token_routing: float | None = setting(
+        None,
         "Token routing: the share of the video's tokens that skips the blocks in a step, and is left out of its loss. "
-        "With `speed.shortcuts=auto`, it is the one share that is tried.",
+        "Null means none, unless `speed.shortcuts=auto` chooses a share. That tries only this one if it is set, and "
+        "none if it is 0.",
         example="0.5",
         range=SHARE,
     )

@@ -7,10 +7,13 @@ from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.config.validate_data import datasets
 from vidtune.data.buckets import Buckets
+from vidtune.denoiser.build import trainable_parameters
 from vidtune.denoiser.expert_schedule import schedule_experts
+from vidtune.denoiser.experts import create_meta_denoisers, empty_denoiser, resolve_run_selection
 from vidtune.denoiser.prior import require_base_model
 from vidtune.denoiser.token_routing import require_routing
 from vidtune.evaluation.conditioning import sampling_buckets
+from vidtune.optim.groups import describe_groups
 from vidtune.planning.choice import choose_settings
 from vidtune.planning.idle_ranks import warn_of_idle_ranks
 from vidtune.planning.margin import describe_tight_fit
@@ -35,10 +38,12 @@ def run(config: Config) -> dict[str, object]:
     resolve_epochs(config)
     machine = machine_for(config)
     planner = Planner.open(config, machine)
-    # These three refuse the settings that training would.
+    # These refuse the settings that training would.
     schedule_experts(config, planner.adapter)
     require_base_model(config, planner.adapter)
     require_routing(config, planner.adapter)
+    if config.optim.groups:
+        _require_groups_match(config, planner)
 
     automatic = config.strategy.backend == "auto"
     is_described = bool(config.hardware.gpus or config.hardware.gpu or config.hardware.gpu_gib)
@@ -72,7 +77,8 @@ def run(config: Config) -> dict[str, object]:
         return answer | {"tight": bool(tight), "chosen": overrides, "overrides": overrides if automatic else []}
 
     if automatic:
-        console.say(f"It does not fit, even with {' '.join(shown.overrides)}: {plan.shortfall()}")
+        console.say(f"The tables are for the settings that need least on the device: {' '.join(shown.overrides)}")
+        console.say(f"It does not fit, with these or with any others: {plan.shortfall()}")
         advice = None
     else:
         console.say(f"It does not fit: {plan.shortfall()}")
@@ -98,12 +104,23 @@ def _offer_smaller_clips(planner: Planner, config: Config, own_settings: bool) -
         if found := largest_that_fits(planner, settings.config):
             # `strategy=auto` finds these settings again, or faster ones.
             overrides = found.overrides if automatic else (*found.overrides, *settings.overrides)
-            lead = "Or with these settings, the" if own_settings else "The"
+            if own_settings:
+                lead = "Or with your own settings, the"
+            else:
+                lead = f"With {' '.join(settings.lossy) or 'no further lossy setting'}, the"
             console.say(f"{lead} largest clips that fit are about {found.bucket}: {shlex.join(overrides)}")
-            for note in () if automatic else settings.notes:
+            for note in settings.notes:
                 console.say(f"Note: {note}")
             return overrides
     return ()
+
+
+def _require_groups_match(config: Config, planner: Planner) -> None:
+    """Raise the UserError that training would for `optim.groups`. The planner's own denoiser lacks some blocks."""
+    adapter, model = planner.adapter, empty_denoiser(planner.adapter)
+    selection = resolve_run_selection(config.select, adapter, model, None)
+    create_meta_denoisers(config, adapter, selection, planner.precision(config), model)
+    describe_groups(trainable_parameters(model), selection.learning_rate, config.optim)
 
 
 def _warn_of_rounded_sizes(config: Config, planner: Planner) -> None:
@@ -135,7 +152,8 @@ def _print_overrides(lead: str, settings: SearchResult) -> None:
 def _print_time(estimate: TimeEstimate) -> None:
     rows = [(name, duration, duration.covers) for name, duration in estimate.phases.items()]
     console.table(("time", "estimate", "for"), [*rows, ("in all", estimate.total, "")])
-    console.say("\nThe times are estimates, from the traced FLOPs and round figures for the hardware.\n")
+    console.say("\nThe times are estimates, from the traced FLOPs and round figures for the hardware.")
+    console.say(f"{estimate.assumption}\n" if estimate.assumption else "")
 
 
 def _print_tables(plan: MemoryPlan) -> None:

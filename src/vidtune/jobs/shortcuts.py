@@ -43,6 +43,8 @@ def choose_shortcuts(
         routing, lead = trial.choose(routing_ratios(config.speed)), "chose"
         record["shortcut_trial_seconds"] = round(time.perf_counter() - started, 1)
     console.say(f"speed.shortcuts=auto {lead}: {' '.join(routing.overrides) or 'none, since none pays'}")
+    if record:
+        console.say("To skip the trial in later runs, give them speed.shortcuts=manual with this choice.")
     trainer.dataloader.routing_schedule.routing = routing
     return record | {"shortcuts": routing.overrides}
 

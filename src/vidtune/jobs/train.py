@@ -25,6 +25,7 @@ from vidtune.checkpoint.resume import (
 from vidtune.checkpoint.state import TrainingState
 from vidtune.checkpoint.writer import CheckpointWriter
 from vidtune.config.schema import Config
+from vidtune.config.validate_shortcuts import runs_trial
 from vidtune.data.fingerprint import summarize_contents
 from vidtune.denoiser.added_layers import describe_added_layers
 from vidtune.denoiser.attention import KernelChoice
@@ -266,7 +267,7 @@ class TrainingJob:
             trainer.load_checkpoint(self.checkpoint)
         else:
             self.backend.reset_optimizer()
-        if self.config.speed.shortcuts == "auto":
+        if runs_trial(self.config.speed):
             self._summary |= choose_shortcuts(trainer, denoiser, self.dataset, self.monitor, self.checkpoint)
         self._record_start()
         try:

@@ -100,6 +100,8 @@ class MemoryMonitor:
         if self._plan and start_step < self._config.train.steps:
             self.estimate = estimate_job(self._planner, self._config, start_step)
             console.say(f"Estimated time: {self.estimate}")
+            if self.estimate.assumption:
+                console.say(self.estimate.assumption)
 
     def choose_attention(self, dtype: torch.dtype, resumed: Run | None = None, masked: bool = False) -> KernelChoice:
         """Choose the attention kernel for computing in `dtype`. Every rank must call this, and all get the same one.

@@ -69,15 +69,19 @@ class SearchResult(NamedTuple):
     config: Config
 
     @property
+    def lossy(self) -> Overrides:
+        """The overrides that change the result of training."""
+        return tuple(override for override in self.overrides if override in _LOSSY_EFFECTS)
+
+    @property
     def notes(self) -> list[str]:
-        """A warning for each of the overrides that changes the result of training."""
+        """A warning for each of the lossy overrides."""
         notes = []
-        for override in self.overrides:
-            if override in _LOSSY_EFFECTS:
-                note = f"{override} {_LOSSY_EFFECTS[override]}."
-                if override != _TILE_VAE:  # Tiling is chosen ahead of an exact alternative, for its speed.
-                    note += " Nothing fits without it."
-                notes.append(note)
+        for override in self.lossy:
+            note = f"{override} {_LOSSY_EFFECTS[override]}."
+            if override != _TILE_VAE:  # Tiling is chosen ahead of an exact alternative, for its speed.
+                note += " Nothing fits without it."
+            notes.append(note)
         return notes
 
 

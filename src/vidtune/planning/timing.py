@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from vidtune.config.gpus import GPUS
 from vidtune.config.schema import Config
 from vidtune.config.validate import with_overrides
 from vidtune.config.validate_data import prior_share
@@ -16,6 +17,7 @@ from vidtune.config.validate_shortcuts import may_route, routing_ratios
 from vidtune.distributed.backends import backend_class
 from vidtune.distributed.parallelize import checkpointing_policies
 from vidtune.planning.measurements import CLIPS_IN_CACHE, NO_RECOMPUTATION, Measurements
+from vidtune.planning.plan import GIB, Machine
 from vidtune.planning.tracing import StepTrace
 from vidtune.types import Bucket
 from vidtune.utils.allocation import core_count
@@ -26,7 +28,8 @@ _GPU_ATTENTION_SHARE = 0.45
 _GPU_VAE_SHARE = 0.07  # Most VAEs run in fp32, a few frames at a time.
 _GPU_FP32_SHARE = 0.15  # A factor on the first two, if the denoiser computes in fp32.
 _GPU_BYTES_PER_FLOP = 1 / 300
-_UNKNOWN_GPU_TERAFLOPS = 300
+# A GPU of unknown type is taken to be as fast as the first of these that has about as much memory, or as the last.
+_TYPICAL_GPUS = ("rtx4070", "rtx4080", "rtx4090", "rtx5090", "a100")
 # A CPU's rates.
 _CPU_FLOPS_PER_THREAD = 5e10
 _CPU_BYTES_PER_SECOND = 1e10
@@ -76,10 +79,12 @@ class TimeEstimate(NamedTuple):
     Attributes:
         step_seconds: The time of one step on the largest bucket.
         phases: The time of "caching", "compiling", "training", "held-out loss" and "sampling", if the job has them.
+        assumption: A sentence about the speed that the estimate assumes, if the type of GPU is not known.
     """
 
     step_seconds: float
     phases: dict[str, Duration]
+    assumption: str = ""
 
     @property
     def total(self) -> Duration:
@@ -141,7 +146,7 @@ def estimate_job(measured: Measurements, config: Config, start_step: int = 0) ->
         rounds = _rounds(validation.sample_every_steps, start_step, config.train.steps)
         seconds = rounds * math.ceil(videos / replicas) * _video_seconds(measured, config)
         phases["sampling"] = about(seconds, f"{rounds:,} times {videos} video{'s' * (videos > 1)}")
-    return TimeEstimate(step, phases)
+    return TimeEstimate(step, phases, _assumption(measured.machine))
 
 
 def step_seconds(measured: Measurements, config: Config, traced: Config | None = None) -> float:
@@ -235,8 +240,24 @@ def _rates(measured: Measurements, config: Config) -> _Rates:
 def _peak_flops(measured: Measurements) -> float:
     machine = measured.machine
     if machine.gpu:
-        return 1e12 * (machine.gpu_spec.teraflops if machine.gpu_spec else _UNKNOWN_GPU_TERAFLOPS)
+        return 1e12 * (machine.gpu_spec or GPUS[_typical_gpu(machine)]).teraflops
     return _CPU_FLOPS_PER_THREAD * min(torch.get_num_threads(), core_count() / machine.local_world_size)
+
+
+def _typical_gpu(machine: Machine) -> str:
+    # `GpuSpec.gib` is a little under the advertised size, which is what users type.
+    large_enough = (name for name in _TYPICAL_GPUS if GPUS[name].gib + 1 >= machine.gpu_bytes / GIB)
+    return next(large_enough, _TYPICAL_GPUS[-1])
+
+
+def _assumption(machine: Machine) -> str:
+    if not machine.gpu or machine.gpu_spec:
+        return ""
+    name = _typical_gpu(machine)
+    return (
+        f"The type of GPU is not known, so it is taken to be as fast as hardware.gpu={name}, which has a peak of "
+        f"{GPUS[name].teraflops:g} TFLOP/s."
+    )
 
 
 def _pass_seconds(measured: Measurements, config: Config, trace: StepTrace, compiled: bool) -> float:

@@ -67,7 +67,7 @@ class DataLoader:
         self._timesteps = timesteps
         self._dist = dist
         self._is_prior = dataset.sources.is_prior
-        routing = Routing(config.speed.token_routing, *config.speed.token_routing_levels)
+        routing = Routing(config.speed.token_routing or 0.0, *config.speed.token_routing_levels)
         largest = max(dataset.sources.all_buckets, key=math.prod)
         self.routing_schedule = RoutingSchedule(config, routing, timesteps, largest)
         self.wait_seconds = 0.0

@@ -77,7 +77,7 @@ class RoutingSchedule:
         return level, weight
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what `speed.shortcuts=auto` chose, and the ratio that the user asked it to try, or 0."""
+        """Return what `speed.shortcuts=auto` chose, and the ratio that the user asked it to try, if any."""
         return {"asked": self.config.speed.token_routing, "chosen": self.routing._asdict()}
 
     def _ratio(self, step: int, level: float) -> float:

@@ -15,6 +15,7 @@ from torch import nn
 from vidtune.checkpoint.checkpointer import Checkpointer
 from vidtune.checkpoint.format import Checkpoint
 from vidtune.config.schema import Config
+from vidtune.config.validate_shortcuts import runs_trial
 from vidtune.data.order import SampleSpec
 from vidtune.denoiser.batch import MicroBatch
 from vidtune.denoiser.expert_schedule import ExpertSchedule
@@ -265,7 +266,7 @@ class Trainer:
         progress = {"position": self.dataloader.state_dict(), "skipped_in_a_row": self.guards.skipped_in_a_row}
         if self.experts:
             progress["skipped_by_expert"] = dict(self.guards.skipped_by_expert)
-        if self.config.speed.shortcuts == "auto":
+        if runs_trial(self.config.speed):
             progress["shortcuts"] = self.dataloader.routing_schedule.state_dict()
         user_state, user_tensors = self.user_code.state_dict()
         if user_state:
