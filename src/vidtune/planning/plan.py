@@ -33,9 +33,10 @@ NCCL_FURTHER_GROUP = 0.7 * GIB
 NCCL_ALL_TO_ALL_GROUP = 3.0 * GIB  # Context parallelism connects each pair of its ranks, with buffers for every pair.
 FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
 HEAP_GAPS = 0.3  # As a share of the tensors that come and go in the heap of a job on a CPU.
-PROCESS_ON_CPU = 0.6 * GIB  # A job on a miniature model peaks a little below this.
+PROCESS_ON_CPU = 0.55 * GIB  # A job on a miniature model peaks at about this.
+DEEPSPEED_ON_CPU = 0.08 * GIB
 PROCESS_WITH_CUDA = 3.0 * GIB
-COMPILER_ON_CPU = 0.2 * GIB
+COMPILER_ON_CPU = 0.12 * GIB
 COMPILER_WITH_CUDA = 2.0 * GIB  # This includes the processes that compile Triton's kernels.
 
 _GPUS_PER_NODE = 8
@@ -141,7 +142,8 @@ class PhaseBuilder:
             tensors = sum(item.size for item in self._items if item.where == "gpu")
             self.on_device("fragmentation", FRAGMENTATION * tensors, ALLOWED)
             self.on_device("CUDA context", machine.outside_allocator(self._config), ALLOWED)
-        self.on_host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else PROCESS_ON_CPU, ALLOWED)
+        on_cpu = PROCESS_ON_CPU + (DEEPSPEED_ON_CPU if self._config.strategy.backend == "deepspeed" else 0)
+        self.on_host("Python and libraries", PROCESS_WITH_CUDA if machine.gpu else on_cpu, ALLOWED)
         return [item for item in self._items if item.size > 0]
 
 

@@ -294,9 +294,10 @@ class Planner(Measurements):
 
     def _phase_of_validation(self, name: str, config: Config) -> PhaseBuilder:
         """Start a phase in which the denoiser has the EMA's weights, if there is an EMA."""
-        phase = self._phase_between_steps(name, config)
+        phase, layout = self._phase_between_steps(name, config), self.layout(config)
+        # The forward passes bring back a part of the places in the heap that the gradients have left.
+        phase.heap_gaps(layout.gradient_share * self.trace(config).segments[-1].small_gradients)
         if config.ema.decay and self.precision(config).trainable != torch.float32:
-            layout = self.layout(config)
             phase.on_host("weights, set aside for the EMA", (layout.device.ema + layout.host.ema) // 2, COUNTED)
         return phase
 
