@@ -32,7 +32,7 @@ from vidtune.denoiser.prior import set_prior_targets
 from vidtune.evaluation.scoring.inputs import _training_clips
 from vidtune.planning.plan import machine_for
 from vidtune.planning.planner import Planner
-from vidtune.planning.search import StrategySearch
+from vidtune.planning.timing import step_seconds
 from vidtune.training.metrics import _loss_on_data
 from vidtune.types import IS_PRIOR
 from vidtune.utils.modules import CPU
@@ -199,7 +199,7 @@ def test_the_plan_counts_the_base_models_pass(jobs):
     lean = ("select=lora", "memory.checkpointing=all", "memory.offload_activations=true")
     plain, config = (jobs.config("wan_t2v", *mix(jobs, f"prior:{flag}"), *lean) for flag in ("false", "true"))
     planner = Planner.open(config, machine_for(config))
-    before, after = (StrategySearch(planner, one, keep=True)._estimate_step_seconds(one, ()) for one in (plain, config))
+    before, after = (step_seconds(planner, one) for one in (plain, config))
     assert 1.05 * before < after < 1.17 * before  # Half of the clips take a forward pass more.
     # The pass needs no memory of its own in the plan, since even the leanest training pass takes more.
     assert planner.inference_peak(config) <= max(segment.activations for segment in planner.trace(config).segments)
