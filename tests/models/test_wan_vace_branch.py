@@ -121,8 +121,10 @@ def test_the_plan_of_a_deep_model_holds_what_real_tensors_do(jobs, folder_of):
     settings = (f"model.path={folder}", "model.weights=random", "model.options.references=1", "data.size=[64,64]")
     config = jobs.config("wan_vace", *settings, "select=lora")
     step = Step(config)
+    batch = step.batch()
+    batch.tensors["text"][:, 20:] = 0  # Wan pads its captions with zeros.
     with Tracer(gpu=False) as real:
-        step.loss().backward()
+        batch.loss(step.model, step.adapter, step.device, step.dtypes.compute).backward()
     trace = Planner.open(config, machine_for(config)).trace(config)
     assert trace.other_flops == pytest.approx(real.other_flops, rel=0.01)
 

@@ -82,7 +82,8 @@ class Fallback:
             if self._folder and (request := self._request_after(error)):
                 if self._own_parent:
                     self._leave(request)
-                request.write(self._folder / AFTER_FAILURE)
+                with contextlib.suppress(OSError):  # The job's own error matters more than a full TMPDIR.
+                    request.write(self._folder / AFTER_FAILURE)
             raise
 
     @contextlib.contextmanager
@@ -95,9 +96,10 @@ class Fallback:
             yield
             return
         reason = "The rehearsal was killed, most likely because the host ran out of memory"
-        self._request(self.leaner, reason).write(self._folder / IF_KILLED)
+        with contextlib.suppress(OSError):  # A full TMPDIR must not fail a job that may well fit.
+            self._request(self.leaner, reason).write(self._folder / IF_KILLED)
         yield  # There is no `finally`, because an error here may come from the death of another rank.
-        (self._folder / IF_KILLED).unlink()
+        (self._folder / IF_KILLED).unlink(missing_ok=True)
 
     def _request_after(self, error: Exception) -> Attempt | None:
         causes = list(_causes(error))
