@@ -264,8 +264,7 @@ class DeepSpeedBackend(Backend):
                 device.gradients += local_trainable
         else:
             device.weights //= job.world_size
-            # A full bucket is copied to be reduce-scattered. On a CPU, gloo does that by all-reducing another copy.
-            layout.pass_workspace += (1 if job.gpu else 2) * waiting + _stage3_gathered_bytes(job, zero)
+            layout.pass_workspace += _stage3_pass_bytes(job, zero, waiting)
             layout.update_workspace = min(local_trainable, 4 * int(zero.get("sub_group_size", 1e9)))
 
         if job.config.strategy.offload:
@@ -288,17 +287,24 @@ class DeepSpeedBackend(Backend):
         return layout
 
 
-def _stage3_gathered_bytes(job: PlannedJob, zero: dict[str, Any]) -> int:
-    """Estimate the most bytes of gathered weights that stage 3 holds. `zero` is the `zero_optimization` section."""
+def _stage3_pass_bytes(job: PlannedJob, zero: dict[str, Any], gradients: int) -> int:
+    """Estimate the most bytes of gathered weights and of their buffers that stage 3 holds in either pass.
+
+    `zero` is the `zero_optimization` section, and `gradients` the size of a full bucket of gradients.
+    """
     model = job.sizes.all
     itemsize = 4 if model.trainable > model.frozen else job.precision.frozen.itemsize
-    # A layer that the backward pass will need again within this many elements is not released.
-    reused = min(zero.get("stage3_max_reuse_distance", 1e9) / 2, zero.get("stage3_max_live_parameters", 1e9))
+    live = zero.get("stage3_max_live_parameters", 1e9)
     prefetched = int(zero.get("stage3_prefetch_bucket_size", 5e7) * itemsize)
-    gathered = min(model.total, int(reused * itemsize) + prefetched + job.sizes.block.total)
-    # Prefetched weights arrive in a flat buffer and are copied out of it. The buffer raises the peak only by as much
-    # as it exceeds the full gradients.
-    return gathered + max(0, min(model.total, prefetched) - model.trainable)
+    # Each collective call has a flat buffer, and gloo makes a copy of that.
+    buffers = 1 if job.gpu else 2
+    # Every layer that runs prefetches one more bucket, until the limit on live weights is reached. The weights of a
+    # bucket are copied out of its buffer when the first of them is needed.
+    forward = buffers * min(model.total, int(live * itemsize)) + min(model.total, prefetched) if prefetched else 0
+    # A layer that the backward pass will need again within this many elements is not released.
+    reused = min(zero.get("stage3_max_reuse_distance", 1e9) / 2, live)
+    backward = min(model.total, int(reused * itemsize) + prefetched + job.sizes.block.total) + buffers * gradients
+    return max(forward, backward)
 
 
 # DeepSpeed settings that a vidtune key decides, each with that key. `strategy.deepspeed` may not set them.

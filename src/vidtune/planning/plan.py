@@ -32,9 +32,10 @@ NCCL_FIRST_GROUP = 1.0 * GIB
 NCCL_FURTHER_GROUP = 0.7 * GIB
 NCCL_ALL_TO_ALL_GROUP = 3.0 * GIB  # Context parallelism connects each pair of its ranks, with buffers for every pair.
 FRAGMENTATION = 0.05  # As a share of the tensors on the GPU.
-HEAP_GAPS = 0.3  # As a share of the tensors that come and go in the heap of a job on a CPU.
-PROCESS_ON_CPU = 0.55 * GIB  # A job on a miniature model peaks at about this.
-DEEPSPEED_ON_CPU = 0.08 * GIB
+HEAP_GAPS = 0.2  # As a share of the tensors that come and go in the heap of a job on a CPU.
+HEAP_GAPS_INTERLEAVED = 0.5  # Likewise, if a few of them stay and divide the free space.
+PROCESS_ON_CPU = 0.58 * GIB  # A job on a miniature model peaks a little below this.
+DEEPSPEED_ON_CPU = 0.06 * GIB
 PROCESS_WITH_CUDA = 3.0 * GIB
 COMPILER_ON_CPU = 0.12 * GIB
 COMPILER_WITH_CUDA = 2.0 * GIB  # This includes the processes that compile Triton's kernels.
@@ -130,10 +131,10 @@ class PhaseBuilder:
         holders = 1 if once else self._machine.local_world_size
         self._items.append(PlanItem(self._name, "host", name, size * holders, source, holders))
 
-    def heap_gaps(self, small_tensors: float) -> None:
+    def heap_gaps(self, small_tensors: float, share: float = HEAP_GAPS) -> None:
         """On a CPU, add the allowance for the gaps between so many bytes of short-lived tensors in the heap."""
         if not self._machine.gpu:
-            self.on_host("fragmentation", HEAP_GAPS * small_tensors, ALLOWED)
+            self.on_host("fragmentation", share * small_tensors, ALLOWED)
 
     def finish(self) -> list[PlanItem]:
         """Add the allowances that every phase needs, and return the phase's items. Call this only once."""

@@ -24,6 +24,8 @@ from vidtune.planning.plan import (
     COMPILER_WITH_CUDA,
     COUNTED,
     GIB,
+    HEAP_GAPS,
+    HEAP_GAPS_INTERLEAVED,
     MODELLED,
     TRACED,
     MemoryPlan,
@@ -147,7 +149,8 @@ class Planner(Measurements):
             phase.on_device("the update", layout.update_workspace, MODELLED)
         # Gradients that are held for a whole step are still made anew in each.
         held = layout.device.gradients / self.sizes(config).all.trainable * trace.segments[-1].small_gradients
-        phase.heap_gaps(held + max(each.small_activations + share * each.small_gradients for each in trace.segments))
+        in_heap = held + max(each.small_activations + share * each.small_gradients for each in trace.segments)
+        phase.heap_gaps(in_heap, HEAP_GAPS_INTERLEAVED if config.memory.checkpointing == "attention" else HEAP_GAPS)
         phase.on_host("activations, offloaded", trace.offloaded_bytes, TRACED)
         phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
         samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
