@@ -102,7 +102,7 @@ def test_the_hours_follow_the_steps_the_samples_and_the_gpu():
     "command",
     [
         "model=wan14b select=lora strategy=auto hardware.gpu=rtx4080",
-        "model=wan1_3b select=lora hardware.gpu_gib=4 hardware.host_gib=16 validation.samples=0",
+        "model=wan1_3b select=lora data.frames=161 hardware.gpu_gib=4 hardware.host_gib=16 validation.samples=0",
     ],
 )
 def test_the_smaller_job_fits_and_is_nearly_the_largest_that_does(command):

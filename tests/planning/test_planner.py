@@ -132,7 +132,7 @@ def test_auto_spends_spare_memory_and_turns_lossy_only_when_it_must():
     assert "memory.optimizer=8bit" in lossy.overrides and "Nothing fits without it" in lossy.notes[0]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "fast_lora"])  # It names no hardware.
 @pytest.mark.exhaustive
 def test_a_recipe_plans_as_fitting(name):
     planner, config = planner_for(f"experiment={name}")
