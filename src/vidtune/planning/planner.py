@@ -25,9 +25,9 @@ from vidtune.planning.plan import (
     COUNTED,
     GIB,
     HEAP_GAPS,
-    HEAP_GAPS_INTERLEAVED,
     MODELLED,
     TRACED,
+    WIDE_HEAP_GAPS,
     MemoryPlan,
     PhaseBuilder,
     PlanItem,
@@ -150,7 +150,10 @@ class Planner(Measurements):
         # Gradients that are held for a whole step are still made anew in each.
         held = layout.device.gradients / self.sizes(config).all.trainable * trace.segments[-1].small_gradients
         in_heap = held + max(each.small_activations + share * each.small_gradients for each in trace.segments)
-        phase.heap_gaps(in_heap, HEAP_GAPS_INTERLEAVED if config.memory.checkpointing == "attention" else HEAP_GAPS)
+        # The outputs of attention that are kept divide the free space, and a UNet recomputes tensors of many sizes.
+        policy = config.memory.checkpointing
+        has_wide_gaps = policy == "attention" or (policy == "all" and self.adapter.denoiser == "unet")
+        phase.heap_gaps(in_heap, WIDE_HEAP_GAPS if has_wide_gaps else HEAP_GAPS)
         phase.on_host("activations, offloaded", trace.offloaded_bytes, TRACED)
         phase.on_host("gradients, offloaded", layout.host.gradients, COUNTED)
         samples_prefetched = math.prod(self.micro_batches(config)) * _STEPS_PREFETCHED
