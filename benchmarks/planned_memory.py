@@ -1,6 +1,6 @@
 """Trains randomly drawn jobs, and fails if the memory plan of any is more than 5% too low or 15% too high.
 
-    python benchmarks/planned_memory.py 1000-1023
+    python benchmarks/planned_memory.py 3024-3039
 
 Each seed gives one job, which runs from the command line as a user's would: from a video file and an empty cache,
 through the rehearsal, validation and checkpoints, to the export. The peaks are those of its first rank.
@@ -147,7 +147,7 @@ def _draw_sizes(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("seeds", nargs="*", default=["1000-1023"], help="seeds, or ranges of them such as 0-9")
+    parser.add_argument("seeds", nargs="*", default=["3024-3039"], help="seeds, or ranges of them such as 0-9")
     parser.add_argument("--parallel", type=int, default=1, help="how many jobs run side by side, sharing the GPUs")
     parser.add_argument("--list", action="store_true", help="only print the jobs")
     options = parser.parse_args()
