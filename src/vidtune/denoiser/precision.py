@@ -43,6 +43,11 @@ class Precision:
         """Whether the loss must be scaled, to keep fp16 gradients from underflowing."""
         return self.compute == torch.float16
 
+    @property
+    def bytes_per_frozen_weight(self) -> float:
+        """The size of one frozen weight, after any quantization."""
+        return PACKED_BYTES.get(str(self.quantized), self.frozen.itemsize)
+
     def __str__(self) -> str:
         frozen = DTYPE_NAMES[self.frozen]
         if self.quantized:

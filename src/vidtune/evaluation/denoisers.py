@@ -15,7 +15,7 @@ from vidtune.denoiser.attention import Kernel
 from vidtune.denoiser.build import MetaDenoiser
 from vidtune.denoiser.experts import selections_by_denoiser, trained_adapters
 from vidtune.denoiser.lora import adapter_parameters
-from vidtune.denoiser.precision import PACKED_BYTES, Precision, quantizer
+from vidtune.denoiser.precision import Precision, quantizer
 from vidtune.denoiser.selection import Selection
 from vidtune.distributed.backends import backend_class, create_backend
 from vidtune.distributed.context import DistContext
@@ -185,8 +185,7 @@ class DenoiserLoader:
         """Return whether every node has room for its ranks' copies of these models. This is a collective call."""
         config, dist = self._config, self._dist
         copies = frozen_experts.ranks_that_sample(config, self._videos, dist.local_world_size)
-        unpacked = self._precision.frozen.itemsize
-        packed = PACKED_BYTES.get(str(self._precision.quantized), unpacked)
+        packed, unpacked = self._precision.bytes_per_frozen_weight, self._precision.frozen.itemsize
         sizes = (self._adapter.parts.size(name) * (packed if name in self._trained else unpacked) for name in names)
         needed = copies * math.ceil(sum(sizes))
         return all(dist.all_gather(frozen_experts.host_has_room(config, needed, dist.local_world_size)))

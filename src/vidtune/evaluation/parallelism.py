@@ -9,7 +9,7 @@ import torch
 from vidtune.config.ranges import MAX_CONTEXT_PARALLEL
 from vidtune.config.schema import Config, StrategyConfig
 from vidtune.denoiser.experts import trained_adapters
-from vidtune.denoiser.precision import PACKED_BYTES, Precision
+from vidtune.denoiser.precision import Precision
 from vidtune.distributed.context import DistContext
 from vidtune.errors import UserError
 from vidtune.evaluation import frozen_experts
@@ -70,7 +70,7 @@ def choose_parallelism(
         reason = f"strategy.context_parallel={context_parallel} asks for that."
     strategy = dataclasses.replace(config.strategy, context_parallel=context_parallel)
 
-    bytes_per_weight = PACKED_BYTES.get(str(precision.quantized), precision.frozen.itemsize)
+    bytes_per_weight = precision.bytes_per_frozen_weight
     size = adapter.parts.size(adapter.denoiser) * bytes_per_weight
     trained_size = sum(adapter.parts.size(own.denoiser) for own in trained_adapters(adapter)) * bytes_per_weight
     shards = strategy.shards or dist.local_world_size

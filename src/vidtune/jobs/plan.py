@@ -77,7 +77,7 @@ def run(config: Config) -> dict[str, object]:
         return answer | {"tight": bool(tight), "chosen": overrides, "overrides": overrides if automatic else []}
 
     if automatic:
-        console.say(f"The tables are for the settings that need least on the device: {' '.join(shown.overrides)}")
+        console.say(f"The tables use the settings that need the least device memory: {' '.join(shown.overrides)}")
         console.say(f"It does not fit, with these or with any others: {plan.shortfall()}")
         advice = None
     else:

@@ -48,7 +48,7 @@ _CLIPS_DECODED_AHEAD = 10
 _STEPS_PREFETCHED = 3
 # A VAE has few tensors alive at a time. If they take more than this, most are too large for the heap.
 _VAE_BYTES_IN_HEAP = 8 * MMAP_THRESHOLD
-# A run is surely over before a timed checkpoint only if it would be even at this many times its estimated time.
+# To decide whether a run lasts until `checkpoint.every_minutes`, its estimated time is multiplied by this, for safety.
 _TIME_MARGIN = 10
 
 
@@ -150,7 +150,7 @@ class Planner(Measurements):
         # Gradients that are held for a whole step are still made anew in each.
         held = layout.device.gradients / self.sizes(config).all.trainable * trace.segments[-1].small_gradients
         in_heap = held + max(each.small_activations + share * each.small_gradients for each in trace.segments)
-        # The outputs of attention that are kept divide the free space, and a UNet recomputes tensors of many sizes.
+        # The heap fragments more when attention's outputs stay between freed tensors, or a UNet frees many sizes.
         policy = config.memory.checkpointing
         has_wide_gaps = policy == "attention" or (policy == "all" and self.adapter.denoiser == "unet")
         phase.heap_gaps(in_heap, WIDE_HEAP_GAPS if has_wide_gaps else HEAP_GAPS)
@@ -301,7 +301,7 @@ class Planner(Measurements):
     def _phase_of_validation(self, name: str, config: Config) -> PhaseBuilder:
         """Start a phase in which the denoiser has the EMA's weights, if there is an EMA."""
         phase, layout = self._phase_between_steps(name, config), self.layout(config)
-        # The forward passes bring back a part of the places in the heap that the gradients have left.
+        # Validation reuses the heap that the gradients have freed, which makes some of its pages resident again.
         phase.heap_gaps(layout.gradient_share * self.trace(config).segments[-1].small_gradients)
         if config.ema.decay and self.precision(config).trainable != torch.float32:
             phase.on_host("weights, set aside for the EMA", (layout.device.ema + layout.host.ema) // 2, COUNTED)

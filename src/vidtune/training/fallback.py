@@ -39,7 +39,7 @@ class Fallback:
             ranks, so they pass the request on through the store at which they met.
 
     Attributes:
-        leaner: The settings to try after running out of memory, or None. They may be no overrides at all.
+        leaner: The settings to try after running out of memory, or None. An empty tuple means the user's own.
         uncompiled: The settings to try after compiling has failed, likewise.
     """
 
